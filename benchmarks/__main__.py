@@ -1,0 +1,26 @@
+"""Run the named benchmarks, or all: python -m benchmarks [NAME ...]"""
+
+import importlib
+import sys
+import warnings
+
+from benchmarks import harness
+from testbed import isolate_aws
+
+NAMES = ["fields", "s3", "hdf5", "pickles", "rpc", "adopt", "web", "listing"]
+
+
+def main() -> int:
+    names = sys.argv[1:] or NAMES
+    if unknown := set(names) - set(NAMES):
+        sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from: {', '.join(NAMES)}")
+    isolate_aws()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    for name in names:
+        importlib.import_module(f"benchmarks.{name}").main()
+    harness.table("Targets", ["Target", "Measured", "Bound", ""], harness.verdicts)
+    return any(verdict[-1] != "met" for verdict in harness.verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,66 @@
+"""Lazy per-worker resources and concurrent reads for PyTorch datasets."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lazyres.core.errors import ResourceError as ResourceError
+    from lazyres.core.field import FieldStats as FieldStats
+    from lazyres.core.field import close as close
+    from lazyres.core.field import stats as stats
+    from lazyres.core.pool import pool as pool
+    from lazyres.core.resource import LazyResource as LazyResource
+    from lazyres.core.resource import resource as resource
+    from lazyres.core.turns import waiting as waiting
+    from lazyres.loading.concurrent import Concurrent as Concurrent
+    from lazyres.loading.dataset import LazyDataset as LazyDataset
+    from lazyres.loading.mixin import LazyMixin as LazyMixin
+    from lazyres.loading.shard import shard as shard
+
+__version__ = "0.1.0"
+
+# Names load at first use, so that `import lazyres` needs neither torch nor any backend.
+_MODULES = {
+    "Concurrent": "loading.concurrent",
+    "DataLoader": "loading.loader",
+    "FieldStats": "core.field",
+    "Finding": "diagnose",
+    "LazyDataset": "loading.dataset",
+    "LazyMixin": "loading.mixin",
+    "LazyResource": "core.resource",
+    "RemoteError": "fields.rpc",
+    "Report": "diagnose",
+    "ResourceError": "core.errors",
+    "adopt": "retrofit",
+    "check": "diagnose",
+    "close": "core.field",
+    "declare": "retrofit",
+    "filesystem": "fields.filesystem",
+    "h5_array": "fields.hdf5",
+    "h5_file": "fields.hdf5",
+    "object_store": "fields.store",
+    "pickle_dict": "fields.pickles",
+    "pool": "core.pool",
+    "resource": "core.resource",
+    "rpc_ref": "fields.rpc",
+    "s3_client": "fields.s3",
+    "serve": "fields.rpc",
+    "shard": "loading.shard",
+    "stats": "core.field",
+    "torch_rref": "fields.rpc",
+    "waiting": "core.turns",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_MODULES)
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module 'lazyres' has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            importlib.import_module(f"lazyres.{_MODULES[name]}"), name
+        )
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *_MODULES})

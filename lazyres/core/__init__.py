@@ -1,0 +1,1 @@
+"""Fields, worker identity and turn-taking. This layer needs the standard library only."""

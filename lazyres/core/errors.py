@@ -1,0 +1,19 @@
+"""The library's own error, and notes on other people's."""
+
+from __future__ import annotations
+
+import contextlib
+
+
+class ResourceError(RuntimeError):
+    """A field could not be built, or a handle cannot be made safe for workers."""
+
+    __module__ = "lazyres"
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, also on Python 3.10, and never the same note twice."""
+    with contextlib.suppress(AttributeError, TypeError):
+        notes = vars(error).setdefault("__notes__", [])
+        if note not in notes:
+            notes.append(note)

@@ -1,0 +1,90 @@
+"""Calling a user's factory: its signature, its cleanup and its failures."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Generator
+from typing import Any
+
+from lazyres.core.errors import ResourceError, add_note
+from lazyres.core.faithful import raise_faithfully
+from lazyres.core.inherited import release_inherited_handles
+from lazyres.core.worker import Held, Scope, describe_worker
+
+# Python reads these as "no such attribute" or "end of the data", and the failure would vanish.
+_SWALLOWED = (AttributeError, IndexError, StopIteration)
+
+
+def require_signature(function: object, *parameters: str, role: str = "A factory") -> None:
+    """Refuse a function that cannot be called with these positional arguments."""
+    advice = f"Write it as `lambda {', '.join(parameters)}: ...`."
+    if not callable(function):
+        raise TypeError(f"{role} must be callable, not a {type(function).__name__}. {advice}")
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"{role} cannot be async: nothing would await it. {advice}")
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # some builtins do not tell
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        name = getattr(function, "__name__", type(function).__name__)
+        raise TypeError(
+            f"{role} is called with ({', '.join(parameters)}), which {name} cannot take. {advice}"
+        ) from None
+
+
+def default_close(value: Any) -> None:
+    # Asked of the type: a proxy would forward `close` to the remote object that it stands for.
+    if callable(getattr(type(value), "close", None)) or "close" in getattr(value, "__dict__", ()):
+        value.close()
+
+
+def build(
+    factory: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    close: Callable[[Any], object] | None,
+    scope: Scope,
+    label: str,
+) -> Held[Any]:
+    """Run `factory(*arguments)` and give the value to `scope`. `label` names it in errors."""
+    release_inherited_handles()
+    scope.process.end_at_exit()
+    cleanup: Callable[[], object]
+    try:
+        value = factory(*arguments)
+        if inspect.isgenerator(value) and inspect.isgeneratorfunction(inspect.unwrap(factory)):
+            generator, value = value, _first(value, label)
+            cleanup = functools.partial(_finish, generator, value, close, label)
+        else:
+            cleanup = functools.partial(close or default_close, value)
+    except _SWALLOWED as error:
+        message = f"Building {label} in {describe_worker()} raised {type(error).__name__}: {error}"
+        raise ResourceError(message) from error
+    except Exception as error:
+        add_note(error, f"while building {label} in {describe_worker()}")
+        raise_faithfully(error)
+    return Held(value, cleanup, scope)
+
+
+def _first(generator: Generator[Any, Any, Any], label: str) -> Any:
+    for value in generator:
+        return value
+    raise ResourceError(f"The factory of {label} ended without a `yield`. Yield the value once.")
+
+
+def _finish(
+    generator: Generator[Any, Any, Any],
+    value: Any,
+    close: Callable[[Any], object] | None,
+    label: str,
+) -> None:
+    try:
+        if close is not None:
+            close(value)
+    finally:
+        for _ in generator:
+            generator.close()
+            raise ResourceError(f"The factory of {label} yields twice. Yield the value once.")

@@ -1,0 +1,76 @@
+"""Small tools that many tests use."""
+
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+from pathlib import Path
+
+from torch.utils.data import DataLoader
+
+ROOT = Path(__file__).parent.parent
+
+
+def as_list(batch):
+    return batch
+
+
+def loader(dataset, method="fork", workers=2, batch_size=4, kind=DataLoader, **options):
+    """A real loader whose batches are plain lists of samples."""
+    if workers:
+        options = {"multiprocessing_context": method, "timeout": 90, **options}
+    options.setdefault("collate_fn", as_list)
+    return kind(dataset, batch_size=batch_size, num_workers=workers, **options)
+
+
+def epoch(batches):
+    return [sample for batch in batches for sample in batch]
+
+
+def shown(error):
+    """An error as the user sees it: with its traceback, notes and cause."""
+    notes = getattr(error, "__notes__", [])  # Python 3.10 does not print them
+    return "".join([*traceback.format_exception(error), *notes])
+
+
+def in_forked_child(function, fork=os.fork):
+    """The result of `function()` in a plain forked child."""
+    read, write = os.pipe()
+    if (pid := fork()) == 0:
+        try:
+            os.write(write, pickle.dumps(function()))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(write)
+    with open(read, "rb") as pipe:
+        data = pipe.read()
+    os.waitpid(pid, 0)
+    return pickle.loads(data)
+
+
+def run_script(folder, source, *args, timeout=100, env=None):
+    """Run Python source as a file in `folder`. Returns what it printed; it must exit with 0."""
+    script = Path(folder) / "script.py"
+    script.write_text(textwrap.dedent(source))
+    done = subprocess.run(
+        [sys.executable, script, *map(str, args)],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
