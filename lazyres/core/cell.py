@@ -58,7 +58,7 @@ class Cell:
         # A shallow copy of the owner gets this cell too, and `home` tells the two apart.
         self.home = home
         self.process = current_process()
-        self.slots: weakref.WeakKeyDictionary[Scope, Slot] = weakref.WeakKeyDictionary()
+        self.slots: dict[Scope, Slot] = {}
         self.builds, self.build_seconds = 0, 0.0
         #: `value` may be handed out with no further check while this equals the worker's stamp.
         self.stamp = -1
@@ -69,11 +69,16 @@ class Cell:
         if slot is None:
             with self.process.lock:
                 slot = self.slots.setdefault(scope, Slot())
+                scope.cells.add(self)
         return slot
 
     def all_slots(self) -> list[tuple[Scope, Slot]]:
-        scopes = (ref() for ref in self.slots.keyrefs())
-        return [(scope, self.slots[scope]) for scope in scopes if scope is not None]
+        return list(self.slots.copy().items())
+
+    def forget(self, scope: Scope) -> None:
+        if scope is self.process:
+            self.retract()
+        self.slots.pop(scope, None)
 
     def publish(self, value: Any) -> None:
         self.value, self.stamp = value, self.process.generation

@@ -31,6 +31,7 @@ class _Entry:
         self.shelf, self.key = shelf, key
         self.held: Held[Any] | None = None
         self.leases = 0
+        self.ref = weakref.ref(self)
         self.lock = threading.RLock()
 
 
@@ -47,7 +48,7 @@ class _Usage:
 
     def remove(self, entry: _Entry) -> list[Held[Any]]:
         """Forget an entry that nobody has leased. Returns its value, to be released unlocked."""
-        self.idle.pop(weakref.ref(entry), None)
+        self.idle.pop(entry.ref, None)
         if entry.shelf.entries.get(entry.key) is entry:
             del entry.shelf.entries[entry.key]
         self.count -= 1
@@ -77,7 +78,7 @@ class _Shelf:
                 entry = self.entries[key] = _Entry(self, key)
                 self.usage.count += 1
             entry.leases += 1
-            self.usage.idle.pop(weakref.ref(entry), None)
+            self.usage.idle.pop(entry.ref, None)
             evicted = self.usage.trim()  # before the new value opens, so the bound is never passed
         release_all(evicted)
         return entry
@@ -90,7 +91,7 @@ class _Shelf:
             if self.closed or entry.held is None:
                 evicted = self.usage.remove(entry)
             else:
-                self.usage.idle[weakref.ref(entry)] = None
+                self.usage.idle[entry.ref] = None
                 evicted = self.usage.trim()
         release_all(evicted)
 

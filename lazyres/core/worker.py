@@ -17,7 +17,10 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from lazyres.core.cell import Cell
 
 T = TypeVar("T")
 
@@ -88,6 +91,7 @@ class Scope:
         self.process = process
         self.worker_id = worker_id
         self.held: weakref.WeakValueDictionary[int, Held[Any]] = weakref.WeakValueDictionary()
+        self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
         #: Bookkeeping that pools and shared values keep for each worker.
         self.state: dict[Hashable, Any] = {}
         process.scopes[self] = None
@@ -98,6 +102,10 @@ class Scope:
     def end(self) -> None:
         if self.process is current_process():
             release_all(self.values())
+            with self.process.lock:
+                cells = list(self.cells)
+            for cell in cells:
+                cell.forget(self)
             self.process.scopes.pop(self, None)
 
 
@@ -134,6 +142,7 @@ class Process(Scope):
         # Threads first: their values may rest on the process's.
         for scope in [*(scope for scope in list(self.scopes) if scope is not self), self]:
             scope.end()
+        self.scopes[self] = None  # a later atexit handler may still use a field
 
 
 _process = Process(generation=1)
