@@ -1,0 +1,8 @@
+"""`python -m lazyres`: the same as the `lazyres` command."""
+
+import sys
+
+from lazyres.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
