@@ -1,0 +1,147 @@
+"""A connection on which nothing can take longer than a deadline, and the addresses it goes to."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import socket
+import time
+from typing import Any, TypeAlias
+
+#: A host and a port, or the path of a Unix socket.
+Endpoint: TypeAlias = tuple[str, int] | str
+
+# A peer that vanished without a word (a sleeping laptop, a NAT that forgot us) is noticed in 25 s.
+_TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": 10,
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 3,
+}
+_MAX_PARTS = 512  # of one `sendmsg`; the kernel takes 1,024
+# Changing a socket's timeout is a system call, which a deadline this close to it does not merit.
+_SLACK_SECONDS = 0.01
+# The longest timeout that a socket takes on every platform. It stands in for "never".
+FOREVER = 2_000_000.0
+
+
+def parse_address(address: object) -> tuple[str, int]:
+    if isinstance(address, str):
+        host, _, port = address.rpartition(":")
+        if host and "/" not in host and port.isascii() and port.isdigit() and int(port) < 2**16:
+            return host.removeprefix("[").removesuffix("]"), int(port)
+    raise ValueError(f'An address is "host:port", as in "127.0.0.1:7000", not {address!r}.')
+
+
+def format_address(endpoint: Any) -> str:
+    if isinstance(endpoint, str):
+        return endpoint
+    host, port = endpoint[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def seconds_until(deadline: float) -> float:
+    left = deadline - time.monotonic()
+    if left <= 0:
+        raise TimeoutError("timed out")
+    return min(left, FOREVER)
+
+
+class _Socket(io.RawIOBase):
+    """A socket's own timeout starts anew with every byte, so a trickle would last for ever."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock, self.deadline, self.timeout = sock, 0.0, -1.0
+        #: Each byte received postpones the deadline by this much, up to `max_credit` from now.
+        self.credit_per_byte = self.max_credit = 0.0
+
+    def readable(self) -> bool:
+        return True
+
+    def arm(self) -> None:
+        left = seconds_until(self.deadline)
+        if abs(left - self.timeout) > _SLACK_SECONDS:
+            self.sock.settimeout(left)
+            self.timeout = left
+
+    def readinto(self, buffer: Any) -> int:
+        self.arm()
+        count = self.sock.recv_into(buffer)
+        if self.credit_per_byte:
+            earned = self.deadline + count * self.credit_per_byte
+            self.deadline = min(earned, time.monotonic() + self.max_credit)
+        return count
+
+    def close(self) -> None:
+        super().close()
+        self.sock.close()
+
+
+class Channel:
+    """One connection, for one thread at a time. Only `interrupt` may come from another."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket, self._pid = _Socket(sock), os.getpid()
+        self.reader = io.BufferedReader(self._socket)
+        #: The largest request that the server takes, as it said in the handshake.
+        self.max_request_bytes = 0
+        if sock.family != socket.AF_UNIX:
+            with contextlib.suppress(OSError):  # reset already; the first read will say so
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                for name, value in _TCP_OPTIONS.items():
+                    if hasattr(socket, name):
+                        sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def set_deadline(self, deadline: float) -> None:
+        self._socket.deadline, self._socket.credit_per_byte = deadline, 0.0
+
+    def set_pace(self, bytes_per_second: float, grace: float) -> None:
+        """In place of a deadline: what is read may fall `grace` seconds behind this rate."""
+        own = self._socket
+        own.deadline, own.max_credit = time.monotonic() + grace, grace
+        own.credit_per_byte = 1 / bytes_per_second
+
+    def send(self, *parts: Any) -> None:
+        """Send flat byte buffers without joining them."""
+        pending, first = list(parts), 0
+        while first < len(pending):
+            self._socket.arm()
+            sent = self._socket.sock.sendmsg(pending[first : first + _MAX_PARTS])
+            while first < len(pending) and sent >= len(pending[first]):
+                sent -= len(pending[first])
+                first += 1
+            if sent:
+                pending[first] = memoryview(pending[first])[sent:]
+
+    def interrupt(self) -> None:
+        """End the connection for the peer, and for a thread that is blocked on it."""
+        # `close` would do neither while a forked child has a copy of the descriptor. And in that
+        # child, `shutdown` would end the parent's connection.
+        if self._pid == os.getpid():
+            with contextlib.suppress(OSError):
+                self._socket.sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        self._socket.close()
+
+
+def connect(endpoint: Endpoint, deadline: float) -> Channel:
+    candidates: list[tuple[int, Any]] = [(socket.AF_UNIX, endpoint)]
+    if not isinstance(endpoint, str):
+        found = socket.getaddrinfo(*endpoint, type=socket.SOCK_STREAM)
+        candidates = [(family, address) for family, _, _, _, address in found]
+    while True:
+        family, address = candidates.pop(0)
+        try:
+            with contextlib.ExitStack() as on_failure:
+                sock = on_failure.enter_context(socket.socket(family, socket.SOCK_STREAM))
+                # An IPv6 address that leads nowhere must leave time for the IPv4 one.
+                sock.settimeout(seconds_until(deadline) / (len(candidates) + 1))
+                sock.connect(address)
+                on_failure.pop_all()
+            return Channel(sock)
+        except OSError:
+            if not candidates:
+                raise

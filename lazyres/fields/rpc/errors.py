@@ -1,0 +1,80 @@
+"""A served object's exception on its way to the caller, and the protocol's own failures."""
+
+from __future__ import annotations
+
+import traceback
+from typing import TypeAlias
+
+#: An exception as plain data: its type's name, message, traceback, and the builtin to catch it as.
+Failure: TypeAlias = tuple[str, str, str, str]
+
+# Keeps the report of an exception that quotes a huge argument small.
+_MAX_TEXT = 20_000
+
+
+class ProtocolError(Exception):
+    """The peer sent something that the protocol does not allow. Trying again will not help."""
+
+
+class RemoteError(Exception):
+    """A remote object's method raised. `remote_type` and `remote_traceback` say what and where.
+
+    A `KeyError`, `IndexError`, `ValueError` or `TypeError` is also caught as that builtin.
+    """
+
+    __module__ = "lazyres"
+
+    remote_type = ""
+    remote_traceback = ""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError's would quote the message and escape its lines
+
+
+class RemoteKeyError(RemoteError, KeyError):
+    pass
+
+
+class RemoteIndexError(RemoteError, IndexError):
+    pass
+
+
+class RemoteValueError(RemoteError, ValueError):
+    pass
+
+
+class RemoteTypeError(RemoteError, TypeError):
+    pass
+
+
+_CAUGHT_AS: dict[type[Exception], type[RemoteError]] = {
+    KeyError: RemoteKeyError,
+    IndexError: RemoteIndexError,
+    ValueError: RemoteValueError,
+    TypeError: RemoteTypeError,
+}
+_BY_NAME = {builtin.__name__: kind for builtin, kind in _CAUGHT_AS.items()}
+
+
+def describe(error: BaseException) -> Failure:
+    try:
+        message = str(error)
+    except Exception:
+        message = "<its __str__ failed>"
+    trace = "".join(traceback.format_exception(error))
+    builtin = next((kind.__name__ for kind in _CAUGHT_AS if isinstance(error, kind)), "")
+    return type(error).__name__, _shorten(message), _shorten(trace), builtin
+
+
+def _shorten(text: str) -> str:
+    half = _MAX_TEXT // 2
+    return text if len(text) <= _MAX_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def rebuild(failure: Failure, method: str, peer: str) -> RemoteError:
+    name, message, trace, builtin = failure
+    error = _BY_NAME.get(builtin, RemoteError)(
+        f"{name}: {message}\n\nRaised by {method}() at {peer}:\n{trace.rstrip()}"
+    )
+    error.remote_type, error.remote_traceback = name, trace
+    return error

@@ -1,0 +1,107 @@
+"""The fields `rpc_ref` and `torch_rref`."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from lazyres.core.errors import ResourceError
+from lazyres.core.field import close
+from lazyres.core.resource import LazyResource
+from lazyres.core.shared import shared
+from lazyres.fields.builtin import Argument, builtin_field
+from lazyres.fields.rpc.channel import parse_address
+from lazyres.fields.rpc.client import Client, parse_timeout
+from lazyres.fields.rpc.handshake import resolve_key
+from lazyres.fields.rpc.proxy import Proxy
+from lazyres.fields.rpc.relay import RelayClient, RelayedObject, Ticket, issue_ticket
+
+DEFAULT_TIMEOUT = 60  # as in torch RPC; also enough for a server or a tunnel to be restarted
+
+
+def rpc_ref(
+    address: Argument[str],
+    *,
+    authkey: Argument[str | bytes | None] = None,
+    timeout: Argument[float | None] = DEFAULT_TIMEOUT,
+) -> LazyResource[Proxy]:
+    """A field that stands for the object served at `address`, which is "host:port".
+
+    The key is `authkey` or `LAZYRES_AUTHKEY`. A call is repeated after a lost connection, until
+    `timeout` seconds have passed since it began.
+    """
+    return builtin_field(_open_served, address, authkey, timeout)
+
+
+class _ServedObject(Client):
+    """The `Remote` behind an `rpc_ref` proxy."""
+
+    private_prefix = "_"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "The value of an rpc_ref field cannot be pickled, since it holds the key. Read it from "
+            "the field where it is used, and do not keep it in another attribute."
+        )
+
+
+def _open_served(
+    address: str, authkey: str | bytes | None, timeout: float | None
+) -> Generator[Proxy, None, None]:
+    seconds, where = parse_timeout(timeout), (parse_address(address), resolve_key(authkey))
+    # Shared, or thousands of concatenated datasets would each keep connections open.
+    with shared((_ServedObject, where), lambda: _ServedObject(*where)) as remote:
+        yield Proxy(remote, seconds)
+
+
+def torch_rref(*, timeout: Argument[float | None] = DEFAULT_TIMEOUT) -> _TorchRRef:
+    """A field that `__init__` assigns a `torch.distributed.rpc` RRef to, and that workers can call.
+
+    Their calls are relayed through the assigning process, and may take `timeout` seconds.
+    """
+    return _TorchRRef(timeout)
+
+
+class _TorchRRef(LazyResource[Proxy]):
+    """Keeps a `Ticket` in the owner's `__dict__` under its own name, as ordinary state.
+
+    So the ticket travels however the class pickles or copies itself, and the cell moves aside.
+    """
+
+    def __init__(self, timeout: Argument[float | None]) -> None:
+        self.timeout = timeout
+        factory: Any = self._open
+        super().__init__(factory)
+
+    if TYPE_CHECKING:
+
+        def __set__(self, owner: object, value: Any) -> None: ...
+
+    def _key(self, owner: object) -> str:
+        return f"{super()._key(owner)}@proxy"
+
+    def _assign(self, owner: object, value: Any) -> None:
+        if not hasattr(type(value), "rpc_sync") and type(value) is not Ticket:
+            return super()._assign(owner, value)  # a fake, for this process only
+        self._key(owner)  # finds the name of a field that was attached with setattr
+        if not hasattr(owner, "__dict__"):
+            raise TypeError(f"{self.label(owner)} needs a __dict__. Add '__dict__' to __slots__.")
+        travels = value if type(value) in (Ticket, Proxy) else issue_ticket(value)
+        close(owner, self.name)
+        vars(owner)[self.name] = travels
+        return None
+
+    def _open(self, owner: object) -> Generator[Proxy, None, None]:
+        ticket = getattr(owner, "__dict__", {}).get(self.name)
+        if type(ticket) is Proxy:  # from another dataset's field, or from a __getstate__
+            yield ticket
+        elif type(ticket) is Ticket:
+            timeout = parse_timeout(self.timeout(owner) if callable(self.timeout) else self.timeout)
+            path, key = ticket.path, ticket.key
+            with shared((RelayClient, path), lambda: RelayClient(path, key)) as client:
+                yield Proxy(RelayedObject(ticket, client), timeout)
+        else:
+            raise ResourceError(
+                f"{self.label(owner)} has no RRef. Assign one in __init__, as in "
+                f"`self.{self.name} = rpc.remote(...)`, and let any __getstate__ keep it."
+            )

@@ -1,0 +1,159 @@
+"""Workers' calls on a torch `RRef`, made for them by the process that owns the RPC agent.
+
+The agent's threads do not survive a fork, and an `RRef` cannot be pickled for a spawned worker.
+So the owner runs a server on a Unix socket, and workers get a `Ticket` that leads to it.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+import weakref
+from multiprocessing.util import Finalize
+from typing import Any
+
+from lazyres.core.worker import Held, current_process
+from lazyres.fields.rpc import parcels
+from lazyres.fields.rpc.channel import FOREVER
+from lazyres.fields.rpc.client import MAX_MESSAGE_BYTES, Client
+from lazyres.fields.rpc.errors import describe, rebuild
+from lazyres.fields.rpc.server import Server
+
+# A socket's path has room for about 104 bytes, and batch systems like a long TMPDIR.
+_LONGEST_TMPDIR = 64
+# The relay's report of a timeout says more than the worker's own would, so it gets a head start.
+_HEAD_START = 0.9
+
+
+class Ticket:
+    """All that travels: the relay's address and key, and which `RRef` is meant.
+
+    In the owning process a ticket, and every copy of it, keeps that `RRef` alive.
+    """
+
+    __slots__ = ("__weakref__", "key", "number", "path", "peer")
+
+    def __init__(self, path: str, key: bytes, number: int, peer: str) -> None:
+        self.path, self.key, self.number, self.peer = path, key, number, peer
+        relay = current_process().state.get(_Relay)
+        if relay is not None and relay.path == path:
+            relay.keep(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ticket, (self.path, self.key, self.number, self.peer)
+
+    def __repr__(self) -> str:
+        return f"<ticket to an RRef on {self.peer}>"
+
+
+def issue_ticket(rref: Any) -> Ticket:
+    """Start this process's relay, if this is its first `RRef`."""
+    process = current_process()
+    with process.lock:
+        if _Relay not in process.state:
+            process.state[_Relay] = _Relay()
+        relay: _Relay = process.state[_Relay]
+    number = secrets.randbits(63)
+    relay.rrefs[number] = rref
+    return Ticket(relay.path, relay.key, number, f"RPC worker {rref.owner_name()!r}")
+
+
+class _Relay:
+    def __init__(self) -> None:
+        self.rrefs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._kept: weakref.WeakKeyDictionary[Ticket, Held[Any]] = weakref.WeakKeyDictionary()
+        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR
+        # Only this user can enter the folder.
+        folder = tempfile.mkdtemp(prefix="lazyres-relay-", dir=None if short else "/tmp")
+        self.path, self.key = os.path.join(folder, "socket"), secrets.token_bytes(32)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        listener.bind(self.path)
+        listener.listen(socket.SOMAXCONN)
+        server = Server(
+            _Forwarder(self.rrefs), listener, self.key, max_request_bytes=MAX_MESSAGE_BYTES
+        )
+        # Unlike atexit, this runs in a rank that multiprocessing forked, and in no child of it.
+        # It comes after the fields' own cleanup, which may still make calls.
+        Finalize(None, _stop, (server, folder), exitpriority=-1)
+
+    def keep(self, ticket: Ticket) -> None:
+        if (rref := self.rrefs.get(ticket.number)) is not None:
+            # What is held is never dropped in a forked child, where the destructor of an RRef
+            # would wait for the agent.
+            self._kept[ticket] = Held(rref, None, current_process())
+
+
+def _stop(server: Server, folder: str) -> None:
+    server.close()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Forwarder:
+    """The object that a relay serves. Its answers are an outcome's name and what goes with it."""
+
+    def __init__(self, rrefs: weakref.WeakValueDictionary[int, Any]) -> None:
+        self._rrefs = rrefs
+
+    def forward(self, number: int, name: str, parcel: Any, timeout: float) -> tuple[str, Any]:
+        from torch.distributed import rpc
+
+        rref = self._rrefs.get(number)
+        if rref is None:
+            return "lost", "the process that assigned the RRef has dropped it and its dataset"
+        if not rpc._is_current_rpc_agent_set():  # type: ignore[attr-defined]
+            return "lost", "this process's RPC agent has been shut down"
+        args, kwargs = parcels.unpack(parcel)
+        try:
+            # Not `getattr`, which would find the attributes of torch's proxy itself.
+            method = rref.rpc_sync(timeout=0 if timeout >= FOREVER else _HEAD_START * timeout)
+            result = method.__getattr__(name)(*args, **kwargs)
+        except Exception as error:
+            return _classify(error)
+        return "returned", parcels.pack(result)
+
+
+def _classify(error: Exception) -> tuple[str, Any]:
+    """torch gives a failed transport and a remote `RuntimeError` the same type, so go by text."""
+    kind, message, trace, builtin = describe(error)
+    text = error.args[0] if error.args and isinstance(error.args[0], str) else message
+    if text.startswith("On WorkerInfo("):  # then the error's repr, and the remote traceback
+        summary, _, trace = text.partition("\n")[2].partition("\n")
+        return "raised", (kind, summary.removeprefix(f"{kind}(").removesuffix(")"), trace, builtin)
+    if type(error) is not RuntimeError or "On WorkerInfo(" in text:
+        return "raised", (kind, message, trace, builtin)
+    return "late" if "timeout" in text or "timed out" in text.lower() else "lost", message
+
+
+class RelayClient(Client):
+    def _give_up_early(self, error: OSError) -> None:
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            raise ConnectionError(
+                f"The relay at {self.peer} is gone. A torch_rref field works only on the machine "
+                "where its RRef was assigned, and while that process lives."
+            ) from None
+
+
+class RelayedObject:
+    """The `Remote` behind a `torch_rref` proxy."""
+
+    private_prefix = "__"  # torch lets `_names` through, and its own tutorials use them
+
+    def __init__(self, ticket: Ticket, client: RelayClient | None = None) -> None:
+        self._ticket, self.peer = ticket, ticket.peer
+        self._client = client or RelayClient(ticket.path, ticket.key)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float) -> Any:
+        request = (self._ticket.number, name, parcels.pack((args, kwargs)), timeout)
+        outcome, detail = self._client.call("forward", request, {}, timeout)
+        if outcome == "returned":
+            return parcels.unpack(detail)
+        if outcome == "raised":
+            raise rebuild(detail, name, self.peer)
+        kind = TimeoutError if outcome == "late" else ConnectionError
+        raise kind(f"Could not call {name}() on {self.peer}: {detail}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RelayedObject, (self._ticket,)
