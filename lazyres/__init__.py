@@ -12,8 +12,12 @@ if TYPE_CHECKING:
     from lazyres.core.resource import LazyResource as LazyResource
     from lazyres.core.resource import resource as resource
     from lazyres.core.turns import waiting as waiting
+    from lazyres.fields.filesystem import filesystem as filesystem
+    from lazyres.fields.s3 import s3_client as s3_client
+    from lazyres.fields.store import object_store as object_store
     from lazyres.loading.concurrent import Concurrent as Concurrent
     from lazyres.loading.dataset import LazyDataset as LazyDataset
+    from lazyres.loading.loader import DataLoader as DataLoader
     from lazyres.loading.mixin import LazyMixin as LazyMixin
     from lazyres.loading.shard import shard as shard
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset
@@ -15,6 +15,7 @@ from lazyres.core.field import close
 from lazyres.core.resource import resource
 from lazyres.core.turns import Turns, current_sample
 from lazyres.core.worker import worker_id
+from lazyres.loading.lookahead import Pipeline, Task
 from lazyres.loading.mixin import note_sample
 from lazyres.loading.streams import GlobalStreams, streams_for_worker
 
@@ -55,6 +56,10 @@ class Concurrent(Dataset[T_co]):
     def _turns(self) -> Turns:
         return Turns(self.concurrency, self._streams)
 
+    @resource
+    def _pipeline(self) -> Pipeline:
+        return Pipeline(self.concurrency)
+
     def __len__(self) -> int:
         return len(self.dataset)
 
@@ -73,6 +78,8 @@ class Concurrent(Dataset[T_co]):
             streams.restore(own)
 
     def __getitems__(self, indices: Sequence[Any]) -> list[T_co]:
+        if isinstance(indices, Task):
+            return self._pipeline.fetch(indices, self._loads)
         if current_sample() is not None:
             return [self._load(index) for index in indices]
         loads = self._loads(indices)
@@ -84,7 +91,7 @@ class Concurrent(Dataset[T_co]):
             close(self, "_turns")  # an interrupt has ended it, or the user has changed the number
         return self._turns.finish(self._turns.submit(loads, self._streams.draw(len(loads))))
 
-    def _loads(self, indices: Sequence[Any]) -> list[Callable[[], T_co]]:
+    def _loads(self, indices: Iterable[Any]) -> list[Callable[[], T_co]]:
         return [functools.partial(self._load_in_batch, index) for index in indices]
 
     def _load(self, index: Any) -> T_co:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import pickle
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from lazyres.core.parallel import NoStreams
 from lazyres.core.worker import in_thread_worker
 
 Seed = tuple[int, int, int]
@@ -56,6 +59,15 @@ class GlobalStreams:
     def draw(self, count: int) -> list[Seed]:
         return SeedSource().draw(count)
 
+    def drawing_ahead(self) -> Callable[[int], list[Seed]]:
+        return SeedSource.copy_of_global().draw
+
+    def still(self, state: Any) -> bool:
+        """Whether the generators are as they were when `state` was saved."""
+        python, numpy, torch_ = self.save()
+        same_numpy = pickle.dumps(numpy) == pickle.dumps(state[1])
+        return python == state[0] and same_numpy and torch.equal(torch_, state[2])
+
     def start(self, seed: Seed) -> None:
         random.seed(seed[0])
         self._seed_numpy(seed[1])
@@ -92,21 +104,15 @@ class GlobalStreams:
         return None if self._memory is None else self._memory.raw
 
 
-class SharedStreams(GlobalStreams):
+class SharedStreams(NoStreams, GlobalStreams):
     """For thread workers. They share the generators with the training loop, whose numbers would
     repeat if a worker seeded or restored them."""
 
     def draw(self, count: int) -> list[Seed]:
         return [(0, 0, 0)] * count
 
-    def start(self, seed: Seed) -> None:
-        pass
-
-    def save(self) -> Any:
-        pass
-
-    def restore(self, state: Any) -> None:
-        pass
+    def drawing_ahead(self) -> Callable[[int], list[Seed]]:
+        return self.draw
 
 
 def streams_for_worker() -> GlobalStreams:

@@ -1,0 +1,128 @@
+"""Sending classes and functions that a spawned worker cannot import: a notebook's, a function's.
+
+Everything else is pickled as the stock loader would, shared tensors and locks included.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import operator
+import pickle
+import sys
+import types
+import weakref
+from collections import ChainMap
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+
+# In the parent: the local classes that went out, by id. In a worker: its copies, with those ids.
+_sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_received: dict[type, int] = {}
+
+
+class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
+    dispatch_table = ChainMap(
+        vars(ForkingPickler)["_extra_reducers"], cloudpickle.Pickler.dispatch_table
+    )
+
+    def __init__(self, file: io.BytesIO, prefer_main: bool) -> None:
+        super().__init__(file)
+        self.prefer_main = prefer_main
+        self.classes: list[type] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if self.prefer_main and _is_in_main(value):
+            # The worker imports the script again, but not what is under its `__main__` guard.
+            try:
+                spare = _dumps(value, prefer_main=False)
+            except Exception:
+                return NotImplemented
+            return _from_main, (value.__qualname__, spare)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type):
+            self.classes.append(value)
+        return reduced
+
+
+def _is_in_main(value: Any) -> bool:
+    return (
+        issubclass(type(value), type | types.FunctionType)
+        and value.__module__ == "__main__"
+        and _find_in_main(value.__qualname__) is value
+    )
+
+
+def _find_in_main(name: str) -> Any:
+    return functools.reduce(
+        lambda o, n: getattr(o, n, None), name.split("."), sys.modules["__main__"]
+    )
+
+
+def _from_main(name: str, spare: bytes) -> Any:
+    return _find_in_main(name) or _loads(spare)
+
+
+def _dumps(value: Any, prefer_main: bool) -> bytes:
+    file = io.BytesIO()
+    pickler = _Outbound(file, prefer_main)
+    pickler.dump(value)
+    classes = {id(kind): kind for kind in pickler.classes}
+    _sent.update(classes)
+    pickler.dump(classes)  # the same memo, so these are references to the classes above
+    return file.getvalue()
+
+
+def _loads(data: bytes) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    value = unpickler.load()
+    # Samples and errors of these classes must find their way back.
+    for token, kind in unpickler.load().items():
+        if "<locals>" in kind.__qualname__ or kind.__module__ != "__main__":
+            _received[kind] = token
+        elif "." not in kind.__qualname__:
+            vars(sys.modules["__main__"]).setdefault(kind.__qualname__, kind)
+            if _find_in_main(kind.__qualname__) is not kind:
+                _received[kind] = token
+    return value
+
+
+class _Reduced:
+    """Unpickles as `function(*arguments())`."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Callable[[], tuple[Any, ...]]):
+        self.function, self.arguments = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments()
+
+
+def shipped(dataset: Any, collate: Any, init: Any) -> list[Any]:
+    """Stand-ins that arrive in a worker as these three, from one pickle."""
+    has_script = hasattr(sys.modules["__main__"], "__file__")
+    contents = dataset, functools.partial(_collate, collate), init
+    parcel = _Reduced(_loads, lambda: (_dumps(contents, prefer_main=has_script),))
+    return [_Reduced(operator.getitem, functools.partial(tuple, (parcel, i))) for i in range(3)]
+
+
+class _Inbound(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value in _received:
+            return _sent_class, (_received[value],)
+        return NotImplemented
+
+
+def _sent_class(token: int) -> type:
+    return _sent[token]
+
+
+def _collate(collate: Callable[[Any], Any], samples: Any) -> Any:
+    batch = collate(samples)
+    if not _received:
+        return batch
+    # The worker's queue would fail to pickle an instance of a local class, and the loader hang.
+    data = bytes(_Inbound.dumps(batch))
+    return _Reduced(pickle.loads, lambda: (data,))
