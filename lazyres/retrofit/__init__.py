@@ -1,0 +1,1 @@
+"""`declare` and `adopt`: workers for datasets whose code stays as it is."""

@@ -1,0 +1,129 @@
+"""Clients, connections and native readers. None can be reopened; each has a field to declare."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from lazyres.retrofit.recipes.base import Handle, call, lazy, without_secrets
+
+_CREDENTIALS = "its credentials would be lost"
+_SESSION = "its settings and session would be lost"
+_NATIVE = "it does not tell how it was opened"
+
+
+def _aws_options(client: Any) -> dict[str, Any]:
+    endpoint, region = client.meta.endpoint_url, client.meta.region_name
+    options = {} if ".amazonaws.com" in endpoint else {"endpoint_url": without_secrets(endpoint)}
+    return options if region in (None, "aws-global") else {**options, "region_name": region}
+
+
+def _describe_boto3_client(client: Any) -> Handle:
+    service, options = client.meta.service_model.service_name, _aws_options(client)
+    if service != "s3":
+        field = lazy(call("boto3.Session().client", service, **options))
+    elif client.meta.config.signature_version is sys.modules["botocore"].UNSIGNED:
+        field = call("lazyres.s3_client", anonymous=True, **options)
+    else:
+        field = call("lazyres.s3_client", **options)
+    return Handle("a boto3 client", field, _CREDENTIALS)
+
+
+def _describe_boto3_resource(resource: Any) -> Handle:
+    meta = resource.meta
+    source = call("boto3.Session().resource", meta.service_name, **_aws_options(meta.client))
+    if meta.identifiers:
+        names = (getattr(resource, name) for name in meta.identifiers)
+        source += "." + call(meta.resource_model.name, *names)
+    return Handle("a boto3 resource", lazy(source), _CREDENTIALS)
+
+
+def _sqlite_source(connection: Any) -> str | None:
+    """A call that connects to the same database, or None if the connection is closed."""
+    sqlite3, path = sys.modules["sqlite3"], ...
+    try:
+        with contextlib.closing(sqlite3.Cursor(connection)) as cursor:
+            path = cursor.execute("PRAGMA database_list").fetchone()[2] or ...
+    except sqlite3.Error as error:  # also raised on another thread than the connection's
+        if "closed" in str(error):
+            return None
+    return call("sqlite3.connect", path)
+
+
+def _describe_sqlite(connection: Any) -> Handle | None:
+    if source := _sqlite_source(connection):
+        return Handle("an sqlite connection", lazy(source, per_thread=True), _SESSION)
+    return None
+
+
+def _describe_sqlite_cursor(cursor: Any) -> Handle | None:
+    if source := _sqlite_source(cursor.connection):
+        return Handle("an sqlite cursor", lazy(f"{source}.cursor()", per_thread=True), _SESSION)
+    return None
+
+
+def _describe_socket(socket: Any) -> Handle | None:
+    if socket.fileno() < 0:
+        return None
+    address: object = ...
+    with contextlib.suppress(OSError):
+        address = peer[:2] if isinstance(peer := socket.getpeername(), tuple) else ...
+    field = lazy(call("socket.create_connection", address), per_thread=True)
+    return Handle("a socket", field, "what was said on it would be lost")
+
+
+def _describe_rref(_: Any) -> Handle:
+    return Handle("a torch RRef", "lazyres.torch_rref()", "workers have no RPC agent")
+
+
+def _known(kind: str, source: str, why: str, **options: bool) -> Callable[[Any], Handle | None]:
+    def describe(value: Any) -> Handle | None:
+        with contextlib.suppress(Exception):
+            if object.__getattribute__(value, "closed") in (True, 1):
+                return None
+        return Handle(kind, lazy(source, **options), why)
+
+    return describe
+
+
+def _database(source: str) -> Callable[[Any], Handle | None]:
+    return _known("a database connection", source, _CREDENTIALS, per_thread=True)
+
+
+def _reader(kind: str, source: str) -> Callable[[Any], Handle | None]:
+    return _known(kind, source, _NATIVE, per_thread=True)
+
+
+RECIPES: dict[str, Callable[[Any], Handle | None]] = {
+    "botocore.BaseClient": _describe_boto3_client,
+    "boto3.ServiceResource": _describe_boto3_resource,
+    "boto3.Session": _known("a boto3 session", "boto3.Session()", _CREDENTIALS),
+    "sqlite3.Connection": _describe_sqlite,
+    "sqlite3.Cursor": _describe_sqlite_cursor,
+    "_socket.socket": _describe_socket,
+    "torch.PyRRef": _describe_rref,
+    "psycopg.Connection": _database("psycopg.connect(...)"),
+    "psycopg2.connection": _database("psycopg2.connect(...)"),
+    "pymysql.Connection": _database("pymysql.connect(...)"),
+    "MySQLdb.Connection": _database("MySQLdb.connect(...)"),
+    "_duckdb.DuckDBPyConnection": _database("duckdb.connect(..., read_only=True)"),
+    "duckdb.DuckDBPyConnection": _database("duckdb.connect(..., read_only=True)"),
+    "sqlalchemy.Connection": _database("sqlalchemy.create_engine(...).connect()"),
+    "sqlalchemy.Engine": _known("a database engine", "sqlalchemy.create_engine(...)", _CREDENTIALS),
+    "pymongo.MongoClient": _known("a MongoDB client", "pymongo.MongoClient(...)", _CREDENTIALS),
+    "redis.Redis": _known("a Redis client", "redis.Redis(...)", _CREDENTIALS),
+    "paramiko.SSHClient": _known("an SSH client", "...", _CREDENTIALS),
+    "grpc.Channel": _known("a gRPC channel", "grpc.insecure_channel(...)", _CREDENTIALS),
+    "requests.Session": _known("a requests session", "requests.Session()", _SESSION),
+    "httpx.Client": _known("an httpx client", "httpx.Client()", _SESSION),
+    "urllib3.PoolManager": _known("a connection pool", "urllib3.PoolManager()", _SESSION),
+    "http.HTTPConnection": _reader("an HTTP connection", "http.client.HTTPConnection(...)"),
+    "cv2.VideoCapture": _reader("a video reader", "cv2.VideoCapture(...)"),
+    "decord.VideoReader": _reader("a video reader", "decord.VideoReader(...)"),
+    "netCDF4.Dataset": _reader("a netCDF file", "netCDF4.Dataset(...)"),
+    "tables.File": _reader("a PyTables file", "tables.open_file(...)"),
+    "rasterio.DatasetReader": _reader("a raster file", "rasterio.open(...)"),
+    "soundfile.SoundFile": _reader("a sound file", "soundfile.SoundFile(...)"),
+}

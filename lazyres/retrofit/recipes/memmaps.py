@@ -1,0 +1,85 @@
+"""NumPy memmaps, and views of them."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from typing import Any
+
+from lazyres.retrofit.recipes.base import LOST, SUBCLASS, WRITABLE, Handle, call, lazy
+from lazyres.retrofit.recipes.pinned import Pinned, by_address
+
+_KIND = "a NumPy memmap"
+
+
+def _whole_map(array: Any) -> Any:
+    """The memmap that `array` is or is a view of, else None."""
+    np = sys.modules["numpy"]
+    while issubclass(type(array.base), np.ndarray):
+        array = array.base
+    return array if issubclass(type(array), np.memmap) and type(array.base) is mmap.mmap else None
+
+
+def _address(array: Any) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _describe(array: Any) -> Handle | None:
+    whole = _whole_map(array)
+    if whole is None or whole.base.closed:
+        return None
+    np, mapping = sys.modules["numpy"], whole.base
+    pinned = by_address(_address(np.frombuffer(mapping, np.uint8)), whole.filename, len(mapping))
+    order = "C" if whole.flags.c_contiguous else "F"
+    layout = {"offset": whole.offset, "shape": whole.shape, "order": order}
+    # A view keeps the whole map's `offset`. Its own place shows only in its address.
+    view = (array.shape, _address(array) - _address(whole), array.strides)
+    mode = "c" if whole.mode == "c" else "r"
+    source = call(
+        "numpy.memmap", pinned.path if pinned else ..., _name(whole.dtype), mode, **layout
+    )
+    if array is not whole:
+        source = f"numpy.ndarray({view[0]}, {_name(array.dtype)!r}, {source}, {view[1]}, {view[2]})"
+    why = ""
+    if whole.mode != "r":
+        why = f"{WRITABLE} (mode {whole.mode!r}; give it mode 'r')"
+    elif pinned is None:
+        why = LOST
+    elif type(whole) is not np.memmap or type(array) not in (np.memmap, np.ndarray, np.recarray):
+        why = SUBCLASS
+    if why:
+        return Handle(_KIND, lazy(source), why, shared=False)
+    if array is whole:
+        args: tuple[Any, ...] = (pinned, whole.dtype, layout)
+        return Handle(_KIND, lazy(source), shared=False, reopen=_reopen, args=args)
+    args = (whole, type(array), array.dtype, *view)
+    return Handle(_KIND, lazy(source), shared=False, reopen=_reopen_view, args=args)
+
+
+def _name(dtype: Any) -> Any:
+    return dtype.descr if dtype.names else dtype.str
+
+
+def _reopen(pinned: Pinned, dtype: Any, layout: dict[str, Any]) -> Any:
+    import numpy as np
+
+    with pinned.opening() as path:
+        return np.memmap(path, dtype, "r", **layout)
+
+
+def _reopen_view(whole: Any, kind: Any, dtype: Any, shape: Any, offset: int, strides: Any) -> Any:
+    np = sys.modules["numpy"]
+    view = np.ndarray.__new__(kind, shape, dtype, whole, offset, strides)
+    if kind is np.memmap:
+        view.__array_finalize__(whole)  # its `filename` and `mode`
+    return view
+
+
+def _describe_mmap(mapping: mmap.mmap) -> Handle | None:
+    if mapping.closed:
+        return None
+    field = lazy("mmap.mmap(..., 0, access=mmap.ACCESS_READ)")
+    return Handle("a memory map", field, "it does not tell which file it maps", shared=False)
+
+
+RECIPES = {"numpy.ndarray": _describe, "mmap.mmap": _describe_mmap}
