@@ -1,0 +1,163 @@
+"""Reading a selection straight from its offsets, without h5py and its global lock."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from lazyres.core.turns import waiting
+from lazyres.fields.hdf5.chunk_cache import chunk_cache
+from lazyres.fields.hdf5.chunk_index import UNWRITTEN
+from lazyres.fields.hdf5.filters import decode
+from lazyres.fields.hdf5.layout import Layout
+from lazyres.fields.hdf5.ranges import read_ranges
+from lazyres.fields.hdf5.selection import Block, Selection, blocks
+from lazyres.fields.sources import Source
+
+Array: TypeAlias = "np.ndarray[Any, Any]"
+
+# A gap this small is read along: it is less than the headers of another request.
+_SMALL_GAP = 256
+# Within a row, gaps are read along too, unless the row is as large as a volume.
+_LARGE_GAP = 1 << 20
+# A large selection goes in rounds, to bound the memory that it needs beside its result.
+_SPAN_BYTES = 8 << 20
+_ROUND_BYTES = 32 << 20
+_ROUND_PIECES = 4096
+
+
+class _Span(NamedTuple):
+    """Bytes of the file that, seen with these strides, are `target`."""
+
+    start: int
+    stop: int
+    strides: tuple[int, ...]
+    target: Array
+
+
+class DirectReader:
+    """Reads one dataset. Thread-safe, since it holds no position and no handle."""
+
+    def __init__(self, layout: Layout, is_remote: bool, label: str) -> None:
+        self._layout, self._is_remote, self._label = layout, is_remote, label
+        self._dtype, self._row_shape = layout.dtype, layout.shape[1:]
+        self._chunk_bytes, *self._strides = (
+            layout.dtype.itemsize * math.prod(layout.chunk_shape[axis:])
+            for axis in range(len(layout.shape) + 1)
+        )
+        self._offset_of = layout.index["offset"].item
+        self._cache_key = object()
+        #: How many whole rows lie one after another in a chunk, as they are in memory; else 0.
+        self.rows_per_chunk = 0
+        if not layout.filters and layout.chunk_shape[1:] == self._row_shape:
+            self.rows_per_chunk = layout.chunk_shape[0]
+
+    def row(self, source: Source, number: int) -> Any:
+        """The common case, in one read and no copy. It needs `rows_per_chunk`."""
+        row = np.empty(self._row_shape, self._dtype)
+        offset = self._offset_of(number // self.rows_per_chunk)
+        if offset == UNWRITTEN:
+            row[...] = self._layout.fill
+        else:
+            source.readinto(row, offset + number % self.rows_per_chunk * self._strides[0])
+        return row if self._row_shape else row[()]
+
+    def read(self, source: Source, selection: Selection) -> Any:
+        result = np.empty(selection.counts, self._dtype)
+        read = self._read_filtered if self._layout.filters else self._read_plain
+        if self._is_remote:
+            with waiting():  # exactly one, whatever is cached or retried
+                read(source, self._written(selection, result), result)
+        else:
+            read(source, self._written(selection, result), result)
+        return result.reshape(selection.shape) if selection.shape else result.ravel()[0]
+
+    def _written(self, selection: Selection, result: Array) -> Iterator[Block]:
+        """The blocks that must be read. The others are filled on the way."""
+        for block in blocks(selection, self._layout.chunk_shape, self._layout.grid):
+            if self._offset_of(block.chunk) == UNWRITTEN:
+                result[block.target] = self._layout.fill
+            else:
+                yield block
+
+    def _read_plain(self, source: Source, blocks: Iterator[Block], result: Array) -> None:
+        pending: list[_Span] = []
+        size = 0
+        for chunk, inside, target in blocks:
+            start, strides = self._offset_of(chunk), []
+            for run, stride in zip(inside, self._strides, strict=True):
+                start += run.start * stride
+                strides.append(run.step * stride if len(run) > 1 else 0)
+            for span in _spans(start, tuple(strides), result[target], _SMALL_GAP):
+                is_dense = span.stop - span.start == span.target.nbytes
+                if is_dense and not self._is_remote and span.target.flags.c_contiguous:
+                    source.readinto(span.target, span.start)
+                    continue
+                pending.append(span)
+                size += span.stop - span.start
+                if size >= _ROUND_BYTES or len(pending) >= _ROUND_PIECES:
+                    self._copy(source, pending)
+                    pending, size = [], 0
+        self._copy(source, pending)
+
+    def _copy(self, source: Source, spans: list[_Span]) -> None:
+        parts = self._fetch(source, [(span.start, span.stop) for span in spans])
+        for (_, _, strides, target), part in zip(spans, parts, strict=True):
+            target[...] = np.ndarray(target.shape, self._dtype, part, strides=strides)
+
+    def _read_filtered(self, source: Source, blocks: Iterator[Block], result: Array) -> None:
+        load = functools.partial(self._load_chunks, source)
+        at_once = min(max(_ROUND_BYTES // self._chunk_bytes, 1), _ROUND_PIECES)
+        while batch := list(itertools.islice(blocks, at_once)):
+            numbers = list({block.chunk: None for block in batch})
+            if self._layout.chunk_shape[0] > 1:
+                loaded = chunk_cache().get(self._cache_key, numbers, self._chunk_bytes, load)
+            else:  # no other row would gain from it
+                loaded = load(numbers)
+            chunks = dict(zip(numbers, loaded, strict=True))
+            for chunk, inside, target in batch:
+                result[target] = chunks[chunk][
+                    tuple(slice(r.start, r.stop, r.step) for r in inside)
+                ]
+
+    def _load_chunks(self, source: Source, numbers: list[int]) -> list[Array]:
+        layout, chunks = self._layout, []
+        entries = [layout.index.item(number) for number in numbers]
+        parts = self._fetch(source, [(offset, offset + size) for offset, size, _ in entries])
+        for (offset, _, skipped), part in zip(entries, parts, strict=True):
+            try:
+                data = decode(
+                    part, layout.filters, skipped, self._dtype.itemsize, self._chunk_bytes
+                )
+            except zlib.error as error:
+                message = f"{self._label} has a damaged chunk at byte {offset}: {error}"
+                raise OSError(message) from None
+            chunks.append(np.ndarray(layout.chunk_shape, self._dtype, data))
+        return chunks
+
+    def _fetch(self, source: Source, ranges: list[tuple[int, int]]) -> Sequence[Any]:
+        if self._is_remote:
+            return read_ranges(source, ranges)
+        return [source.read(start, stop) for start, stop in ranges]
+
+
+def _spans(start: int, strides: tuple[int, ...], target: Array, gap: int) -> Iterator[_Span]:
+    """Cover a strided view of the file, splitting it wherever it has gaps larger than `gap`."""
+    size = target.itemsize + sum((n - 1) * s for n, s in zip(target.shape, strides, strict=True))
+    unwanted = size - target.nbytes
+    is_close = not unwanted or unwanted <= gap * len(target)
+    if is_close and (size <= _SPAN_BYTES or target.size == 1):
+        yield _Span(start, start + size, strides, target)
+    elif is_close and len(target) > 1:
+        half = len(target) // 2
+        yield from _spans(start, strides, target[:half], gap)
+        yield from _spans(start + half * strides[0], strides, target[half:], gap)
+    else:
+        for i in range(len(target)):
+            yield from _spans(start + i * strides[0], strides[1:], target[i, ...], _LARGE_GAP)

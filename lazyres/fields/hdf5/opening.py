@@ -1,0 +1,135 @@
+"""Opening files and finding datasets with h5py, with errors that name the file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import itertools
+import os
+import traceback
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from lazyres.core.worker import logger
+from lazyres.fields.builtin import require
+from lazyres.fields.hdf5.stream import Stream
+
+if TYPE_CHECKING:
+    import h5py
+
+# Each object in a listing may cost a request, and a file may hold millions.
+_LISTED = 30
+
+
+@functools.cache
+def load_plugins() -> None:
+    """Register hdf5plugin's filters. A spawned worker does not inherit the parent's import."""
+    require("h5py", "hdf5")
+    if importlib.util.find_spec("hdf5plugin") is not None:
+        importlib.import_module("hdf5plugin")
+
+
+def open_stream(stream: Stream, **h5py_kwargs: Any) -> h5py.File:
+    try:
+        with stream.reading_ahead():
+            file = require("h5py", "hdf5").File(stream, "r", **h5py_kwargs)
+    except OSError as error:
+        raise explained(error, stream.source.name) from error.__cause__
+    stream.is_open = True
+    # HDF5 closes what is left after Python has ended, and crashes on a file object. That would be
+    # the fate of a forked child, which keeps its parent's values.
+    weakref.finalize(file, _close_if_alive, weakref.ref(file))  # also runs at exit
+    return file
+
+
+def _close_if_alive(reference: weakref.ref[h5py.File]) -> None:
+    if (file := reference()) is not None:
+        file.close()
+
+
+def open_path(path: str, **h5py_kwargs: Any) -> h5py.File:
+    """Open with HDF5's usual lock if it can be had, else without.
+
+    Without comes second, because HDF5 then refuses the program's own `h5py.File(path)`: all
+    handles of one file in a process must agree on locking.
+    """
+    open_file = functools.partial(require("h5py", "hdf5").File, path, "r", **h5py_kwargs)
+    try:
+        if "locking" not in h5py_kwargs:
+            try:
+                return open_file()
+            except OSError as error:
+                if not any(sign in str(error) for sign in ("unable to lock", "locking flag")):
+                    raise
+                if isinstance(error, BlockingIOError):
+                    logger.warning("%s is locked, perhaps by a writer. Reading it anyway.", path)
+            return open_file(locking=False)
+        return open_file()
+    except OSError as error:
+        raise explained(error, path) from error.__cause__
+
+
+def explained(error: Exception, file_name: str) -> Exception:
+    """One of HDF5's errors in plain words, with the file's name. Other errors stay as they are."""
+    if not _is_from_hdf5(error):
+        return error
+    text = str(error)
+    if number := getattr(error, "errno", None):
+        return OSError(number, os.strerror(number), file_name)
+    if "signature not found" in text:
+        return OSError(f"{file_name} is not an HDF5 file: it lacks the format's signature.")
+    if "truncated file" in text:
+        return OSError(f"{file_name} is cut off. Copy or write it again. HDF5 says: {text}")
+    return OSError(f"Cannot read {file_name}, which may be damaged. HDF5 says: {text}")
+
+
+def _is_from_hdf5(error: Exception) -> bool:
+    """As opposed to an error of the source, which passed through h5py and names the file."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return bool(frame.f_globals.get("__name__", "").startswith("h5py."))
+
+
+def find_dataset(file: h5py.File, name: str, file_name: str) -> h5py.Dataset:
+    try:
+        found = file[name]
+    except KeyError as error:
+        if file.get(name, getlink=True) is not None:
+            problem = f"has {name!r}, but it cannot be opened: {error.args[0]}"
+            raise KeyError(f"{file_name} {problem}") from None
+        raise KeyError(f"{file_name} has no dataset {name!r}. {_contents(file)}") from None
+    if not isinstance(found, require("h5py", "hdf5").Dataset):
+        kind = type(found).__name__.lower()
+        raise KeyError(f"{name!r} in {file_name} is a {kind}, not a dataset. {_contents(file)}")
+    return found
+
+
+def _contents(file: h5py.File) -> str:
+    h5py = require("h5py", "hdf5")
+    names: list[str] = []
+    groups = deque([("", file)])
+    while groups and len(names) <= _LISTED:
+        prefix, group = groups.popleft()
+        for key in itertools.islice(group, _LISTED + 1 - len(names)):
+            names.append(f"{prefix}{key}")
+            with contextlib.suppress(KeyError, OSError, RuntimeError):
+                is_here = isinstance(group.get(key, getlink=True), h5py.HardLink)
+                if is_here and isinstance(child := group[key], h5py.Group):
+                    names[-1] += "/"
+                    groups.append((names[-1], child))
+    more = ", and more" if len(names) > _LISTED else ""
+    return f"It has: {', '.join(names[:_LISTED]) or 'nothing'}{more}."
+
+
+def missing_filters(dataset: h5py.Dataset) -> str:
+    """Advice on the dataset's filters that this process lacks; empty if it has them all."""
+    plist, h5z = dataset.id.get_create_plist(), require("h5py", "hdf5").h5z
+    codes = [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]
+    if missing := [str(code) for code in codes if not h5z.filter_avail(code)]:
+        return (
+            f"needs HDF5 filter {', '.join(missing)}, which is not installed. "
+            "For the common ones, run: pip install hdf5plugin"
+        )
+    return ""

@@ -1,0 +1,166 @@
+"""Virtual datasets, external links and external storage."""
+
+import os
+
+import h5py
+import pytest
+
+from tests.fields.hdf5.tools import FileRows, Rows, assert_same, numbers, on_s3, write
+from tests.helpers import run_script
+
+DATA = numbers(6, 4)
+
+
+def virtual(path, sources, name="x", mode="w"):
+    """Two rows from each (file, dataset). Any further rows stay unmapped."""
+    layout = h5py.VirtualLayout(DATA.shape, DATA.dtype)
+    for i, source in enumerate(sources):
+        layout[2 * i : 2 * i + 2] = h5py.VirtualSource(*source, shape=(2, 4))
+    with h5py.File(path, mode) as file:
+        file.create_virtual_dataset(name, layout, fillvalue=-1)
+    return path
+
+
+@pytest.fixture
+def whole(bucket):
+    for i in range(3):
+        write(bucket / f"part{i}.h5", DATA[2 * i : 2 * i + 2])
+    return virtual(bucket / "whole.h5", [(f"part{i}.h5", "x") for i in range(3)])
+
+
+def test_virtual_dataset_reads_its_sources(whole):
+    rows = Rows(whole)
+    for index in (5, slice(1, 4), ..., slice(0)):
+        assert_same(rows[index], DATA[index])
+
+
+def test_rows_that_no_source_covers_read_as_the_fill_value(whole):
+    path = virtual(whole.with_name("gaps.h5"), [("part0.h5", "x")])
+    assert Rows(path)[1:3, 0].tolist() == [4, -1]
+
+
+def test_sources_that_moved_together_with_the_virtual_file_are_found(whole):
+    path = virtual(whole.with_name("moved.h5"), [("/no/longer/here/part0.h5", "x")])
+    assert_same(Rows(path)[1], DATA[1])
+
+
+def test_sources_are_found_through_the_prefix_variable(whole, tmp_path):
+    whole.rename(tmp_path / "whole.h5")
+    script = """
+        import lazyres
+        class Data:
+            x = lazyres.h5_array("whole.h5", "x")
+        print(Data().x[5, 0])
+    """
+    assert run_script(tmp_path, script, env={"HDF5_VDS_PREFIX": str(whole.parent)}) == "20.0\n"
+
+
+FAULTS = {
+    "missing": lambda path: path.unlink(),
+    "cut off": lambda path: os.truncate(path, path.stat().st_size - 4),
+    "without the dataset": lambda path: h5py.File(path, "w").close(),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize("when", ["before opening", "while open"])
+def test_faulty_source_is_an_error_and_not_fill_values(whole, fault, when):
+    rows = Rows(whole)
+    if when == "while open":
+        rows[0]
+    fault(whole.with_name("part2.h5"))
+    with pytest.raises(OSError, match=r"part2\.h5") as caught:
+        rows[5]
+    assert "whole.h5" in str(caught.value)
+
+
+def test_missing_source_of_a_source(whole):
+    layout = h5py.VirtualLayout(DATA.shape, DATA.dtype)
+    layout[:] = h5py.VirtualSource("whole.h5", "x", DATA.shape)
+    with h5py.File(outer := whole.with_name("outer.h5"), "w") as file:
+        file.create_virtual_dataset("x", layout)
+    assert_same(Rows(outer)[:], DATA)
+    whole.with_name("part1.h5").unlink()
+    with pytest.raises(FileNotFoundError, match=r"outer\.h5.*part1\.h5 is missing"):
+        Rows(outer)[0]
+
+
+@pytest.mark.parametrize("source", [".", "b.h5"])
+def test_sources_that_lead_in_a_circle(tmp_path, source):
+    virtual(tmp_path / "b.h5", [("a.h5", "x")])
+    with pytest.raises(OSError, match=r"a\.h5.*circle"):
+        Rows(virtual(tmp_path / "a.h5", [(source, "x")]))[0]
+
+
+def test_source_in_the_same_file_works_remotely_too(server, bucket):
+    path = virtual(write(bucket / "a.h5", DATA[:2]), [(".", "x")], "good", "a")
+    virtual(path, [(".", "absent")], "bad", "a")
+    for rows in (Rows(path, name="good"), on_s3(server, path, name="good")):
+        assert_same(rows[1], DATA[1])
+    with pytest.raises(OSError, match=r"a\.h5 has no dataset 'absent'"):
+        on_s3(server, path, name="bad")[0]
+
+
+@pytest.fixture
+def linking(bucket):
+    """Its own "x" is what h5py reads by mistake when it follows a reference in a file object."""
+    write(bucket / "other.h5", DATA[:2])
+    path = virtual(write(bucket / "a.h5", -DATA[:2]), [("other.h5", "x")], "virtual", "a")
+    with h5py.File(path, "a") as file:
+        file["link"] = h5py.ExternalLink("other.h5", "x")
+        file["broken"] = h5py.ExternalLink("absent.h5", "x")
+        file.create_dataset("raw", data=DATA, external=[(bucket / "raw.bin", 0, DATA.nbytes)])
+    return path
+
+
+@pytest.mark.parametrize("name", ["virtual", "link", "raw"])
+def test_local_references_are_followed(linking, name):
+    assert_same(Rows(linking, name=name)[1], DATA[1])
+
+
+def test_faulty_local_references(linking):
+    with pytest.raises(KeyError, match=r"a\.h5 has 'broken', but"):
+        Rows(linking, name="broken")[0]
+    rows = Rows(linking, name="link")
+    rows[0]
+    os.truncate(linking.with_name("other.h5"), 100)
+    with pytest.raises(OSError, match=r"other\.h5.*has changed"):
+        rows[1]
+    os.truncate(linking.with_name("raw.bin"), 10)
+    with pytest.raises(OSError, match=r"raw\.bin, which is cut off"):
+        Rows(linking, name="raw")[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(Rows, "virtual"), (Rows, "link"), (Rows, "raw"), (FileRows, "virtual"), (FileRows, "link")],
+)
+def test_remote_reference_is_an_error_and_not_the_wrong_dataset(server, linking, kind, name):
+    with pytest.raises(OSError, match=r"a\.h5 refers to another file"):
+        on_s3(server, linking, name=name, kind=kind)[1]
+
+
+def test_more_sources_than_descriptors(tmp_path):
+    script = """
+        import resource, h5py, lazyres
+        layout = h5py.VirtualLayout((150,), "i8")
+        for i in range(150):
+            with h5py.File(f"{i}.h5", "w") as file:
+                file["x"] = [i]
+            layout[i : i + 1] = h5py.VirtualSource(f"{i}.h5", "x", (1,))
+        with h5py.File("whole.h5", "w") as file:
+            file.create_virtual_dataset("x", layout, fillvalue=-1)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+
+        class Data:
+            x = lazyres.h5_array("whole.h5", "x")
+
+        data = Data()
+        assert list(data.x) == list(range(150))
+        try:
+            assert data.x[:].tolist() == list(range(150))
+        except OSError as error:
+            assert "whole.h5" in str(error)
+        assert data.x[149] == 149
+    """
+    run_script(tmp_path, script)

@@ -1,0 +1,187 @@
+"""Local files in workers: start methods, plugins, locks and descriptors."""
+
+import fcntl
+import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import hdf5plugin
+import numpy as np
+import psutil
+import pytest
+
+import lazyres
+from lazyres.fields.hdf5 import handles
+from tests.fields.hdf5.tools import FileRows, Rows, assert_same, numbers, write
+from tests.helpers import epoch, loader, run_script
+
+DATA = numbers(64, 16)
+
+
+class Both(FileRows):
+    def __getitem__(self, i):
+        return self.x[i] + self.file["x"][i]
+
+
+def test_workers_read_right_after_use_in_the_parent(tmp_path, quick_start_method):
+    rows = Both(write(tmp_path / "a.h5", DATA), 64)
+    rows[0]
+    assert_same(np.stack(epoch(loader(rows, quick_start_method))), 2 * DATA)
+    assert_same(rows[9], 2 * DATA[9])
+
+
+class Buffered(FileRows):
+    file = lazyres.h5_file(lambda self: self.path, driver="stdio")
+
+
+def test_forked_workers_do_not_share_the_parents_file_position(tmp_path):
+    rows = Buffered(write(tmp_path / "a.h5", data := numbers(2000, 1500)), 2000)
+    assert rows.file.driver == "stdio"
+    order = np.random.default_rng(0).permutation(2000).tolist()
+    samples = epoch(loader(rows, workers=4, batch_size=100, sampler=order))
+    assert np.array_equal(samples, data[order])
+
+
+PLUGIN_SCRIPT = """
+    import multiprocessing, sys, lazyres
+
+    class Data:
+        file, x = lazyres.h5_file("a.h5"), lazyres.h5_array("a.h5", "x")
+
+    def read(field):
+        assert "hdf5plugin" not in sys.modules
+        data = Data()
+        return float((data.x if field == "x" else data.file["x"])[63, 15])
+
+    if __name__ == "__main__":
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            print(pool.map(read, ["x", "file"], chunksize=1))
+        sys.modules["hdf5plugin"] = None
+        try:
+            Data().x[0]
+        except OSError as error:
+            print(error)
+"""
+
+
+def test_plugin_filters_work_in_spawned_workers_and_a_missing_one_is_named(tmp_path):
+    write(tmp_path / "a.h5", DATA, chunks=(32, 16), **hdf5plugin.Zstd())
+    results, error = run_script(tmp_path, PLUGIN_SCRIPT).splitlines()
+    assert results == "[1023.0, 1023.0]"
+    assert "a.h5 needs HDF5 filter 32015" in error
+    assert "pip install hdf5plugin" in error
+
+
+def test_read_only_folder_stays_untouched(tmp_path):
+    path = write(tmp_path / "data" / "a.h5", data := numbers(600, 4), chunks=(1, 4))
+    path.chmod(0o444)
+    path.parent.chmod(0o555)
+    try:
+        assert_same(np.stack(epoch(loader(Both(path, 600), batch_size=100))), 2 * data)
+        assert os.listdir(path.parent) == ["a.h5"]
+    finally:
+        path.parent.chmod(0o755)
+
+
+def test_file_that_cannot_be_locked(tmp_path):
+    with write(tmp_path / "a.h5", DATA).open("rb") as holder:
+        fcntl.flock(holder, fcntl.LOCK_EX)
+        with pytest.raises(OSError, match="lock"):
+            h5py.File(holder.name)
+        assert_same(Both(holder.name)[3], 2 * DATA[3])
+
+
+@pytest.mark.parametrize("locking", [None, False])
+def test_the_programs_own_handle_of_the_file_is_no_conflict(tmp_path, locking):
+    rows = Both(path := write(tmp_path / "a.h5", DATA, compression="lzf"))
+    with h5py.File(path, locking=locking) as before:
+        assert_same(rows[3], 2 * DATA[3])
+        with h5py.File(path, locking=locking) as after:
+            lazyres.close(rows)
+            assert before["x"][0, 1] == after["x"][0, 1] == 1
+
+
+def test_relative_path_survives_a_change_of_directory(tmp_path, monkeypatch):
+    write(tmp_path / "a.h5", DATA)
+    monkeypatch.chdir(tmp_path)
+    array = (rows := Rows("a.h5")).x
+    monkeypatch.chdir("/")
+    array.close()
+    assert_same(rows[3], DATA[3])
+
+
+def open_files(folder):
+    return [file.path for file in psutil.Process().open_files() if str(folder) in file.path]
+
+
+@pytest.mark.parametrize("compression", [None, "lzf"])
+def test_files_close_with_the_field_and_with_the_owner(tmp_path, compression):
+    rows = Both(write(tmp_path / "a.h5", DATA, compression=compression))
+    gc.disable()
+    try:
+        rows[0]
+        assert open_files(tmp_path)
+        lazyres.close(rows)
+        assert not open_files(tmp_path)
+        rows[0]
+        del rows
+        assert not open_files(tmp_path)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("limit", [1, 2, 3])
+def test_eviction_never_closes_a_file_under_a_reading_thread(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(handles, "MAX_OPEN", limit)
+    shards = [
+        Rows(write(tmp_path / f"{i}.h5", DATA + i, compression=(None, "gzip", "lzf")[i % 3]))
+        for i in range(6)
+    ]
+    with ThreadPoolExecutor(6) as threads:
+        firsts = list(threads.map(lambda i: shards[i // 2 % 6][0][0], range(400)))
+    assert firsts == [i // 2 % 6 for i in range(400)]
+    assert len(open_files(tmp_path)) <= limit
+
+
+SHARDS_SCRIPT = """
+    import os, resource, h5py, lazyres, numpy as np
+    from torch.utils.data import ConcatDataset, DataLoader
+
+    templates = []
+    for options in ({}, {"chunks": (1,)}, {"compression": "lzf"}):
+        with h5py.File("template.h5", "w") as file:
+            file.create_dataset("x", data=np.frombuffer(b"12345678", "<i8"), **options)
+        templates.append(open("template.h5", "rb").read())
+    for i in range(3000):
+        with open(f"{i}.h5", "wb") as file:
+            file.write(templates[i % 3].replace(b"12345678", i.to_bytes(8, "little")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+    class Shard(lazyres.LazyDataset):
+        x = lazyres.h5_array(lambda self: self.path, "x")
+        def __init__(self, path): self.path = path
+        def __len__(self): return 1
+        def __getitem__(self, i): return self.x[i]
+
+    class Pooled(lazyres.LazyDataset):
+        @lazyres.pool
+        def shard(self, i): return h5py.File(f"{i}.h5")
+        def __len__(self): return 3000
+        def __getitem__(self, i):
+            with self.shard(i) as file:
+                return file["x"][0]
+
+    order = np.random.default_rng(0).permutation(3000).tolist()
+    for dataset in (ConcatDataset([Shard(f"{i}.h5") for i in range(3000)]), Pooled()):
+        assert [dataset[i] for i in range(300)] == list(range(300))  # the workers inherit these
+        batches = DataLoader(
+            dataset, 100, sampler=order, num_workers=2, multiprocessing_context="fork"
+        )
+        assert np.concatenate(list(batches)).tolist() == order
+        assert [dataset[i] for i in range(300)] == list(range(300))
+"""
+
+
+def test_3000_files_under_a_limit_of_256_descriptors(tmp_path):
+    run_script(tmp_path, SHARDS_SCRIPT)
