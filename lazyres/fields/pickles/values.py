@@ -1,0 +1,65 @@
+"""Pickling one value on its own, so that it is small and loads fast.
+
+The pickles name only NumPy, torch and the value's own classes, never anything of lazyres.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import sys
+from typing import Any
+
+import numpy as np
+
+_PROTOCOL = 5
+_NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
+_ATOMS = frozenset([str, bytes, int, float, bool, type(None)])
+
+
+def dump(value: Any) -> bytes:
+    if type(value) in _ATOMS:
+        return pickle.dumps(value, _PROTOCOL)
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer, _PROTOCOL).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        # What cloudpickle or dill saved, such as a lambda, loads with pickle but does not dump.
+        import cloudpickle
+
+        return bytes(cloudpickle.dumps(value, _PROTOCOL))
+    return buffer.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            return _reduce_array(value)
+        torch = sys.modules.get("torch")
+        if torch and issubclass(type(value), torch.Tensor):
+            return _reduce_tensor(torch, value)
+        return NotImplemented
+
+
+def _reduce_array(array: Any) -> Any:
+    # NumPy's own form would describe the dtype at length in every value, and takes longer to load.
+    dtype = array.dtype
+    if dtype.type not in _NUMBERS or dtype.names or dtype.metadata or np.isfortran(array):
+        return NotImplemented
+    return np.ndarray, (array.shape, dtype.str, bytearray(array.tobytes()))
+
+
+def _reduce_tensor(torch: Any, tensor: Any) -> Any:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        return NotImplemented  # the parts of a sparse or nested one come here in their turn
+    if type(tensor) is torch.Tensor and not vars(tensor) and all(tensor.stride()):
+        # torch's own form runs a whole `torch.load` for each tensor. NumPy refuses some dtypes, and
+        # tensors that require a gradient.
+        with contextlib.suppress(TypeError, RuntimeError):
+            return torch.from_numpy, (tensor.numpy(),)
+    # A view's pickle would carry all that it was cut from. An expanded dimension stays one.
+    core = tensor.data[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    if core.numel() * core.element_size() < tensor.untyped_storage().nbytes():
+        tensor.data = core.clone().expand(tensor.shape)
+    return NotImplemented
