@@ -1,0 +1,1 @@
+"""Child processes in which a dataset may hang, crash or change without harm to the caller."""
