@@ -2,7 +2,8 @@
 
 fields, proxy          the two fields, and their value
 client, server         calls and their retries; `admission` bounds a server's connections
-relay                  a server that passes workers' calls on to torch RPC
+relay, parcels         a server that passes workers' calls on to torch RPC
+hdf5                   the object behind `lazyres serve file.h5`
 handshake, channel     proof of the key; a socket with a deadline
 codec, arrays          plain data as bytes
 """

@@ -27,8 +27,10 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
     if dtype.subdtype is not None:
         description = describe_dtype(dtype.subdtype[0]), dtype.subdtype[1]
     elif dtype.fields is not None:
-        fields = [(name, *dtype.fields[name][:2]) for name in dtype.names or ()]
-        description = [dtype.itemsize, *((n, describe_dtype(d), at) for n, d, at in fields)]
+        description = [dtype.itemsize]
+        for name in dtype.names or ():
+            member, *offset_and_title = dtype.fields[name]
+            description.append((name, describe_dtype(member), *offset_and_title))
     try:
         # Another library's dtype may call itself "<V2", and would arrive as meaningless bytes.
         if parse_dtype(description) == dtype:
@@ -40,18 +42,26 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _simple_dtype(text: str) -> np.dtype[Any]:
+    if not _SIMPLE_DTYPE.fullmatch(text):
+        raise ValueError("an unknown dtype")
+    return np.dtype(text)
+
+
 def parse_dtype(description: Any) -> np.dtype[Any]:
-    if type(description) is str and _SIMPLE_DTYPE.fullmatch(description):
-        return np.dtype(description)
+    if type(description) is str:
+        return _simple_dtype(description)
     if type(description) is tuple:
         base, shape = description
         return np.dtype((parse_dtype(base), parse_shape(shape)))
     if type(description) is list:
         itemsize, *fields = description
         layout: Any = {
-            "names": [name for name, _, _ in fields],
-            "formats": [parse_dtype(dtype) for _, dtype, _ in fields],
-            "offsets": [offset for _, _, offset in fields],
+            "names": [field[0] for field in fields],
+            "formats": [parse_dtype(field[1]) for field in fields],
+            "offsets": [field[2] for field in fields],
+            "titles": [field[3] if len(field) > 3 else None for field in fields],
             "itemsize": itemsize,
         }
         dtype: np.dtype[Any] = np.dtype(layout)

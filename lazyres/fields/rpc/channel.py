@@ -7,6 +7,7 @@ import io
 import os
 import socket
 import time
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 #: A host and a port, or the path of a Unix socket.
@@ -19,10 +20,14 @@ _TCP_OPTIONS = {
     "TCP_KEEPINTVL": 5,
     "TCP_KEEPCNT": 3,
 }
+# The same for a request that is never acknowledged, which keep-alive does not cover. Not for
+# replies: a busy tunnel may hold those back for longer.
+_UNHEARD_MS = 25_000
 _MAX_PARTS = 512  # of one `sendmsg`; the kernel takes 1,024
-# Changing a socket's timeout is a system call, which a deadline this close to it does not merit.
-_SLACK_SECONDS = 0.01
-# The longest timeout that a socket takes on every platform. It stands in for "never".
+# Changing a socket's timeout is a system call. So it stays at this step, and a wait is repeated,
+# until the deadline is nearer than that.
+_STEP_SECONDS = 4.0
+#: Seconds that stand in for "no timeout": 23 days, which every timer on the way still takes.
 FOREVER = 2_000_000.0
 
 
@@ -41,13 +46,6 @@ def format_address(endpoint: Any) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def seconds_until(deadline: float) -> float:
-    left = deadline - time.monotonic()
-    if left <= 0:
-        raise TimeoutError("timed out")
-    return min(left, FOREVER)
-
-
 class _Socket(io.RawIOBase):
     """A socket's own timeout starts anew with every byte, so a trickle would last for ever."""
 
@@ -59,15 +57,22 @@ class _Socket(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def arm(self) -> None:
-        left = seconds_until(self.deadline)
-        if abs(left - self.timeout) > _SLACK_SECONDS:
-            self.sock.settimeout(left)
-            self.timeout = left
+    def attempt(self, operation: Callable[[Any], int], argument: Any) -> int:
+        while True:
+            left = self.deadline - time.monotonic()
+            if left <= 0:
+                raise TimeoutError("timed out")
+            if left < _STEP_SECONDS or self.timeout != _STEP_SECONDS:
+                self.timeout = min(left, _STEP_SECONDS)
+                self.sock.settimeout(self.timeout)
+            try:
+                return operation(argument)
+            except TimeoutError as error:
+                if error.errno is not None:  # the kernel has given up on the peer
+                    raise
 
     def readinto(self, buffer: Any) -> int:
-        self.arm()
-        count = self.sock.recv_into(buffer)
+        count = self.attempt(self.sock.recv_into, buffer)
         if self.credit_per_byte:
             earned = self.deadline + count * self.credit_per_byte
             self.deadline = min(earned, time.monotonic() + self.max_credit)
@@ -104,10 +109,9 @@ class Channel:
 
     def send(self, *parts: Any) -> None:
         """Send flat byte buffers without joining them."""
-        pending, first = list(parts), 0
+        own, pending, first = self._socket, list(parts), 0
         while first < len(pending):
-            self._socket.arm()
-            sent = self._socket.sock.sendmsg(pending[first : first + _MAX_PARTS])
+            sent = own.attempt(own.sock.sendmsg, pending[first : first + _MAX_PARTS])
             while first < len(pending) and sent >= len(pending[first]):
                 sent -= len(pending[first])
                 first += 1
@@ -138,7 +142,9 @@ def connect(endpoint: Endpoint, deadline: float) -> Channel:
             with contextlib.ExitStack() as on_failure:
                 sock = on_failure.enter_context(socket.socket(family, socket.SOCK_STREAM))
                 # An IPv6 address that leads nowhere must leave time for the IPv4 one.
-                sock.settimeout(seconds_until(deadline) / (len(candidates) + 1))
+                sock.settimeout(max(deadline - time.monotonic(), 0.001) / (len(candidates) + 1))
+                with contextlib.suppress(AttributeError, OSError):  # for TCP on Linux only
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNHEARD_MS)
                 sock.connect(address)
                 on_failure.pop_all()
             return Channel(sock)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import random
 import time
 from typing import Any
@@ -70,20 +69,19 @@ class Client:
     def _persist(self, name: str, request: codec.Message, timeout: float) -> Any:
         deadline, delay = time.monotonic() + timeout, _FIRST_PAUSE
         failure: OSError | None = None
-        while time.monotonic() < deadline:
+        while (left := deadline - time.monotonic()) > 0:
             idle = self._take_idle()
             try:
                 return self._exchange(idle or self._connect(deadline), request, deadline)
             except OSError as error:
-                # A last attempt that the deadline cut short says less than the one before it.
-                if failure is None or time.monotonic() < deadline:
-                    failure = error
+                if idle is not None:  # it may have gone stale, which says nothing about the server
+                    continue
                 self._give_up_early(error)
-            if idle is None:  # one that went stale while idle says nothing about the server
-                pause(min(delay * _jitter.uniform(0.5, 1), deadline - time.monotonic()))
-                delay = min(2 * delay, _LONGEST_PAUSE)
-            elif time.monotonic() < deadline:
-                failure = None
+                # A last attempt that had hardly any time says less than the one before it.
+                if failure is None or left > _LONGEST_PAUSE or not isinstance(error, TimeoutError):
+                    failure = error
+            pause(min(delay * _jitter.uniform(0.5, 1), deadline - time.monotonic()))
+            delay = min(2 * delay, _LONGEST_PAUSE)
         if failure is None or isinstance(failure, TimeoutError):
             raise TimeoutError(
                 f"{self.peer} did not answer {name}() within {timeout:g} s. If the call is just "
@@ -100,9 +98,10 @@ class Client:
     def _take_idle(self) -> Channel | None:
         if self._process is not current_process():  # a proxy kept outside its field, then forked
             self._idle, self._process = [], current_process()
-        with contextlib.suppress(IndexError):
+        try:
             return self._idle.pop()
-        return None
+        except IndexError:
+            return None
 
     def _connect(self, deadline: float) -> Channel:
         deadline = min(deadline, time.monotonic() + _CONNECT_SECONDS)

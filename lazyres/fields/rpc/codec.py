@@ -7,6 +7,7 @@ allocated for it.
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 import sys
@@ -20,16 +21,16 @@ from lazyres.fields.rpc.errors import ProtocolError
 
 # Deeper than any real sample, and far from Python's recursion limit.
 MAX_DEPTH = 64
-# One byte on the wire can become a Python object of 60, so the size alone is too loose a bound.
+# A value takes many times its nine bytes once it is a Python object, so size is too loose a bound.
 MAX_VALUES = 2**22
 
 # Below this size, copying a buffer costs less than handing it to the kernel as a part of its own.
 _COPY_BELOW = 8192
 
 _SIZE = struct.Struct("<Q")
-_COUNT = struct.Struct("<I")
-_INT = struct.Struct("<q")
-_FLOAT = struct.Struct("<d")
+# Every value starts with a tag and eight bytes: the number itself, a length or a count.
+_HEAD = struct.Struct("<cq")
+_FLOAT = struct.Struct("<cd")
 
 _CONSTANTS = {b"N": None, b"T": True, b"F": False, b".": ...}
 _ALLOWED = (
@@ -56,9 +57,9 @@ def encode(value: object, max_bytes: int) -> Message:
     """Raises `TypeError` for what is not plain data, and `ValueError` past a limit."""
     encoder = _Encoder(max_bytes)
     encoder.write(value, 0)
-    encoder.reserve(0)
-    _SIZE.pack_into(encoder.parts[0], 0, encoder.size)
-    return Message([part for part in encoder.parts if len(part)], encoder.size)
+    size, parts = encoder.reserve(0), encoder.parts
+    _SIZE.pack_into(parts[0], 0, size)
+    return Message(parts if parts[-1] else parts[:-1], size)
 
 
 def decode(stream: Stream, max_bytes: int) -> Any:
@@ -68,6 +69,7 @@ def decode(stream: Stream, max_bytes: int) -> Any:
         raise ProtocolError(f"a message of {size:,} bytes, where the limit is {max_bytes:,}")
     decoder = _Decoder(stream, size)
     try:
+        decoder.claim(_HEAD.size)
         value = decoder.read(0)
     except (OSError, ProtocolError):
         raise
@@ -93,15 +95,14 @@ class _Encoder:
         self.parts: list[Any] = [self.tail]
         self.before = -_SIZE.size
 
-    @property
-    def size(self) -> int:
-        return self.before + len(self.tail)
-
-    def reserve(self, size: int) -> None:
-        if self.size + size > self.max_bytes:
+    def reserve(self, more: int) -> int:
+        """The size so far. Refuses `more` before a copy is made of an array that cannot be sent."""
+        size = self.before + len(self.tail)
+        if size + more > self.max_bytes:
             raise ValueError(
                 f"A message cannot be larger than {self.max_bytes:,} bytes. Send it in pieces."
             )
+        return size
 
     def raw(self, data: Any) -> None:
         if len(data) < _COPY_BELOW:
@@ -112,8 +113,7 @@ class _Encoder:
             self.parts += [data, self.tail]
 
     def sized(self, tag: bytes, data: bytes) -> None:
-        self.reserve(len(data))
-        self.tail += tag + _SIZE.pack(len(data))
+        self.tail += _HEAD.pack(tag, len(data))
         self.raw(data)
 
     def members(self, tag: bytes, count: int, members: Iterable[Any], depth: int) -> None:
@@ -126,7 +126,7 @@ class _Encoder:
             raise ValueError(
                 f"A message cannot hold more than {MAX_VALUES:,} values. An array counts as a few."
             )
-        self.tail += tag + _COUNT.pack(count)
+        self.tail += _HEAD.pack(tag, count)
         for member in members:
             self.write(member, depth + 1)
 
@@ -135,7 +135,7 @@ class _Encoder:
         kind = type(value)
         if kind is int:
             if -(2**63) <= value < 2**63:
-                self.tail += b"i" + _INT.pack(value)
+                self.tail += _HEAD.pack(b"i", value)
             else:
                 self.sized(b"I", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
         elif kind is str:
@@ -151,11 +151,11 @@ class _Encoder:
             value = value.copy()
             self.members(b"{", 2 * len(value), (x for item in value.items() for x in item), depth)
         elif kind is float:
-            self.tail += b"f" + _FLOAT.pack(value)
+            self.tail += _FLOAT.pack(b"f", value)
         elif kind is bool:
-            self.tail += b"T" if value else b"F"
+            self.tail += _HEAD.pack(b"T" if value else b"F", 0)
         elif value is None or value is ...:
-            self.tail += b"N" if value is None else b"."
+            self.tail += _HEAD.pack(b"N" if value is None else b".", 0)
         elif kind is bytes:
             self.sized(b"b", value)
         elif kind is slice:
@@ -192,64 +192,62 @@ class _Decoder:
         self.stream, self.left, self.values = stream, size, 0
 
     def claim(self, size: int) -> None:
-        self.left -= size
-        if self.left < 0:
+        if not 0 <= size <= self.left:
             raise ProtocolError("a value that is longer than its message")
+        self.left -= size
 
     def take(self, size: int) -> bytes:
         self.claim(size)
         return read_exactly(self.stream, size)
 
-    def sized(self) -> bytes:
-        return self.take(_SIZE.unpack(self.take(_SIZE.size))[0])
-
     def fill(self, buffer: arrays.Bytes) -> None:
         if self.stream.readinto(buffer) < len(buffer):
             raise ConnectionError("the connection was closed")
 
-    def members(self, depth: int) -> list[Any]:
-        (count,) = _COUNT.unpack(self.take(_COUNT.size))
+    def members(self, count: int, depth: int) -> list[Any]:
         self.values += count
         if depth >= MAX_DEPTH:
             raise ProtocolError(f"a message nested more than {MAX_DEPTH} deep")
-        if self.values > MAX_VALUES:
+        if count < 0 or self.values > MAX_VALUES:
             raise ProtocolError(f"a message of more than {MAX_VALUES:,} values")
-        return [self.read(depth + 1) for _ in range(count)]
+        self.claim(count * _HEAD.size)  # for all their heads at once
+        return list(map(self.read, itertools.repeat(depth + 1, count)))
 
     def read(self, depth: int) -> Any:
-        match tag := self.take(1):
+        head = read_exactly(self.stream, _HEAD.size)
+        tag, number = _HEAD.unpack(head)
+        match tag:
             case b"i":
-                return _INT.unpack(self.take(_INT.size))[0]
-            case b"s":
-                return self.sized().decode("utf-8", "surrogatepass")
+                return number
             case b"(":
-                return tuple(self.members(depth))
-            case b"[":
-                return self.members(depth)
-            case b"{":
-                members = self.members(depth)
-                return dict(zip(members[::2], members[1::2], strict=True))
+                return tuple(self.members(number, depth))
+            case b"s":
+                return self.take(number).decode("utf-8", "surrogatepass")
             case b"f":
-                return _FLOAT.unpack(self.take(_FLOAT.size))[0]
-            case b"N" | b"T" | b"F" | b".":
+                return _FLOAT.unpack(head)[1]
+            case b"{":
+                members = self.members(number, depth)
+                return dict(zip(members[::2], members[1::2], strict=True))
+            case b"[":
+                return self.members(number, depth)
+            case b"T" | b"F" | b"N" | b".":
                 return _CONSTANTS[tag]
             case b"a":
-                return self.array(depth)
+                return self.array(*self.members(number, depth))
             case b"b":
-                return self.sized()
+                return self.take(number)
             case b"g":
-                return self.array(depth).reshape(())[()]
+                return self.array(*self.members(number, depth)).reshape(())[()]
             case b"t":
-                return self.tensor(depth)
+                return self.tensor(*self.members(number, depth))
             case b":":
-                start, stop, step = self.members(depth)
+                start, stop, step = self.members(number, depth)
                 return slice(start, stop, step)
             case b"I":
-                return int.from_bytes(self.sized(), "little", signed=True)
+                return int.from_bytes(self.take(number), "little", signed=True)
         raise ProtocolError(f"a value with the unknown tag {tag!r}")
 
-    def array(self, depth: int) -> Any:
-        description, shape = self.members(depth)
+    def array(self, description: Any, shape: Any) -> Any:
         dtype = arrays.parse_dtype(description)
         size = math.prod(arrays.parse_shape(shape)) * dtype.itemsize
         self.claim(size)
@@ -257,8 +255,7 @@ class _Decoder:
         self.fill(buffer)
         return np.ndarray(shape, dtype, buffer)
 
-    def tensor(self, depth: int) -> Any:
-        name, shape = self.members(depth)
+    def tensor(self, name: Any, shape: Any) -> Any:
         dtype = arrays.tensor_dtype(name)
         self.claim(math.prod(arrays.parse_shape(shape)) * dtype.itemsize)
         tensor = arrays.empty_tensor(shape, dtype)

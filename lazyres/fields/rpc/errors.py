@@ -62,8 +62,11 @@ def describe(error: BaseException) -> Failure:
     except Exception:
         message = "<its __str__ failed>"
     trace = "".join(traceback.format_exception(error))
-    builtin = next((kind.__name__ for kind in _CAUGHT_AS if isinstance(error, kind)), "")
-    return type(error).__name__, _shorten(message), _shorten(trace), builtin
+    return type(error).__name__, _shorten(message), _shorten(trace), caught_as(type(error))
+
+
+def caught_as(kind: type) -> str:
+    return next((builtin.__name__ for builtin in _CAUGHT_AS if issubclass(kind, builtin)), "")
 
 
 def _shorten(text: str) -> str:

@@ -6,7 +6,9 @@ So the owner runs a server on a Unix socket, and workers get a `Ticket` that lea
 
 from __future__ import annotations
 
+import builtins
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -19,13 +21,17 @@ from lazyres.core.worker import Held, current_process
 from lazyres.fields.rpc import parcels
 from lazyres.fields.rpc.channel import FOREVER
 from lazyres.fields.rpc.client import MAX_MESSAGE_BYTES, Client
-from lazyres.fields.rpc.errors import describe, rebuild
+from lazyres.fields.rpc.errors import caught_as, describe, rebuild
 from lazyres.fields.rpc.server import Server
 
 # A socket's path has room for about 104 bytes, and batch systems like a long TMPDIR.
 _LONGEST_TMPDIR = 64
 # The relay's report of a timeout says more than the worker's own would, so it gets a head start.
 _HEAD_START = 0.9
+# How torch reports a remote exception: where, its repr, its traceback, and then its own stack.
+_REMOTE_ERROR = re.compile(
+    r"On WorkerInfo\(.*?\):\n(\w*)\(?(.*?)\)?\n(Traceback .*?)\n?['\"]?(?:\n+At:\n.*)?$", re.DOTALL
+)
 
 
 class Ticket:
@@ -116,15 +122,18 @@ class _Forwarder:
 
 
 def _classify(error: Exception) -> tuple[str, Any]:
-    """torch gives a failed transport and a remote `RuntimeError` the same type, so go by text."""
-    kind, message, trace, builtin = describe(error)
-    text = error.args[0] if error.args and isinstance(error.args[0], str) else message
-    if text.startswith("On WorkerInfo("):  # then the error's repr, and the remote traceback
-        summary, _, trace = text.partition("\n")[2].partition("\n")
-        return "raised", (kind, summary.removeprefix(f"{kind}(").removesuffix(")"), trace, builtin)
-    if type(error) is not RuntimeError or "On WorkerInfo(" in text:
-        return "raised", (kind, message, trace, builtin)
-    return "late" if "timeout" in text or "timed out" in text.lower() else "lost", message
+    """torch makes a `RuntimeError` of a lost peer and of most remote errors, so go by its text."""
+    text = str(error)
+    if re.match(r"(\w+: )?['\"]On WorkerInfo", text):  # a KeyError quotes its message
+        text = text.encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
+    if found := _REMOTE_ERROR.search(text):
+        name, message, trace = found.groups()
+        kind = getattr(builtins, name, None)
+        builtin = caught_as(kind if isinstance(kind, type) else type(error))
+        return "raised", (name, message, trace, builtin)
+    if type(error) is not RuntimeError:  # a missing method, or an argument that torch refuses
+        return "raised", describe(error)
+    return "late" if "timeout" in text or "timed out" in text.lower() else "lost", text
 
 
 class RelayClient(Client):

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import operator
 import os
+import queue
 import resource
 import socket
 import threading
@@ -93,8 +94,12 @@ class Server:
         self.address = format_address(listener.getsockname())
         self._object, self._listener, self._key = obj, listener, key
         self._max_request_bytes = min(max_request_bytes, MAX_MESSAGE_BYTES)
-        self._admission = Admission(max_connections or _default_max_connections())
-        self._calls = threading.Semaphore(max_calls)
+        max_connections = max_connections or _default_max_connections()
+        self._admission = Admission(max_connections)
+        # A semaphore, at a tenth of the cost of threading's. No more can run than are connected.
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(min(max_calls, max_connections)):
+            self._permits.put(None)
         self._closed = threading.Event()
         self._threads: set[threading.Thread] = set()
         self._pid = os.getpid()
@@ -191,8 +196,10 @@ class Server:
             raise
         # Past the caller's own timeout, nobody wants the call to start or its answer to be sent.
         channel.set_deadline(time.monotonic() + timeout)
-        if not self._calls.acquire(timeout=timeout):
-            raise TimeoutError(f"{name:.100}() waited in vain for one of max_calls")
+        try:
+            self._permits.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError("its call was not among the max_calls in time") from None
         try:
             if self._closed.is_set():
                 return
@@ -201,7 +208,7 @@ class Server:
         except BaseException as error:  # SystemExit too, or the client would repeat the call
             reply = _refusal(error)
         finally:
-            self._calls.release()
+            self._permits.put(None)
         channel.send(*reply.parts)
 
     def _disown(self) -> None:
