@@ -7,7 +7,7 @@ import warnings
 from benchmarks import harness
 from testbed import isolate_aws
 
-NAMES = ["fields", "s3", "hdf5", "pickles", "rpc", "adopt", "web", "listing"]
+NAMES = ["fields", "s3", "peers", "hdf5", "pickles", "rpc", "adopt", "web", "listing"]
 
 
 def main() -> int:

@@ -27,7 +27,18 @@ def loader(dataset, method="fork", workers=2, batch_size=4, kind=DataLoader, **o
 
 
 def epoch(batches):
-    return [sample for batch in batches for sample in batch]
+    iterator = iter(batches)
+    try:
+        return [sample for batch in iterator for sample in batch]
+    except Exception:
+        stop(iterator)
+        raise
+
+
+def stop(iterator):
+    """End a failed epoch's workers. Left to the garbage collector, torch waits 5 s for each."""
+    if not getattr(iterator, "_persistent_workers", True):
+        getattr(iterator, "_shutdown_workers", int)()
 
 
 def shown(error):

@@ -6,12 +6,14 @@ import copy
 import functools
 import multiprocessing
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 from torch.utils import data
 from torch.utils.data import dataloader as stock
 
+from lazyres.core.field import close
 from lazyres.core.worker import logger
 from lazyres.loading.concurrent import Concurrent
 from lazyres.loading.host import why_processes_fail
@@ -70,7 +72,7 @@ class DataLoader(data.DataLoader[T_co]):
         if threads:
             return ThreadIterator(view)
         if self.num_workers == 0:
-            return stock._SingleProcessDataLoaderIter(view)
+            return view.inline_iterator()
         self.check_worker_number_rationality()
         if (self.multiprocessing_context or multiprocessing).get_start_method() != "fork":
             view.ship()
@@ -114,8 +116,16 @@ class _View:
             self.collate_fn = functools.partial(_only_sample, self.collate_fn)
         if keep_order:  # only then does torch deal tasks to its workers in rotation
             self.in_order = True
-        if loader.num_workers == 0:  # a copy has its own pipeline, which ends with the iterator
-            self.dataset = copy.copy(self.dataset)
+
+    def inline_iterator(self) -> Any:
+        view: Any = self
+        if not isinstance(self.dataset, Concurrent):
+            return stock._SingleProcessDataLoaderIter(view)
+        self.dataset = copy.copy(self.dataset)  # so that each iterator has a pipeline of its own
+        iterator = stock._SingleProcessDataLoaderIter(view)
+        # Samples in flight keep the copy alive, so it must be told when the iterator is dropped.
+        weakref.finalize(iterator, close, self.dataset, "_pipeline").atexit = False
+        return iterator
 
     def ship(self) -> None:
         from lazyres.loading.shipping import shipped

@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from lazyres.core.errors import ResourceError
 from lazyres.core.turns import Batch, Turns
-from lazyres.loading.streams import streams_for_worker
+from lazyres.loading.streams import Seed, streams_for_worker
 
 
 class Task(list[Any]):
@@ -84,17 +85,22 @@ class Pipeline:
         self._streams = streams_for_worker()
         self._turns = Turns(concurrency, self._streams)
         self._batches: deque[Batch] = deque()
+        self._draw: Callable[[int], list[Seed]] | None = None
 
     def fetch(
         self, task: Task, loads: Callable[[Iterable[Any]], Sequence[Callable[[], Any]]]
     ) -> list[Any]:
         if task.starts_epoch:
-            if self._batches:  # the last epoch ended with a `break`
+            if self._batches or self._turns.closed:  # the last epoch ended with a `break`
                 self.close()
                 self._turns = Turns(self._turns.concurrency, self._streams)
             # Seeds come from a copy of the worker's generators. Drawn from the generators
             # themselves, they would shift `collate_fn`'s numbers by how far ahead we read.
             self._draw = self._streams.drawing_ahead()
+        if self._draw is None or self._turns.closed:
+            raise ResourceError(
+                "This epoch was interrupted, or its dataset closed. Start a new one."
+            )
         for indices in task.announced:
             self._batches.append(self._turns.submit(loads(indices), self._draw(len(indices))))
         self._streams.draw(len(task))  # as under the stock loader, so the next epoch differs

@@ -15,7 +15,7 @@ import weakref
 from collections import ChainMap
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 
@@ -25,7 +25,7 @@ _received: dict[type, int] = {}
 
 
 class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
-    dispatch_table = ChainMap(
+    dispatch_table: ClassVar[Any] = ChainMap(
         vars(ForkingPickler)["_extra_reducers"], cloudpickle.Pickler.dispatch_table
     )
 
@@ -57,9 +57,10 @@ def _is_in_main(value: Any) -> bool:
 
 
 def _find_in_main(name: str) -> Any:
-    return functools.reduce(
-        lambda o, n: getattr(o, n, None), name.split("."), sys.modules["__main__"]
-    )
+    found: Any = sys.modules["__main__"]
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 def _from_main(name: str, spare: bytes) -> Any:

@@ -18,7 +18,9 @@ Seed = tuple[int, int, int]
 
 _MT19937_BYTES = 625 * 4  # 624 words and a position
 
-_global_bit_generator = vars(np.random)["get_bit_generator"]  # missing from NumPy's stubs
+# Both are public, but missing from NumPy's stubs.
+_global_bit_generator = vars(np.random)["get_bit_generator"]
+_set_bit_generator = vars(np.random)["set_bit_generator"]
 
 
 class SeedSource:
@@ -93,6 +95,8 @@ class GlobalStreams:
     def _seed_numpy(self, seed: int) -> None:
         np.random.seed(seed)
         self._seeded = seed, self._numpy_memory()
+        if self._memory is None:  # only for MT19937 does `seed` drop the spare Gaussian
+            _set_bit_generator(self._bit_generator)
 
     def _numpy_memory(self) -> bytes | None:
         generator = _global_bit_generator()

@@ -160,7 +160,7 @@ class ThreadIterator(_BaseDataLoaderIter):
             try:
                 raise error
             finally:
-                error = outcome = None  # type: ignore[assignment]  # no cycle keeps the threads
+                error = outcome = None  # or the traceback would keep the threads alive
         if self._pin_memory:
             pin: Callable[..., Any] = _utils.pin_memory.pin_memory
             data = pin(data, self._pin_memory_device)

@@ -82,7 +82,7 @@ class Bucket:
     def _get(
         self, key: str, span: str | None, etag: str | None, attempts: Attempts
     ) -> tuple[bytes, str | None, str | None]:
-        route, refused = self._tuned.route, False
+        route, refused = self._tuned.find_route(), False
         if attempts.policy.attempts > 1:  # a failure needs a second attempt, for boto3 to name it
             try:
                 answer = self._tuned.get(key, span, etag)

@@ -45,10 +45,18 @@ class TunedPath:
         self._rehearsed = False
         self._misunderstandings = 0
 
+    def find_route(self) -> Route | None:
+        """The route in use. The first is that of a request which boto3 prepares and never sends."""
+        if not self._rehearsed:
+            with self._lock:
+                if not self._rehearsed:
+                    with self.following("key", rehearsal=True), contextlib.suppress(_Rehearsed):
+                        self._client.get_object(Key="key", **self._parameters)
+                    self._rehearsed = True
+        return self.route
+
     def get(self, key: str, span: str | None, etag: str | None) -> Answer | None:
         """One attempt. None means that boto3 must do it; an `OSError` is the network's."""
-        if not self._rehearsed:
-            self._rehearse()
         if (way := self._way) is None or self._misunderstandings >= _MISUNDERSTANDINGS:
             return None
         route, connections = way
@@ -89,13 +97,6 @@ class TunedPath:
     def close(self) -> None:
         if self._way is not None:
             self._way[1].close()
-
-    def _rehearse(self) -> None:
-        with self._lock:
-            if not self._rehearsed:
-                with self.following("key", rehearsal=True), contextlib.suppress(_Rehearsed):
-                    self._client.get_object(Key="key", **self._parameters)
-                self._rehearsed = True
 
     def _take(self, route: Route | None, url: str) -> None:
         with self._lock:

@@ -1,0 +1,170 @@
+"""Faults, against slow_s3."""
+
+import random
+import socket
+
+import pytest
+import torch
+from botocore import exceptions
+from botocore.config import Config
+
+import lazyres
+from lazyres.fields import retry
+from lazyres.fields.s3 import body
+from testbed.minio import free_port
+from tests.fields.s3.objects import ByClient, ByFilesystem, ByStore, content, fill
+from tests.helpers import epoch, loader, shown
+
+FAULTS = {"503": 0.05, "reset": 0.04, "truncate": 0.04, "stall": 0.02}
+IMPATIENT = {"endpoint_url": lambda self: self.url, "config": Config(read_timeout=0.5)}
+
+
+class QuickStore(ByStore):
+    s3 = lazyres.object_store("s3://bucket/data", **IMPATIENT)
+
+
+class QuickClient(ByClient):
+    s3 = lazyres.s3_client(**IMPATIENT)
+
+
+class QuickFilesystem(ByFilesystem):
+    s3 = lazyres.filesystem("s3", endpoint_url=lambda s: s.url, config_kwargs={"read_timeout": 0.5})
+
+
+class Augmented(lazyres.LazyDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index], [random.random() for _ in range(300)][-1]
+
+
+@pytest.mark.parametrize("kind", [QuickStore, QuickClient, QuickFilesystem])
+def test_faults_on_15_percent_of_requests_change_no_batch(kind, tmp_path, serve_s3):
+    keys = fill(tmp_path, 256)
+
+    def run(server):
+        torch.manual_seed(0)
+        return epoch(loader(lazyres.Concurrent(Augmented(kind(server.url, keys))), batch_size=32))
+
+    faulty = serve_s3(tmp_path, delay_ms=2, faults=FAULTS)
+    samples = run(faulty)
+    assert [data for data, _ in samples] == [content(key) for key in keys]
+    assert samples == run(serve_s3(tmp_path))
+    assert all(faulty.stats()[f"fault_{name}"] for name in FAULTS)
+
+
+def test_stall_is_survived_with_the_default_timeout(tmp_path, serve_s3):
+    keys = fill(tmp_path, 1)
+    server = serve_s3(tmp_path, faults={"stall": 0.14}, seed=1)  # the first request stalls
+    assert ByStore(server.url, keys)[0] == content(keys[0])
+    assert server.stats()["fault_stall"] == 1
+
+
+@pytest.mark.usefixtures("no_backoff")
+@pytest.mark.parametrize("attempts", [None, 1, 3])
+@pytest.mark.parametrize("kind", [ByStore, ByClient])
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("503", exceptions.ClientError),
+        ("reset", exceptions.ConnectionClosedError),
+        ("truncate", exceptions.ResponseStreamingError),
+    ],
+)
+def test_attempts_are_bounded(kind, attempts, fault, error, tmp_path, serve_s3, monkeypatch):
+    if attempts:
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", str(attempts))
+    keys, server = fill(tmp_path, 1), serve_s3(tmp_path, faults={fault: 1})
+    with pytest.raises(error) as caught:
+        kind(server.url, keys)[0]
+    assert "s3://bucket/data/0000" in shown(caught.value)
+    assert server.stats()["get"] == (attempts or 10)
+
+
+@pytest.mark.usefixtures("no_backoff")
+@pytest.mark.parametrize("fault", ["503", "reset"])
+def test_s3fs_does_not_multiply_the_attempts(fault, tmp_path, serve_s3):
+    keys, server = fill(tmp_path, 1), serve_s3(tmp_path, faults={fault: 1})
+    with pytest.raises(OSError):  # noqa: PT011
+        ByFilesystem(server.url, keys)[0]
+    assert server.stats()["get"] in (10, 20)  # aiohttp repeats a reset request once by itself
+
+
+@pytest.mark.parametrize("silent", [False, True])
+def test_default_policy_backs_off_and_gives_up_within_a_minute(silent, monkeypatch):
+    clock, delays = [0.0], []
+    monkeypatch.setattr(retry.time, "monotonic", lambda: clock[0])
+    attempts = retry.Attempts(retry.Policy())
+    while True:
+        clock[0] += attempts.timeout * silent
+        if (delay := attempts.next_delay(timed_out=silent)) is None:
+            break
+        delays.append(delay)
+        clock[0] += delay
+    assert 5 < clock[0] < 50
+    assert delays[:7] == sorted(delays[:7])
+    assert len(delays) == (3 if silent else 9)
+
+
+@pytest.mark.usefixtures("no_backoff")
+@pytest.mark.parametrize("kind", [QuickStore, QuickClient])
+def test_dead_or_silent_endpoint_is_an_error_in_the_loop(kind, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    dead = f"http://127.0.0.1:{free_port()}"
+    with pytest.raises(exceptions.EndpointConnectionError, match=dead):
+        epoch(loader(lazyres.Concurrent(kind(dead, "abcd"))))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(exceptions.ReadTimeoutError, match=url):
+            epoch(loader(lazyres.Concurrent(kind(url, "abcd"))))
+
+
+@pytest.mark.parametrize("kind", [ByStore, ByClient])
+def test_no_credentials_says_what_to_do(kind, tmp_path, serve_s3, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with pytest.raises(exceptions.NoCredentialsError) as arrived:
+        epoch(loader(kind(serve_s3(tmp_path).url, "a")))
+    assert "anonymous=True" in shown(arrived.value)
+
+
+def test_broken_body_is_resumed_and_not_fetched_again(tmp_path, serve_s3, monkeypatch):
+    monkeypatch.setattr(body, "_PROGRESS", 1)
+    keys, server = fill(tmp_path, 20, 300_000), serve_s3(tmp_path, faults={"truncate": 0.4})
+    dataset = ByClient(server.url, keys)
+    for key in keys:
+        response = dataset.s3.get_object(Bucket="bucket", Key=f"data/{key}", Range="bytes=7-")
+        assert b"".join(response["Body"].iter_chunks(5000)) == content(key, 300_000)[7:]
+    assert server.stats()["fault_truncate"] >= 5
+    assert server.stats()["bytes"] == 20 * (300_000 - 7)
+
+
+def test_object_replaced_during_a_resumed_read_is_never_spliced(tmp_path, serve_s3):
+    keys, server = fill(tmp_path, 1), serve_s3(tmp_path, faults={"truncate": 0.14}, seed=1)
+    dataset = ByClient(server.url, keys)
+    stream = dataset.s3.get_object(Bucket="bucket", Key="data/0000")["Body"]
+    (tmp_path / "bucket/data/0000").write_bytes(content("another"))
+    with pytest.raises(OSError, match="s3://bucket/data/0000 changed"):
+        stream.read()
+    with pytest.raises(OSError, match="earlier read"):
+        stream.read()
+
+
+def test_store_starts_over_when_the_object_is_replaced_in_mid_read(tmp_path, serve_s3):
+    # With this seed the first two requests break off: the tuned path's, then boto3's.
+    keys = fill(tmp_path, 1)
+    server = serve_s3(tmp_path, faults={"truncate": 0.3}, seed=4)
+    dataset = ByStore(server.url, keys)
+    neighbour = ByClient(server.url)  # shares the store's client
+    replaced = []
+
+    def replace(**_):
+        if not replaced:
+            replaced.append((tmp_path / "bucket/data/0000").write_bytes(content("another")))
+
+    neighbour.s3.meta.events.register("after-call.s3.GetObject", replace)
+    assert dataset[0] == content("another")
+    assert server.stats()["fault_truncate"] >= 2

@@ -1,0 +1,222 @@
+"""The tuned path is really used, really signed and really S3."""
+
+import datetime
+import json
+import os
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import boto3
+import pytest
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.credentials import ReadOnlyCredentials
+from botocore.exceptions import ClientError, SSLError
+from botocore.utils import percent_encode
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lazyres
+from lazyres.fields.s3 import connections, open_bucket
+from lazyres.fields.s3.route import Route
+from testbed import minio
+from tests.fields.s3.objects import ODD_KEYS, ByClient, ByStore, content, fill
+from tests.helpers import epoch, loader, shown
+
+KEYS = [key for key in ODD_KEYS if "//" not in key]  # MinIO refuses empty path segments
+
+
+@pytest.fixture(scope="module", params=["http", "https"])
+def minio_server(request, tmp_path_factory, certificates):
+    if minio.find() is None:
+        assert not os.environ.get("CI"), "CI must install MinIO"
+        pytest.skip("MinIO is not installed; `make test` installs it if it finds micromamba")
+    tls = certificates if request.param == "https" else None
+    with minio.running(tmp_path_factory.mktemp("minio"), "eu-west-1", tls) as url:
+        session = boto3.Session(minio.KEY_ID, minio.SECRET, region_name="eu-west-1")
+        options = {"endpoint_url": url, "verify": str(certificates / "ca.crt")}
+        s3 = session.client("s3", **options)
+        s3.create_bucket(Bucket="bucket")
+        for key in KEYS:
+            s3.put_object(Bucket="bucket", Key=f"data/{key}", Body=content(key))
+        yield url, session.client("sts", **options)
+
+
+@pytest.fixture
+def url(minio_server, monkeypatch, certificates):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", minio.KEY_ID)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", minio.SECRET)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificates / "ca.crt"))
+    return minio_server[0]
+
+
+def count_boto3_answers(url):
+    """A client that stores on `url` share, and a list that grows with each answer that it gets."""
+    neighbour, answers = ByClient(url), []
+    neighbour.s3.meta.events.register("after-call.s3.GetObject", lambda **_: answers.append(1))
+    return neighbour, answers
+
+
+def test_signatures_pass_for_odd_keys_and_ranges_without_boto3(url):
+    _neighbour, answers = count_boto3_answers(url)
+    dataset = ByStore(url, KEYS)
+    for key in KEYS:
+        assert (dataset.s3[key], dataset.s3.read(key, -9)) == (content(key), content(key)[-9:])
+    assert answers == []
+    assert list(dataset.s3) == sorted(KEYS)
+    assert epoch(loader(lazyres.Concurrent(dataset))) == [content(key) for key in KEYS]
+
+
+def test_wrong_secret_is_refused_and_never_shown(url, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-wrong-secret")
+    dataset = ByStore(url, KEYS)
+    with pytest.raises(ClientError, match="SignatureDoesNotMatch") as arrived:
+        epoch(loader(dataset))
+    assert "wrong-secret" not in shown(arrived.value) + repr(arrived.value) + repr(dataset.s3)
+
+
+def test_anonymous_reader_of_a_private_bucket_is_denied(url):
+    class Anonymous(ByStore):
+        s3 = lazyres.object_store("s3://bucket/data", endpoint_url=url, anonymous=True)
+
+    with pytest.raises(ClientError, match=r"s3://bucket/data/a b: .*AccessDenied"):
+        epoch(loader(Anonymous(url, KEYS)))
+
+
+def test_signature_for_the_wrong_region_is_corrected_once(url, monkeypatch):
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-west-2")
+    _neighbour, answers = count_boto3_answers(url)
+    dataset = ByStore(url, KEYS)
+    assert list(map(dataset.read, KEYS)) == list(map(content, KEYS))
+    assert len(answers) == 1
+
+
+def test_session_token_is_refreshed_in_mid_epoch(url, minio_server, tmp_path, monkeypatch):
+    def issue(policy_effect, minutes):
+        statement = {"Effect": policy_effect, "Action": ["s3:*"], "Resource": ["arn:aws:s3:::*"]}
+        credentials = minio_server[1].assume_role(
+            RoleArn="arn:aws:iam::123456789012:role/any",
+            RoleSessionName="test",
+            Policy=json.dumps({"Version": "2012-10-17", "Statement": [statement]}),
+        )["Credentials"]
+        ends = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(minutes=minutes)
+        answer = {**credentials, "Version": 1, "Expiration": ends.isoformat()}
+        (tmp_path / "credentials.json").write_text(json.dumps(answer))
+
+    (tmp_path / "config").write_text(
+        f"[default]\ncredential_process = cat {tmp_path}/credentials.json"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    issue("Allow", minutes=5)  # close enough to its end for botocore to ask again each time
+    _neighbour, answers = count_boto3_answers(url)
+    batches = iter(loader(lazyres.Concurrent(ByStore(url, KEYS)), workers=0, batch_size=2))
+    assert next(batches) == list(map(content, KEYS[:2]))
+    issue("Allow", minutes=5)
+    assert (next(batches), answers) == (list(map(content, KEYS[2:4])), [])
+    issue("Deny", minutes=60)  # proves that it is the newest token which signs
+    with pytest.raises(ClientError, match="AccessDenied"):
+        next(batches)
+
+
+def test_certificate_is_checked_unless_that_is_turned_off(tmp_path, serve_s3, certificates):
+    keys, server = fill(tmp_path, 1), serve_s3(tmp_path, tls=certificates)
+    with pytest.raises(SSLError, match="CERTIFICATE_VERIFY_FAILED"):
+        ByStore(server.url, keys)[0]
+    with open_bucket("bucket", endpoint_url=server.url, verify=False) as bucket:
+        assert bucket.get("data/0000").data == content("0000")
+    assert server.stats()["tuned"] == server.stats()["requests"] == 1
+
+
+def test_permanent_redirect_is_followed_and_remembered(tmp_path, serve_s3):
+    keys, server = fill(tmp_path, 10), serve_s3(tmp_path, region="ap-south-1")
+    assert epoch(loader(ByStore(server.url, keys), workers=0)) == list(map(content, keys))
+    assert (server.stats()["tuned"], server.stats()["requests"]) == (10, 12)
+
+
+def test_anonymous_and_requester_pays_reach_the_wire(tmp_path, serve_s3):
+    fill(tmp_path, 1)
+    server = serve_s3(tmp_path)
+    for options in ({"anonymous": True}, {"requester_pays": True}):
+        with open_bucket("bucket", endpoint_url=server.url, **options) as bucket:
+            assert bucket.get("data/0000").data == content("0000")
+    assert [server.stats()[name] for name in ("tuned", "signed", "requester_pays")] == [2, 1, 1]
+
+
+def test_connections_are_kept_and_large_bodies_are_whole(tmp_path, serve_s3):
+    keys, server = fill(tmp_path, 5, 3_000_000), serve_s3(tmp_path)
+    assert epoch(loader(ByStore(server.url, keys), workers=0)) == [
+        content(k, 3_000_000) for k in keys
+    ]
+    assert server.stats()["connections"] == 2  # and one for this question
+
+
+@pytest.fixture
+def odd_server():
+    """Answers each GET with `server.answer`, as it stands, and then hangs up."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.seen.append((self.headers["User-Agent"] == "lazyres", self.path))
+            self.wfile.write(server.answer)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_server_that_is_not_understood_is_left_to_boto3(odd_server):
+    odd_server.answer = (
+        b"HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n"
+        b"2\r\nhi\r\n0\r\n\r\n"
+    )
+    assert epoch(loader(ByStore(odd_server.url, "abcdef"), workers=0)) == [b"hi"] * 6
+    assert sum(tuned for tuned, _ in odd_server.seen) == 3
+
+
+def test_idle_connection_that_the_server_closed_costs_no_attempt(odd_server, monkeypatch):
+    monkeypatch.setattr(connections, "_FRESH_SECONDS", 0)
+    odd_server.answer = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
+    dataset = ByStore(odd_server.url, "a")
+    assert (dataset[0], time.sleep(0.5), dataset[0]) == (b"hi", None, b"hi")
+    assert [tuned for tuned, _ in odd_server.seen] == [True, True]
+
+
+def test_server_that_ignores_ranges_is_an_error(odd_server):
+    odd_server.answer = b"HTTP/1.0 200 OK\r\nContent-Length: 5\r\n\r\nhello"
+    dataset = ByStore(odd_server.url)
+    with pytest.raises(OSError, match="ignores range requests"):
+        dataset.s3.read("a", 1, 3)
+
+
+def test_proxy_is_left_to_boto3(odd_server, monkeypatch):
+    odd_server.answer = b"HTTP/1.0 200 OK\r\nContent-Length: 2\r\n\r\nhi"
+    endpoint = f"http://127.0.0.1:{minio.free_port()}"
+    config = Config(proxies={"http": odd_server.url})
+    with open_bucket("bucket", endpoint_url=endpoint, config=config) as bucket:
+        assert bucket.get("a").data == b"hi"
+    assert odd_server.seen == [(False, f"{endpoint}/bucket/a")]
+
+
+@given(
+    key=st.text(min_size=1),
+    token=st.none() | st.just("to/ken+="),
+    span=st.none() | st.just("bytes=1-2"),
+    etag=st.none() | st.just('"abc-2"'),
+    base=st.sampled_from(["https://b.s3.example:443/", "http://127.0.0.1:9/b/", "http://[::1]/b/"]),
+    pays=st.booleans(),
+)
+def test_signature_equals_botocores(key, token, span, etag, base, pays):
+
+    credentials = ReadOnlyCredentials("id", "se/cret", token)
+    headers = {"Range": span, "If-Match": etag, "x-amz-request-payer": pays and "requester"}
+    url = base + percent_encode(key, safe="/~")
+    theirs = AWSRequest("GET", url, {name: value for name, value in headers.items() if value})
+    S3SigV4Auth(credentials, "s3", "eu-west-3").add_auth(theirs)
+    ours = Route.of(theirs, key).request(key, span, etag, credentials, theirs.context["timestamp"])
+    assert f"authorization: {theirs.headers['Authorization']}\r\n".encode() in ours

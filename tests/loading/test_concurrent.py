@@ -1,0 +1,264 @@
+import copy
+import gc
+import os
+import random
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+import lazyres
+from lazyres.core import turns
+from tests.helpers import ROOT, epoch, eventually, loader
+from tests.loading.test_shard import Numbers
+
+jitter = random.SystemRandom()
+
+
+def wait():
+    with lazyres.waiting():
+        time.sleep(jitter.random() / 500)
+
+
+def draws():
+    return random.random(), random.gauss(0, 1), np.random.randn(), torch.rand(()).item()
+
+
+def seed_all(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+class Function(lazyres.LazyDataset):
+    def __init__(self, load, size=24):
+        self.load, self.size = load, size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return self.load(index)
+
+
+class Noisy(lazyres.LazyDataset):
+    noise = lazyres.LazyResource(lambda self: (draws(), wait()), per="thread")
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        numbers = [] if index % 2 else [draws()]
+        for _ in range(index % 3):
+            wait()
+            numbers.append((self.noise, draws())[1])
+        return index, (*numbers, draws())
+
+
+def lanes():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("lazyres-")]
+
+
+def batch(load, size=8, concurrency=8):
+    return lazyres.Concurrent(Function(load), concurrency).__getitems__(range(size))
+
+
+def test_waits_overlap_up_to_the_concurrency_and_user_code_never_does():
+    barrier, running, waiting, peaks = threading.Barrier(4, timeout=30), [], [], []
+
+    def load(index):
+        with lazyres.waiting():
+            waiting.append(index)
+            barrier.wait()
+            peaks.append(len(waiting))
+            barrier.wait()
+            waiting.remove(index)
+        running.append(index)
+        time.sleep(0.002)
+        return running.pop(), len(running)
+
+    assert batch(load, 12, concurrency=4) == [(index, 0) for index in range(12)]
+    assert max(peaks) == 4
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_repeat_for_a_seed_at_any_concurrency(workers):
+    def two_epochs(concurrency):
+        seed_all(1)
+        dataset = lazyres.Concurrent(Noisy(), concurrency)
+        batches = loader(dataset, workers=workers, batch_size=8, persistent_workers=workers > 0)
+        return epoch(batches) + epoch(batches), draws()
+
+    samples, after = two_epochs(1)
+    assert two_epochs(3) == two_epochs(32) == (samples, after)
+    numbers = [number for _, sample in samples for drawn in sample for number in drawn]
+    assert len(set(numbers)) == len(numbers), "samples and epochs differ"
+
+
+def test_batches_are_the_same_under_every_start_method(start_method):
+    def run(method):
+        torch.manual_seed(0)
+        return epoch(loader(lazyres.Concurrent(Noisy()), method))
+
+    assert run(start_method) == run("fork")
+
+
+def test_reseeding_around_two_reads_stays_aligned():
+    def load(index):
+        seed = random.getrandbits(32)
+        return [(seed_all(seed), draws(), wait(), draws()) for _ in range(2)]
+
+    assert all(image == mask for image, mask in batch(load, 32, 32))
+
+
+def test_streams_work_with_another_global_bit_generator():
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64())
+    try:
+        runs = [(seed_all(0), batch(Noisy().__getitem__, 8, c)) for c in (1, 8)]
+    finally:
+        np.random.set_bit_generator(usual)
+    assert runs[0] == runs[1]
+
+
+def test_order_of_turns_does_not_depend_on_timing():
+    def run():
+        held = random.Random(0)
+        return batch(lambda i: [(wait(), held.random()) for _ in range(i % 4)], 24, 5)
+
+    assert run() == run() == run()
+
+
+def test_earliest_failure_is_raised_and_nothing_is_left_running():
+    started, ended = [], []
+
+    def load(index):
+        started.append(index)
+        try:
+            for _ in range({1: 3, 2: 0}.get(index, 1)):
+                wait()
+            if index in (1, 2):
+                raise ValueError(index)
+        finally:
+            ended.append(index)
+
+    dataset = lazyres.Concurrent(Function(load), 4)
+    with pytest.raises(ValueError, match=r"^1"):
+        dataset.__getitems__(range(20))
+    assert sorted(started) == sorted(ended) == [0, 1, 2]
+    assert dataset.__getitems__([5, 6]) == [None, None]
+
+
+def test_thread_bound_handles_are_reused_and_closed_with_the_dataset():
+    class Rows(lazyres.LazyDataset):
+        @lazyres.resource(per="thread")
+        def db(self):
+            connection = sqlite3.connect(":memory:")
+            yield connection
+            connection.close()
+            closed.append(True)
+
+        def __getitem__(self, index):
+            cursor = self.db.execute("select ?", (index,))
+            wait()
+            return cursor.fetchone()[0]
+
+    closed, rows, before = [], Rows(), set(lanes())
+    dataset = lazyres.Concurrent(rows, 4)
+    assert epoch(loader(dataset, workers=0, batch_size=8, sampler=range(24))) == list(range(24))
+    assert lazyres.stats(dataset)["db"].builds == 4
+    del dataset
+    gc.collect()
+    eventually(lambda: set(lanes()) <= before and len(closed) == 4)
+
+
+def test_lanes_of_the_parent_do_not_hang_forked_workers():
+    dataset = lazyres.Concurrent(Function(lambda index: wait() or index))
+    assert epoch(loader(dataset, workers=0)) == epoch(loader(dataset)) == list(range(24))
+
+
+def test_concat_subset_and_nesting_overlap_too():
+    barrier = threading.Barrier(4, timeout=30)
+
+    def load(index):
+        with lazyres.waiting(), lazyres.waiting():
+            barrier.wait()
+        return index
+
+    parts = [Subset(Function(load), [5, 6]), lazyres.Concurrent(Function(load, 2))]
+    assert epoch(loader(lazyres.Concurrent(ConcatDataset(parts)), workers=0)) == [5, 6, 0, 1]
+
+
+def test_lock_held_across_a_wait_is_an_error_and_not_a_hang(monkeypatch):
+    monkeypatch.setattr(turns, "DEADLOCK_SECONDS", 0.1)
+    lock = threading.Lock()
+
+    def load(index):
+        with lock:
+            wait()
+
+    with pytest.raises(lazyres.ResourceError, match=r"(?s)deadlocked.*with lock:"):
+        batch(load)
+    assert batch(lambda i: (wait(), time.sleep(1.2 if i == 0 else 0)), 2) == [(None, None)] * 2
+
+
+def test_attributes_are_forwarded_both_ways():
+    inner = Function(int)
+    dataset = copy.copy(lazyres.Concurrent(inner))
+    dataset.size = 3
+    assert (inner.size, dataset.size, len(dataset), dataset[2]) == (3, 3, 3, 2)
+
+
+def test_warns_once_of_single_samples_but_not_of_a_remainder():
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        epoch(loader(lazyres.Concurrent(Function(int, 9)), workers=0, batch_size=4))
+        assert not seen
+        epoch(loader(lazyres.Concurrent(Function(int, 9)), workers=0, batch_size=1))
+    assert ["lazyres.DataLoader" in str(warning.message) for warning in seen] == [True]
+
+
+def test_streams_and_bad_numbers_are_refused():
+    with pytest.raises(TypeError, match="map-style"):
+        lazyres.Concurrent(Numbers(3))
+    with pytest.raises(ValueError, match="from 1 up"):
+        lazyres.Concurrent([], 0)
+
+
+STUCK = """
+import sys, time, lazyres, torch
+
+class Stuck:
+    def __getitem__(self, index):
+        with lazyres.waiting():
+            if index == 3:
+                print("waiting", flush=True)
+            time.sleep(600)
+
+dataset = lazyres.Concurrent(Stuck())
+list(torch.utils.data.DataLoader(dataset, 4, sampler=range(8), num_workers=int(sys.argv[1]),
+                                 multiprocessing_context="fork" if int(sys.argv[1]) else None))
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_ctrl_c_does_not_sit_out_the_waits(workers):
+    # A shell's background job inherits an ignored SIGINT.
+    source = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){STUCK}"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", source, workers]
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "waiting\n"
+            os.killpg(process.pid, signal.SIGINT)
+            assert "KeyboardInterrupt" in process.communicate(timeout=30)[1]
+        finally:
+            process.kill()

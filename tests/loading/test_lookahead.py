@@ -1,0 +1,139 @@
+import gc
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, get_worker_info
+
+import lazyres
+from lazyres.loading.lookahead import Lookahead
+from tests.helpers import epoch, eventually, loader
+from tests.loading.test_concurrent import Function, Noisy, lanes, seed_all, wait
+
+
+def ours(dataset, concurrency=8, **options):
+    return loader(lazyres.Concurrent(dataset, concurrency), kind=lazyres.DataLoader, **options)
+
+
+@pytest.mark.parametrize("batch_size", [1, None])
+@pytest.mark.parametrize(
+    "options",
+    [{"workers": 0}, {"workers": 2}, {"worker_type": "thread", "multiprocessing_context": None}],
+    ids=["inline", "processes", "threads"],
+)
+def test_samples_of_different_batches_wait_together(batch_size, options):
+    barriers = [threading.Barrier(4, timeout=30) for _ in range(options.get("workers", 2) or 1)]
+
+    def load(index):
+        with lazyres.waiting():
+            barriers[index % len(barriers)].wait()
+        return index
+
+    batches = list(ours(Function(load), 4, batch_size=batch_size, **options))
+    assert batches == [[i] if batch_size else i for i in range(24)]
+
+
+@pytest.mark.filterwarnings("ignore:Concurrent gets one sample")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"workers": 0, "batch_size": 5, "shuffle": True},
+        {"batch_size": 1, "shuffle": True},
+        {"batch_size": 5, "drop_last": True, "persistent_workers": True, "shuffle": True},
+        {"batch_size": 1, "batch_sampler": [[3, 3, 1], [], [0], list(range(20))], "workers": 3},
+    ],
+)
+def test_batches_are_the_stock_loaders_at_any_concurrency(options):
+    def two_epochs(kind, concurrency):
+        seed_all(3)
+        batches = loader(lazyres.Concurrent(Noisy(), concurrency), kind=kind, **options)
+        return len(batches), list(batches), list(batches)
+
+    stock = two_epochs(DataLoader, 4)
+    assert two_epochs(lazyres.DataLoader, 1) == two_epochs(lazyres.DataLoader, 16) == stock
+
+
+def test_pickled_dataset_looks_ahead_too(start_method):
+    def run(method):
+        torch.manual_seed(0)
+        return list(ours(Noisy(), method=method, batch_size=1))
+
+    assert run(start_method) == run("fork")
+
+
+def test_random_collate_does_not_depend_on_concurrency():
+    def run(concurrency):
+        torch.manual_seed(0)
+        return list(ours(Noisy(), concurrency, collate_fn=lambda b: (b, random.random())))
+
+    assert run(1) == run(16)
+
+
+@given(st.lists(st.integers(0, 6), max_size=30), st.integers(1, 4), st.integers(1, 9))
+def test_each_worker_hears_of_its_own_batches_in_time_and_within_a_bound(sizes, workers, ahead):
+    batches = [[number] * size for number, size in enumerate(sizes)]
+    heard = [[] for _ in range(workers)]
+    for number, task in enumerate(Lookahead(batches, True, workers, ahead)):
+        mine = heard[number % workers]
+        mine += task.announced
+        assert mine.pop(0) == task == batches[number]
+        weight = sum(len(batch) or 1 for batch in mine)
+        assert weight < ahead + 6
+        assert weight >= ahead or mine == batches[number + workers :: workers]
+
+
+def test_endless_sampler_is_read_within_a_bound_and_a_break_ends_the_lanes():
+    started, before = [], set(lanes())
+    dataset = Function(lambda index: started.append(index) or wait())
+    for _ in ours(dataset, workers=0, batch_size=2, sampler=iter(int, 1)):
+        break
+    assert len(started) == 2 + 8
+    gc.collect()
+    eventually(lambda: set(lanes()) <= before)
+
+
+def test_persistent_workers_start_afresh_after_a_break():
+    batches = ours(Function(lambda index: wait() or index), batch_size=1, persistent_workers=True)
+    for _ in range(2):
+        assert next(iter(batches)) == [0]
+        assert epoch(batches) == list(range(24))
+
+
+def test_two_iterators_over_one_dataset_do_not_mix():
+    batches = ours(Function(lambda index: wait() or index), workers=0, batch_size=1)
+    assert list(zip(batches, batches, strict=True)) == [([i], [i]) for i in range(24)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_error_comes_at_its_own_batch_and_later_batches_go_on(workers):
+    batches = iter(
+        ours(Function(lambda i: wait() or i // (i != 5), 8), workers=workers, batch_size=2)
+    )
+    assert [next(batches), next(batches)] == [[0, 1], [2, 3]]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [[6, 7]]
+
+
+def test_worker_info_shows_the_users_dataset():
+    def init(_):
+        get_worker_info().dataset.load = str
+
+    assert epoch(ours(Function(int, 3), worker_init_fn=init)) == ["0", "1", "2"]
+
+
+def test_killed_worker_is_an_error():
+    def load(index):
+        if index == 9:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with lazyres.waiting():
+            time.sleep(0.01)
+
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        epoch(ours(Function(load)))
