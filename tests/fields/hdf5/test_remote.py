@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 import lazyres
 from lazyres.core import turns
@@ -152,7 +153,7 @@ def test_fsspec_url(tmp_path, kind):
 
 
 def test_file_system_that_reads_on_its_own_thread_does_not_deadlock_h5py(tmp_path):
-    class Threaded(fsspec.implementations.memory.MemoryFileSystem):
+    class Threaded(MemoryFileSystem):
         protocol = "threaded"
         finished = []  # noqa: RUF012
 
