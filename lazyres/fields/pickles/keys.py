@@ -57,15 +57,15 @@ def guess_name(key: Any) -> bytes | None:
     return b"\xfd%x" % zlib.crc32(buffer.getvalue().replace(b"__mp_main__", b"__main__"))
 
 
-def dump(key: Any) -> tuple[bytes, bytes | None, bool]:
-    """The key as it is stored, what it is filed under, and whether that is a name."""
+def dump(key: Any) -> tuple[bytes, bytes, bool]:
+    """The key as it is stored, what it is filed under if anything, and whether that is a name."""
     name = name_of(key)
     if name:
         return (name if type(key) is str else values.dump(key)), name, True
     stored = values.dump(key)
     if pickle.loads(stored) in {key}:
-        return stored, guess_name(key), False
-    return bytes([UNIQUE]) + stored, None, False
+        return stored, guess_name(key) or b"", False
+    return bytes([UNIQUE]) + stored, b"", False
 
 
 def load(stored: bytes) -> Any:

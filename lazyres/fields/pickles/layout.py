@@ -7,29 +7,30 @@ from __future__ import annotations
 
 import struct
 import zlib
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 MAGIC = b"lazydict"
 VERSION = 1
 
-#: Where the record starts, the CRC of its name and its checksum. The next entry gives its end.
-ENTRY = struct.Struct("=QII")
-ENTRY_AND_END = struct.Struct("=QIIQ")
-#: Where the stored key starts, and its CRC.
-KEY = struct.Struct("=QI")
-KEY_AND_END = struct.Struct("=QIQ")
-#: A bucket, or a CRC.
-WORD = struct.Struct("=I")
+#: Before each record: where it ends, the CRC of its name, its checksum and its position. A CRC of
+#: those follows. It lies there, not in an index, to save each lookup a miss in the CPU's cache.
+LABEL = struct.Struct("=QIII")
+LABEL_SIZE = LABEL.size + 4
+#: For each position: where its label and its stored key start, and that key's CRC.
+ENTRY = struct.Struct("=QQI")
+#: The same, and from the next entry where the stored key ends.
+ENTRY_AND_END = struct.Struct("=QQI8xQ")
+CRC = struct.Struct("=I")
 
-#: The index has a CRC for each block of this size, so that a miss checks only what it relied on.
+#: The buckets have a CRC for each block of this size, so that a miss checks only what it relied on.
 BLOCK = 256
-#: From this size on, CRC-32 would take longer than unpickling.
+#: From this size on, a record's checksum is quicker through NumPy.
 LARGE = 16384
 _PAGE = 4096
 
-_HEADER = struct.Struct("=8sII32s8Q")
+_HEADER = struct.Struct("=8sII32s7Q")
 HEADER_SIZE = 128
 
 
@@ -38,17 +39,15 @@ class Header(NamedTuple):
     stamp: bytes
     entry_count: int
     modulus: int
-    # Where each part starts. The first two are the index.
-    entries: int
+    # Where each part starts. The records come first, right after the header.
     buckets: int
     block_checks: int
-    key_entries: int
+    entries: int
     keys: int
     size: int
 
     def pack(self) -> bytes:
-        fields = _HEADER.pack(MAGIC, VERSION, *self).ljust(HEADER_SIZE - WORD.size, b"\0")
-        return fields + WORD.pack(zlib.crc32(fields))
+        return sealed(_HEADER.pack(MAGIC, VERSION, *self).ljust(HEADER_SIZE - CRC.size, b"\0"))
 
     @classmethod
     def unpack(cls, data: bytes) -> Header | None:
@@ -59,9 +58,18 @@ class Header(NamedTuple):
         return header if header.pack() == data else None
 
 
-def checksum(record: bytes | memoryview) -> int:
+def sealed(data: bytes) -> bytes:
+    return data + CRC.pack(zlib.crc32(data))
+
+
+def bucket_type(end_of_records: int) -> Literal["I", "Q"]:
+    """A bucket holds the offset of a label, in four bytes where that will do."""
+    return "I" if end_of_records < 1 << 32 else "Q"
+
+
+def checksum(record: bytes) -> int:
     if len(record) < LARGE:
-        return zlib.crc32(record)
+        return zlib.adler32(record)  # faster than a CRC, and it too notices any changed byte
     pages = len(record) // _PAGE
     sums = np.add.reduce(np.ndarray((pages, _PAGE // 8), np.uint64, record), 1)
     return zlib.crc32(record[pages * _PAGE :], zlib.crc32(sums.data))

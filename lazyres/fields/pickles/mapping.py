@@ -5,16 +5,21 @@ from __future__ import annotations
 import operator
 import os
 import reprlib
+import struct
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from pickle import loads
 from typing import Any
+from zlib import adler32, crc32
 
 import numpy as np
 
 from lazyres.core.errors import ResourceError
 from lazyres.fields.pickles import keys
 from lazyres.fields.pickles.convert import converted
-from lazyres.fields.pickles.table import Record
+from lazyres.fields.pickles.layout import LABEL, LABEL_SIZE, LARGE, checksum
+
+_unpack_label = struct.Struct(LABEL.format[:-1]).unpack_from  # without the position
+_NO_NAME = b"\xfe"  # nothing is filed under it
 
 
 class PickleDict(Mapping[Any, Any]):
@@ -35,26 +40,33 @@ class PickleDict(Mapping[Any, Any]):
         return self._table.count
 
     def __getitem__(self, key: Any) -> Any:
-        # The two usual cases of `keys.name_of` are spelled out: the call is a tenth of a lookup.
-        kind = type(key)
-        name: bytes | None
-        if kind is str and key.isascii():
-            name = b"\xff" + key.encode()
-        elif kind is int:
-            name = b"\xfe%x" % key
-        else:
-            name = keys.name_of(key)
-        record = (name and self._table.find(name)) or self._find_unnamed(key, name)
-        if not record:
-            raise KeyError(key)
+        # The hot path, where each call would cost a tenth of the lookup. So it spells out the usual
+        # names, and takes buckets and labels on trust: a record with the right name and checksum
+        # proves itself, however it was reached. All else is left to the careful `_find`.
+        table = self._table
         try:
-            return loads(record)
-        except Exception as error:
-            raise self._unloadable(f"the value of {reprlib.repr(key)}", error) from error
+            if type(key) is str:
+                name = b"\xff" + key.encode()
+            else:
+                name = b"\xfe%x" % key if type(key) is int else keys.name_of(key) or _NO_NAME
+            digest = crc32(name)
+            bucket = digest % table.modulus
+            while start := table.buckets[bucket]:
+                stop, filed, check = _unpack_label(table.memory, start)
+                if filed == digest:
+                    record = table.memory[start + LABEL_SIZE : stop]
+                    actual = adler32(record) if len(record) < LARGE else checksum(record)
+                    if actual == check and record.endswith(name):
+                        return loads(record)
+                bucket += 1
+        except Exception:
+            pass  # `_find` or `_load` meets it again, and says what it means
+        if (found := self._find(key)) is None:
+            raise KeyError(key)
+        return self._load(found, "the value of", key)
 
     def __contains__(self, key: object) -> bool:
-        name = keys.name_of(key)
-        return bool((name and self._table.find(name)) or self._find_unnamed(key, name))
+        return self._find(key) is not None
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._key, range(len(self)))
@@ -93,17 +105,19 @@ class PickleDict(Mapping[Any, Any]):
 
     def _values(self) -> Iterator[Any]:
         for position in range(len(self)):
-            record = self._table.record(position)
-            try:
-                value = loads(record)
-            except Exception as error:
-                raise self._unloadable(f"value number {position}", error) from error
-            yield value
+            yield self._load(self._table.record(position), "value number", position)
 
-    def _find_unnamed(self, key: object, name: bytes | None) -> Record | None:
-        """The record of a key that only its own `__hash__` and `__eq__` can identify."""
-        if name and not self._table.has_unnamed_keys:
-            return None
+    def _load(self, record: bytes, what: str, which: object) -> Any:
+        try:
+            return loads(record)
+        except Exception as error:
+            raise self._unloadable(f"{what} {reprlib.repr(which)}", error) from error
+
+    def _find(self, key: object) -> bytes | None:
+        name = keys.name_of(key)
+        if name and ((record := self._table.find(name)) or not self._table.has_unnamed_keys):
+            return record
+        # Either this key or a stored one has a `__hash__` and `__eq__` of its own: let them decide.
         wanted = hash(key)
         for position in self._candidates(key, name, wanted):
             stored = self._key(position)

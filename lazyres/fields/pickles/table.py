@@ -7,32 +7,16 @@ import ctypes
 import errno
 import mmap
 import os
-import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
 from zlib import crc32
 
 import numpy as np
 
-from lazyres.fields.pickles.layout import (
-    BLOCK,
-    ENTRY,
-    ENTRY_AND_END,
-    HEADER_SIZE,
-    KEY,
-    KEY_AND_END,
-    LARGE,
-    WORD,
-    Header,
-    checksum,
-)
-
-#: A value's pickle, and after its end the name of its key.
-Record: TypeAlias = bytes | memoryview
+from lazyres.fields.pickles import layout
+from lazyres.fields.pickles.layout import BLOCK, CRC, LABEL, LABEL_SIZE, Header, checksum
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs; the mmap module has no name for it
-_unpack_entry, _ENTRY_SIZE = ENTRY_AND_END.unpack_from, ENTRY.size
 
 
 def open_table(path: Path, stamp: bytes, source: str) -> Table | None:
@@ -42,7 +26,8 @@ def open_table(path: Path, stamp: bytes, source: str) -> Table | None:
     except FileNotFoundError:
         return None
     try:
-        header, status = Header.unpack(os.read(descriptor, HEADER_SIZE)), os.fstat(descriptor)
+        header = Header.unpack(os.read(descriptor, layout.HEADER_SIZE))
+        status = os.fstat(descriptor)
         if header is None or header.stamp != stamp or header.size != status.st_size:
             return None
         return Table(_map(descriptor, header.size, path), header, path, status, source)
@@ -72,77 +57,62 @@ class Table:
     ) -> None:
         self.path, self.source = path, source
         self.count, self.has_unnamed_keys = header.entry_count, bool(header.has_unnamed_keys)
-        self._memory, self._view = memory, memoryview(memory)
-        self._header, self._status = header, status
-        self._buckets = self._view[header.buckets : header.block_checks].cast("I")
-        self._modulus = header.modulus
-        self._entry_zero = header.entries - ENTRY.size  # a bucket counts entries from 1
+        self.memory, self._header, self._status = memory, header, status
+        buckets = memoryview(memory)[header.buckets : header.block_checks]
+        self.buckets, self.modulus = (
+            buckets.cast(layout.bucket_type(header.buckets)),
+            header.modulus,
+        )
 
-    def find(self, name: bytes) -> Record | None:
-        """The record with this name, if there is one."""
-        # A record that has the right name and checksum proves itself, however it was reached. So
-        # the index is taken on trust first, and checked only when that finds nothing.
-        digest, memory = crc32(name), self._memory
-        bucket = digest % self._modulus
-        try:
-            while number := self._buckets[bucket]:
-                at = self._entry_zero + number * _ENTRY_SIZE
-                start, filed, check, stop = _unpack_entry(memory, at)
-                if filed == digest:
-                    if stop - start < LARGE:
-                        record = memory[start:stop]
-                        if crc32(record) == check and record.endswith(name):
-                            return record
-                    else:
-                        large = self._view[start:stop]
-                        if checksum(large) == check and large[-len(name) :] == name:
-                            return large
-                bucket += 1
-        except (IndexError, struct.error):
-            pass
+    def find(self, name: bytes) -> bytes | None:
+        """The record with this name: a value's pickle, and after its end the name."""
         for position in self.positions(name):
-            self.record(position)
+            if (record := self.record(position)).endswith(name):
+                return record
         return None
 
     def positions(self, name: bytes) -> Iterator[int]:
         """The entries whose names have the same CRC as this one."""
         digest = crc32(name)
-        bucket = digest % self._modulus
-        while True:
-            self._check_index(self._header.buckets + bucket * WORD.size)
-            if not (number := self._buckets[bucket]):
-                return
-            at = self._entry_zero + number * ENTRY.size
-            self._check_index(at)
-            if ENTRY.unpack_from(self._memory, at)[1] == digest:
-                yield number - 1
+        bucket = digest % self.modulus
+        while start := self._bucket(bucket):
+            _, filed, _, position = self._label(start)
+            if filed == digest:
+                yield position
             bucket += 1
 
-    def record(self, position: int) -> Record:
-        at = self._header.entries + position * ENTRY.size
-        start, _, check, stop = _unpack_entry(self._memory, at)
-        record = self._view[start:stop]
-        if not record or checksum(record) != check:
+    def record(self, position: int) -> bytes:
+        start = self._entry(position)[0]
+        stop, _, check, found = self._label(start)
+        record = self.memory[start + LABEL_SIZE : stop]
+        if found != position or checksum(record) != check:
             raise self._damaged()
         return record
 
     def key(self, position: int) -> bytes:
-        header = self._header
-        at = header.key_entries + position * KEY.size
-        start, check, stop = KEY_AND_END.unpack_from(self._memory, at)
-        stored = self._memory[header.keys + start : header.keys + stop]
+        _, start, check, stop = self._entry(position)
+        stored = self.memory[self._header.keys + start : self._header.keys + stop]
         if not stored or crc32(stored, position) != check:
             raise self._damaged()
         return stored
 
-    def _check_index(self, at: int) -> None:
-        """Check the block that holds this bucket or entry. Neither ever spans two."""
-        header = self._header
-        block = (at - header.entries) // BLOCK
-        start = header.entries + block * BLOCK
-        (check,) = WORD.unpack_from(self._memory, header.block_checks + block * WORD.size)
-        if crc32(self._memory[start : min(start + BLOCK, header.block_checks)]) != check:
+    def _entry(self, position: int) -> tuple[int, ...]:
+        at = self._header.entries + position * layout.ENTRY.size
+        return layout.ENTRY_AND_END.unpack_from(self.memory, at)
+
+    def _label(self, start: int) -> tuple[int, ...]:
+        label = self.memory[start : start + LABEL_SIZE]
+        if len(label) != LABEL_SIZE or layout.sealed(label[: LABEL.size]) != label:
             raise self._damaged()
+        return LABEL.unpack_from(label)
+
+    def _bucket(self, bucket: int) -> int:
+        each = BLOCK // self.buckets.itemsize
+        block = bucket // each
+        (check,) = CRC.unpack_from(self.memory, self._header.block_checks + block * CRC.size)
+        if crc32(self.buckets[block * each : (block + 1) * each]) != check:
+            raise self._damaged()
+        return self.buckets[bucket]
 
     def _damaged(self) -> OSError:
         with contextlib.suppress(OSError):

@@ -19,6 +19,12 @@ _ATOMS = frozenset([str, bytes, int, float, bool, type(None)])
 
 
 def dump(value: Any) -> bytes:
+    pickled = _dumps(value)
+    # A frame only helps a reader of streams, and its nine bytes add up over small values.
+    return pickled[:2] + pickled[11:] if pickled[2:3] == pickle.FRAME else pickled
+
+
+def _dumps(value: Any) -> bytes:
     if type(value) in _ATOMS:
         return pickle.dumps(value, _PROTOCOL)
     buffer = io.BytesIO()

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import array
 import reprlib
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
+from zlib import crc32
 
-from lazyres.fields.pickles import keys, values
+import numpy as np
+
+from lazyres.fields.pickles import keys, layout, values
 from lazyres.fields.pickles.formats import Unusable
-from lazyres.fields.pickles.layout import BLOCK, ENTRY, HEADER_SIZE, KEY, WORD, Header, checksum
+from lazyres.fields.pickles.layout import BLOCK, ENTRY, LABEL, LABEL_SIZE, checksum, sealed
 from lazyres.fields.pickles.progress import Progress
 
 # Most lookups then end at their first bucket, for 12 bytes a key.
@@ -19,51 +21,56 @@ _BUCKETS_PER_KEY = 3
 
 
 def write_table(path: Path, data: Mapping[Any, Any], stamp: bytes, progress: Progress) -> None:
-    entries, key_entries, stored_keys = bytearray(), bytearray(), bytearray()
+    entries, stored_keys = bytearray(), bytearray()
     modulus = (len(data) * _BUCKETS_PER_KEY) | 1
-    buckets = array.array("I", bytes(WORD.size * (modulus + 1)))
-    count, end, all_named = 0, HEADER_SIZE, True
+    buckets = array.array("Q", [0]) * (modulus + 1)
+    position, end, all_named = 0, layout.HEADER_SIZE, True
     progress.start("writing", len(data))
     with path.open("r+b", buffering=1 << 20) as file:
-        file.seek(HEADER_SIZE)
+        file.seek(end)
         for key, value in data.items():
-            try:
-                stored, name, is_named = keys.dump(key)
-                record = values.dump(value) + (name or b"")
-            except MemoryError:
-                raise
-            except Exception as error:
-                raise Unusable(
-                    f"the entry {reprlib.repr(key)} cannot be pickled on its own: {error!r}"
-                ) from error
-            digest = zlib.crc32(name or b"")
-            entries += ENTRY.pack(end, digest, checksum(record))
-            key_entries += KEY.pack(len(stored_keys), zlib.crc32(stored, count))
+            stored, name, is_named, record = _dump(key, value)
+            start, end, digest = end, end + LABEL_SIZE + len(record), crc32(name)
+            file.write(sealed(LABEL.pack(end, digest, checksum(record), position)))
+            file.write(record)
+            entries += ENTRY.pack(start, len(stored_keys), crc32(stored, position))
             stored_keys += stored
-            end += file.write(record)
-            count += 1
-            all_named &= is_named
             if name:
-                _place(buckets, digest % modulus, count)
-            if not count % 256:
-                progress.reach(count)
-        entries += ENTRY.pack(end, 0, 0)
-        key_entries += KEY.pack(len(stored_keys), 0)
+                _place(buckets, digest % modulus, start)
+            all_named &= is_named
+            position += 1
+            if not position % 256:
+                progress.reach(position)
+        entries += ENTRY.pack(end, len(stored_keys), 0)
 
-        file.write(bytes(-end % BLOCK))
-        index = memoryview(entries + buckets.tobytes())
-        checks = [zlib.crc32(index[at : at + BLOCK]) for at in range(0, len(index), BLOCK)]
-        parts = [entries, buckets, array.array("I", checks), key_entries, stored_keys]
+        end += file.write(bytes(-end % BLOCK))
+        index = np.frombuffer(buckets, "Q").astype(layout.bucket_type(end)).data.cast("B")
+        checks = [crc32(index[at : at + BLOCK]) for at in range(0, len(index), BLOCK)]
+        parts = [index, array.array("I", checks), entries, stored_keys]
         starts = [_append(file, part) for part in parts]
-        header = Header._make([not all_named, stamp, count, modulus, *starts, file.tell()])
+        header = layout.Header._make(
+            [not all_named, stamp, position, modulus, *starts, file.tell()]
+        )
         file.seek(0)
         file.write(header.pack())
 
 
-def _place(buckets: array.array[int], bucket: int, number: int) -> None:
+def _dump(key: Any, value: Any) -> tuple[bytes, bytes, bool, bytes]:
+    try:
+        stored, name, is_named = keys.dump(key)
+        return stored, name, is_named, values.dump(value) + name
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Unusable(
+            f"the entry {reprlib.repr(key)} cannot be pickled on its own: {error!r}"
+        ) from error
+
+
+def _place(buckets: array.array[int], bucket: int, start: int) -> None:
     while buckets[bucket]:
         bucket += 1
-    buckets[bucket] = number
+    buckets[bucket] = start
     if buckets[-1]:  # a search never wraps around: it ends at an empty bucket, if only the last
         buckets.append(0)
 

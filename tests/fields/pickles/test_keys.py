@@ -151,7 +151,7 @@ def spy(monkeypatch, method):
 @pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 def test_lookup_looks_at_few_keys_of_many(tmp_path, monkeypatch, make):
     labels = through_cache(tmp_path, {make(i): i for i in range(3000)})
-    keys_read, index_reads = spy(monkeypatch, "key"), spy(monkeypatch, "_check_index")
+    keys_read, index_reads = spy(monkeypatch, "key"), spy(monkeypatch, "_bucket")
     assert [labels[make(i)] for i in range(100)] == list(range(100))
     assert len(keys_read) <= 100
     assert make(-1 % 2**20) not in labels  # the first miss may hash all keys, once

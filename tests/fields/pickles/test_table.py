@@ -1,5 +1,6 @@
 import os
 import struct
+import types
 import uuid
 import zlib
 from fractions import Fraction
@@ -10,8 +11,9 @@ import pytest
 import torch
 
 import lazyres
-from lazyres.fields.pickles import mapping
+from lazyres.fields.pickles import layout, mapping, writer
 from lazyres.fields.pickles.layout import HEADER_SIZE, LARGE
+from lazyres.fields.pickles.progress import Progress
 from lazyres.fields.pickles.table import open_table
 from tests.fields.pickles.support import Labels, cached_files, saved, through_cache
 
@@ -130,3 +132,16 @@ def test_reader_of_a_damaged_file_does_not_discard_its_replacement(tmp_path):
     assert Labels(tmp_path / "labels.pkl").labels["a"] == 1
     assert outcome(lambda: second["a"]) == "damaged"
     assert len(cached_files(tmp_path)) == 1
+
+
+def test_offsets_beyond_four_gigabytes(tmp_path, monkeypatch):
+    # The records start after a hole, which takes no room on the disk.
+    path, data = tmp_path / "table", {f"key {i}": i for i in range(100)}
+    path.touch()
+    with monkeypatch.context() as patch:
+        beyond = types.SimpleNamespace(**{**vars(layout), "HEADER_SIZE": (1 << 32) - 1000})
+        patch.setattr(writer, "layout", beyond)
+        writer.write_table(path, data, bytes(32), Progress("table"))
+    monkeypatch.setattr(mapping, "converted", lambda *_: open_table(path, bytes(32), "table"))
+    labels = mapping.PickleDict("table")
+    assert (dict(labels), labels == data, "absent" in labels) == (data, True, False)
