@@ -62,4 +62,15 @@ def _reopen_npz(kind: Any, pinned: Pinned, options: dict[str, Any]) -> Any:
         return kind(open(path, "rb"), own_fid=True, **options)
 
 
-RECIPES = {"zipfile.ZipFile": _describe_zip, "numpy.NpzFile": _describe_npz}
+def _describe_member(member: Any) -> Handle | None:
+    if member.closed:
+        return None
+    field = lazy(f"zipfile.ZipFile(...).{call('open', member.name)}")
+    return Handle("a file inside a zip file", field, "it does not tell which archive it is in")
+
+
+RECIPES = {
+    "zipfile.ZipFile": _describe_zip,
+    "zipfile.ZipExtFile": _describe_member,
+    "numpy.NpzFile": _describe_npz,
+}

@@ -20,6 +20,7 @@ class Handle:
     #: False if a forked child can use it safely, so that only pickling is a problem.
     shared: bool = True
     #: `reopen(*args)` gives an equal handle. Handles among `args` are reopened first.
+    #: Given together with `why`, the obstacle is in `args[0]`, the handle that this one rests on.
     reopen: Callable[..., Any] | None = dataclasses.field(default=None, repr=False)
     args: tuple[Any, ...] = dataclasses.field(default=(), repr=False)
     #: Equal for two objects that wrap one handle. Without it, each object is its own.
@@ -34,7 +35,7 @@ class Handle:
     @property
     def reopenable(self) -> bool:
         """Whether a bare `adopt` takes it."""
-        return self.reopen is not None
+        return self.reopen is not None and not self.why
 
 
 WRITABLE = "it is open for writing"
@@ -56,11 +57,3 @@ def lazy(expression: str, *, per_thread: bool = False) -> str:
 
 def _source(value: object) -> str:
     return "..." if value is ... else repr(value)
-
-
-def without_secrets(url: str) -> str:
-    """A URL without its user, password and query."""
-    scheme, separator, rest = url.partition("://")
-    if not separator:
-        return url
-    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lazyres.retrofit.recipes.base import Handle, call, lazy, without_secrets
+from lazyres.fields.remote import without_secrets
+from lazyres.retrofit.recipes.base import Handle, call, lazy
 
 _CREDENTIALS = "its credentials would be lost"
 _SESSION = "its settings and session would be lost"

@@ -6,7 +6,8 @@ import io
 import sys
 from typing import Any
 
-from lazyres.retrofit.recipes.base import LOST, WRITABLE, Handle, call, lazy, without_secrets
+from lazyres.fields.remote import without_secrets
+from lazyres.retrofit.recipes.base import LOST, WRITABLE, Handle, call, lazy
 from lazyres.retrofit.recipes.pinned import Pinned, by_descriptor
 
 _STANDARD = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from lazyres.retrofit.recipes.base import Handle, call, without_secrets
+from lazyres.fields.remote import without_secrets
+from lazyres.retrofit.recipes.base import Handle, call
 
 _KIND = "an fsspec filesystem"
 _WITHOUT_CONNECTIONS = {"file", "local", "memory"}
@@ -21,8 +22,19 @@ def _describe(filesystem: Any) -> Handle | None:
         return Handle(_KIND, field, "it belongs to an event loop of this process")
     inner = attributes.get("fs")  # of a wrapper, such as a cache
     shared = protocol not in _WITHOUT_CONNECTIONS and (inner is None or _is_shared(inner))
+    if path := _resolved_path(attributes, protocol):
+        args = (path, *args[1:]) if args else args
+        options.update({name: path for name in ("path", "fo") if options.get(name)})
     args = (type(filesystem), args, options)
-    return Handle(_KIND, field, shared=shared, reopen=_reopen, args=args)
+    return Handle(_KIND, field, shared=shared, reopen=_reopen, args=args, communal=True)
+
+
+def _resolved_path(attributes: dict[str, Any], protocol: str) -> Any:
+    """The absolute path of the local folder or archive that a filesystem was made for."""
+    wrapped = vars(attributes["of"]) if hasattr(attributes.get("of"), "fs") else attributes
+    if protocol == "dir" or wrapped is not attributes:
+        return wrapped.get("path") if getattr(wrapped.get("fs"), "local_file", False) else None
+    return None
 
 
 def _is_shared(filesystem: Any) -> bool:

@@ -96,11 +96,11 @@ def _describe_member(member: Any) -> Handle | None:
         kind, field = "an HDF5 dataset", call("lazyres.h5_array", path, name or ...)
     else:
         kind, field = "an HDF5 group", lazy(f"{call('h5py.File', path, 'r')}[{name!r}]")
-    if not why and not (name and file.get(name) == member):
-        why = "no path in its file leads to it"
-    if why or type(member) not in (h5py.Dataset, h5py.Group, h5py.Datatype):
-        return Handle(kind, field, why or SUBCLASS)
-    return Handle(kind, field, reopen=operator.getitem, args=(file, name))
+    if not (name and file.get(name) == member):
+        return Handle(kind, field, why or "no path in its file leads to it")
+    if type(member) not in (h5py.Dataset, h5py.Group, h5py.Datatype):
+        return Handle(kind, field, SUBCLASS)
+    return Handle(kind, field, why, reopen=operator.getitem, args=(file, name))
 
 
 def _describe_attributes(attributes: Any) -> Handle | None:
@@ -110,9 +110,9 @@ def _describe_attributes(attributes: Any) -> Handle | None:
     file, name = h5py.File(identifier), h5py.h5i.get_name(identifier)
     pinned, why = _locate(file)
     field = lazy(f"{call('h5py.File', pinned.path if pinned else ..., 'r')}[{name!r}].attrs")
-    if why or not name:
+    if not name:
         return Handle("HDF5 attributes", field, why or "no path in their file leads to them")
-    return Handle("HDF5 attributes", field, reopen=_reopen_attributes, args=(file, name))
+    return Handle("HDF5 attributes", field, why, reopen=_reopen_attributes, args=(file, name))
 
 
 def _reopen_attributes(file: Any, name: bytes) -> Any:

@@ -100,10 +100,8 @@ def _describe_transaction(txn: Any) -> Handle | None:
     if env is None or (base := _describe_environment(env)) is None:
         return Handle(kind, lazy("lmdb.open(..., readonly=True).begin()"), "its lmdb is unknown")
     field = base.field.removesuffix(")") + ".begin())"
-    if base.why:
-        return Handle(kind, field, base.why)
     if snapshot != env.info()["last_txnid"]:
-        return Handle(kind, field, "the database was written to after it began")
+        return Handle(kind, field, base.why or "the database was written to after it began")
     try:
         names = _names_of(env, txn, None)
         others = [name for name in _catalogue(env, _RECORDS_COUNTED) if _statistics(env, name)]
@@ -111,7 +109,9 @@ def _describe_transaction(txn: Any) -> Handle | None:
         return Handle(kind, field, "its `max_readers` leaves no room for a worker's")
     if not names:
         return Handle(kind, field, "the name of its database is unknown")
-    return Handle(kind, field, reopen=_begin, args=(env, names[0], others, buffers, snapshot))
+    return Handle(
+        kind, field, base.why, reopen=_begin, args=(env, names[0], others, buffers, snapshot)
+    )
 
 
 def _begin(env: Any, name: bytes | None, others: list[bytes], buffers: bool, snapshot: int) -> Any:
@@ -160,9 +160,8 @@ def _describe_database(database: Any) -> Handle | None:
         with contextlib.suppress(lmdb.Error), env.begin() as txn:
             if names := _names_of(env, txn, database):
                 field = lazy(call("self.env.open_db", names[0]))
-                if not env.flags()["readonly"]:
-                    return Handle(kind, field, WRITABLE)
-                return Handle(kind, field, reopen=_open_database, args=(env, names[0]))
+                why = "" if env.flags()["readonly"] else WRITABLE
+                return Handle(kind, field, why, reopen=_open_database, args=(env, names[0]))
     field = lazy("self.env.open_db(...)")
     return Handle(kind, field, "the dataset does not hold its environment", orphan=True)
 

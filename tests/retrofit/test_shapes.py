@@ -1,0 +1,94 @@
+"""Every shape of class gives the same samples after one line, however it travels."""
+
+import copy
+import os
+import pickle
+from pathlib import Path
+
+import cloudpickle
+import pytest
+from torch.utils.data import ConcatDataset
+
+import lazyres
+from tests.helpers import epoch, in_forked_child, loader
+from tests.retrofit.shapes import ROWS, SHAPES, read_all, write_files
+
+every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
+
+
+def all_shapes(tmp_path):
+    """One of each. lmdb opens a path once, so each has a folder of its own."""
+    for shape in SHAPES:
+        (folder := tmp_path / shape.__name__).mkdir()
+        write_files(folder)
+        yield shape(folder)
+
+
+def test_each_shape_gives_its_samples_in_workers_after_use_in_the_parent(tmp_path, start_method):
+    datasets = [lazyres.adopt(dataset) for dataset in all_shapes(tmp_path)]
+    assert [read_all(dataset) for dataset in datasets] == [ROWS] * len(SHAPES)
+    assert epoch(loader(ConcatDataset(datasets), start_method)) == ROWS * len(SHAPES)
+    assert [read_all(dataset) for dataset in datasets] == [ROWS] * len(SHAPES)
+
+
+def test_one_call_adopts_everything_in_a_concatenation(tmp_path, quick_start_method):
+    dataset = lazyres.Concurrent(ConcatDataset(all_shapes(tmp_path)), 4)
+    assert lazyres.adopt(dataset) is dataset
+    assert epoch(loader(dataset, quick_start_method)) == ROWS * len(SHAPES)
+
+
+def test_thread_workers_read_each_shape(tmp_path):
+    dataset = lazyres.adopt(ConcatDataset(all_shapes(tmp_path)))
+    batches = loader(dataset, None, kind=lazyres.DataLoader, worker_type="thread")
+    assert epoch(batches) == epoch(batches) == ROWS * len(SHAPES)
+
+
+@every_shape
+def test_copies_of_copies_give_the_same_samples(shape, data):
+    dataset = shape(data)
+    kind = type(dataset)
+    assert lazyres.adopt(lazyres.adopt(dataset)) is dataset
+    assert read_all(dataset) == ROWS
+    for duplicate in (
+        copy.copy,
+        copy.deepcopy,
+        lambda value: pickle.loads(pickle.dumps(value)),
+        lambda value: pickle.loads(pickle.dumps(value, protocol=2)),
+        lambda value: pickle.loads(cloudpickle.dumps(value)),
+    ):
+        twin = duplicate(duplicate(dataset))
+        assert isinstance(twin, kind)
+        assert read_all(twin) == read_all(duplicate(twin)) == ROWS
+    del twin
+    assert read_all(dataset) == ROWS
+
+
+@every_shape
+def test_a_forked_child_and_its_own_child_read_on_their_own(shape, data):
+    dataset = lazyres.adopt(shape(data))
+    read_all(dataset)
+    in_both = in_forked_child(
+        lambda: (read_all(dataset), in_forked_child(lambda: read_all(dataset)))
+    )
+    assert in_both == (ROWS, ROWS)
+    assert read_all(dataset) == ROWS
+
+
+# These open their files themselves, by the relative path, after the change of folder.
+BY_HAND = {"OpensByHand", "CachesByHand", "StateDropsMoreThanTheHandle", "OwnReduce"}
+
+
+@pytest.mark.parametrize("adopted", ["before", "after"])
+def test_a_relative_path_outlives_a_change_of_folder(adopted, tmp_path, monkeypatch):
+    for shape in (shape for shape in SHAPES if shape.__name__ not in BY_HAND):
+        home, decoys = tmp_path / shape.__name__ / "home", tmp_path / shape.__name__ / "decoys"
+        for folder, salt in ((home, 0), (decoys, 1)):
+            folder.mkdir(parents=True)
+            write_files(folder, salt)
+        monkeypatch.chdir(home)
+        dataset = shape(Path())
+        if adopted == "before":
+            lazyres.adopt(dataset)
+        os.chdir(decoys)
+        pickled = pickle.dumps(lazyres.adopt(dataset) if adopted == "after" else dataset)
+        assert in_forked_child(lambda: read_all(pickle.loads(pickled))) == ROWS, shape  # noqa: B023
