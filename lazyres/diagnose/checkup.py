@@ -197,4 +197,4 @@ class _Checkup:
         if any(map(worker_error.has_unknown_keys, trials.outcomes())):
             self.notes.append("No samples were read: there is no __len__, and 0, 1, ... failed.")
         elif trials.readings() and trials.reference and not trials.expected:
-            self.notes.append("Samples were not compared: they could be read only in workers.")
+            self.notes.append("Samples were not compared: reading them without workers failed.")

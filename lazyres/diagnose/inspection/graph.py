@@ -132,23 +132,28 @@ def _is_opaque_type(kind: type) -> bool:
     return kind in ATOMS or issubclass(kind, _OPAQUE) or (is_ours and not code.is_dataset(kind))
 
 
-def walk(dataset: object, limit: int, is_leaf: Callable[[Any], object]) -> Iterator[Node]:
-    """Up to `limit` objects, each once and by its shortest path."""
+def walk(
+    dataset: object, limit: int, is_leaf: Callable[[Any], object], width: int | None = None
+) -> Iterator[Node]:
+    """Up to `limit` objects, each once and by its shortest path.
+
+    With `width`, only that many of a container's first items are looked at.
+    """
     queue, seen = collections.deque([Node(dataset)]), {id(dataset): dataset}
     classes: set[type] = set()
     while queue:
         node = queue.popleft()
         yield node
         if len(seen) < limit and not is_leaf(node.value):
-            for child in _children(node, classes):
+            for child in _children(node, classes, width):
                 if id(child.value) not in seen and not is_opaque(child.value):
                     seen[id(child.value)] = child.value
                     queue.append(child)
 
 
-def _children(node: Node, classes: set[type]) -> Iterator[Node]:
+def _children(node: Node, classes: set[type], width: int | None) -> Iterator[Node]:
     value = node.value
-    kind: type = type(value)
+    kind: Any = type(value)
     if kind is types.FunctionType or kind is functools._lru_cache_wrapper:
         yield from _of_function(node, value)
         return
@@ -157,7 +162,8 @@ def _children(node: Node, classes: set[type]) -> Iterator[Node]:
     else:
         yield from (Node(item, name, "attribute", node) for name, item in attributes(value))
         if container_type(value):
-            yield from (Node(item, key, "item", node) for key, item in _some_items(value))
+            some = itertools.islice(items(value), width) if width else _some_items(value)
+            yield from (Node(item, key, "item", node) for key, item in some)
     if kind not in classes:
         classes.add(kind)
         for base in code.own_bases(kind):
@@ -173,10 +179,13 @@ def _of_function(node: Node, function: Any) -> Iterator[Node]:
         if not code.is_library(plain.__globals__.get("__name__")):
             yield from _variables(node, plain)
             if type(function) is not types.FunctionType:  # an lru_cache: what it has cached
-                own = (plain, vars(function), type(function))
-                for cached in gc.get_referents(function)[:_ITEMS_OF_A_TYPE]:
-                    if not any(cached is known for known in own):
-                        yield Node(cached, f"{node.path}()", "variable", node)
+                yield from (Node(v, f"{node.path}()", "variable", node) for v in _cached(function))
+
+
+def _cached(function: Any) -> Iterator[Any]:
+    for held in gc.get_referents(function)[:_ITEMS_OF_A_TYPE]:
+        if held is not vars(function) and not issubclass(type(held), type | types.FunctionType):
+            yield from itertools.islice(held.values(), 8) if type(held) is dict else [held]
 
 
 def _variables(node: Node, function: types.FunctionType) -> Iterator[Node]:

@@ -20,6 +20,9 @@ from lazyres.diagnose.sandbox.journal import Failure
 
 _CHUNK = 1024
 
+#: Until the process is gone: a copy's `__del__` might remove a folder that the original still uses.
+kept_alive: list[object] = []
+
 
 class NotImportable(Exception):
     """Pickle finds a class or function here, but a worker would not."""
@@ -29,7 +32,6 @@ class Refusal(NamedTuple):
     #: False if the object was dumped, and then failed to load.
     at_dump: bool
     failure: Failure
-    too_deep: bool
 
 
 def doubtful_chunks(container: Any) -> Iterator[list[tuple[Any, Any]]]:
@@ -61,8 +63,6 @@ class Courier:
         #: The names that a worker will look up in `__main__`.
         self.from_main: set[str] = set()
         self._doubtful: dict[int, list[Any]] = {}
-        # A copy's __del__ might remove a folder that the original still uses.
-        self._copies: list[object] = []
 
     def send(self, value: Any, trusted: dict[int, Any] | None = None) -> Refusal | None:
         """Dump and load `value`. The `trusted` objects, by id, are passed through untested."""
@@ -74,10 +74,10 @@ class Courier:
             at_dump = False
             file.seek(0)
             unpickler = _Unpickler(file, pickler.passed)
-            self._copies.append(unpickler)
-            self._copies.append(unpickler.load())
+            kept_alive.append(unpickler)
+            kept_alive.append(unpickler.load())
         except (Exception, SystemExit) as error:
-            return Refusal(at_dump, Failure.of(error), isinstance(error, RecursionError))
+            return Refusal(at_dump, Failure.of(error))
         return None
 
     def doubtful(self, container: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from lazyres.diagnose.inspection import graph
 from lazyres.diagnose.inspection.graph import Node
 from lazyres.diagnose.reading.fingerprint import Fingerprinter
 
-_OBJECTS = 2000  # the search runs after each sample
+_OBJECTS, _WIDTH = 2000, 32  # the search runs after each sample
 
 
 def seeded_by_worker(value: Any) -> str | None:
@@ -33,7 +33,7 @@ def seeded_by_worker(value: Any) -> str | None:
 def held(dataset: object) -> list[Node]:
     """The generators near the top of a dataset, those that its fields have built included."""
     found = []
-    for node in graph.walk(dataset, _OBJECTS, seeded_by_worker):
+    for node in graph.walk(dataset, _OBJECTS, seeded_by_worker, _WIDTH):
         found.append(node)
         for name, cell in graph.attributes(node.value):
             if type(cell) is Cell:

@@ -15,7 +15,7 @@ from lazyres.diagnose.fixes import comment
 from lazyres.diagnose.inspection import code
 from lazyres.diagnose.inspection.graph import Node
 from lazyres.diagnose.inspection.handles import handle_of
-from lazyres.diagnose.inspection.pickling import NotImportable, Refusal
+from lazyres.diagnose.inspection.pickling import NotImportable, Refusal, kept_alive
 from lazyres.diagnose.rules import shared_handle
 from lazyres.diagnose.sandbox import stacks
 
@@ -134,7 +134,7 @@ def _answer_to_dunder(kind: Any) -> str | None:
         blank = base.__new__(kind)
     except TypeError:
         return None
-    _blanks.append(blank)
+    kept_alive.append(blank)
     try:
         answer = kind.__getattr__(blank, "__missing_method__")
     except AttributeError:
@@ -144,9 +144,6 @@ def _answer_to_dunder(kind: Any) -> str | None:
     except Exception as error:
         return f"raises {type(error).__name__}"
     return "returns None" if answer is None else f"returns a {type(answer).__name__}"
-
-
-_blanks: list[object] = []  # kept from their __del__, which expects __init__ to have run
 
 
 def _known(node: Node, refusal: Refusal) -> tuple[str, str] | None:

@@ -17,13 +17,20 @@ from lazyres.diagnose.report import ALIKE, Finding
 from lazyres.diagnose.rules.pickle_advice import explain
 
 _DEPTH = 40
+_FINDINGS = 50
 
 _Trusted = dict[int, Any]
 
 
 def find(root: Node, courier: Courier) -> Iterator[Finding]:
     if refusal := courier.send(root.value):
-        for node, cause in _blame(root, refusal, courier, {}):
+        for node, cause in itertools.islice(_blame(root, refusal, courier, {}), _FINDINGS):
+            if len(links := node.lineage()) >= _DEPTH:
+                # A chain that is too long for pickle fails at every link. Name its first.
+                kinds = {type(link.value) for link in links[_DEPTH // 2 :]}
+                first = next(link for link in links if type(link.value) in kinds)
+                yield Finding("unpicklable", first.path, *explain(first, cause))
+                return
             yield Finding("unpicklable", node.path, *explain(node, cause))
 
 
@@ -43,11 +50,7 @@ def _blame(
             for part in run:
                 if cause := courier.send(part.value, trusted):
                     blamed, items = True, items + (part.place == "item")
-                    # A chain that is too long fails at every link, and is named at its first.
-                    if cause.too_deep and not hasattr(type(part.value), "__getattr__"):
-                        yield from _blame_chain(part, cause, courier, trusted)
-                    else:
-                        yield from _blame(part, cause, courier, trusted)
+                    yield from _blame(part, cause, courier, trusted)
                     if items > ALIKE:
                         return
     if blamed or len(trusted) > len(node.lineage()):
@@ -58,14 +61,6 @@ def _blame(
             return
         refusal = still
     yield node, refusal
-
-
-def _blame_chain(
-    node: Node, refusal: Refusal, courier: Courier, trusted: _Trusted
-) -> Iterator[tuple[Node, Refusal]]:
-    found = list(_blame(node, refusal, courier, trusted))
-    is_chain = any(len(deepest.lineage()) >= _DEPTH for deepest, _ in found)
-    yield from [(node, refusal)] if is_chain else found
 
 
 def _parts(node: Node, courier: Courier) -> Iterator[list[Node]]:

@@ -23,7 +23,7 @@ def find() -> Iterator[Finding]:
     """About the calling process, so this runs there."""
     auto = fixes.comment("This loader uses threads here:")
     auto += "\nloader = lazyres.DataLoader(dataset, num_workers=2)"
-    if is_gevent_patched():
+    if is_gevent_patched(["socket"]):
         message = (
             "gevent has patched this process. Its sockets do not block, so the stock DataLoader "
             "fails with BlockingIOError when a worker passes it a tensor."

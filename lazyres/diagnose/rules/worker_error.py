@@ -25,9 +25,9 @@ def find(trials: Trials) -> Iterator[Finding]:
         if (outcome.failure or outcome.has_died) and not has_unknown_keys(outcome):
             causes.setdefault(_cause(outcome), []).append(outcome)
     reference = trials.reference
+    failed = [reference] if reference and (reference.failure or reference.has_died) else []
     for cause, outcomes in causes.items():
-        failed = reference is not None and (reference.failure or reference.has_died)
-        yield _finding(outcomes, bool(failed and reference and _cause(reference) == cause))
+        yield _finding(outcomes, trials, cause in map(_cause, failed))
     yield from _stranded(trials)
 
 
@@ -57,7 +57,7 @@ def _cause(outcome: Outcome) -> Hashable:
     return outcome.status, stacks.culprit(outcome.stack)
 
 
-def _finding(outcomes: list[Outcome], also_without_workers: bool) -> Finding:
+def _finding(outcomes: list[Outcome], trials: Trials, also_in_reference: bool) -> Finding:
     first, code = outcomes[0], "worker-error"
     methods = listed(dict.fromkeys(outcome.method for outcome in outcomes))
     if first.failure:
@@ -67,9 +67,16 @@ def _finding(outcomes: list[Outcome], also_without_workers: bool) -> Finding:
         what = crash(first)
     message = f"Under {methods}, a worker {what}"
     fix = f"{_ONLY_IN_WORKERS}\n{BUILD_IN_WORKER}"
-    if also_without_workers:
+    # The reference is a forked child too, so it shares any failure that fork causes.
+    if also_in_reference and any(outcome.method != "fork" for outcome in outcomes):
         message += "\nThe same happens without workers."
         fix = f"{comment('Workers are not the cause. Debug it here:')}\n{reproduction(first)}"
+    elif also_in_reference and list(trials.workers) == ["fork"]:
+        advice = (
+            "If this line fails too, workers are not the cause. If it works, fork is: build "
+            "handles, clients and threads in each worker, with lazy fields."
+        )
+        fix = f"{comment(advice)}\n{reproduction(first)}"
     elif first.step == UNPICKLING and first.failure:
         code = "unpicklable"
         advice = "Workers must be able to import every class, from the top level of a module."

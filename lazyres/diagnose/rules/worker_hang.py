@@ -22,13 +22,15 @@ def find(trials: Trials, timeout: float) -> Iterator[Finding]:
     message = f"Under {methods}, a worker was still {first.step} after {timeout:g} s{_where(first)}"
     if first.step == STARTING:
         fix = _be_patient("Workers import the main script, which may be slow.", timeout)
-    elif trials.reference and trials.reference.is_stuck:
+    # The reference is a forked child too, so it shares any hang that fork causes.
+    elif trials.reference and trials.reference.is_stuck and {o.method for o in stuck} != {"fork"}:
         message += "\nThe same happens without workers."
         fix = _be_patient("Give the call on that line a timeout.", timeout)
     else:
         advice = (
-            "A worker has none of the main process's threads, and a lock that one of them held "
-            "stays locked. Build pools, locks and clients in each worker. In the class body:"
+            "If the line is only slow, raise `timeout`. Else: a worker has none of the main "
+            "process's threads, and a lock that one of them held stays locked. Build pools, locks "
+            "and clients in each worker. In the class body:"
         )
         fix = f"{comment(advice)}\n{BUILD_IN_WORKER}"
     yield Finding("worker-hang", "dataset", message, fix)

@@ -11,7 +11,7 @@ import signal
 import stat
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lazyres.diagnose.sandbox.journal import Journal
@@ -30,9 +30,9 @@ def unpatched(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def is_gevent_patched() -> bool:
+def is_gevent_patched(modules: Iterable[str] = ("socket", "threading", "time")) -> bool:
     monkey = sys.modules.get("gevent.monkey")
-    return monkey is not None and any(map(monkey.is_module_patched, ("socket", "threading")))
+    return monkey is not None and any(map(monkey.is_module_patched, modules))
 
 
 def run_without_other_greenlets(function: Callable[[], None]) -> None:

@@ -1,0 +1,31 @@
+import importlib
+import sys
+import textwrap
+import uuid
+
+import pytest
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Makes a module of some source, which workers can import too."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def make(source):
+        names.append(f"user_{uuid.uuid4().hex}")
+        header = "import functools, os, sqlite3, torch, lazyres\n"
+        (tmp_path / f"{names[-1]}.py").write_text(header + textwrap.dedent(source))
+        importlib.invalidate_caches()
+        return importlib.import_module(names[-1])
+
+    yield make
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def data_file(tmp_path):
+    path = tmp_path / "data.bin"
+    path.write_bytes(bytes(range(256)) * 64)
+    return path

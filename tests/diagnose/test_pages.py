@@ -1,0 +1,34 @@
+"""The troubleshooting page's fixes are healthy, and the diagnosis page shows the real report."""
+
+import re
+
+import lazyres
+from tests.diagnose.common import Holder
+from tests.helpers import ROOT, run_script
+from tests.test_docs import BLOCK
+
+
+def test_every_dataset_on_the_troubleshooting_page_has_no_findings(tmp_path, moto_url, moto_bucket):
+    client, bucket = moto_bucket
+    for number in range(8):
+        client.put_object(Bucket=bucket, Key=f"{number}.jpg", Body=bytes([number]))
+    page = (ROOT / "docs/troubleshooting.md").read_text().replace('"photos"', repr(bucket))
+    source = [
+        "import multiprocessing; multiprocessing.set_start_method('fork')",
+        (ROOT / "tests/pages/troubleshooting.py").read_text(),
+        *BLOCK.findall(page),
+        "dataset.config = Config(size=1)",
+        "for each in [dataset, Arrays(), Objects(), Shards(), Labels(), Lines(), Noise()]:",
+        "    next(iter(each))",
+        "    print(lazyres.check(each, start_methods=['fork'], samples=2))",
+    ]
+    printed = run_script(tmp_path, "\n".join(source), env={"AWS_ENDPOINT_URL": moto_url})
+    assert printed == "lazyres check: no problems. Workers ran under fork.\n" * 7
+
+
+def test_diagnosis_page_shows_the_report_as_it_is_printed(data_file):
+    (shown,) = re.findall(r"```text\n(.*?)\n```", (ROOT / "docs/diagnosis.md").read_text(), re.S)
+    with data_file.open("rb") as file:
+        printed = str(lazyres.check(Holder(file=file)))
+    # Python words this error differently from one version to the next.
+    assert re.sub("TypeError.*", "", printed) == re.sub("TypeError.*", "", shown)

@@ -1,0 +1,261 @@
+"""The rules that compare what workers read: duplicates, randomness and mismatches."""
+
+import collections
+import itertools
+import logging
+import os
+import random
+import time
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Subset, get_worker_info
+
+import lazyres
+from tests.diagnose.common import (
+    Holder,
+    forked,
+    found,
+    inspect_only,
+    paste,
+    pasted_into,
+    reading,
+    under_fork,
+)
+from tests.helpers import epoch, loader
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class Mixed(lazyres.LazyDataset):
+    """Everything that is healthy but might look otherwise."""
+
+    log = logging.getLogger(__name__)
+    file = lazyres.LazyResource(lambda self: self.path.open("rb"))
+    rng = lazyres.LazyResource(lambda self: np.random.default_rng(torch.initial_seed()))
+
+    def __init__(self, path):
+        self.path, self.me = path, self
+        self.split_rng = np.random.default_rng(0)
+        self.order = self.split_rng.permutation(30)
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        with lazyres.waiting():
+            byte = os.pread(self.file.fileno(), 1, self.order[index])
+        cycle = [index]
+        cycle.append(cycle)
+        return {
+            "byte": byte,
+            "image": PIL.Image.new("RGB", (4, 4), index),
+            "nan": [float("nan"), np.full(2, np.nan), torch.full((2,), torch.nan).bfloat16()],
+            "nested": Pair({"tags": {"a", "b", "c", str(index)}}, np.array(["x", None])),
+            "sparse": torch.eye(3).to_sparse(),
+            "cycle": cycle,
+            "noise": (torch.rand(1), np.random.rand(), random.random(), self.rng.random()),
+            "rare": os.urandom(1)[0] < 4,
+        }
+
+
+def test_healthy_dataset_has_no_findings_under_any_start_method(data_file):
+    inner = Mixed(data_file)
+    assert inner[0]["byte"]  # its fields are now built in this process
+    report = lazyres.check(lazyres.Concurrent(ConcatDataset([Subset(inner, [3, 4]), inner]), 4))
+    assert report.findings == []
+    assert report.notes == []
+    assert report.start_methods == ["fork", "spawn", "forkserver"]
+
+
+def cached_noise(self, index):
+    if index not in self.cache:
+        self.cache[index] = torch.rand(1)
+    return self.cache[index]
+
+
+def reseeded(self, index):
+    self.rng.seed(index)
+    return self.rng.random()
+
+
+def seeded_by_hand(self, index):
+    if get_worker_info() and not self.cache:
+        self.cache["seeded"] = self.rng.seed(get_worker_info().seed)
+    return self.rng.random()
+
+
+def shuffled_then_split(self):
+    items = list(range(40))
+    self.rng.shuffle(items)
+    return lazyres.shard(items)
+
+
+HEALTHY = {
+    "rare": lambda self, i: -i if random.random() < 0.01 else i,
+    "rare from the system": lambda self, i: -i if random.SystemRandom().random() < 0.01 else i,
+    "unseeded": lambda self, i: np.random.default_rng().random(),
+    "from the worker's seed": lambda self, i: (
+        random.Random(torch.initial_seed() + i).random() < 0.1
+    ),
+    "changing shape": lambda self, i: [i] * random.randint(1, 3),
+    "cached noise": cached_noise,
+    "generator seeded from the index": reseeded,
+    "generator seeded by hand": seeded_by_hand,
+    "split stream": lambda self: lazyres.shard(range(10)),
+    "split endless stream": lambda self: lazyres.shard(itertools.count()),
+    "stream of noise": lambda self: ((torch.rand(2), 0) for _ in range(5)),
+    "constant stream": lambda self: lazyres.shard(itertools.repeat(0)),
+    "equal labels": lambda self: lazyres.shard((random.random(), i // 2 % 3) for i in range(900)),
+    "empty stream": lambda self: (),
+    "shuffled, then split": shuffled_then_split,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_randomness_and_streams_have_no_findings(name):
+    assert forked(reading(HEALTHY[name], rng=random.Random(0), cache={})).findings == []
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        lambda self: [1],
+        lambda self: itertools.count(),
+        lambda self: random.sample(range(50), 50),
+        lambda self: ((torch.rand(2), i) for i in itertools.count()),
+    ],
+    ids=["one item", "endless", "shuffled", "augmented"],
+)
+def test_stream_that_is_not_split_has_duplicates(items):
+    assert found(forked(reading(items))) == [("duplicate-samples", "dataset")]
+
+
+def test_fix_for_duplicates_gives_each_sample_once(module):
+    source = """
+        class Lines(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                yield from range(10)
+        #FIX
+    """
+    (finding,) = under_fork(module(source).Lines()).findings
+    fixed = module(pasted_into(source.replace("__iter__", "_samples"), finding.fix, 4)).Lines()
+    assert under_fork(fixed).ok
+    assert sorted(epoch(loader(fixed))) == list(range(10))
+
+
+def test_stream_may_be_split_by_worker_init_fn():
+    def split(worker_id):
+        get_worker_info().dataset.start = worker_id
+
+    stream = reading(lambda self: range(self.start, 20, 2), start=0)
+    assert forked(stream, worker_init_fn=split).ok
+
+
+class Noisy(Holder):
+    def __getitem__(self, index):
+        if isinstance(self.rng, torch.Generator):
+            return torch.rand(1, generator=self.rng).item()
+        return self.rng.random()
+
+
+@pytest.mark.parametrize(
+    "make", [np.random.default_rng, np.random.RandomState, random.Random, torch.Generator]
+)
+def test_held_generator_repeats_and_its_fix_clears_it(make):
+    dataset = Subset(Noisy(rng=make()), range(8))
+    report = under_fork(dataset, ignore=["unpicklable"])
+    assert found(report) == [("repeated-randomness", "dataset.dataset.rng")]
+    assert inspect_only(dataset, ignore=["unpicklable"]).findings == report.findings
+    paste(report.findings[0].fix, dataset=dataset)
+    assert under_fork(dataset).ok
+    assert len(set(epoch(loader(dataset)))) == 8
+
+
+class FixedSeed(Noisy):
+    rng = lazyres.LazyResource(lambda self: random.Random(0))
+
+
+def test_field_with_a_fixed_seed_is_one_finding_under_several_start_methods():
+    report = lazyres.check(FixedSeed(), start_methods=["fork", "forkserver"])
+    assert found(report) == [("repeated-randomness", "dataset.rng")]
+
+
+def test_stream_drawn_from_a_held_generator_is_one_finding():
+    stream = reading(lambda self: (self.rng.random() for _ in range(9)), rng=random.Random(0))
+    assert found(forked(stream)) == [("repeated-randomness", "dataset.rng")]
+
+
+def test_generator_used_only_in_init_is_no_suspect_without_workers(data_file):
+    assert inspect_only(Mixed(data_file)).ok
+
+
+def test_mismatch_names_the_part_even_beside_an_augmented_one():
+    def read(self, index):
+        return {"image": torch.rand(2), "label": index == 19 and get_worker_info() is None}
+
+    report = forked(reading(read))
+    assert found(report) == [("sample-mismatch", "dataset")]
+    assert "dataset[19]['label']" in report.findings[0].message
+
+
+def test_mismatch_in_one_slow_sample_is_confirmed_by_reading_it_again():
+    def read(self, index):
+        time.sleep(0.6 if index == 0 else 0)
+        return index == 19 and get_worker_info() is None
+
+    assert found(forked(reading(read), samples=2)) == [("sample-mismatch", "dataset")]
+
+
+def test_mismatch_now_and_then_is_found():
+    dataset = reading(lambda self, i: bool(get_worker_info()) and random.random() < 0.4)
+    assert found(forked(dataset)) == [("sample-mismatch", "dataset")]
+
+
+def test_global_set_after_import_differs_only_where_workers_import(module):
+    user = module(
+        """
+        SETTING = 1
+
+        class Scaled(torch.utils.data.Dataset):
+            def __len__(self):
+                return 5
+
+            def __getitem__(self, index):
+                return index * getattr(self, "setting", SETTING)
+        """
+    )
+    user.SETTING, dataset = 2, user.Scaled()
+    (finding,) = lazyres.check(dataset, start_methods=["fork", "forkserver"]).findings
+    assert finding.code == "sample-mismatch"
+    assert finding.message.endswith("under forkserver.")
+    paste(finding.fix, self=dataset, SETTING=user.SETTING, labels=[])
+    assert lazyres.check(dataset, start_methods=["forkserver"]).ok
+
+
+SCRATCH = """
+    import time
+
+    class Rows(torch.utils.data.Dataset):
+        buffer = []#FIX
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            self.buffer[:] = [index]
+            with lazyres.waiting():
+                time.sleep(0.001)
+            return self.buffer[0]
+"""
+
+
+@pytest.mark.parametrize("wrap", [lazyres.Concurrent, lambda dataset: dataset])
+def test_state_kept_across_a_wait_differs_under_concurrent_and_the_fix_clears_it(module, wrap):
+    (finding,) = under_fork(wrap(module(SCRATCH).Rows())).findings
+    assert finding.code == "sample-mismatch"
+    assert "under Concurrent" in finding.message
+    fixed = module(pasted_into(SCRATCH, finding.fix.replace("...", "[]"), 4))
+    assert under_fork(wrap(fixed.Rows())).ok

@@ -1,0 +1,96 @@
+"""`lazyres check`, as a shell runs it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+SOURCE = """
+import time
+
+import torch
+
+print("on import")
+
+
+class Config:
+    def __init__(self):
+        self.size = 4
+
+    def __getattr__(self, name):
+        return None
+
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index
+
+
+class Stuck(Rows):
+    def __getitem__(self, index):
+        time.sleep(600)
+
+
+def configured():
+    dataset = Rows()
+    dataset.cfg = Config()
+    return torch.utils.data.ConcatDataset([Rows(), dataset])
+"""
+
+
+@pytest.fixture
+def check(tmp_path):
+    (tmp_path / "data.py").write_text(SOURCE)
+    (tmp_path / "broken.py").write_text("def fails(): 1 / 0\nnumber = 3")
+    return lambda *arguments: subprocess.run(
+        [sys.executable, "-m", "lazyres", "check", *arguments],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+
+
+def test_healthy_dataset_in_a_file_exits_with_0(check):
+    done = check("data.py:Rows", "--start-method", "forkserver", "--samples", "2")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout == "on import\nlazyres check: no problems. Workers ran under forkserver.\n"
+    assert done.stderr == ""
+
+
+def test_findings_exit_with_1_and_json_is_all_that_is_printed(check):
+    done = check("data:configured", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"]) == (1, False)
+    (finding,) = report["findings"]
+    assert (finding["code"], finding["path"]) == ("unpicklable", "dataset.datasets[1].cfg")
+    assert "raise AttributeError" in finding["fix"]
+
+
+def test_hang_ends_at_the_timeout_with_its_line(check):
+    done = check("data:Stuck", "--start-method", "fork", "--num-workers", "1", "--timeout", "3")
+    assert done.returncode == 1
+    assert "[worker-hang]" in done.stdout
+    assert "time.sleep(600)" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["missing:factory"], "no module 'missing'"),
+        (["broken:fails"], "ZeroDivisionError"),
+        (["broken:number"], "check takes a dataset"),
+    ],
+)
+def test_check_that_cannot_run_exits_with_2(check, arguments, words):
+    done = check(*arguments)
+    assert done.returncode == 2
+    assert words in done.stderr
