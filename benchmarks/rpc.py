@@ -10,6 +10,7 @@ import secrets
 import tempfile
 import threading
 import time
+import warnings
 from multiprocessing.connection import Client, Listener
 
 import numpy as np
@@ -107,6 +108,7 @@ def serve_with_lazyres(key, pipe):
 
 def join_group(rank, folder):
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    warnings.filterwarnings("ignore", "You are using a Backend")  # torch, about its own call
     # The peer runs one call a thread, so its default of 16 would allow 800 calls a second.
     options = rpc.TensorPipeRpcBackendOptions(
         init_method=f"file://{folder}/group", num_worker_threads=64 if rank else 16
@@ -160,10 +162,10 @@ def measure(pipe):
         by_hand, served = server(serve_by_hand), server(serve_with_lazyres)
         fast = medians(
             {
-                "multiprocessing.connection": case(ByHand, by_hand, 12_000, 0),
-                "rpc_ref": case(ByRef, served, 12_000, 0),
+                "multiprocessing.connection": case(ByHand, by_hand, 5000, 0),
+                "rpc_ref": case(ByRef, served, 5000, 0),
             },
-            rounds=5,
+            rounds=9,
         )
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         start(torch_peer, folder)
@@ -171,9 +173,9 @@ def measure(pipe):
         rref = rpc.remote("home", Store)
         slow = medians(
             {
-                "torch RPC, no workers": case(ByTorch, rref, 96, DELAY, workers=0),
-                "torch_rref": case(ByRelay, rref, 192, DELAY),
-                "rpc_ref": case(ByRef, served, 192, DELAY),
+                "torch RPC, no workers": case(ByTorch, rref, 64, DELAY, workers=0),
+                "torch_rref": case(ByRelay, rref, 128, DELAY),
+                "rpc_ref": case(ByRef, served, 128, DELAY),
                 "torch_rref, Concurrent": case(ByRelay, rref, 1536, DELAY, concurrent=True),
                 "rpc_ref, Concurrent": case(ByRef, served, 3072, DELAY, concurrent=True),
             }
