@@ -16,11 +16,11 @@ from lazyres.fields.hdf5.direct import DirectReader
 from lazyres.fields.hdf5.handles import Slot
 from lazyres.fields.hdf5.layout import find_layout
 from lazyres.fields.hdf5.library import LinkedReader, SourceReader
-from lazyres.fields.hdf5.linked import require_self_contained
 from lazyres.fields.hdf5.opening import explained, find_dataset, open_stream
 from lazyres.fields.hdf5.reentry import exclusive
 from lazyres.fields.hdf5.selection import select
 from lazyres.fields.hdf5.stream import OtherFileNeeded, Stream
+from lazyres.fields.hdf5.virtual import require_self_contained
 from lazyres.fields.remote import ChangedError
 from lazyres.fields.sources import Source, is_local, local_path, open_source
 
@@ -76,7 +76,9 @@ class H5Array:
                 require_self_contained(dataset, file_name)
                 self.shape, self.dtype = dataset.shape, dataset.dtype
                 layout = find_layout(dataset, stream, name)
-            except (OSError, RuntimeError) as error:
+            except Exception as error:
+                if stream.was_reopened:  # older libraries hide the stream's error behind their own
+                    raise OtherFileNeeded.by(file_name) from None
                 raise explained(error, file_name) from error.__cause__
         if layout is not None:
             self._direct = DirectReader(layout, stream.is_remote, self._label)
@@ -103,6 +105,10 @@ class H5Array:
             if isinstance(index, _INTEGERS) and 0 <= index < self._rows:
                 handle = self._source.get()
                 return direct.row(handle.value, int(index))
+            if type(index) is slice and self._rows:
+                handle = self._source.get()
+                if (rows := direct.rows(handle.value, range(self._rows)[index])) is not None:
+                    return rows
             if (selection := select(index, self.shape)) is not None:
                 handle = self._source.get()
                 return direct.read(handle.value, selection)

@@ -22,8 +22,10 @@ from lazyres.fields.sources import Source
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
-# A gap this small is read along: it is less than the headers of another request.
-_SMALL_GAP = 256
+# A gap between rows is read along if that is cheaper than another request's headers, or on disk
+# than another call.
+_REMOTE_GAP = 256
+_LOCAL_GAP = 32 << 10
 # Within a row, gaps are read along too, unless the row is as large as a volume.
 _LARGE_GAP = 1 << 20
 # A large selection goes in rounds, to bound the memory that it needs beside its result.
@@ -68,6 +70,17 @@ class DirectReader:
             source.readinto(row, offset + number % self.rows_per_chunk * self._strides[0])
         return row if self._row_shape else row[()]
 
+    def rows(self, source: Source, numbers: range) -> Array | None:
+        """A few neighbouring rows in one read; None unless one written chunk holds them all."""
+        chunk, first = divmod(numbers.start, self.rows_per_chunk)
+        count, row_bytes = len(numbers), self._strides[0]
+        fits = 0 < count <= self.rows_per_chunk - first and count * row_bytes <= _SPAN_BYTES
+        if numbers.step != 1 or not fits or (offset := self._offset_of(chunk)) == UNWRITTEN:
+            return None
+        rows = np.empty((count, *self._row_shape), self._dtype)
+        source.readinto(rows, offset + first * row_bytes)
+        return rows
+
     def read(self, source: Source, selection: Selection) -> Any:
         result = np.empty(selection.counts, self._dtype)
         read = self._read_filtered if self._layout.filters else self._read_plain
@@ -88,13 +101,13 @@ class DirectReader:
 
     def _read_plain(self, source: Source, blocks: Iterator[Block], result: Array) -> None:
         pending: list[_Span] = []
-        size = 0
+        size, gap = 0, _REMOTE_GAP if self._is_remote else _LOCAL_GAP
         for chunk, inside, target in blocks:
             start, strides = self._offset_of(chunk), []
-            for run, stride in zip(inside, self._strides, strict=True):
-                start += run.start * stride
-                strides.append(run.step * stride if len(run) > 1 else 0)
-            for span in _spans(start, tuple(strides), result[target], _SMALL_GAP):
+            for axis, stride in zip(inside, self._strides, strict=True):
+                start += axis.start * stride
+                strides.append(axis.step * stride)
+            for span in _spans(start, tuple(strides), result[target], gap):
                 is_dense = span.stop - span.start == span.target.nbytes
                 if is_dense and not self._is_remote and span.target.flags.c_contiguous:
                     source.readinto(span.target, span.start)
@@ -122,9 +135,7 @@ class DirectReader:
                 loaded = load(numbers)
             chunks = dict(zip(numbers, loaded, strict=True))
             for chunk, inside, target in batch:
-                result[target] = chunks[chunk][
-                    tuple(slice(r.start, r.stop, r.step) for r in inside)
-                ]
+                result[target] = chunks[chunk][inside]
 
     def _load_chunks(self, source: Source, numbers: list[int]) -> list[Array]:
         layout, chunks = self._layout, []

@@ -11,15 +11,12 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from lazyres.fields.builtin import require
 from lazyres.fields.hdf5.opening import find_dataset, open_path
 from lazyres.fields.hdf5.selection import Selection
-from lazyres.fields.hdf5.stream import OtherFileNeeded
+from lazyres.fields.hdf5.virtual import DEEPEST, find_source, mappings
 
 if TYPE_CHECKING:
     import h5py
-
-_DEEPEST = 16
 
 
 class _Part(NamedTuple):
@@ -30,12 +27,17 @@ class _Part(NamedTuple):
     last: float = math.inf
 
 
+class _Source(NamedTuple):
+    shape: tuple[int, ...]
+    paths: set[str]
+
+
 class LinkedFiles:
     """The files behind one dataset, as they were when it was opened."""
 
     def __init__(self, dataset: h5py.Dataset, path: str, label: str) -> None:
         self._label = label
-        self._parts = list(dict.fromkeys([_Part(path), *_parts(dataset, label, _DEEPEST)]))
+        self._parts = list(dict.fromkeys([_Part(path), *_parts(dataset, label, DEEPEST)]))
         self._stamps = {part.path: _stamp(part.path) for part in self._parts}
 
     def behind(self, selection: Selection | None) -> set[str]:
@@ -59,26 +61,6 @@ class LinkedFiles:
                 )
 
 
-def require_self_contained(dataset: h5py.Dataset, file_name: str, depth: int = _DEEPEST) -> None:
-    """Raise `OtherFileNeeded` unless all the data is in the dataset's own file."""
-    if not depth:
-        raise OSError(f"{file_name} has a virtual dataset whose sources lead in a circle.")
-    sources = dataset.virtual_sources() if dataset.is_virtual else []
-    if dataset.external or any(source.file_name != "." for source in sources):
-        raise OtherFileNeeded.by(file_name)
-    for name in {source.dset_name for source in sources if not _is_pattern(source.dset_name)}:
-        try:
-            source = find_dataset(dataset.file, name.replace("%%", "%"), file_name)
-        except KeyError as error:
-            raise OSError(f"A virtual dataset lacks its source: {error.args[0]}") from None
-        require_self_contained(source, file_name, depth - 1)
-
-
-def _is_pattern(name: str) -> bool:
-    """With a pattern the sources that exist decide the shape, so none can be missing."""
-    return "%b" in name.replace("%%", "")
-
-
 def _stamp(path: str) -> tuple[int, int, int]:
     # Opened, not only looked at: if HDF5 has just run out of descriptors, so does this.
     descriptor = os.open(path, os.O_RDONLY)
@@ -94,60 +76,34 @@ def _parts(dataset: h5py.Dataset, label: str, depth: int) -> Iterator[_Part]:
         raise OSError(f"{label} is a virtual dataset whose sources lead in a circle.")
     yield _Part(os.path.abspath(dataset.file.filename))
     yield from _external_parts(dataset, label)
-    found: dict[tuple[str, str], set[str]] = {}
-    for space, file_name, name, _ in dataset.virtual_sources() if dataset.is_virtual else ():
-        if _is_pattern(file_name) or _is_pattern(name):
-            continue
-        key = file_name.replace("%%", "%"), name.replace("%%", "%")
-        if key not in found:
-            found[key] = _source_files(dataset, *key, label, depth)
-        rows = _rows_of(space)
-        yield from (_Part(path, *rows) for path in found[key])
+    sources: dict[tuple[str, str], _Source] = {}
+    for mapping in mappings(dataset):
+        key = mapping.file_name, mapping.name
+        try:
+            if key not in sources:
+                sources[key] = _inspect_source(dataset, *key, label, depth)
+            mapping.require_fit(sources[key].shape, mapping.file_name)
+        except (KeyError, OSError) as error:
+            if str(error).startswith(label):
+                raise
+            problem = error.args[0] if isinstance(error, KeyError) else error
+            raise OSError(f"{label} is a virtual dataset with a faulty source: {problem}") from None
+        yield from (_Part(path, *mapping.rows) for path in sources[key].paths)
 
 
-def _source_files(
+def _inspect_source(
     dataset: h5py.Dataset, file_name: str, name: str, label: str, depth: int
-) -> set[str]:
-    places = [dataset.file.filename] if file_name == "." else _places(dataset, file_name)
-    path = next(filter(os.path.isfile, places), None)
+) -> _Source:
+    path = find_source(dataset, file_name)
     if path is None:
         raise FileNotFoundError(
             f"{label} is a virtual dataset, and its source {file_name} is missing. Put it beside "
             "the virtual file, or name its folder in HDF5_VDS_PREFIX."
         )
-    try:
-        with open_path(path) as file:
-            parts = _parts(find_dataset(file, name, path), label, depth - 1)
-            return {os.path.abspath(path), *(part.path for part in parts)}
-    except (KeyError, OSError) as error:
-        if str(error).startswith(label):
-            raise
-        problem = error.args[0] if isinstance(error, KeyError) else error
-        raise OSError(f"{label} is a virtual dataset with a faulty source: {problem}") from None
-
-
-def _places(dataset: h5py.Dataset, file_name: str) -> list[str]:
-    """Where HDF5 looks for a virtual dataset's source, in its order."""
-    home = dataset.file.filename
-    prefixes = [
-        *os.environ.get("HDF5_VDS_PREFIX", "").split(os.pathsep),
-        os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix()),
-    ]
-    folders = [*filter(None, prefixes), os.path.dirname(home), ""]
-    folders.append(os.path.dirname(os.path.realpath(home)))
-    if os.path.isabs(file_name):
-        return [file_name, *(os.path.join(f, os.path.basename(file_name)) for f in folders)]
-    return [os.path.join(folder, file_name) for folder in folders]
-
-
-def _rows_of(space: h5py.h5s.SpaceID) -> tuple[float, float]:
-    h5s = require("h5py", "hdf5").h5s
-    if space.get_select_type() == h5s.SEL_HYPERSLABS:
-        numbers = space.get_regular_hyperslab() if space.is_regular_hyperslab() else ()
-        if not any(h5s.UNLIMITED in axes for axes in numbers):
-            first, last = space.get_select_bounds()
-            return first[0], last[0]
-    return 0, math.inf
+    with open_path(path) as file:
+        source = find_dataset(file, name, path)
+        paths = {os.path.abspath(path), *(part.path for part in _parts(source, label, depth - 1))}
+        return _Source(source.shape or (), paths)
 
 
 def _external_parts(dataset: h5py.Dataset, label: str) -> Iterator[_Part]:

@@ -23,7 +23,7 @@ class Block(NamedTuple):
     """A regular piece of a selection that lies within one chunk."""
 
     chunk: int
-    inside: tuple[range, ...]
+    inside: tuple[slice, ...]
     target: tuple[slice, ...]
 
 
@@ -84,12 +84,17 @@ def blocks(
         yield Block(sum(numbers), inside, target)
 
 
-def _cut(runs: list[range], size: int, stride: int) -> Iterator[tuple[int, range, slice]]:
+def _cut(runs: list[range], size: int, stride: int) -> Iterator[tuple[int, slice, slice]]:
     done = 0
     for run in runs:
         while run:
             chunk, first = divmod(run.start, size)
-            inside = range(first, size, run.step)[: len(run)]
-            yield chunk * stride, inside, slice(done, done + len(inside))
-            done += len(inside)
-            run = run[len(inside) :]
+            count = len(range(first, size, run.step)[: len(run)])
+            step = run.step if count > 1 else 1  # a huge step would overflow as a stride
+            yield (
+                chunk * stride,
+                slice(first, first + count * step, step),
+                slice(done, done + count),
+            )
+            done += count
+            run = run[count:]

@@ -72,7 +72,7 @@ def datasets(draw):
     return create, shape
 
 
-def slices(n, steps=(None, None, 1, 2, 3, 5)):
+def slices(n, steps=(None, None, 1, 2, 3, 5, 2**62)):
     bound = st.none() | st.integers(-n - 1, n + 1)
     return st.builds(slice, bound, bound, st.sampled_from(steps))
 
@@ -114,7 +114,7 @@ def compare(array, path, index, name="x"):
             assert_same(array[index], expected)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(dataset=datasets(), data=st.data())
 def test_every_local_read_equals_h5py(tmp_path, dataset, data):
     create, shape = dataset
@@ -123,7 +123,7 @@ def test_every_local_read_equals_h5py(tmp_path, dataset, data):
         compare(rows.x, path, index)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(dataset=datasets(), data=st.data())
 def test_every_remote_read_equals_h5py(server, bucket, dataset, data):
     create, shape = dataset

@@ -74,6 +74,35 @@ def test_faulty_source_is_an_error_and_not_fill_values(whole, fault, when):
     assert "whole.h5" in str(caught.value)
 
 
+@pytest.mark.parametrize("source", [".", "part.h5"])
+def test_source_that_is_shorter_than_its_mapping(tmp_path, source):
+    layout = h5py.VirtualLayout((4, 4), DATA.dtype)
+    layout[:] = h5py.VirtualSource(source, "short", DATA.shape)[2:]
+    for name in ("part.h5", "a.h5"):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["short"], file["neighbour"] = DATA[:3], -DATA
+            file.create_virtual_dataset("x", layout)
+    with pytest.raises(OSError, match=r"'short' in .* has the shape \(3, 4\)"):
+        Rows(tmp_path / "a.h5")[3]
+
+
+def test_mappings_that_are_empty_endless_or_a_pattern(whole):
+    empty = h5py.VirtualLayout((2, 4), DATA.dtype)
+    empty[:0] = h5py.VirtualSource("absent.h5", "x", (2, 4))[:0]
+    endless, rows = h5py.VirtualLayout((2, 4), DATA.dtype, (None, 4)), slice(h5py.UNLIMITED)
+    endless[rows] = h5py.VirtualSource("part0.h5", "x", (2, 4), maxshape=(None, 4))[rows]
+    space = h5py.h5s.create_simple(DATA.shape, (h5py.UNLIMITED, 4))
+    space.select_hyperslab((0, 0), (h5py.UNLIMITED, 1), (2, 1), (2, 4))
+    plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    plist.set_virtual(space, b"part%b.h5", b"x", h5py.h5s.create_simple((2, 4)))
+    with h5py.File(whole, "w") as file:
+        file.create_virtual_dataset("empty", empty)
+        file.create_virtual_dataset("endless", endless)
+        h5py.h5d.create(file.id, b"pattern", h5py.h5t.NATIVE_FLOAT, space, plist)
+    for name, expected in {"empty": 0 * DATA[:2], "endless": DATA[:2], "pattern": DATA}.items():
+        assert_same(Rows(whole, name=name)[:], expected)
+
+
 def test_missing_source_of_a_source(whole):
     layout = h5py.VirtualLayout(DATA.shape, DATA.dtype)
     layout[:] = h5py.VirtualSource("whole.h5", "x", DATA.shape)
