@@ -157,7 +157,7 @@ def compare_workers(path: Path) -> None:
             name: functools.partial(one_epoch, source, method)
             for name, source in (("no data", None), ("pickle_dict", path))
         }
-        runs = interleave(cases, rounds=3)
+        runs = interleave(cases, rounds=2)
         (idle_seconds, idle_mb), (seconds, mb) = (
             map(statistics.median, zip(*runs[name], strict=True)) for name in cases
         )

@@ -94,7 +94,7 @@ def _explaining(source: Source, path: Path) -> Iterator[None]:
             "memory: the whole dict must fit once, while it is converted."
         ) from None
     except OSError as error:
-        if error.errno in _NO_ROOM or str(error.filename).startswith(str(path)):
+        if error.errno in _NO_ROOM or path.name in str(error.filename):
             raise OSError(
                 error.errno,
                 f"Cannot write the converted copy of {source.name} ({source.size:,} bytes) to "

@@ -63,7 +63,7 @@ def dump(key: Any) -> tuple[bytes, bytes, bool]:
     if name:
         return (name if type(key) is str else values.dump(key)), name, True
     stored = values.dump(key)
-    if pickle.loads(stored) in {key}:
+    if values.load(stored) in {key}:
         return stored, guess_name(key) or b"", False
     return bytes([UNIQUE]) + stored, b"", False
 
@@ -71,7 +71,7 @@ def dump(key: Any) -> tuple[bytes, bytes, bool]:
 def load(stored: bytes) -> Any:
     if stored[0] == TEXT:
         return stored[1:].decode("utf-8", "surrogatepass")
-    return pickle.loads(stored[1:] if stored[0] == UNIQUE else stored)
+    return values.load(stored[1:] if stored[0] == UNIQUE else stored)
 
 
 def _spell(key: Any) -> bytes:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import marshal
 import operator
 import os
+import pickle
 import reprlib
 import struct
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
-from pickle import loads
 from typing import Any
 from zlib import adler32, crc32
 
 import numpy as np
 
 from lazyres.core.errors import ResourceError
-from lazyres.fields.pickles import keys
+from lazyres.fields.pickles import keys, values
 from lazyres.fields.pickles.convert import converted
 from lazyres.fields.pickles.layout import LABEL, LABEL_SIZE, LARGE, checksum
+from lazyres.fields.pickles.values import PICKLED
 
 _unpack_label = struct.Struct(LABEL.format[:-1]).unpack_from  # without the position
 _NO_NAME = b"\xfe"  # nothing is filed under it
@@ -41,8 +43,8 @@ class PickleDict(Mapping[Any, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         # The hot path, where each call would cost a tenth of the lookup. So it spells out the usual
-        # names, and takes buckets and labels on trust: a record with the right name and checksum
-        # proves itself, however it was reached. All else is left to the careful `_find`.
+        # names and `values.load`, and takes buckets and labels on trust: a record with the right
+        # name and checksum proves itself, however it was reached. The rest is left to `_find`.
         table = self._table
         try:
             if type(key) is str:
@@ -57,7 +59,7 @@ class PickleDict(Mapping[Any, Any]):
                     record = table.memory[start + LABEL_SIZE : stop]
                     actual = adler32(record) if len(record) < LARGE else checksum(record)
                     if actual == check and record.endswith(name):
-                        return loads(record)
+                        return (pickle.loads if record[0] == PICKLED else marshal.loads)(record)
                 bucket += 1
         except Exception:
             pass  # `_find` or `_load` meets it again, and says what it means
@@ -109,7 +111,7 @@ class PickleDict(Mapping[Any, Any]):
 
     def _load(self, record: bytes, what: str, which: object) -> Any:
         try:
-            return loads(record)
+            return values.load(record)
         except Exception as error:
             raise self._unloadable(f"{what} {reprlib.repr(which)}", error) from error
 

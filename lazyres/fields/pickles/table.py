@@ -65,7 +65,7 @@ class Table:
         )
 
     def find(self, name: bytes) -> bytes | None:
-        """The record with this name: a value's pickle, and after its end the name."""
+        """The record with this name: the stored value, and after its end the name."""
         for position in self.positions(name):
             if (record := self.record(position)).endswith(name):
                 return record

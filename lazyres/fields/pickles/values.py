@@ -1,27 +1,50 @@
-"""Pickling one value on its own, so that it is small and loads fast.
+"""Storing one value on its own, so that it is small and loads fast.
 
-The pickles name only NumPy, torch and the value's own classes, never anything of lazyres.
+Its pickle names only NumPy, torch and the value's own classes, never anything of lazyres.
 """
 
 from __future__ import annotations
 
 import contextlib
 import io
+import marshal
 import pickle
 import sys
 from typing import Any
 
 import numpy as np
 
-_PROTOCOL = 5
+#: The first byte of a pickle. Nothing that marshal writes starts with it.
+PICKLED = 0x80
+
+_PROTOCOL, _MARSHAL_VERSION = 5, 4
+_SMALL = 4096
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
 _ATOMS = frozenset([str, bytes, int, float, bool, type(None)])
 
 
 def dump(value: Any) -> bytes:
     pickled = _dumps(value)
+    if len(pickled) < _SMALL and (marshalled := _marshal(value, pickled)):
+        return marshalled
     # A frame only helps a reader of streams, and its nine bytes add up over small values.
     return pickled[:2] + pickled[11:] if pickled[2:3] == pickle.FRAME else pickled
+
+
+def load(stored: bytes) -> Any:
+    """What `dump` stored. Bytes after its end are ignored."""
+    return pickle.loads(stored) if stored[0] == PICKLED else marshal.loads(stored)
+
+
+def _marshal(value: Any, pickled: bytes) -> bytes | None:
+    """Small plain data loads a third faster from marshal, which pays for its checksum."""
+    try:
+        marshalled = marshal.dumps(value, _MARSHAL_VERSION)
+        # marshal turns any buffer, such as an array, into bytes without a word.
+        is_exact = pickle.dumps(marshal.loads(marshalled), _PROTOCOL) == pickled
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return marshalled if is_exact and len(marshalled) <= len(pickled) else None
 
 
 def _dumps(value: Any) -> bytes:

@@ -63,7 +63,7 @@ ATOMS = [
 ]
 # Apart from NumPy's numbers, with which a dict itself cannot compare them.
 DECIMALS = [Decimal("1.00"), Decimal("0.5"), Decimal("0.1"), Decimal("1e500"), Decimal("-inf")]
-PYTHON_NUMBERS = [1, 0.5, 0.1, Fraction(1, 10), 10**500, float("-inf"), Decimal("1e999999999")]
+PYTHON_NUMBERS = [1, 0.5, 0.1, Fraction(1, 10), 10**500, float("-inf")]
 
 
 def assert_like_the_dict(folder, stored, asked):
@@ -74,7 +74,7 @@ def assert_like_the_dict(folder, stored, asked):
         assert (labels.get(key), key in labels) == (data.get(key), key in data), key
 
 
-@pytest.mark.parametrize("pool", [ATOMS, DECIMALS + PYTHON_NUMBERS[:-1]], ids=["atoms", "decimals"])
+@pytest.mark.parametrize("pool", [ATOMS, DECIMALS + PYTHON_NUMBERS], ids=["atoms", "decimals"])
 def test_every_key_finds_exactly_what_it_finds_in_a_dict(tmp_path_factory, pool):
     for stored in (pool, pool[::-1], pool[::2], pool[1::3], [k for k in pool if keys.name_of(k)]):
         assert_like_the_dict(tmp_path_factory.mktemp("keys"), stored, [*pool, memoryview(b"a")])
@@ -154,7 +154,7 @@ def test_lookup_looks_at_few_keys_of_many(tmp_path, monkeypatch, make):
     keys_read, index_reads = spy(monkeypatch, "key"), spy(monkeypatch, "_bucket")
     assert [labels[make(i)] for i in range(100)] == list(range(100))
     assert len(keys_read) <= 100
-    assert make(-1 % 2**20) not in labels  # the first miss may hash all keys, once
+    assert make(9999) not in labels  # the first miss may hash all keys, once
     del keys_read[:], index_reads[:]
     assert not any(make(i) in labels for i in range(3000, 3100))
     assert len(keys_read) + len(index_reads) < 500

@@ -1,3 +1,4 @@
+import array
 import collections
 import sys
 import threading
@@ -20,12 +21,20 @@ def test_arrays_keep_type_shape_order_and_contents_and_are_fresh(tmp_path):
         np.random.default_rng(0).random(10_001),
     ]
     labels = through_cache(tmp_path, dict(enumerate(arrays)))
-    for number, array in enumerate(arrays):
+    for number, wanted in enumerate(arrays):
         labels[number][...] = 0
         got = labels[number]
-        assert (type(got), got.shape, got.tolist()) == (type(array), array.shape, array.tolist())
-        assert got.dtype.newbyteorder("=") == array.dtype.newbyteorder("=")
-        assert (np.isfortran(got), got.flags.aligned) == (np.isfortran(array), True)
+        assert (type(got), got.shape, got.tolist()) == (type(wanted), wanted.shape, wanted.tolist())
+        assert got.dtype.newbyteorder("=") == wanted.dtype.newbyteorder("=")
+        assert (np.isfortran(got), got.flags.aligned) == (np.isfortran(wanted), True)
+
+
+def test_small_values_keep_their_exact_types(tmp_path):
+    plain = [None, True, -0.0, 1j, 2**70, "\udcff", b"a", (1, [2]), {"a": {1}}, frozenset("a")]
+    buffers = [bytearray(b"a"), np.float64(1), np.str_("a"), np.bytes_(b"a"), array.array("b", [1])]
+    data = dict(enumerate([*plain, *buffers, *([value] for value in buffers), Ellipsis, range(2)]))
+    labels = through_cache(tmp_path, data)
+    assert repr(dict(labels)) == repr(dict(labels.items())) == repr(data)
 
 
 class Boxes(torch.Tensor):
@@ -79,8 +88,8 @@ def test_large_tensors_convert_after_this_process_has_used_openmp(tmp_path, capl
     assert not caplog.records
 
 
-def test_cycles_and_sharing_inside_a_value_are_kept(tmp_path):
-    part = collections.deque([1])
+@pytest.mark.parametrize("part", [[1], collections.deque([1])], ids=["plain", "pickled"])
+def test_cycles_and_sharing_inside_a_value_are_kept(tmp_path, part):
     value = [part, part]
     value.append(value)
     got = through_cache(tmp_path, {"a": value})["a"]
