@@ -12,7 +12,7 @@ NAMES = ["fields", "s3", "peers", "hdf5", "pickles", "rpc", "adopt", "web", "lis
 
 def main() -> int:
     names = sys.argv[1:] or NAMES
-    if unknown := set(names) - set(NAMES):
+    if unknown := set(names) - {*NAMES, "soak"}:
         sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from: {', '.join(NAMES)}")
     isolate_aws()
     warnings.filterwarnings("ignore", "This DataLoader will create")

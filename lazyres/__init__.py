@@ -12,7 +12,17 @@ if TYPE_CHECKING:
     from lazyres.core.resource import LazyResource as LazyResource
     from lazyres.core.resource import resource as resource
     from lazyres.core.turns import waiting as waiting
+    from lazyres.diagnose import Finding as Finding
+    from lazyres.diagnose import Report as Report
+    from lazyres.diagnose import check as check
     from lazyres.fields.filesystem import filesystem as filesystem
+    from lazyres.fields.hdf5 import h5_array as h5_array
+    from lazyres.fields.hdf5 import h5_file as h5_file
+    from lazyres.fields.pickles import pickle_dict as pickle_dict
+    from lazyres.fields.rpc import RemoteError as RemoteError
+    from lazyres.fields.rpc import rpc_ref as rpc_ref
+    from lazyres.fields.rpc import serve as serve
+    from lazyres.fields.rpc import torch_rref as torch_rref
     from lazyres.fields.s3 import s3_client as s3_client
     from lazyres.fields.store import object_store as object_store
     from lazyres.loading.concurrent import Concurrent as Concurrent
@@ -20,6 +30,8 @@ if TYPE_CHECKING:
     from lazyres.loading.loader import DataLoader as DataLoader
     from lazyres.loading.mixin import LazyMixin as LazyMixin
     from lazyres.loading.shard import shard as shard
+    from lazyres.retrofit import adopt as adopt
+    from lazyres.retrofit import declare as declare
 
 __version__ = "0.1.0"
 

@@ -13,7 +13,7 @@ import time
 from typing import NamedTuple
 
 # Most samples fit, headers included, and then take one copy. Untouched pages cost no memory.
-_BUFFER = 1 << 18
+_BUFFER = 1 << 20
 # Servers hang up on idle connections. One used this recently is not worth checking.
 _FRESH_SECONDS = 1.0
 

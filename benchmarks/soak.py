@@ -1,0 +1,107 @@
+"""A long run with faults on: no wrong sample, and nothing grows. Then a worker is killed."""
+
+from __future__ import annotations
+
+import gc
+import random
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+from botocore.config import Config
+from torch.utils.data import DataLoader
+
+import lazyres
+from benchmarks.harness import table, target
+from testbed import slow_s3
+
+OBJECTS, EPOCHS = 2000, 50
+FAULTS = {"503": 0.05, "reset": 0.05, "truncate": 0.048, "stall": 0.002}
+# Half a second, not five: the run has hundreds of stalls to sit out.
+OPTIONS = {"endpoint_url": lambda self: self.endpoint, "config": Config(read_timeout=0.5)}
+
+
+def content(index: int) -> bytes:
+    return random.Random(index).randbytes(20_000)
+
+
+class Objects(lazyres.LazyDataset[tuple[int, bytes]]):
+    store = lazyres.object_store("s3://bucket", **OPTIONS)
+    s3 = lazyres.s3_client(**OPTIONS)
+
+    def __init__(self, endpoint: str) -> None:
+        self.endpoint = endpoint
+
+    def __len__(self) -> int:
+        return OBJECTS
+
+    def __getitem__(self, index: int) -> tuple[int, bytes]:
+        if index % 8:
+            return index, self.store[str(index)]
+        return index, self.s3.get_object(Bucket="bucket", Key=str(index))["Body"].read()
+
+
+def usage(processes: Iterable[psutil.Process]) -> tuple[float, ...]:
+    each = [(p.num_threads(), p.num_fds(), p.memory_info().rss / 1e6) for p in processes]
+    return tuple(map(sum, zip(*each, strict=True)))
+
+
+def soak(name: str, loader: DataLoader[Any], expected: list[tuple[int, bytes]]) -> None:
+    wrong, history = 0, []
+    for _ in range(EPOCHS):
+        samples = sorted(sample for batch in loader for sample in batch)
+        wrong += sum(got != wanted for got, wanted in zip(samples, expected, strict=True))
+        del samples
+        gc.collect()
+        workers = loader._iterator._workers if loader.persistent_workers else []
+        history.append(usage([psutil.Process(), *(psutil.Process(w.pid) for w in workers)]))
+    # Connection pools fill up over the first epochs, so the last third is held against the second.
+    third = EPOCHS // 3
+    early, late = (
+        [max(column) for column in zip(*part, strict=True)]
+        for part in (history[third : 2 * third], history[2 * third :])
+    )
+    rows = [("most in the second third", *early), ("most in the last third", *late)]
+    table(f"{name}: {OBJECTS * EPOCHS:,} samples", ["", "Threads", "Descriptors", "RSS, MB"], rows)
+    target(f"{name}: wrong samples", wrong, at_most=0)
+    target(f"{name}: threads gained", late[0] - early[0], at_most=0)
+    # Faults close connections and later requests reopen them, so the count wanders a little.
+    target(f"{name}: descriptors, late / early", late[1] / early[1], at_most=1.1)
+    target(f"{name}: memory, late / early", late[2] / early[2], at_most=1.02)
+
+
+def seconds_to_notice_a_killed_worker(loader: DataLoader[Any]) -> float:
+    batches = iter(loader)
+    next(batches)
+    started = time.perf_counter()
+    try:
+        batches._workers[0].kill()
+        list(batches)
+    except RuntimeError:
+        return time.perf_counter() - started
+    raise AssertionError("the epoch ended as if nothing had happened")
+
+
+def main() -> None:
+    expected = [(index, content(index)) for index in range(OBJECTS)]
+    with tempfile.TemporaryDirectory() as root:
+        Path(root, "bucket").mkdir()
+        for index, data in expected:
+            Path(root, "bucket", str(index)).write_bytes(data)
+        with slow_s3.running(root, delay_ms=2, faults=FAULTS) as server:
+            dataset = lazyres.Concurrent(Objects(server.url))
+            dataset[1]  # the parent has used its client before any fork
+            options = {"batch_size": 32, "shuffle": True, "num_workers": 2, "collate_fn": list}
+            options["multiprocessing_context"] = "fork"
+            persistent = lazyres.DataLoader(dataset, persistent_workers=True, **options)
+            soak("lazyres.DataLoader, persistent workers", persistent, expected)
+            del persistent
+            soak(
+                "Stock DataLoader, new workers each epoch", DataLoader(dataset, **options), expected
+            )
+            seconds = seconds_to_notice_a_killed_worker(lazyres.DataLoader(dataset, **options))
+            target("Seconds until a killed worker is an error", seconds, at_most=10)
+            table("The server's counts", ["", ""], sorted(server.stats().items()))

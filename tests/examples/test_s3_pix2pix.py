@@ -1,0 +1,66 @@
+import io
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import lazyres
+from tests.helpers import ROOT, epoch, loader
+
+EXAMPLE = ROOT / "examples/s3_pix2pix"
+
+
+def train(folder, *args, launcher=(sys.executable,)):
+    copy = shutil.copytree(EXAMPLE, folder / "copy")
+    return subprocess.run([*launcher, "train.py", *args], cwd=copy, capture_output=True, text=True)
+
+
+def assert_learnt(done, folder):
+    assert done.returncode == 0, done.stderr
+    first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+\d)", done.stdout).groups())
+    assert last < 0.9 * first
+    assert re.search(r"samples/s.*waiting for data \d+%", done.stderr)
+    assert Image.open(folder / "copy/out/pix2pix.png").size == (6 * 128, 3 * 128)
+
+
+def test_copied_example_learns_from_the_embedded_bucket(tmp_path):
+    assert_learnt(train(tmp_path, "--epochs", "2"), tmp_path)
+
+
+@pytest.fixture
+def upload(moto_url, moto_bucket, monkeypatch):
+    """Puts one picture under each of the given keys, and returns their URL."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto_url)
+    (client, bucket), file = moto_bucket, io.BytesIO()
+    pixels = np.random.default_rng(0).integers(256, size=(80, 90, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file, "PNG")
+
+    def upload(*keys):
+        for key in keys:
+            client.put_object(Bucket=bucket, Key=f"pairs/{key}", Body=file.getvalue())
+        return f"s3://{bucket}/pairs"
+
+    return upload
+
+
+def test_folder_without_exactly_one_pair_is_named(tmp_path, upload):
+    good, twice = ["P1/a.png", "P1/b.png"], ["P3/input.png", "P3/input2.png"]
+    done = train(tmp_path, "--data", upload(*good, "Pair_71/input.png", *twice))
+    assert done.returncode == 1
+    assert re.findall(r"(\w+)/ holds", done.stderr) == ["P3", "Pair_71"]
+    assert "Traceback" not in done.stderr
+
+
+def test_one_augmentation_serves_both_images(upload):
+    Pairs = runpy.run_path(EXAMPLE / "dataset.py")["Pairs"]
+    pairs = Pairs(upload("P/a_target.png", "P/b.JPG", "P/.DS_Store", "README.txt"))
+    assert pairs.pairs == [("P/b.JPG", "P/a_target.png")]
+    samples = epoch(loader(lazyres.Concurrent(pairs), sampler=[0] * 16))
+    assert all(torch.equal(source, target) for source, target in samples)
+    assert len({source.sum().item() for source, _ in samples}) > 8
