@@ -12,7 +12,7 @@ from lazyres.core.cell import Slot
 from lazyres.core.field import Field
 from lazyres.core.inherited import release_inherited_handles
 from lazyres.core.worker import Scope, stamp
-from lazyres.retrofit.links import Link, link_of, links_in, resolve
+from lazyres.retrofit.links import Derived, Link, link_of, links_in, resolve
 
 _MISSING: Any = NotImplemented  # a sentinel that is itself after a pickle
 
@@ -89,12 +89,15 @@ class Attribute(Field):
                 item = owner.__dict__[name]
             except KeyError:
                 return default(owner)
-            try:  # `resolve`, spelled out: a second call would double the cost of a read
-                if type(item) is Link and (cell := item.cell).stamp == stamp.value:
+            # `resolve`, spelled out: a second call would double the cost of a read.
+            if type(item) is not Link:
+                return item.value if type(item) is Derived else item
+            try:
+                if (cell := item.cell).stamp == stamp.value:
                     return cell.value
             except AttributeError:
                 pass
-            return resolve(item)
+            return item.value
 
         return read, self._store, self._delete
 

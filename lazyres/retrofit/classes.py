@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
+import inspect
 import pickle
 import uuid
 import weakref
@@ -17,9 +18,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from lazyres.core.errors import ResourceError
+from lazyres.core.faithful import raise_faithfully
 from lazyres.core.field import Field, fields_of
 from lazyres.core.resource import LazyResource
-from lazyres.loading.mixin import make_faithful
+from lazyres.loading.mixin import make_faithful, note_sample
 from lazyres.retrofit.attributes import Attribute, cover
 from lazyres.retrofit.hooks import install_hooks
 from lazyres.retrofit.quiet import QuietResource
@@ -86,7 +88,32 @@ def declare_on(kind: type, fields: Fields) -> None:
 def set_faithful(kind: type) -> None:
     if _FAITHFUL not in vars(kind):
         setattr(kind, _FAITHFUL, True)
+        if _TOKEN in vars(kind) and (getitem := _quick_getitem(original_class(kind))):
+            type.__setattr__(kind, "__getitem__", getitem)
         make_faithful(kind)
+
+
+def _quick_getitem(base: Any) -> Any:
+    """`make_faithful`'s wrapper for the usual signature, at a fifth of the general one's cost."""
+    method = inspect.getattr_static(base, "__getitem__", None)
+    if not inspect.isfunction(method) or hasattr(method, "_lazyres_faithful"):
+        return None
+    spec = inspect.getfullargspec(method)
+    if len(spec.args) != 2 or spec.varargs or spec.varkw or spec.defaults or spec.kwonlyargs:
+        return None
+
+    def __getitem__(self: Any, index: Any) -> Any:
+        try:
+            return base.__getitem__(self, index)
+        except Exception as error:
+            note_sample(error, self, index)
+            raise_faithfully(error)
+
+    # A retry may call it by keyword: `self.__getitem__(idx=other)`.
+    names = ("self", spec.args[1], "error")
+    __getitem__.__code__ = __getitem__.__code__.replace(co_varnames=names)
+    vars(__getitem__)["_lazyres_faithful"] = True
+    return functools.wraps(method)(__getitem__)
 
 
 def _equip(kind: type, fields: Fields) -> type:

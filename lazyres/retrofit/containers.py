@@ -7,12 +7,14 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, ItemsView, Iterable, Iterator, ValuesView
 from typing import Any
 
+from lazyres.core.worker import stamp
 from lazyres.retrofit.links import Derived, Link, Linked, link_of, resolve
 
 # Up to this length a tuple is put together at each read, so that it is a plain one.
 _SHORT_TUPLE = 8
 
 _iterate: Callable[[Any], Iterator[Any]] = iter
+_list_item: Callable[[Any, Any], Any] = list.__getitem__
 
 
 class _Sequence(Linked):
@@ -79,6 +81,15 @@ class LinkedTuple(_Sequence, tuple[Any, ...]):
 class LinkedList(_Sequence, list[Any]):
     __slots__ = ()
     plain = list
+
+    def __getitem__(self, index: Any) -> Any:
+        item = _list_item(self, index)
+        try:  # `resolve`, spelled out: every sample of a sharded dataset comes through here
+            if type(item) is Link and (cell := item.cell).stamp == stamp.value:
+                return cell.value
+        except AttributeError:
+            pass
+        return LinkedList(item) if type(index) is slice else resolve(item)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         # A shuffle takes handles out and puts them back.

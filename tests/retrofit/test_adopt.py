@@ -91,6 +91,18 @@ def test_a_registry_of_subclasses_does_not_hear_of_the_adoption(data):
     assert registry == ["mine"]
 
 
+def test_getitem_keeps_its_signature(data):
+    class Retries(Zip):
+        def __getitem__(self, idx):
+            return super().__getitem__(idx) if idx else self.__getitem__(idx=1)
+
+    class Counts(Zip):
+        def __getitem__(self, idx, attempt=0):
+            return super().__getitem__(idx) if attempt else self.__getitem__(1, attempt + 1)
+
+    assert lazyres.adopt(Retries(data))[0] == lazyres.adopt(Counts(data))[0] == ROWS[1]
+
+
 def test_a_worker_opens_only_what_it_reads(data):
     dataset = lazyres.adopt(Holds(a=h5py.File(data / "rows.h5"), b=np.load(data / "rows.npz")))
 

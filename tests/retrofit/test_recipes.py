@@ -137,12 +137,12 @@ def test_any_view_of_a_memmap_is_reopened_exactly(cube, index):
 REFUSED = {
     "a writable file": lambda data: (data / "rows.bin").open("r+b"),
     "a text file": lambda data: (data / "rows.bin").open(encoding="latin-1"),
-    "a compressed file": lambda data: gzip.open(data / "rows.gz", "wb"),  # noqa: SIM115
+    "a compressed file": lambda data: gzip.GzipFile(data / "rows.gz", "wb"),
     "an HDF5 file": lambda data: h5py.File(data / "rows.h5", "r+"),
     "an HDF5 dataset": lambda data: h5py.File(data / "rows.h5", "a")["hex"],
     "an HDF5 group": lambda data: h5py.File((data / "rows.h5").open("rb"))["group"],
     "a zip file": lambda data: zipfile.ZipFile(data / "rows.zip", "a"),
-    "a file inside a zip file": lambda data: zipfile.ZipFile(data / "rows.zip").open("0"),
+    "a file inside a zip file": lambda data: zipfile.ZipFile(data / "rows.zip").open("0"),  # noqa: SIM115
     "a NumPy memmap": lambda data: np.memmap(data / "rows.bin"),
     "a memory map": lambda data: mmap.mmap(-1, 1),
     "an lmdb environment": lambda data: lmdb.open(str(data / "db")),
