@@ -54,7 +54,9 @@ def parse_dtype(description: Any) -> np.dtype[Any]:
         return _simple_dtype(description)
     if type(description) is tuple:
         base, shape = description
-        return np.dtype((parse_dtype(base), parse_shape(shape)))
+        # In the place of a shape, NumPy would also take a second dtype.
+        if type(shape) is tuple and all(type(length) is int for length in shape):
+            return np.dtype((parse_dtype(base), shape))
     if type(description) is list:
         itemsize, *fields = description
         layout: Any = {
@@ -67,15 +69,6 @@ def parse_dtype(description: Any) -> np.dtype[Any]:
         dtype: np.dtype[Any] = np.dtype(layout)
         return dtype
     raise ValueError("an unknown dtype")
-
-
-def parse_shape(shape: Any) -> tuple[int, ...]:
-    if type(shape) is not tuple or len(shape) > 64:
-        raise ValueError("a bad shape")
-    for length in shape:
-        if type(length) is not int or not 0 <= length < 2**63:
-            raise ValueError("a bad shape")
-    return shape
 
 
 def array_bytes(array: NDArray[Any]) -> Bytes:

@@ -50,7 +50,8 @@ class _Socket(io.RawIOBase):
     """A socket's own timeout starts anew with every byte, so a trickle would last for ever."""
 
     def __init__(self, sock: socket.socket) -> None:
-        self.sock, self.deadline, self.timeout = sock, 0.0, -1.0
+        self.sock, self.deadline, self.timeout = sock, 0.0, _STEP_SECONDS
+        sock.settimeout(self.timeout)  # which also makes its descriptor non-blocking
         #: Each byte received postpones the deadline by this much, up to `max_credit` from now.
         self.credit_per_byte = self.max_credit = 0.0
 
@@ -111,7 +112,12 @@ class Channel:
         """Send flat byte buffers without joining them."""
         own, pending, first = self._socket, list(parts), 0
         while first < len(pending):
-            sent = own.attempt(own.sock.sendmsg, pending[first : first + _MAX_PARTS])
+            some = pending[first : first + _MAX_PARTS]
+            try:
+                # There is nearly always room, and `sendmsg` would spend a system call on asking.
+                sent = os.writev(own.sock.fileno(), some)
+            except BlockingIOError:
+                sent = own.attempt(own.sock.sendmsg, some)
             while first < len(pending) and sent >= len(pending[first]):
                 sent -= len(pending[first])
                 first += 1

@@ -11,7 +11,7 @@ import itertools
 import math
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,6 +23,7 @@ from lazyres.fields.rpc.errors import ProtocolError
 MAX_DEPTH = 64
 # A value takes many times its nine bytes once it is a Python object, so size is too loose a bound.
 MAX_VALUES = 2**22
+_MAX_DIMENSIONS = 64  # NumPy's own limit
 
 # Below this size, copying a buffer costs less than handing it to the kernel as a part of its own.
 _COPY_BELOW = 8192
@@ -116,8 +117,8 @@ class _Encoder:
         self.tail += _HEAD.pack(tag, len(data))
         self.raw(data)
 
-    def members(self, tag: bytes, count: int, members: Iterable[Any], depth: int) -> None:
-        self.values += count
+    def members(self, head: bytes, members: Sequence[Any], depth: int) -> None:
+        self.values += len(members)
         if depth >= MAX_DEPTH:
             raise ValueError(
                 f"A message cannot be nested more than {MAX_DEPTH} deep, or contain itself."
@@ -126,7 +127,7 @@ class _Encoder:
             raise ValueError(
                 f"A message cannot hold more than {MAX_VALUES:,} values. An array counts as a few."
             )
-        self.tail += _HEAD.pack(tag, count)
+        self.tail += head
         for member in members:
             self.write(member, depth + 1)
 
@@ -142,14 +143,14 @@ class _Encoder:
             # A file name that is not UTF-8 holds lone surrogates.
             self.sized(b"s", value.encode("utf-8", "surrogatepass"))
         elif kind is tuple:
-            self.members(b"(", len(value), value, depth)
+            self.members(_HEAD.pack(b"(", len(value)), value, depth)
         elif kind is list:
             # From a copy: another call may change a served object's list or dict meanwhile.
             value = value.copy()
-            self.members(b"[", len(value), value, depth)
+            self.members(_HEAD.pack(b"[", len(value)), value, depth)
         elif kind is dict:
-            value = value.copy()
-            self.members(b"{", 2 * len(value), (x for item in value.items() for x in item), depth)
+            flat = [*itertools.chain.from_iterable(value.copy().items())]
+            self.members(_HEAD.pack(b"{", len(flat)), flat, depth)
         elif kind is float:
             self.tail += _FLOAT.pack(b"f", value)
         elif kind is bool:
@@ -159,7 +160,7 @@ class _Encoder:
         elif kind is bytes:
             self.sized(b"b", value)
         elif kind is slice:
-            self.members(b":", 3, (value.start, value.stop, value.step), depth)
+            self.members(_HEAD.pack(b":", 3), (value.start, value.stop, value.step), depth)
         elif kind is np.ndarray or kind is np.memmap:
             self.array(b"a", value, depth)
         elif issubclass(kind, np.generic):
@@ -167,8 +168,11 @@ class _Encoder:
         else:
             self.from_torch(value, depth)
 
+    def layout(self, tag: bytes, dtype: Any, shape: tuple[int, ...], depth: int) -> None:
+        self.members(struct.pack(f"<cq{len(shape)}Q", tag, len(shape), *shape), (dtype,), depth)
+
     def array(self, tag: bytes, array: Any, depth: int) -> None:
-        self.members(tag, 2, (arrays.describe_dtype(array.dtype), array.shape), depth)
+        self.layout(tag, arrays.describe_dtype(array.dtype), array.shape, depth)
         if array.nbytes:
             self.reserve(array.nbytes)
             self.raw(arrays.array_bytes(array))
@@ -178,7 +182,7 @@ class _Encoder:
         if torch and kind is torch.Size:
             self.write(tuple(value), depth)
         elif torch and kind in (torch.Tensor, torch.nn.Parameter):
-            self.members(b"t", 2, (arrays.describe_tensor(value), tuple(value.shape)), depth)
+            self.layout(b"t", arrays.describe_tensor(value), value.shape, depth)
             if value.numel():
                 self.reserve(value.numel() * value.element_size())
                 self.raw(arrays.tensor_bytes(value))
@@ -233,13 +237,13 @@ class _Decoder:
             case b"T" | b"F" | b"N" | b".":
                 return _CONSTANTS[tag]
             case b"a":
-                return self.array(*self.members(number, depth))
+                return self.array(*self.layout(number, depth))
             case b"b":
                 return self.take(number)
             case b"g":
-                return self.array(*self.members(number, depth)).reshape(())[()]
+                return self.array(*self.layout(number, depth)).reshape(())[()]
             case b"t":
-                return self.tensor(*self.members(number, depth))
+                return self.tensor(*self.layout(number, depth))
             case b":":
                 start, stop, step = self.members(number, depth)
                 return slice(start, stop, step)
@@ -247,17 +251,23 @@ class _Decoder:
                 return int.from_bytes(self.take(number), "little", signed=True)
         raise ProtocolError(f"a value with the unknown tag {tag!r}")
 
-    def array(self, description: Any, shape: Any) -> Any:
+    def layout(self, ndim: int, depth: int) -> tuple[Any, tuple[int, ...]]:
+        if ndim > _MAX_DIMENSIONS:
+            raise ProtocolError(f"an array of {ndim} dimensions")
+        lengths = self.take(8 * ndim)
+        return self.members(1, depth)[0], struct.unpack(f"<{ndim}Q", lengths)
+
+    def array(self, description: Any, shape: tuple[int, ...]) -> Any:
         dtype = arrays.parse_dtype(description)
-        size = math.prod(arrays.parse_shape(shape)) * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize
         self.claim(size)
         buffer = np.empty(size, np.uint8)
         self.fill(buffer)
         return np.ndarray(shape, dtype, buffer)
 
-    def tensor(self, name: Any, shape: Any) -> Any:
+    def tensor(self, name: Any, shape: tuple[int, ...]) -> Any:
         dtype = arrays.tensor_dtype(name)
-        self.claim(math.prod(arrays.parse_shape(shape)) * dtype.itemsize)
+        self.claim(math.prod(shape) * dtype.itemsize)
         tensor = arrays.empty_tensor(shape, dtype)
         if tensor.numel():
             self.fill(arrays.tensor_bytes(tensor))

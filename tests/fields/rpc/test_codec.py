@@ -35,7 +35,8 @@ def framed(body):
 
 
 def forged(tag, description, shape, data=b""):
-    return framed(head(tag, 2) + dumps(description)[8:] + dumps(shape)[8:] + data)
+    lengths = struct.pack(f"<{len(shape)}q", *shape)
+    return framed(head(tag, len(shape)) + lengths + dumps(description)[8:] + data)
 
 
 def canonical(value):
@@ -94,11 +95,9 @@ def test_version_1_has_these_bytes():
         73 0200000000000000 c3a9  62 0100000000000000 00  28 0000000000000000
         7b 0200000000000000  69 0100000000000000
            3a 0300000000000000  4e 0000000000000000  69 0200000000000000  4e 0000000000000000
-        61 0200000000000000  73 0300000000000000 3e6932
-           28 0200000000000000  69 0100000000000000  69 0200000000000000  00010002
-        67 0200000000000000  73 0300000000000000 7c7531  28 0000000000000000  07
-        74 0200000000000000  73 0800000000000000 62666c6f61743136
-           28 0100000000000000  69 0100000000000000  803f
+        61 0200000000000000 0100000000000000 0200000000000000  73 0300000000000000 3e6932  00010002
+        67 0000000000000000  73 0300000000000000 7c7531  07
+        74 0100000000000000 0100000000000000  73 0800000000000000 62666c6f61743136  803f
         """
     )
     assert dumps(value) == framed(expected)
@@ -210,6 +209,8 @@ BAD = {
     "a pickle": framed(pickle.dumps(print)),
     "objects": forged(b"a", "|O", (1,), bytes(8)),
     "objects in a field": forged(b"a", [8, ("a", "O8", 0)], (1,), bytes(8)),
+    "objects as a shape": forged(b"a", ("<i8", "O"), (1,), bytes(8)),
+    "too many dimensions": forged(b"a", "<f8", (2**62,) * 65),
     "a field past its item": forged(b"a", [1, ("a", "<f8", 100)], (1,), bytes(1)),
     "a zero time unit": forged(b"a", "<M8[1s/0]", (1,), bytes(8)),
     "a huge array": forged(b"a", "<f8", (2**20, 2**10)),
@@ -255,6 +256,19 @@ tokens = st.builds(
 )
 
 
+shapes = st.lists(st.sampled_from([-1, 0, 1, 2, 2**62]), max_size=3).map(tuple)
+descriptions = st.recursive(
+    st.sampled_from(["|u1", "<U1", "|S0", "|V0", "|O", "<M8", "<f3", "int8", "float7"]) | atoms,
+    lambda inner: (
+        st.tuples(inner, shapes | inner)
+        | st.tuples(st.integers(-1, 9), st.tuples(st.just("x"), inner, st.integers(-1, 9))).map(
+            list
+        )
+    ),
+    max_leaves=3,
+)
+
+
 @st.composite
 def damaged(draw):
     data = bytearray(SAMPLE)
@@ -267,7 +281,7 @@ def damaged(draw):
 @given(
     damaged()
     | st.lists(tokens | st.binary(max_size=4)).map(b"".join).map(framed)
-    | st.builds(forged, st.sampled_from([b"a", b"g", b"t"]), atoms, st.tuples(atoms), st.binary())
+    | st.builds(forged, st.sampled_from([b"a", b"g", b"t"]), descriptions, shapes, st.binary())
 )
 def test_any_bytes_give_plain_data_or_a_refusal(data):
     stream = io.BytesIO(data + b"the next message")
