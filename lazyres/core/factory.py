@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Generator
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from lazyres.core.errors import ResourceError, add_note
 from lazyres.core.faithful import raise_faithfully
 from lazyres.core.inherited import release_inherited_handles
-from lazyres.core.worker import Held, Scope, describe_worker
+from lazyres.core.worker import Held, Scope, describe_worker, worker_info
 
 # Python reads these as "no such attribute" or "end of the data", and the failure would vanish.
 _SWALLOWED = (AttributeError, IndexError, StopIteration)
@@ -52,6 +53,11 @@ def build(
     """Run `factory(*arguments)` and give the value to `scope`. `label` names it in errors."""
     release_inherited_handles()
     scope.process.end_at_exit()
+    if not scope.process.is_frozen and worker_info() is not None:
+        # Building a client sets off a full collection, which writes to every object that the
+        # worker has inherited, and so copies most of the parent's heap.
+        scope.process.is_frozen = True
+        gc.freeze()
     cleanup: Callable[[], object]
     try:
         value = factory(*arguments)

@@ -122,6 +122,7 @@ class Process(Scope):
         #: The parent's values, until the first build here has looked through them.
         self.inherited: list[Held[Any]] = []
         self.thread_workers = 0
+        self.is_frozen = False
         self.local: threading.local | None = None
         self._finalizer: Any = None
 

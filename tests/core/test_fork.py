@@ -142,3 +142,13 @@ def test_child_releases_inherited_lmdb_and_hdf5_handles_before_it_reopens(tmp_pa
     assert dataset[8] == (b"value", 8)
     del dataset
     gc.collect()
+
+
+def test_child_leaves_the_parents_lmdb_reader_slot_alone(tmp_path):
+    lmdb.open(str(tmp_path / "db")).close()
+    dataset = Stored(tmp_path)
+    with dataset.env.begin():
+        readers = dataset.env.readers()
+        assert in_forked_child(lambda: dataset.env.stat()["entries"]) == 0
+        assert dataset.env.readers() == readers
+    lazyres.close(dataset)

@@ -24,7 +24,7 @@ def run(*command, cwd=None):
 
 
 class Environment:
-    """A virtual environment that can be put back to holding torch alone, which is slow to install."""
+    """A virtual environment that is put back to torch alone, since that is slow to install."""
 
     def __init__(self, folder):
         venv.create(folder, with_pip=True)
