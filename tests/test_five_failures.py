@@ -14,30 +14,32 @@ from botocore.exceptions import ClientError
 import lazyres
 from testbed import gunicorn
 from testbed.minio import free_port
-from tests.fields.s3.objects import ByClient, Objects, content, fill
+from tests.fields.s3.objects import ByClient, content, fill
 from tests.helpers import epoch, loader, run_script
 
 
-class SharedClient(Objects):
-    read = ByClient.read
+class SharedClient(torch.utils.data.Dataset):
+    def __init__(self, url):
+        self.s3 = boto3.Session().client("s3", endpoint_url=url)
 
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.s3 = boto3.Session().client("s3", endpoint_url=self.url)
+    def __getitem__(self, key):
+        if key == "refused":
+            self.s3.delete_object(Bucket="bucket", Key=key)
+        return self.s3.get_object(Bucket="bucket", Key=f"data/{key}")["Body"].read()
 
 
 def test_1_boto3_client_shared_through_fork(tmp_path, serve_s3):
     keys, server = fill(tmp_path, 64), serve_s3(tmp_path, delay_ms=1)
 
     # Which worker gets which answer is a race. That they all use the parent's socket is not.
-    plain = SharedClient(server.url, keys)
-    plain[0]
+    plain = SharedClient(server.url)
+    plain[keys[0]]
     before = server.stats()["connections"]
     for _ in range(3):
-        epoch(loader(plain, workers=1, sampler=[1]))
+        epoch(loader(plain, workers=1, sampler=keys[:1]))
     assert server.stats()["connections"] == before + 1, "only this question opened a connection"
     with pytest.raises(RuntimeError) as mangled:  # not a ClientError, and no `.response`
-        epoch(loader(DeniedWrites(server.url, keys), workers=1))
+        epoch(loader(plain, workers=1, sampler=["refused"]))
     assert not hasattr(mangled.value, "response")
 
     fixed = ByClient(server.url, keys)
@@ -48,11 +50,6 @@ def test_1_boto3_client_shared_through_fork(tmp_path, serve_s3):
     with pytest.raises(ClientError) as faithful:
         epoch(loader(ByClient(server.url, ["gone"])))
     assert faithful.value.response["Error"]["Code"] == "NoSuchKey"
-
-
-class DeniedWrites(SharedClient):
-    def read(self, key):
-        self.s3.delete_object(Bucket=self.bucket, Key=key)
 
 
 class Table(lazyres.LazyDataset):
