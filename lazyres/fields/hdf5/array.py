@@ -16,11 +16,11 @@ from lazyres.fields.hdf5.direct import DirectReader
 from lazyres.fields.hdf5.handles import Slot
 from lazyres.fields.hdf5.layout import find_layout
 from lazyres.fields.hdf5.library import LinkedReader, SourceReader
-from lazyres.fields.hdf5.opening import explained, find_dataset, open_stream
+from lazyres.fields.hdf5.opening import explained, open_stream
 from lazyres.fields.hdf5.reentry import exclusive
 from lazyres.fields.hdf5.selection import select
 from lazyres.fields.hdf5.stream import OtherFileNeeded, Stream
-from lazyres.fields.hdf5.virtual import require_self_contained
+from lazyres.fields.hdf5.virtual import find_self_contained
 from lazyres.fields.remote import ChangedError
 from lazyres.fields.sources import Source, is_local, local_path, open_source
 
@@ -72,13 +72,10 @@ class H5Array:
         file_name = stream.source.name
         with stream.reading_ahead(), open_stream(stream) as file:
             try:
-                dataset = find_dataset(file, name, file_name)
-                require_self_contained(dataset, file_name)
+                dataset = find_self_contained(file, name, file_name)
                 self.shape, self.dtype = dataset.shape, dataset.dtype
                 layout = find_layout(dataset, stream, name)
-            except Exception as error:
-                if stream.was_reopened:  # older libraries hide the stream's error behind their own
-                    raise OtherFileNeeded.by(file_name) from None
+            except (OSError, RuntimeError) as error:
                 raise explained(error, file_name) from error.__cause__
         if layout is not None:
             self._direct = DirectReader(layout, stream.is_remote, self._label)

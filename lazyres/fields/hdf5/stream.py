@@ -36,8 +36,6 @@ class Stream:
         self.source, self.is_remote = source, is_remote
         #: Set once h5py has opened the file.
         self.is_open = False
-        #: Whether HDF5 has tried to open another file with this object.
-        self.was_reopened = False
         #: Metadata fetched beforehand, by offset. Each entry serves one read.
         self.prefetched: dict[int, bytes] = {}
         self._position = 0
@@ -60,7 +58,6 @@ class Stream:
         if self.is_open and (start, size) == (0, _SIGNATURE_BYTES):
             # HDF5 opens any other file with this same object. It would then read a dataset of the
             # same name from the wrong file, without an error.
-            self.was_reopened = True
             raise OtherFileNeeded.by(self.source.name)
         data = self._read(start, min(start + size, self.source.size))
         if self._log is not None:

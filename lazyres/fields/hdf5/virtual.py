@@ -55,12 +55,21 @@ def mappings(dataset: h5py.Dataset) -> Iterator[Mapping]:
             yield Mapping(file_name, name, target, plist.get_virtual_srcspace(i))
 
 
-def require_self_contained(dataset: h5py.Dataset, file_name: str, depth: int = DEEPEST) -> None:
-    """Raise `OtherFileNeeded` unless all the data is in the dataset's own file."""
-    if dataset.external:
+def find_self_contained(
+    file: h5py.File, name: str, file_name: str, depth: int = DEEPEST
+) -> h5py.Dataset:
+    """The dataset, if all its data is in this file. Else `OtherFileNeeded` is raised."""
+    # Older h5py follows an external link on the local disk, past the stream that would refuse it.
+    try:
+        dataset = find_dataset(file, name, file_name)
+    except KeyError as error:
+        if "unable to open external file" in str(error):
+            raise OtherFileNeeded.by(file_name) from None
+        raise
+    if dataset.external or dataset.id.fileno != file.id.fileno:
         raise OtherFileNeeded.by(file_name)
     if not dataset.is_virtual:
-        return
+        return dataset
     if not depth:
         raise OSError(f"{file_name} has a virtual dataset whose sources lead in a circle.")
     plist = dataset.id.get_create_plist()
@@ -70,12 +79,12 @@ def require_self_contained(dataset: h5py.Dataset, file_name: str, depth: int = D
     for mapping in mappings(dataset):
         if mapping.name not in shapes:
             try:
-                source = find_dataset(dataset.file, mapping.name, file_name)
+                source = find_self_contained(file, mapping.name, file_name, depth - 1)
             except KeyError as error:
                 raise OSError(f"A virtual dataset lacks its source: {error.args[0]}") from None
-            require_self_contained(source, file_name, depth - 1)
             shapes[mapping.name] = source.shape or ()
         mapping.require_fit(shapes[mapping.name], file_name)
+    return dataset
 
 
 def find_source(dataset: h5py.Dataset, file_name: str) -> str | None:
