@@ -181,7 +181,7 @@ class _Checkup:
                 self.notes.append(f"Sample {doubt[1]} may differ in a worker: time ran out.")
         self.findings += randomness + mismatches
         self.findings += duplicate_samples.find(trials, bool(randomness))
-        self.findings += worker_error.find(trials)
+        self.findings += worker_error.find(trials, seen["torch_generators"])
         self.findings += worker_hang.find(trials, self.timeout)
         self._note_gaps(trials)
         return trials

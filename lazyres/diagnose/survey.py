@@ -11,6 +11,7 @@ from lazyres.diagnose.inspection.graph import Node
 from lazyres.diagnose.inspection.handles import handle_of
 from lazyres.diagnose.inspection.pickling import Courier
 from lazyres.diagnose.inspection.script import Script
+from lazyres.diagnose.reading import generators
 from lazyres.diagnose.report import Finding
 from lazyres.diagnose.rules import large_object, repeated_randomness, shared_handle, unpicklable
 from lazyres.diagnose.sandbox.journal import Journal
@@ -32,6 +33,7 @@ def survey(
     nodes = list(graph.walk(dataset, _OBJECTS, handle_of))
     record(shared_handle.find(nodes))
     journal.add("suspects", list(repeated_randomness.suspect(nodes)))
+    journal.add("torch_generators", _torch_generators(nodes))
 
     journal.add("step", "pickling the dataset, as spawn and forkserver do")
     courier, before = Courier(script), len(findings)
@@ -44,6 +46,12 @@ def survey(
     journal.add("step", "measuring the dataset")
     record(large_object.find(dataset, pickled, with_pickling))
     journal.add("finished", True)
+
+
+def _torch_generators(nodes: list[Node]) -> dict[str, str]:
+    kind = sys.modules["torch"].Generator
+    held = [n for n in nodes if type(n.value) is kind and generators.seeded_by_worker(n.value)]
+    return {n.path: generators.fix(n) for n in held if n.anchor().place == "attribute"}
 
 
 def _tensor_bytes(values: Iterable[Any]) -> int:

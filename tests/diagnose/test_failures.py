@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -162,6 +163,18 @@ def test_whatever_hangs_is_shown_with_its_stack_and_nothing_is_left(tmp_path):
     pids = [int(path.name) for path in tmp_path.iterdir()]
     assert len(pids) >= 6
     assert [pid for pid in pids if psutil.pid_exists(pid)] == []
+
+
+def test_semaphores_of_a_worker_that_died_are_unlinked(tmp_path):
+    def read(self, index):
+        lock = multiprocessing.get_context("spawn").Lock()
+        name = f"sem.{lock._semlock.name[1:]}"
+        if os.path.exists(f"/dev/shm/{name}"):
+            (tmp_path / name).touch()
+        os._exit(1)
+
+    forked(reading(read))
+    assert [os.path.exists(f"/dev/shm/{path.name}") for path in tmp_path.iterdir()] == [False] * 3
 
 
 def test_crash_while_pickling_is_a_finding():

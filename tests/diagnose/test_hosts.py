@@ -34,12 +34,20 @@ ROWS = """
 
 def test_script_without_a_guard_runs_once_and_keeps_no_process_or_file(tmp_path):
     source = """
-    import ctypes
+    import ctypes, enum
+
+    class Side(enum.Enum):
+        LEFT = 0
+
+    class Sided(Rows):
+        def __getitem__(self, index):
+            return super().__getitem__(index), Side.LEFT
+
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # any orphan would become our child
     with open("runs", "a") as runs:
         runs.write("x")
     print("[", end="")
-    report = lazyres.check(Rows())
+    report = lazyres.check(Sided())
     left = [child.pid for child in psutil.Process().children(recursive=True)]
     left += [name for name in os.listdir(os.environ["TMPDIR"]) if name.startswith(("lazy", "pymp"))]
     method = multiprocessing.get_start_method(allow_none=True)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -43,6 +45,12 @@ def test_ten_million_items_are_measured_and_searched_within_the_timeout():
         ("unpicklable", "dataset.items[7654321]"),
         ("large-object", "dataset.items"),
     ]
+
+
+def test_millions_of_objects_are_not_all_pickled_but_an_odd_one_is():
+    items = [Path("a")] * 3_000_000
+    items[2_345_678] = np
+    assert found(inspect_only(Holder(items=items))) == [("unpicklable", "dataset.items[2345678]")]
 
 
 def test_memmap_is_large_and_its_fix_clears_it(tmp_path):

@@ -174,6 +174,13 @@ def test_held_generator_repeats_and_its_fix_clears_it(make):
     assert len(set(epoch(loader(dataset)))) == 8
 
 
+def test_torch_generator_is_one_problem_with_one_fix_where_workers_cannot_receive_it():
+    dataset = Noisy(rng=torch.Generator())
+    report = lazyres.check(dataset, start_methods=["fork", "forkserver"])
+    assert {path for _, path in found(report)} == {"dataset.rng"}
+    assert "1 problem." in str(report)
+
+
 class FixedSeed(Noisy):
     rng = lazyres.LazyResource(lambda self: random.Random(0))
 

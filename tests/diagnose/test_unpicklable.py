@@ -47,6 +47,13 @@ def test_config_is_named_and_its_fix_clears_it(module, lookup, behaviour):
     assert pickle.loads(pickle.dumps(fixed)).size == 3
 
 
+def test_config_with_sections_is_one_finding(module):
+    user = module(CONFIG.format("vars(self).get('values', {}).get(key)"))
+    config = user.Config()
+    config.values.update({name: user.Config() for name in "abcdef"})
+    assert found(inspect_only(Holder(cfg=config))) == [("unpicklable", "dataset.cfg")]
+
+
 def test_dict_get_as_getattr_gets_a_whole_method_as_its_fix(module):
     source = """
         class Config(dict):

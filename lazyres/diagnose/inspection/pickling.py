@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import io
 import itertools
@@ -10,7 +11,7 @@ import multiprocessing.context
 import os
 import pickle
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from lazyres.diagnose.inspection.script import Script
 from lazyres.diagnose.sandbox.journal import Failure
 
 _CHUNK = 1024
+# Millions of objects of one class would take minutes, and say no more than the first thousands.
+_CHUNKS_ALIKE = 16
 
 #: Until the process is gone: a copy's `__del__` might remove a folder that the original still uses.
 kept_alive: list[object] = []
@@ -34,8 +37,8 @@ class Refusal(NamedTuple):
     failure: Failure
 
 
-def doubtful_chunks(container: Any) -> Iterator[list[tuple[Any, Any]]]:
-    """A container's items, in runs, without the runs that are plain data."""
+def _doubtful_chunks(container: Any) -> Iterator[tuple[Iterable[Any], list[Any]]]:
+    """A container's keys and items, in runs, without the runs that are plain data."""
     base = graph.container_type(container)
     if base is not dict and graph.ATOMS.issuperset(map(type, graph.values(container))):
         return
@@ -47,7 +50,7 @@ def doubtful_chunks(container: Any) -> Iterator[list[tuple[Any, Any]]]:
         try:
             marshal.dumps((names, chunk))  # several times as fast as pickle, and runs no hooks
         except (ValueError, TypeError, BufferError):
-            yield list(zip(names or itertools.count(start), chunk, strict=False))
+            yield names or itertools.count(start), chunk
 
 
 class Courier:
@@ -62,7 +65,8 @@ class Courier:
         self.bulk: dict[int, Any] = {}
         #: The names that a worker will look up in `__main__`.
         self.from_main: set[str] = set()
-        self._doubtful: dict[int, list[Any]] = {}
+        self._doubtful: dict[int, tuple[Any, list[Any]]] = {}
+        self._tested: collections.Counter[frozenset[type]] = collections.Counter()
 
     def send(self, value: Any, trusted: dict[int, Any] | None = None) -> Refusal | None:
         """Dump and load `value`. The `trusted` objects, by id, are passed through untested."""
@@ -81,9 +85,16 @@ class Courier:
         return None
 
     def doubtful(self, container: Any) -> list[Any]:
+        """The runs of (key, item) that are worth testing."""
         if id(container) not in self._doubtful:
-            self._doubtful[id(container)] = list(doubtful_chunks(container))
-        return self._doubtful[id(container)]
+            kept: list[Any] = []
+            for keys, values in _doubtful_chunks(container):
+                kinds = frozenset(map(type, values))
+                self._tested[kinds] += len(values) == _CHUNK
+                if not kept or self._tested[kinds] <= _CHUNKS_ALIKE:
+                    kept.append(list(zip(keys, values, strict=False)))
+            self._doubtful[id(container)] = container, kept
+        return self._doubtful[id(container)][1]
 
 
 class _Pickler(ForkingPickler):
@@ -102,7 +113,7 @@ class _Pickler(ForkingPickler):
             return None
         if id(value) not in self._trusted:
             is_long = kind in (list, tuple, dict, set, frozenset) and len(value) > _CHUNK
-            if not is_long and not self._is_numbers(value):
+            if not is_long and not self._is_numbers(value) and not self._is_going_home(value):
                 return None
             self._courier.bulk[id(value)] = value
             if is_long and id(value) not in self.passed:
@@ -110,6 +121,11 @@ class _Pickler(ForkingPickler):
                 contents = _Items(self._courier.doubtful(value))
         self.passed[id(value)] = value
         return id(value), contents
+
+    def _is_going_home(self, value: Any) -> bool:
+        """A class of the main script's. The worker of an unguarded one has it, but not by name."""
+        is_class = not self._courier.script and issubclass(type(value), type)
+        return is_class and value.__module__ == "__main__" and "<locals>" not in value.__qualname__
 
     def _is_numbers(self, value: Any) -> bool:
         if type(value) in self._tensors:

@@ -21,6 +21,7 @@ from lazyres.diagnose.inspection.script import Script
 from lazyres.diagnose.reading.reader import Plan, read_in_worker
 from lazyres.diagnose.sandbox.journal import Failure, Journal
 
+LAUNCHING = "being started"
 UNPICKLING = "unpickling the dataset"
 DONE = "done"
 
@@ -53,7 +54,7 @@ def run_trial(
         # Nothing is asked of the workers, so the dataset's own code runs in them alone.
         sampler=None if isinstance(dataset, IterableDataset) else [],
     )
-    journal.add("step", "starting workers")
+    journal.add("step", LAUNCHING)
     try:
         context.keep = iter(loader)
     except Exception as error:

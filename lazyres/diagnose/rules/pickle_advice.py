@@ -101,8 +101,8 @@ def _by_name(thing: Any, refusal: Refusal) -> tuple[str, str]:
 
 def _getattr(node: Node) -> tuple[str, str] | None:
     kind = type(node.value)
-    hook = inspect.getattr_static(kind, "__getattr__", None)
-    if hook is None or (behaviour := _answer_to_dunder(kind)) is None:
+    hook: Any = inspect.getattr_static(kind, "__getattr__", None)
+    if (behaviour := answer_to_dunder(kind)) is None:
         return None
     cause = (
         f"{kind.__name__}.__getattr__ {behaviour} when pickle asks for a method that is missing, "
@@ -127,8 +127,13 @@ def _getattr(node: Node) -> tuple[str, str] | None:
     return cause, f"{comment(where)}\n{head}{guard}{tail}"
 
 
-def _answer_to_dunder(kind: Any) -> str | None:
-    """What `__getattr__` does on a blank instance, which is what pickle has while it loads."""
+def answer_to_dunder(kind: Any) -> str | None:
+    """What `__getattr__` does on a blank instance, which is what pickle has while it loads.
+
+    None if it behaves, or if there is no `__getattr__`.
+    """
+    if inspect.getattr_static(kind, "__getattr__", None) is None:
+        return None
     try:
         base = next(b for b in kind.__mro__ if isinstance(b.__new__, types.BuiltinFunctionType))
         blank = base.__new__(kind)

@@ -14,7 +14,7 @@ from lazyres.diagnose.inspection.graph import Node
 from lazyres.diagnose.inspection.handles import handle_of
 from lazyres.diagnose.inspection.pickling import Courier, Refusal
 from lazyres.diagnose.report import ALIKE, Finding
-from lazyres.diagnose.rules.pickle_advice import explain
+from lazyres.diagnose.rules.pickle_advice import answer_to_dunder, explain
 
 _DEPTH = 40
 _FINDINGS = 50
@@ -31,6 +31,8 @@ def find(root: Node, courier: Courier) -> Iterator[Finding]:
                 first = next(link for link in links if type(link.value) in kinds)
                 yield Finding("unpicklable", first.path, *explain(first, cause))
                 return
+            if answer_to_dunder(kind := type(node.value)):  # a config's sections are configs too
+                node = next(link for link in links if type(link.value) is kind)
             yield Finding("unpicklable", node.path, *explain(node, cause))
 
 

@@ -7,28 +7,45 @@ from collections.abc import Hashable, Iterator
 
 from lazyres.diagnose.fixes import UNKNOWN, comment, lazily
 from lazyres.diagnose.reading.outcome import STARTING, Outcome, Trials
-from lazyres.diagnose.reading.trial import UNPICKLING
+from lazyres.diagnose.reading.trial import LAUNCHING, UNPICKLING
 from lazyres.diagnose.report import Finding, listed
 from lazyres.diagnose.sandbox import stacks
 
 BUILD_IN_WORKER = f"client = {lazily(UNKNOWN)}"
 
+_NOT_FOUND = ("AttributeError", "ImportError", "ModuleNotFoundError")
 _ONLY_IN_WORKERS = comment(
     "The dataset relies on something that only the main process has. Keep plain settings on self, "
     "and build handles, clients and threads in each worker. In the class body:"
 )
+_TORCH_GENERATOR = (
+    "A torch.Generator does not reach spawn and forkserver workers: its state is sent as a "
+    "temporary tensor, which is gone before they start."
+)
 
 
-def find(trials: Trials) -> Iterator[Finding]:
+def find(trials: Trials, torch_generators: dict[str, str]) -> Iterator[Finding]:
+    """`torch_generators` has the path and the fix of each one that the dataset holds."""
     causes: dict[Hashable, list[Outcome]] = {}
     for outcome in trials.outcomes():
-        if (outcome.failure or outcome.has_died) and not has_unknown_keys(outcome):
+        if torch_generators and _lost_a_tensor(outcome):
+            for path, fix in torch_generators.items():
+                yield Finding("unpicklable", path, _TORCH_GENERATOR, fix)
+        elif (outcome.failure or outcome.has_died) and not has_unknown_keys(outcome):
             causes.setdefault(_cause(outcome), []).append(outcome)
     reference = trials.reference
     failed = [reference] if reference and (reference.failure or reference.has_died) else []
     for cause, outcomes in causes.items():
         yield _finding(outcomes, trials, cause in map(_cause, failed))
     yield from _stranded(trials)
+
+
+def _lost_a_tensor(outcome: Outcome) -> bool:
+    """Whether a descriptor of shared memory was closed, or reused, on the way to the worker."""
+    if outcome.step not in (LAUNCHING, UNPICKLING) or (failure := outcome.failure) is None:
+        return False
+    in_rebuild = any(frame.function == "rebuild_storage_fd" for frame in failure.frames)
+    return in_rebuild or "fds_to_keep" in failure.text or "Bad file descriptor" in failure.text
 
 
 def has_unknown_keys(outcome: Outcome) -> bool:
@@ -77,6 +94,8 @@ def _finding(outcomes: list[Outcome], trials: Trials, also_in_reference: bool) -
             "handles, clients and threads in each worker, with lazy fields."
         )
         fix = f"{comment(advice)}\n{reproduction(first)}"
+    elif first.step == UNPICKLING and first.failure and first.failure.kind not in _NOT_FOUND:
+        code = "unpicklable"
     elif first.step == UNPICKLING and first.failure:
         code = "unpicklable"
         advice = "Workers must be able to import every class, from the top level of a module."
