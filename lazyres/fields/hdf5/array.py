@@ -18,7 +18,7 @@ from lazyres.fields.hdf5.layout import find_layout
 from lazyres.fields.hdf5.library import LinkedReader, SourceReader
 from lazyres.fields.hdf5.opening import explained, open_stream
 from lazyres.fields.hdf5.reentry import exclusive
-from lazyres.fields.hdf5.selection import select
+from lazyres.fields.hdf5.selection import first_if_whole_rows, select
 from lazyres.fields.hdf5.stream import OtherFileNeeded, Stream
 from lazyres.fields.hdf5.virtual import find_self_contained
 from lazyres.fields.remote import ChangedError
@@ -66,7 +66,7 @@ class H5Array:
         except BaseException:
             self._source.close()
             raise
-        self._rows = self.shape[0] if self._direct and self._direct.rows_per_chunk else 0
+        self._rows = self.shape[0] if self._direct and self._direct.has_quick_rows else 0
 
     def _inspect(self, stream: Stream, name: str) -> None:
         file_name = stream.source.name
@@ -99,12 +99,13 @@ class H5Array:
 
     def __getitem__(self, index: Any) -> Any:
         if (direct := self._direct) is not None:
-            if isinstance(index, _INTEGERS) and 0 <= index < self._rows:
+            first = first_if_whole_rows(index, len(self.shape)) if type(index) is tuple else index
+            if isinstance(first, _INTEGERS) and 0 <= first < self._rows:
                 handle = self._source.get()
-                return direct.row(handle.value, int(index))
-            if type(index) is slice and self._rows:
+                return direct.row(handle.value, int(first))
+            if type(first) is slice and self._rows:
                 handle = self._source.get()
-                if (rows := direct.rows(handle.value, range(self._rows)[index])) is not None:
+                if (rows := direct.rows(handle.value, range(self._rows)[first])) is not None:
                     return rows
             if (selection := select(index, self.shape)) is not None:
                 handle = self._source.get()

@@ -17,7 +17,7 @@ from lazyres.fields.hdf5.chunk_index import UNWRITTEN
 from lazyres.fields.hdf5.filters import decode
 from lazyres.fields.hdf5.layout import Layout
 from lazyres.fields.hdf5.ranges import read_ranges
-from lazyres.fields.hdf5.selection import Block, Selection, blocks
+from lazyres.fields.hdf5.selection import Block, Selection, blocks, neighbours
 from lazyres.fields.sources import Source
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
@@ -32,6 +32,8 @@ _LARGE_GAP = 1 << 20
 _SPAN_BYTES = 8 << 20
 _ROUND_BYTES = 32 << 20
 _ROUND_PIECES = 4096
+# Joining a row's tiles takes two axes for each of its own, and older NumPy allows 32.
+_MAX_TILED_AXES = 16
 
 
 class _Span(NamedTuple):
@@ -59,27 +61,65 @@ class DirectReader:
         self.rows_per_chunk = 0
         if not layout.filters and layout.chunk_shape[1:] == self._row_shape:
             self.rows_per_chunk = layout.chunk_shape[0]
+        self._tiles = math.prod(layout.grid[1:])
+        #: Whether `row` serves. A remote row's tiles must be fetched side by side, as `read` does.
+        self.has_quick_rows = bool(self.rows_per_chunk) or (
+            not (layout.filters or is_remote)
+            and self._tiles * self._strides[0] <= _SPAN_BYTES
+            and len(self._row_shape) <= _MAX_TILED_AXES
+        )
 
     def row(self, source: Source, number: int) -> Any:
-        """The common case, in one read and no copy. It needs `rows_per_chunk`."""
+        """The common case, in one read and no copy where the layout allows."""
+        if not self.rows_per_chunk:
+            return self._tiled_row(source, number)
         row = np.empty(self._row_shape, self._dtype)
-        offset = self._offset_of(number // self.rows_per_chunk)
-        if offset == UNWRITTEN:
-            row[...] = self._layout.fill
-        else:
-            source.readinto(row, offset + number % self.rows_per_chunk * self._strides[0])
+        chunk, inside = divmod(number, self.rows_per_chunk)
+        self._read_whole(source, self._offset_of(chunk), inside, row)
         return row if self._row_shape else row[()]
 
+    def _tiled_row(self, source: Source, number: int) -> Array:
+        """A row that has a tile in each of several chunks: one read for each, and one join."""
+        layout, axes = self._layout, len(self._row_shape)
+        grid, tile_shape = layout.grid[1:], layout.chunk_shape[1:]
+        band, inside = divmod(number, layout.chunk_shape[0])
+        offsets = layout.index["offset"][band * self._tiles : (band + 1) * self._tiles]
+        tiles = np.empty((self._tiles, *tile_shape), self._dtype)
+        for tile, offset in zip(tiles, offsets.tolist(), strict=True):
+            self._read_whole(source, offset, inside, tile)
+        order = [axis + half for axis in range(axes) for half in (0, axes)]
+        padded = tiles.reshape(*grid, *tile_shape).transpose(order)
+        padded = padded.reshape([n * size for n, size in zip(grid, tile_shape, strict=True)])
+        return np.ascontiguousarray(padded[tuple(map(slice, self._row_shape))])
+
     def rows(self, source: Source, numbers: range) -> Array | None:
-        """A few neighbouring rows in one read; None unless one written chunk holds them all."""
-        chunk, first = divmod(numbers.start, self.rows_per_chunk)
-        count, row_bytes = len(numbers), self._strides[0]
-        fits = 0 < count <= self.rows_per_chunk - first and count * row_bytes <= _SPAN_BYTES
-        if numbers.step != 1 or not fits or (offset := self._offset_of(chunk)) == UNWRITTEN:
+        """Neighbouring rows, in one read for each chunk; None where `read` must do it."""
+        if not self.rows_per_chunk or numbers.step != 1 or not numbers:
             return None
-        rows = np.empty((count, *self._row_shape), self._dtype)
-        source.readinto(rows, offset + first * row_bytes)
+        if self._is_remote and len(numbers) > self._rows_at_once(numbers.start):
+            return None  # several requests, which must go side by side
+        rows = np.empty((len(numbers), *self._row_shape), self._dtype)
+        self._read_rows(source, numbers.start, rows)
         return rows
+
+    def _rows_at_once(self, first: int) -> int:
+        left_in_chunk = self.rows_per_chunk - first % self.rows_per_chunk
+        return min(left_in_chunk, _SPAN_BYTES // self._strides[0])
+
+    def _read_rows(self, source: Source, first: int, rows: Array) -> None:
+        done = 0
+        while done < len(rows):
+            chunk, inside = divmod(first + done, self.rows_per_chunk)
+            part = rows[done : done + (self._rows_at_once(inside) or 1)]
+            self._read_whole(source, self._offset_of(chunk), inside, part)
+            done += len(part)
+
+    def _read_whole(self, source: Source, offset: int, first: int, target: Array) -> None:
+        """Fill `target` from the chunk at `offset`, starting at that chunk's row `first`."""
+        if offset == UNWRITTEN:
+            target[...] = self._layout.fill
+        else:
+            source.readinto(target, offset + first * self._strides[0])
 
     def read(self, source: Source, selection: Selection) -> Any:
         result = np.empty(selection.counts, self._dtype)
@@ -87,9 +127,33 @@ class DirectReader:
         if self._is_remote:
             with waiting():  # exactly one, whatever is cached or retried
                 read(source, self._written(selection, result), result)
+        elif len(selection.runs[0]) > 1 and result.size and not self._layout.filters:
+            self._read_listed(source, selection, result)
         else:
             read(source, self._written(selection, result), result)
         return result.reshape(selection.shape) if selection.shape else result.ravel()[0]
+
+    def _read_listed(self, source: Source, selection: Selection, result: Array) -> None:
+        """A local list of rows. Those that lie close are read as one range, and picked from it."""
+        runs, *others = selection.runs
+        row_shape = result.shape[1:]
+        gap, longest = _LOCAL_GAP // self._strides[0], _SPAN_BYTES // result[:1].nbytes
+        done = 0
+        for group in neighbours(runs, self._layout.chunk_shape[0], gap, longest):
+            whole = range(group[0].start, group[-1].stop)
+            if len(group) == 1:
+                rows = result[done : done + len(whole)]
+            else:
+                rows = np.empty((len(whole), *row_shape), self._dtype)
+            if self.rows_per_chunk and row_shape == self._row_shape:
+                self._read_rows(source, whole.start, rows)
+            else:
+                part = Selection([[whole], *others], rows.shape, rows.shape)
+                self._read_plain(source, self._written(part, rows), rows)
+            if len(group) > 1:
+                rows = rows[[number - whole.start for run in group for number in run]]
+                result[done : done + len(rows)] = rows
+            done += len(rows)
 
     def _written(self, selection: Selection, result: Array) -> Iterator[Block]:
         """The blocks that must be read. The others are filled on the way."""

@@ -59,6 +59,16 @@ def select(index: Any, shape: tuple[int, ...]) -> Selection | None:
     return Selection(runs, tuple(counts), tuple(kept)) if lists <= 1 else None
 
 
+def first_if_whole_rows(index: tuple[Any, ...], ndim: int) -> Any:
+    """The `i` of `[i, :, :]` or `[i, ...]`; None for an index that may cut the rows."""
+    if not 0 < len(index) <= ndim:
+        return None
+    for part in index[1 : -1 if index[-1] is Ellipsis else None]:
+        if type(part) is not slice or not (part.start is part.stop is part.step is None):
+            return None
+    return index[0]
+
+
 def _runs_of(array: np.ndarray[Any, Any], length: int) -> list[range]:
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise TypeError("not a list of integers")
@@ -69,6 +79,19 @@ def _runs_of(array: np.ndarray[Any, Any], length: int) -> list[range]:
         first = runs.pop().start if runs and position == runs[-1].stop else position
         runs.append(range(first, position + 1))
     return runs
+
+
+def neighbours(runs: list[range], chunk: int, gap: int, longest: int) -> Iterator[list[range]]:
+    """Groups of runs within one chunk, at most `gap` apart and `longest` from end to end."""
+    group = runs[:1]
+    for run in runs[1:]:
+        first = group[0].start
+        is_near = run.start - group[-1].stop <= gap and run.stop - first <= longest
+        if not is_near or (run.stop - 1) // chunk != first // chunk:
+            yield group
+            group = []
+        group.append(run)
+    yield group
 
 
 def blocks(

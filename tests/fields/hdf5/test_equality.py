@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import zlib
 
 import h5py
@@ -154,6 +155,34 @@ def test_a_large_selection_is_read_in_rounds(server, bucket, monkeypatch, option
     for rows in (Rows(path), on_s3(server, path)):
         for index in np.s_[..., ::5, 3, (slice(2), ..., 4), (1, ..., [0, 9, 10]), (..., slice(29))]:
             compare(rows.x, path, index)
+
+
+@pytest.mark.parametrize("chunks", [None, (1, 6, 5), (7, 6, 5), (7, 4, 2), (1, 6, 1)], ids=str)
+@pytest.mark.parametrize(("gap", "span"), [(0, 100), (300, 700), (1 << 15, 1 << 23)])
+def test_lists_slices_and_rows_across_written_and_unwritten_chunks(
+    tmp_path, monkeypatch, chunks, gap, span
+):
+    monkeypatch.setattr(direct, "_LOCAL_GAP", gap)
+    monkeypatch.setattr(direct, "_SPAN_BYTES", span)
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        x = file.create_dataset("x", (60, 6, 5), ">f4", chunks=chunks, fillvalue=-1)
+        x[:25], x[45:, :3] = numbers(25, 6, 5), numbers(15, 3, 5) / 2
+    rows, rng = Rows(path), np.random.default_rng(0)
+    lists = [np.sort(rng.choice(60, count, replace=False)) for count in (2, 9, 30, 55)]
+    for first in (*lists, 0, 30, 59, slice(3, 50), slice(58, None)):
+        for rest in np.s_[(), (...,), (slice(None),), (2,), (..., slice(1, 5, 2))]:
+            compare(rows.x, path, (first, *rest))
+    assert rows.x[lists[1], :0].shape == (9, 0, 5)
+
+
+def test_close_rows_of_a_local_list_share_a_read(tmp_path, monkeypatch):
+    rows, reads = Rows(write(tmp_path / "a.h5", data := numbers(30_000))), []
+    assert len(rows.x) == 30_000
+    preadv = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: reads.append(args) or preadv(*args))
+    index = [*range(0, 3000, 3), 29_000]
+    assert_same(rows.x[index], data[index])
+    assert len(reads) == 2
 
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (4, 3), "compression": "gzip"}], ids=str)
