@@ -74,6 +74,8 @@ def test_an_hdf5_file_is_served_without_torch(tmp_path):
     with h5py.File(tmp_path / "at 12:00.h5", "w") as file:
         file["train/features"] = features
         file["captions"] = ["a cat", "a dog"]
+        file["boxes"] = np.array([(7, "cat")], [("size", "i4"), ("name", h5py.string_dtype())])
+        file.create_dataset("vast", (2**40, 1024), "f4", chunks=(1, 1024))
     with server_process("at 12:00.h5", "--max-calls", "2", cwd=tmp_path) as (process, address):
         ref = Rows(address).ref
         assert ref.shape("train/features") == (10, 6, 512)
@@ -81,6 +83,10 @@ def test_an_hdf5_file_is_served_without_torch(tmp_path):
             assert np.array_equal(ref.read("train/features", index), features[index])
         assert ref.read("captions", 1) == b"a dog"
         assert ref.read("captions") == [b"a cat", b"a dog"]
+        assert ref.read("boxes", 0) == (7, b"cat")
+        assert ref.read("vast", 2**39).shape == (1024,)
+        with pytest.raises(ValueError, match="in pieces"):  # and not a MemoryError, from trying
+            ref.read("vast")
         with pytest.raises(IndexError):
             ref.read("train/features", 10)
         with pytest.raises(KeyError, match="missing"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 
 from lazyres.fields.builtin import require
 from lazyres.fields.hdf5 import H5Array
+from lazyres.fields.hdf5.selection import select
+from lazyres.fields.rpc.client import MAX_MESSAGE_BYTES
 
 
 class ServedFile:
@@ -23,8 +26,19 @@ class ServedFile:
 
     def read(self, name: str, index: Any = ()) -> Any:
         """`file[name][index]`. Values of variable length come as lists, not as object arrays."""
-        value = self._array(name)[index]
-        return value.tolist() if isinstance(value, np.ndarray) and value.dtype.hasobject else value
+        array = self._array(name)
+        # Beforehand: the whole of a large dataset would use up the memory before it was refused.
+        is_large = array.size * array.dtype.itemsize > MAX_MESSAGE_BYTES
+        if is_large and (selection := select(index, array.shape)):
+            size = math.prod(selection.counts) * array.dtype.itemsize
+            if size > MAX_MESSAGE_BYTES:
+                raise ValueError(
+                    f"That part of {name!r} has {size:,} bytes, and a reply cannot be larger than "
+                    f"{MAX_MESSAGE_BYTES:,}. Read it in pieces."
+                )
+        value = array[index]
+        has_objects = isinstance(value, np.ndarray | np.void) and value.dtype.hasobject
+        return value.tolist() if has_objects else value
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._array(name).shape

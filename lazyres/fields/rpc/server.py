@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import operator
 import os
 import queue
@@ -15,15 +14,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from lazyres.core.worker import end_thread
+from lazyres.core.worker import end_thread, logger
 from lazyres.fields.rpc import codec
 from lazyres.fields.rpc.admission import Admission
 from lazyres.fields.rpc.channel import FOREVER, Channel, format_address, parse_address
 from lazyres.fields.rpc.client import MAX_MESSAGE_BYTES
 from lazyres.fields.rpc.errors import ProtocolError, describe
 from lazyres.fields.rpc.handshake import WrongKey, greet_client, resolve_key
-
-logger = logging.getLogger("lazyres")
 
 # Four workers under `Concurrent`. More would wait for the disk or the GIL anyway.
 DEFAULT_MAX_CALLS = 128
