@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import logging
 import mmap
 import os
 import pickle
@@ -24,8 +23,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lazyres.core.errors import add_note
-
-logger = logging.getLogger("lazyres")
+from lazyres.core.worker import logger
 
 #: A child that sleeps this long without a break waits for a lock that the fork left locked.
 STUCK_SECONDS = 15.0

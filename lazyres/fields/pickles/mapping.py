@@ -19,6 +19,7 @@ from lazyres.fields.pickles import keys, values
 from lazyres.fields.pickles.convert import converted
 from lazyres.fields.pickles.layout import LABEL, LABEL_SIZE, LARGE, checksum
 from lazyres.fields.pickles.values import PICKLED
+from lazyres.fields.sources import is_local, local_path
 
 _unpack_label = struct.Struct(LABEL.format[:-1]).unpack_from  # without the position
 _NO_NAME = b"\xfe"  # nothing is filed under it
@@ -33,7 +34,12 @@ class PickleDict(Mapping[Any, Any]):
         cache_dir: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._arguments = (path_or_url, cache_dir, storage_options)
+        # Absolute, because a copy may be made after the working directory has changed.
+        self._arguments = (
+            local_path(path_or_url) if is_local(path_or_url) else path_or_url,
+            cache_dir and local_path(cache_dir),
+            storage_options,
+        )
         self._table = converted(*self._arguments)
         self._pinned: dict[int, Any] = {}
         self._hashes: tuple[Any, Any] | None = None

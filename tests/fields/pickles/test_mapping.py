@@ -66,6 +66,17 @@ def test_pickles_as_its_path_not_its_contents(tmp_path):
     assert list(pickle.loads(travelling)) == ["a"]
 
 
+def test_a_copy_reads_the_same_file_after_the_working_directory_changes(tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    saved(tmp_path, {"mine": 1})
+    saved(tmp_path / "run", {"another": 2})
+    monkeypatch.chdir(tmp_path)
+    labels = Labels("labels.pkl", "cache").labels
+    monkeypatch.chdir("run")
+    assert pickle.loads(pickle.dumps(labels)) == {"mine": 1}
+    assert not (tmp_path / "run" / "cache").exists()
+
+
 def test_thousands_of_dicts_stay_under_the_descriptor_limit(tmp_path):
     path = saved(tmp_path, DATA)
 
