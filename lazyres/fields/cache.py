@@ -22,9 +22,6 @@ from pathlib import Path
 
 from lazyres.core.worker import current_process
 
-#: How an error about the cache folder ends.
-ADVICE = "Choose another cache folder with LAZYRES_CACHE_DIR."
-
 _POLL_SECONDS = 0.02
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 # Some cluster file systems lock within one machine only, so another machine's unfinished file may
@@ -40,6 +37,8 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
     """
     named = cache_dir or os.environ.get("LAZYRES_CACHE_DIR") or _default_folder()
     folder = Path(os.path.abspath(os.path.expanduser(named)))
+    setting = "cache_dir=" if cache_dir else "LAZYRES_CACHE_DIR"  # the first overrides the second
+    advice = f"Choose another cache folder with {setting}."
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if _is_mine(folder.stat()):
@@ -49,10 +48,10 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
         if _is_mine(folder.lstat()):  # not through a link, which another user may have planted
             return folder
     except OSError as error:
-        message = f"Cannot use {folder} as the cache folder: {error.strerror}. {ADVICE}"
+        message = f"Cannot use {folder} as the cache folder: {error.strerror}. {advice}"
         raise OSError(error.errno, message) from None
     raise PermissionError(
-        errno.EACCES, f"Other users can change the cache folder {folder}, so it is unsafe. {ADVICE}"
+        errno.EACCES, f"Other users can change the cache folder {folder}, so it is unsafe. {advice}"
     )
 
 

@@ -56,14 +56,17 @@ def test_subfolder_that_another_user_could_control_is_refused(tmp_path, kind):
         folder.chmod(0o777)
     else:
         folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
-    with pytest.raises(PermissionError, match=f"{folder}.*LAZYRES_CACHE_DIR"):
+    with pytest.raises(PermissionError, match=f"{folder}.*cache_dir="):
         cache_folder(tmp_path)
 
 
-def test_unusable_folder_is_named_with_the_fix(tmp_path):
+def test_unusable_folder_is_named_with_the_setting_that_chose_it(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    with pytest.raises(OSError, match=r"file/cache.*LAZYRES_CACHE_DIR"):
+    with pytest.raises(OSError, match=r"file/cache.*cache_dir="):
         cache_folder(tmp_path / "file" / "cache")
+    monkeypatch.setenv("LAZYRES_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with pytest.raises(OSError, match=r"file/cache.*LAZYRES_CACHE_DIR"):
+        cache_folder()
 
 
 def count_up(path, times=3):
