@@ -86,23 +86,22 @@ class RemoteCase:
             multiprocessing_context="fork",
         )
         self.moved = self.wanted = 0
-        self.epoch(WORKERS * BATCH, part=np.s_[:])
+        self.epoch(WORKERS * BATCH)
 
-    def epoch(self, count, part):
+    def epoch(self, count):
         self.shuffled = np.roll(self.shuffled, -len(self.order))
         self.order[:] = self.shuffled[:count].tolist()
         before = self.server.stats()["bytes"]
         started = time.perf_counter()
-        seen = [batch.numpy()[part].copy() for batch in self.loader]
+        seen = list(self.loader)
         seconds = time.perf_counter() - started
         self.moved += self.server.stats()["bytes"] - before
         self.wanted += count * ROW_BYTES
-        assert np.array_equal(np.concatenate(seen), expected(self.order, LARGE)[part])
+        assert np.array_equal(np.concatenate(seen), expected(self.order, LARGE))
         return count / seconds
 
     def __call__(self):
-        # The first epoch compared every byte. Here only the corners, to leave the cores to workers.
-        return self.epoch(self.count, part=np.s_[:, ::35, ::2047])
+        return self.epoch(self.count)
 
 
 def remote_rows(root, path):

@@ -49,7 +49,9 @@ def _is_twin(kind: type) -> bool:
 def _twin_of(error: Exception) -> BaseException:
     kind: Any = type(error)
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    twin_kind = _metaclass(kind.__class__)(kind.__name__, (kind,), {**names, "_lazyres_twin": None})
+    twin_kind = _metaclass(kind.__class__)(
+        kind.__name__, (kind,), {**names, "_lazyres_twin": None, "__reduce_ex__": _reduce_error}
+    )
     twin = _assemble(twin_kind, error.args, dict(_attributes(error)))
     twin_kind._lazyres_twin = twin
     twin.__cause__, twin.__context__ = error.__cause__, error.__context__
@@ -59,9 +61,18 @@ def _twin_of(error: Exception) -> BaseException:
 
 @functools.cache
 def _metaclass(base: type) -> Any:
-    meta = type("TwinType", (base,), {})
+    meta = type("TwinType", (base,), {"__call__": _another_twin})
     copyreg.pickle(meta, _reduce_twin)
     return meta
+
+
+def _another_twin(kind: type, *args: Any, **kwargs: Any) -> BaseException:
+    """For `raise type(error)(...)`: each error needs a class of its own to carry it."""
+    return _twin_of(kind.__bases__[0](*args, **kwargs))
+
+
+def _reduce_error(error: BaseException, protocol: int) -> tuple[Any, ...]:
+    return _unpack, (_pack(error),)
 
 
 def _reduce_twin(kind: Any) -> tuple[Any, ...]:
@@ -160,5 +171,6 @@ class _Carrier:
         error = _unpack(self.packed)
         if isinstance(error, StopIteration):
             error = RuntimeError("A sample raised StopIteration, which would end the epoch early.")
-        error.__cause__ = WorkerTraceback(text.rstrip())
+        notes = [note for note in vars(error).get("__notes__", ()) if note not in text]
+        error.__cause__ = WorkerTraceback("\n".join([text.rstrip(), *notes]))  # for Python 3.10
         return error

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from lazyres.core.turns import Turns, waiting
+from lazyres.core.turns import Turns, current_sample, waiting
 from lazyres.core.worker import Held, current_thread
 
 T = TypeVar("T")
 
-# Each calling thread may start this many more, and a concurrent batch has dozens of callers.
-_LANES = 32
+# Each lane costs a thread and a socket, and each sample of a concurrent batch has its own.
+_LANES, _LANES_A_BATCH = 32, 256
 
 
 class NoStreams:
@@ -38,6 +38,7 @@ def side_by_side(reads: Sequence[Callable[[], T]]) -> list[T]:
         scope = current_thread()
         held: Held[Turns] | None = scope.state.get(side_by_side)
         if held is None or held.value.closed:
-            turns = Turns(_LANES, NoStreams())
+            callers = sample.turns.concurrency if (sample := current_sample()) else 1
+            turns = Turns(min(max(_LANES_A_BATCH // callers, 2), _LANES), NoStreams())
             held = scope.state[side_by_side] = Held(turns, turns.close, scope)
         return held.value.finish(held.value.submit(reads, [None] * len(reads)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, overload
 
@@ -73,6 +74,22 @@ class LazyResource(Field, Generic[T]):
         slot = cell.slot(scope)
         if (held := slot.current) and (scope is not cell.process or cell.stamp > 0):
             return held.value
+        lmdb = sys.modules.get("lmdb")
+        if lmdb is None or scope is cell.process:
+            return self._fill(owner, cell, scope).value
+        # lmdb opens a path only once in a process, so threads share an environment after all.
+        common = cell.slot(cell.process)
+        with keeping_turn(), common.lock:
+            if common.current and type(common.current.value) is lmdb.Environment:
+                return common.current.value
+            held = self._fill(owner, cell, scope)
+            if type(held.value) is lmdb.Environment and not (held.is_borrowed or common.current):
+                cell.process.held[held.serial] = scope.held.pop(held.serial)
+                slot.current, common.current = None, held
+            return held.value
+
+    def _fill(self, owner: object, cell: Cell, scope: Scope) -> Held[Any]:
+        slot = cell.slot(scope)
         with keeping_turn(), slot.lock:
             if slot.current is None:
                 if slot.building:
@@ -84,7 +101,7 @@ class LazyResource(Field, Generic[T]):
                     slot.building = False
             if scope is cell.process:
                 cell.publish(slot.current.value)
-            return slot.current.value
+            return slot.current
 
     def _assign(self, owner: object, value: Any) -> None:
         if value is self:  # a dataclass's __init__ passes the field as its own default

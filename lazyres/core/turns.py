@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import os
 import queue
 import sys
@@ -17,14 +18,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
-from lazyres.core.deadlock import lock_wait_of
+from lazyres.core import deadlock
 from lazyres.core.errors import ResourceError
 from lazyres.core.worker import end_thread
-
-# A turn spent this long waiting for a lock, while other samples queue, is taken for a deadlock.
-DEADLOCK_SECONDS = 10.0
 
 
 class Streams(Protocol):
@@ -62,10 +60,19 @@ class _Sample:
         self.thread = 0
         #: False inside `waiting` and `keeping_turn`, where a further `waiting` does nothing.
         self.may_yield = True
+        #: Inside `waiting`; and past its end, with the turn yet to come.
+        self.is_waiting = self.is_queueing = False
+        self.was_told = False
 
     @property
     def cancelled(self) -> bool:
         return self.turns.closed or self.position > self.batch.failed_at
+
+    def unwind(self) -> NoReturn:
+        # Only once. A retry loop with a bare `except` would otherwise spin for ever; now it goes
+        # on without giving up its turn, and ends by itself.
+        self.was_told = True
+        raise Cancelled
 
 
 _sample: contextvars.ContextVar[_Sample | None] = contextvars.ContextVar("sample", default=None)
@@ -147,18 +154,19 @@ class Turns:
                 raise ResourceError("The dataset was closed in the middle of a concurrent batch.")
             if seen != self._handovers:
                 seen, since = self._handovers, time.monotonic()
-            elif time.monotonic() - since > DEADLOCK_SECONDS:
-                self._refuse_deadlock()
+            elif (holder := self._holder) and self._is_deadlocked(holder, time.monotonic() - since):
+                raise ResourceError(deadlock.describe(holder.thread))
 
-    def _refuse_deadlock(self) -> None:
-        holder = self._holder
-        if holder and holder.may_yield and self._waiting and (stack := lock_wait_of(holder.thread)):
-            raise ResourceError(
-                "Concurrent samples are deadlocked: one waits for a lock that another took before "
-                "it gave up its turn. Take the lock inside the wait, as in "
-                "`with lazyres.waiting(), lock:`, or load the shared value in a lazy field. "
-                f"The stuck sample:\n{stack}"
-            )
+    def _is_deadlocked(self, holder: _Sample, seconds: float) -> bool:
+        others = list(self._waiting)
+        if not any(other.is_queueing for other in others):
+            return False
+        if holder.is_waiting:
+            # Waits may share a lock, so it is stuck only if no other wait is getting anywhere.
+            waits = [holder, *(other for other in others if not other.is_queueing)]
+            patience = max(deadlock.OTHER_SECONDS, *(deadlock.patience(w.thread) for w in waits))
+            return seconds > patience
+        return holder.may_yield and seconds > deadlock.patience(holder.thread)
 
     def _pass_turn(self) -> None:
         self._holder = None
@@ -171,9 +179,11 @@ class Turns:
             except RuntimeError as error:  # out of threads
                 self._caller.put(error)
             else:
-                gate.put(self._backlog.popleft())
+                self._holder = self._backlog.popleft()
+                gate.put(self._holder)
         elif self._awaited.unfinished:
-            self._waiting.popleft().gate.put(None)
+            self._holder = self._waiting.popleft()
+            self._holder.gate.put(None)
         else:
             self._caller.put(None)
 
@@ -201,7 +211,6 @@ class Turns:
         token = _sample.set(sample)
         try:
             if not sample.cancelled:
-                self._holder = sample
                 self.streams.start(sample.seed)
                 batch.results[sample.position] = sample.load()
         except BaseException as error:
@@ -212,16 +221,18 @@ class Turns:
 
     def _give_up_turn(self, sample: _Sample) -> Any:
         streams = self.streams.save()
+        sample.is_waiting = True
         self._waiting.append(sample)
         self._pass_turn()
         return streams
 
     def _take_turn(self, sample: _Sample, streams: Any) -> None:
+        sample.is_waiting, sample.is_queueing = False, True
         if not self.closed:
             sample.gate.get()
+        sample.is_queueing = False
         if sample.cancelled:
-            raise Cancelled
-        self._holder = sample
+            sample.unwind()
         self.streams.restore(streams)
 
 
@@ -243,11 +254,11 @@ class waiting:
 
     def __enter__(self) -> None:
         sample = current_sample()
-        if sample is None or not sample.may_yield or _holds_h5py_lock():
+        if sample is None or not sample.may_yield or sample.was_told or _holds_h5py_lock():
             self._sample = None
             return
         if sample.cancelled:
-            raise Cancelled
+            sample.unwind()
         self._sample, sample.may_yield = sample, False
         self._streams = sample.turns._give_up_turn(sample)
 
@@ -255,6 +266,17 @@ class waiting:
         if (sample := self._sample) is not None:
             sample.may_yield = True
             sample.turns._take_turn(sample, self._streams)
+
+
+def marked(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`method`, with each call inside `waiting()`."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with waiting():
+            return method(*args, **kwargs)
+
+    return call
 
 
 @contextlib.contextmanager
@@ -280,8 +302,8 @@ def keeping_turn() -> Iterator[None]:
 def pause(seconds: float) -> None:
     """Sleep before a retry, unless the sample has been cancelled meanwhile."""
     sample, deadline = current_sample(), time.monotonic() + seconds
-    while not (sample and sample.cancelled):
+    while not (sample and sample.cancelled and not sample.was_told):
         if (left := deadline - time.monotonic()) <= 0:
             return
         time.sleep(min(left, 0.05) if sample else left)
-    raise Cancelled
+    sample.unwind()

@@ -11,7 +11,7 @@ from typing import Any
 from lazyres.core.factory import default_close
 from lazyres.core.resource import LazyResource
 from lazyres.core.shared import shared
-from lazyres.core.turns import current_sample, keeping_turn, waiting
+from lazyres.core.turns import current_sample, keeping_turn, marked, waiting
 from lazyres.fields.builtin import Argument, builtin_field
 from lazyres.fields.s3.options import sharing_key
 from lazyres.fields.s3.s3fs import make_s3fs
@@ -58,18 +58,9 @@ def _mark_waits(fs: Any) -> Any:
     # Only the asynchronous filesystems are safe to call from several threads at once.
     if fs.async_impl:
         for name in _READS:
-            setattr(fs, name, _marked(getattr(fs, name)))
+            setattr(fs, name, marked(getattr(fs, name)))
         fs.open = _marked_open(fs.open)
     return fs
-
-
-def _marked(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with waiting():
-            return method(*args, **kwargs)
-
-    return call
 
 
 def _marked_open(open_file: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 
 
 class ChangedError(OSError):
@@ -20,6 +21,18 @@ def without_secrets(url: str) -> str:
     """A URL fit for a message: no password, and no query, which may hold a signature."""
     url = re.sub(r"(?<=://)[^/]*@", "", url)
     return re.sub(r"(\bhttps?://[^?]*)\?.*", r"\1", url)
+
+
+def follow_gevents_ssl() -> None:
+    """Mend libraries that were imported before gevent patched `ssl`, as with gunicorn's --preload.
+
+    The class that they hold on to recurses for ever when one of its options is set.
+    """
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is not None and monkey.is_module_patched("ssl"):
+        for name in ("botocore.httpsession", "urllib3.util.ssl_"):
+            if name in sys.modules:
+                vars(sys.modules[name])["SSLContext"] = sys.modules["ssl"].SSLContext
 
 
 def range_header(start: int, stop: int | None) -> str:

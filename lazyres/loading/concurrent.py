@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import mmap
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +16,7 @@ from lazyres.core.field import close
 from lazyres.core.resource import resource
 from lazyres.core.turns import Turns, current_sample
 from lazyres.core.worker import worker_id
+from lazyres.loading.grad_mode import in_this_grad_mode
 from lazyres.loading.lookahead import Pipeline, Task
 from lazyres.loading.mixin import note_sample
 from lazyres.loading.streams import GlobalStreams, streams_for_worker
@@ -23,6 +25,16 @@ T_co = TypeVar("T_co", covariant=True)
 
 # Hides 20 ms of latency behind one core's worth of work, and stays well inside S3's request rate.
 DEFAULT_CONCURRENCY = 32
+
+
+class _Flag:
+    """A byte that forked workers share with their parent, and so with the next epoch's."""
+
+    def __init__(self) -> None:
+        self.memory = mmap.mmap(-1, 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Flag, ()
 
 
 class Concurrent(Dataset[T_co]):
@@ -34,6 +46,7 @@ class Concurrent(Dataset[T_co]):
 
     dataset: Any
     concurrency: int
+    _warned: _Flag
     _may_warn = True
 
     def __init__(
@@ -46,7 +59,7 @@ class Concurrent(Dataset[T_co]):
             )
         if not hasattr(concurrency, "__index__") or concurrency < 1:
             raise ValueError(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
-        vars(self).update(dataset=dataset, concurrency=operator.index(concurrency))
+        vars(self).update(dataset=dataset, concurrency=operator.index(concurrency), _warned=_Flag())
 
     @resource(per="thread")
     def _streams(self) -> GlobalStreams:
@@ -81,7 +94,7 @@ class Concurrent(Dataset[T_co]):
         if isinstance(indices, Task):
             return self._pipeline.fetch(indices, self._loads)
         if current_sample() is not None:
-            return [self._load(index) for index in indices]
+            return [self[index] for index in indices]
         loads = self._loads(indices)
         # Worker 0 starts with a full batch; another may get only the epoch's remainder.
         if len(loads) == 1 and not worker_id():
@@ -92,7 +105,8 @@ class Concurrent(Dataset[T_co]):
         return self._turns.finish(self._turns.submit(loads, self._streams.draw(len(loads))))
 
     def _loads(self, indices: Iterable[Any]) -> list[Callable[[], T_co]]:
-        return [functools.partial(self._load_in_batch, index) for index in indices]
+        load = in_this_grad_mode(self._load_in_batch)
+        return [functools.partial(load, index) for index in indices]
 
     def _load(self, index: Any) -> T_co:
         try:
@@ -104,14 +118,14 @@ class Concurrent(Dataset[T_co]):
 
     def _load_in_batch(self, index: Any) -> T_co:
         try:
-            return self._load(index)
+            return self[index]  # not `_load`: a subclass may have its own `__getitem__`
         except StopIteration as error:
             message = f"Sample {index!r} raised StopIteration, which would end the epoch early."
             raise RuntimeError(message) from error
 
     def _warn_of_single_samples(self) -> None:
-        if self._may_warn and self.concurrency > 1:
-            self._may_warn = False
+        if self._may_warn and self.concurrency > 1 and not self._warned.memory[0]:
+            self._warned.memory[0] = 1
             warnings.warn(
                 "Concurrent gets one sample at a time, so nothing overlaps. Wrap the outermost "
                 "dataset, and use a larger batch_size or lazyres.DataLoader, which overlaps "

@@ -18,7 +18,9 @@ from lazyres.core.worker import logger
 from lazyres.loading.concurrent import Concurrent
 from lazyres.loading.host import why_processes_fail
 from lazyres.loading.lookahead import Lookahead
+from lazyres.loading.shipping import shipped
 from lazyres.loading.threads import ThreadIterator
+from lazyres.loading.transport import collate_and_pack
 
 T_co = TypeVar("T_co", covariant=True)
 WorkerType = Literal["auto", "process", "thread"]
@@ -74,6 +76,7 @@ class DataLoader(data.DataLoader[T_co]):
         if self.num_workers == 0:
             return view.inline_iterator()
         self.check_worker_number_rationality()
+        view.collate_fn = functools.partial(collate_and_pack, view.collate_fn)
         if (self.multiprocessing_context or multiprocessing).get_start_method() != "fork":
             view.ship()
         return stock._MultiProcessingDataLoaderIter(view)
@@ -128,8 +131,6 @@ class _View:
         return iterator
 
     def ship(self) -> None:
-        from lazyres.loading.shipping import shipped
-
         if not isinstance(
             self.dataset, data.IterDataPipe | data.MapDataPipe
         ):  # torch inspects them

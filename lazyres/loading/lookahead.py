@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from lazyres.core.errors import ResourceError
 from lazyres.core.turns import Batch, Turns
 from lazyres.loading.streams import Seed, streams_for_worker
@@ -34,28 +36,19 @@ class Lookahead:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Task]:
-        return self._tasks(iter(self.sampler))
+        return self._tasks(_Reader(self.sampler, self.batched))
 
-    def _tasks(self, source: Iterator[Any]) -> Iterator[Task]:
-        failure: list[Exception] = []
-
-        def batches() -> Iterator[list[Any]]:
-            try:
-                for indices in source:
-                    yield list(indices) if self.batched else [indices]
-            except Exception as error:  # due only after the batches before it
-                failure.append(error)
-
-        upcoming, read = batches(), 0
+    def _tasks(self, reader: _Reader) -> Iterator[Task]:
         # For each worker: its batches that have been read, those of them that it has not heard of,
         # and their weight. An empty batch weighs 1, so that reading ahead always ends.
         queues: list[deque[list[Any]]] = [deque() for _ in range(self.workers)]
         unannounced: list[list[list[Any]]] = [[] for _ in range(self.workers)]
         weights = [0] * self.workers
+        read = number = 0
 
         def read_one() -> bool:
             nonlocal read
-            if (batch := next(upcoming, None)) is None:
+            if (batch := reader.read()) is None:
                 return False
             worker, read = read % self.workers, read + 1
             queues[worker].append(batch)
@@ -63,7 +56,6 @@ class Lookahead:
             weights[worker] += len(batch) or 1
             return True
 
-        number = 0
         while number < read or read_one():
             worker = number % self.workers
             task = Task(queues[worker].popleft())
@@ -72,10 +64,51 @@ class Lookahead:
                 pass
             task.starts_epoch = number < self.workers
             task.announced, unannounced[worker] = unannounced[worker], []
+            reader.catch_up()
             yield task
             number += 1
-        if failure:
-            raise failure.pop()
+        reader.catch_up()
+
+
+class _Reader:
+    """Reads a sampler ahead of time, and holds back what each read does until it is due.
+
+    That is its error, and its draws from the sampler's `generator`: after a `break`, the next
+    epoch's order would otherwise depend on how far ahead the last one had read.
+    """
+
+    def __init__(self, sampler: Any, batched: bool) -> None:
+        self._source: Iterator[Any] | None = iter(sampler)
+        self._batched = batched
+        found = getattr(getattr(sampler, "sampler", sampler), "generator", None)
+        self._generator = found if isinstance(found, torch.Generator) else torch.Generator()
+        self._ahead: torch.Tensor | None = None
+        self._effects: deque[tuple[torch.Tensor | None, Exception | None]] = deque()
+
+    def read(self) -> list[Any] | None:
+        if self._source is None:
+            return None
+        batch, failure = None, None
+        present = self._generator.get_state()
+        before = self._ahead if self._effects and self._ahead is not None else present
+        self._generator.set_state(before)
+        try:
+            indices = next(self._source)
+            batch = list(indices) if self._batched else [indices]
+        except Exception as error:
+            self._source, failure = None, None if isinstance(error, StopIteration) else error
+        self._ahead = self._generator.get_state()
+        self._generator.set_state(present)
+        self._effects.append((None if torch.equal(before, self._ahead) else self._ahead, failure))
+        return batch
+
+    def catch_up(self) -> None:
+        """Let the oldest read take effect."""
+        state, failure = self._effects.popleft()
+        if state is not None:
+            self._generator.set_state(state)
+        if failure is not None:
+            raise failure
 
 
 class Pipeline:

@@ -12,6 +12,7 @@ from lazyres.core.cell import Cell
 from lazyres.core.errors import add_note
 from lazyres.core.faithful import raise_faithfully
 from lazyres.core.worker import worker_info
+from lazyres.loading.shard import news_for_worker
 
 
 class LazyMixin:
@@ -26,11 +27,11 @@ class LazyMixin:
     def __getstate__(self) -> Any:
         inherited = getattr(super(), "__getstate__", None)  # `object` has one from Python 3.11
         state = inherited() if inherited else getattr(self, "__dict__", None) or None
-        if state is None:
-            return {}  # so that an override can go on to edit it
-        if type(state) is dict:
-            return {name: value for name, value in state.items() if type(value) is not Cell}
-        return state
+        if state is not None and type(state) is not dict:
+            return state
+        # Always a dict, so that an override can go on to edit it.
+        kept = {name: value for name, value in (state or {}).items() if type(value) is not Cell}
+        return {**kept, **news_for_worker()} if hasattr(type(self), "__iter__") else kept
 
 
 def make_faithful(cls: Any) -> None:

@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lazyres.core.worker import worker_info
 
@@ -50,9 +50,26 @@ def _share(iterable: Iterable[T], rank: int, world_size: int, even: bool) -> Ite
     yield from mine if info is None else itertools.islice(mine, info.id, None, info.num_workers)
 
 
+class _Distributed:
+    """Unpickling this tells a spawned worker that its parent is one of several ranks."""
+
+    was_told = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return setattr, (_Distributed, "was_told", True)
+
+
+def news_for_worker() -> dict[str, object]:
+    """What to add to a dataset's state, if that is on its way to a worker of a distributed run."""
+    context = sys.modules.get("multiprocessing.context")
+    if context is not None and context.get_spawning_popen() and _is_distributed():
+        return {"_lazyres_distributed": _Distributed()}
+    return {}
+
+
 def _is_distributed() -> bool:
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
         return bool(dist.get_world_size() > 1)
-    # A spawned worker has no process group, but it has the launcher's environment.
-    return os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")
+    # A spawned worker has no process group, but it has the launcher's environment, or was told.
+    return _Distributed.was_told or os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")

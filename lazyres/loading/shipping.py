@@ -5,7 +5,9 @@ Everything else is pickled as the stock loader would, shared tensors and locks i
 
 from __future__ import annotations
 
+import ast
 import functools
+import inspect
 import io
 import operator
 import pickle
@@ -37,6 +39,8 @@ class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if self.prefer_main and _is_in_main(value):
             # The worker imports the script again, but not what is under its `__main__` guard.
+            if value.__qualname__.partition(".")[0] in _defined_by_script():
+                return NotImplemented
             try:
                 spare = _dumps(value, prefer_main=False)
             except Exception:
@@ -54,6 +58,15 @@ def _is_in_main(value: Any) -> bool:
         and value.__module__ == "__main__"
         and _find_in_main(value.__qualname__) is value
     )
+
+
+@functools.cache
+def _defined_by_script() -> set[str]:
+    try:
+        body = ast.parse(inspect.getsource(sys.modules["__main__"])).body
+    except (OSError, SyntaxError, TypeError):
+        return set()
+    return {node.name for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
 
 
 def _find_in_main(name: str) -> Any:
@@ -91,7 +104,7 @@ def _loads(data: bytes) -> Any:
     return value
 
 
-class _Reduced:
+class Reduced:
     """Unpickles as `function(*arguments())`."""
 
     def __init__(self, function: Callable[..., Any], arguments: Callable[[], tuple[Any, ...]]):
@@ -104,26 +117,15 @@ class _Reduced:
 def shipped(dataset: Any, collate: Any, init: Any) -> list[Any]:
     """Stand-ins that arrive in a worker as these three, from one pickle."""
     has_script = hasattr(sys.modules["__main__"], "__file__")
-    contents = dataset, functools.partial(_collate, collate), init
-    parcel = _Reduced(_loads, lambda: (_dumps(contents, prefer_main=has_script),))
-    return [_Reduced(operator.getitem, functools.partial(tuple, (parcel, i))) for i in range(3)]
+    contents = dataset, collate, init
+    parcel = Reduced(_loads, lambda: (_dumps(contents, prefer_main=has_script),))
+    return [Reduced(operator.getitem, functools.partial(tuple, (parcel, i))) for i in range(3)]
 
 
-class _Inbound(ForkingPickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value in _received:
-            return _sent_class, (_received[value],)
-        return NotImplemented
+def reduce_class(kind: type) -> Any:
+    """In a worker: a reference to the parent's original, if this class is a copy of one."""
+    return (_sent_class, (_received[kind],)) if kind in _received else NotImplemented
 
 
 def _sent_class(token: int) -> type:
     return _sent[token]
-
-
-def _collate(collate: Callable[[Any], Any], samples: Any) -> Any:
-    batch = collate(samples)
-    if not _received:
-        return batch
-    # The worker's queue would fail to pickle an instance of a local class, and the loader hang.
-    data = bytes(_Inbound.dumps(batch))
-    return _Reduced(pickle.loads, lambda: (data,))

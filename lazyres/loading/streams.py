@@ -23,6 +23,18 @@ _global_bit_generator = vars(np.random)["get_bit_generator"]
 _set_bit_generator = vars(np.random)["set_bit_generator"]
 
 
+def _view(address: int, size: int) -> ctypes.Array[ctypes.c_char]:
+    """Memory that is only ever compared, never written."""
+    return (ctypes.c_char * size).from_address(address)
+
+
+# What `random`'s generator holds in C, past the object's header: its words and its position.
+_python_view = _view(
+    id(vars(random)["_inst"]) + object.__basicsize__,
+    random.Random.__mro__[1].__basicsize__ - object.__basicsize__,
+)
+
+
 class SeedSource:
     """Draws samples' seeds, each generator's from its own kind: seeding one is enough for it."""
 
@@ -49,14 +61,15 @@ class SeedSource:
 class GlobalStreams:
     """Seeds, saves and restores `random`, `numpy.random` and torch's CPU generator.
 
-    NumPy's `get_state` costs more than the rest of a turn together. Most samples wait before they
-    draw, so a state that is still as seeded is saved as its seed.
+    `getstate` and `get_state` cost more than the rest of a turn together. Most samples wait before
+    they draw, so a generator whose memory is still as it was seeded is saved as its seed.
     """
 
     def __init__(self) -> None:
+        self._python_seeded: tuple[int, bytes | None] = (0, None)
+        self._numpy_seeded: tuple[int, bytes | None] = (0, None)
         self._bit_generator: Any = None
-        self._memory: ctypes.Array[ctypes.c_char] | None = None
-        self._seeded: tuple[int, bytes | None] = (0, None)
+        self._numpy_view: Any = None
 
     def draw(self, count: int) -> list[Seed]:
         return SeedSource().draw(count)
@@ -64,48 +77,58 @@ class GlobalStreams:
     def drawing_ahead(self) -> Callable[[int], list[Seed]]:
         return SeedSource.copy_of_global().draw
 
+    def start(self, seed: Seed) -> None:
+        self._seed_python(seed[0])
+        self._seed_numpy(seed[1])
+        torch.default_generator.manual_seed(seed[2])
+
+    def save(self) -> Any:
+        python: Any
+        numpy: Any
+        (python, python_memory), (numpy, numpy_memory) = self._python_seeded, self._numpy_seeded
+        if python_memory != _python_view.raw:
+            python = random.getstate()
+        if numpy_memory is None or numpy_memory != self._numpy_memory():
+            numpy = np.random.get_state(legacy=False)
+        return python, numpy, torch.default_generator.get_state()
+
+    def restore(self, state: Any) -> None:
+        python, numpy, torch_ = state
+        torch.default_generator.set_state(torch_)
+        if isinstance(python, int):
+            self._seed_python(python)
+        else:
+            random.setstate(python)
+        if isinstance(numpy, int):
+            self._seed_numpy(numpy)
+        else:
+            if numpy["bit_generator"] == "MT19937":  # set_state reads a list ten times as fast
+                numpy["state"]["key"] = np.asarray(numpy["state"]["key"]).tolist()
+            np.random.set_state(numpy)
+
     def still(self, state: Any) -> bool:
         """Whether the generators are as they were when `state` was saved."""
         python, numpy, torch_ = self.save()
         same_numpy = pickle.dumps(numpy) == pickle.dumps(state[1])
         return python == state[0] and same_numpy and torch.equal(torch_, state[2])
 
-    def start(self, seed: Seed) -> None:
-        random.seed(seed[0])
-        self._seed_numpy(seed[1])
-        torch.default_generator.manual_seed(seed[2])
-
-    def save(self) -> Any:
-        seed, fresh = self._seeded
-        untouched = fresh is not None and fresh == self._numpy_memory()
-        numpy = seed if untouched else np.random.get_state(legacy=False)
-        return random.getstate(), numpy, torch.default_generator.get_state()
-
-    def restore(self, state: Any) -> None:
-        python, numpy, torch_ = state
-        random.setstate(python)
-        torch.default_generator.set_state(torch_)
-        if isinstance(numpy, int):
-            self._seed_numpy(numpy)
-            return
-        if numpy["bit_generator"] == "MT19937":  # set_state reads a list ten times as fast
-            numpy["state"]["key"] = np.asarray(numpy["state"]["key"]).tolist()
-        np.random.set_state(numpy)
+    def _seed_python(self, seed: int) -> None:
+        random.seed(seed)
+        self._python_seeded = seed, _python_view.raw
 
     def _seed_numpy(self, seed: int) -> None:
         np.random.seed(seed)
-        self._seeded = seed, self._numpy_memory()
-        if self._memory is None:  # only for MT19937 does `seed` drop the spare Gaussian
+        self._numpy_seeded = seed, self._numpy_memory()
+        if self._numpy_view is None:  # only for MT19937 does `seed` drop the spare Gaussian
             _set_bit_generator(self._bit_generator)
 
     def _numpy_memory(self) -> bytes | None:
         generator = _global_bit_generator()
         if generator is not self._bit_generator:
-            self._bit_generator, self._memory = generator, None
+            self._bit_generator, self._numpy_view = generator, None
             if type(generator) is np.random.MT19937:
-                address = generator.ctypes.state_address
-                self._memory = (ctypes.c_char * _MT19937_BYTES).from_address(address)
-        return None if self._memory is None else self._memory.raw
+                self._numpy_view = _view(generator.ctypes.state_address, _MT19937_BYTES)
+        return None if self._numpy_view is None else bytes(self._numpy_view.raw)
 
 
 class SharedStreams(NoStreams, GlobalStreams):

@@ -16,6 +16,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from lazyres.core.errors import add_note
 from lazyres.core.worker import thread_worker
+from lazyres.loading.grad_mode import in_this_grad_mode
 from lazyres.loading.streams import GlobalStreams
 
 _END = object()  # a stream has no more batches
@@ -36,7 +37,7 @@ class _Workers:
         for number in range(len(self.inboxes)):
             thread = threading.Thread(
                 target=contextvars.copy_context().run,
-                args=(self._work, number, init),
+                args=(in_this_grad_mode(self._work), number, init),
                 name=f"lazyres-worker-{number}",
                 daemon=True,
             )

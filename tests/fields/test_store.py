@@ -139,3 +139,25 @@ def test_file_shared_between_samples_keeps_its_position(tmp_path, serve_s3):
     starts, data = range(0, 800, 100), content("0000")
     dataset = lazyres.Concurrent(Slices(serve_s3(tmp_path, delay_ms=5).url, starts))
     assert epoch(loader(dataset, batch_size=8)) == [(data[i : i + 10], data) for i in starts]
+
+
+def test_keys_of_a_web_server_are_quoted(tmp_path, serve_s3):
+    (tmp_path / "bucket").mkdir()
+    keys = ["1", "1#x", "1?x", "%31", "é 1"]
+    for key in keys:
+        (tmp_path / "bucket" / key).write_bytes(content(key))
+    owner = Owner(f"{serve_s3(tmp_path).url}/bucket")
+    assert owner.store.read_many(keys) == list(map(content, keys))
+    with pytest.raises(ValueError, match="has a query"):
+        Owner(f"{owner.url}?token=1").store  # noqa: B018
+
+
+def test_read_many_in_every_sample_of_a_batch_stays_under_the_descriptor_limit(tmp_path, serve_s3):
+    class Clips(ByStore):
+        def read(self, keys):
+            return self.s3.read_many(keys)
+
+    keys, server = fill(tmp_path, 32, size=9), serve_s3(tmp_path, delay_ms=100)
+    dataset = lazyres.Concurrent(Clips(server.url, [keys] * 32))
+    assert epoch(loader(dataset, batch_size=32)) == [[content(key, 9) for key in keys]] * 32
+    assert server.stats()["connections"] <= 256 + 1

@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import fcntl
 import gc
 import os
 import random
@@ -10,13 +12,14 @@ import threading
 import time
 import warnings
 
+import filelock
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import lazyres
-from lazyres.core import turns
+from lazyres.core import deadlock
 from tests.helpers import ROOT, epoch, eventually, loader
 from tests.loading.test_shard import Numbers
 
@@ -198,7 +201,7 @@ def test_concat_subset_and_nesting_overlap_too():
 
 
 def test_lock_held_across_a_wait_is_an_error_and_not_a_hang(monkeypatch):
-    monkeypatch.setattr(turns, "DEADLOCK_SECONDS", 0.1)
+    monkeypatch.setattr(deadlock, "LOCK_SECONDS", 0.1)
     lock = threading.Lock()
 
     def load(index):
@@ -208,6 +211,56 @@ def test_lock_held_across_a_wait_is_an_error_and_not_a_hang(monkeypatch):
     with pytest.raises(lazyres.ResourceError, match=r"(?s)deadlocked.*with lock:"):
         batch(load)
     assert batch(lambda i: (wait(), time.sleep(1.2 if i == 0 else 0)), 2) == [(None, None)] * 2
+
+
+@pytest.mark.parametrize("kind", ["FileLock", "flock", "Event", "taken inside a wait"])
+def test_other_ways_to_wait_for_a_queueing_sample_are_errors_too(kind, monkeypatch, tmp_path):
+    monkeypatch.setattr(deadlock, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(deadlock, "OTHER_SECONDS", 0.1)
+    done, lock = threading.Event(), threading.Lock()
+
+    def load(index):
+        with open(tmp_path / "lock", "w") as file, contextlib.ExitStack() as held:
+            if kind == "FileLock":
+                held.enter_context(filelock.FileLock(tmp_path / "other"))
+            elif kind == "flock":
+                fcntl.flock(file, fcntl.LOCK_EX)
+            elif kind == "Event":
+                done.wait() if index else held.callback(done.set)
+            else:
+                with lazyres.waiting():
+                    time.sleep(0.2 * index)
+                    lock.acquire()
+                    held.callback(lock.release)
+            wait()
+
+    with pytest.raises(lazyres.ResourceError, match="deadlocked"):
+        batch(load, 2)
+
+
+def test_retry_loop_with_a_bare_except_does_not_spin_when_it_is_cancelled():
+    def load(index):
+        while index:
+            with contextlib.suppress(BaseException):
+                return wait()
+        wait()
+        raise ValueError("first")
+
+    with pytest.raises(ValueError, match="first"):
+        batch(load)
+
+
+def test_no_grad_and_a_subclasses_getitem_reach_the_samples():
+    class Pairing(lazyres.Concurrent):
+        def __getitem__(self, index):
+            return index, super().__getitem__(index)
+
+    dataset = Pairing(Function(lambda index: torch.is_grad_enabled(), 2))
+    threads = {"kind": lazyres.DataLoader, "worker_type": "thread", "multiprocessing_context": None}
+    with torch.no_grad():
+        assert epoch(loader(dataset, workers=0)) == [(0, False), (1, False)]
+        assert epoch(loader(dataset.dataset, **threads)) == [False, False]
+    assert epoch(loader(dataset, workers=0)) == [(0, True), (1, True)]
 
 
 def test_attributes_are_forwarded_both_ways():

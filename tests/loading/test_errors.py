@@ -146,3 +146,21 @@ class Stopping(lazyres.LazyDataset):
 def test_stop_iteration_in_a_sample_does_not_end_the_epoch_in_silence(dataset):
     with pytest.raises(RuntimeError, match="StopIteration"):
         epoch(loader(dataset, sampler=[0, 1]))
+
+
+class Rewording(Catching):
+    def __getitem__(self, index):
+        try:
+            return self.inner[0]
+        except KeyError as error:
+            if index:
+                raise type(error)("reworded") from error
+            return error
+
+
+def test_wrapper_may_return_the_error_or_raise_another_of_its_type():
+    (error,) = epoch(loader(Rewording(Failing()), sampler=[0]))
+    assert (type(error), error.args) == (KeyError, (("a", 1),))
+    with pytest.raises(KeyError) as arrived:
+        epoch(loader(Rewording(Failing()), sampler=[1]))
+    assert arrived.value.args == ("reworded",)

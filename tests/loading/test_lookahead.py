@@ -105,6 +105,23 @@ def test_persistent_workers_start_afresh_after_a_break():
         assert epoch(batches) == list(range(24))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_reading_ahead_does_not_change_the_next_epochs_order(workers):
+    def epochs(kind):
+        options = {"shuffle": True, "generator": torch.Generator().manual_seed(0), "kind": kind}
+        batches = loader(lazyres.Concurrent(Function(int, 41), 64), workers=workers, **options)
+        return next(iter(batches)), list(batches), list(batches)
+
+    assert epochs(lazyres.DataLoader) == epochs(DataLoader)
+
+
+def test_samplers_error_comes_after_the_batches_before_it():
+    batches = iter(ours(Function(int), workers=0, batch_size=1, sampler=(1 // n for n in (1, 0))))
+    assert next(batches) == [1]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+
+
 def test_two_iterators_over_one_dataset_do_not_mix():
     batches = ours(Function(lambda index: wait() or index), workers=0, batch_size=1)
     assert list(zip(batches, batches, strict=True)) == [([i], [i]) for i in range(24)]

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from torch.utils.data import IterableDataset
 
 import lazyres
@@ -32,6 +33,14 @@ def test_distributed_run_must_give_both_numbers(monkeypatch):
     with pytest.raises(ValueError, match="both rank= and world_size="):
         epoch(loader(Numbers(4)))
     assert list(lazyres.shard([1, 2], rank=0, world_size=1)) == [1, 2]
+
+
+def test_spawned_worker_knows_of_a_run_that_has_no_launcher(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    with pytest.raises(ValueError, match="both rank= and world_size="):
+        epoch(loader(Numbers(4), "forkserver"))
 
 
 def test_impossible_rank_and_unordered_input_are_refused():

@@ -75,6 +75,27 @@ def test_classes_under_a_scripts_main_guard_are_sent(tmp_path):
     assert run_script(tmp_path, script) == EXPECTED
 
 
+def test_globals_of_a_class_that_the_worker_imports_are_not_pickled(tmp_path):
+    script = """
+        import lazyres
+
+        class Huge:
+            def __reduce__(self):
+                raise SystemExit("a global was pickled")
+
+        TABLE = Huge()
+
+        class Rows:
+            def __getitem__(self, index):
+                return type(TABLE).__name__
+
+        if __name__ == "__main__":
+            options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+            print(*lazyres.DataLoader(Rows(), None, sampler=[0], **options))
+    """
+    assert run_script(tmp_path, script) == "Huge\n"
+
+
 def test_classes_of_a_notebook_kernel_are_sent():
     manager, client = start_new_kernel()
     printed = []

@@ -4,6 +4,7 @@ import random
 import threading
 import time
 
+import lmdb
 import pytest
 import torch
 
@@ -129,3 +130,15 @@ def test_daemonic_process_gets_threads_and_is_told_once():
     process.join()
     assert samples == [*range(6)] * 2
     assert "daemonic" in message
+
+
+def test_threads_share_an_lmdb_environment_since_it_opens_only_once(tmp_path):
+    class Records(Function):
+        env = lazyres.LazyResource(lambda self: lmdb.open(str(tmp_path)))
+
+        def __getitem__(self, index):
+            return self.env.stat()["entries"]
+
+    dataset = Records(None)
+    assert epoch(threaded(dataset)) == epoch(threaded(dataset)) == [dataset[0]] * 24
+    assert lazyres.stats(dataset)["env"].builds == 1

@@ -15,8 +15,9 @@ from lazyres.fields.remote import ChangedError, checked_size, parse_content_rang
 from lazyres.fields.retry import Attempts
 
 _CHUNK = 1 << 20
-# Small reads are served from a buffer, so that each does not cost the sample its turn.
-_BUFFER = 1 << 16
+# Each wait costs a sample its turn. So a body up to this size is read along with its headers, and
+# small reads of a larger one are served from a buffer.
+_SMALL = 1 << 18
 # This much progress earns new attempts: a huge object may break off more than ten times.
 _PROGRESS = 1 << 22
 
@@ -25,9 +26,16 @@ def make_resumable(
     response: dict[str, Any], request: Callable[..., Any], attempts: Attempts, url: str
 ) -> None:
     """Swap the stream inside the body, so that botocore still checks its length and checksum."""
-    body = response.get("Body")
-    if hasattr(body, "_raw_stream") and "ContentLength" in response:
-        body._raw_stream = _Buffered(_Resuming(response, request, attempts, url), _BUFFER)  # type: ignore[union-attr]
+    body: Any = response.get("Body")
+    if not hasattr(body, "_raw_stream") or "ContentLength" not in response:
+        return
+    stream = _Resuming(response, request, attempts, url)
+    if response["ContentLength"] > _SMALL:
+        body._raw_stream = _Buffered(stream, _SMALL)
+        return
+    with stream:
+        body._raw_stream = io.BytesIO(stream.readall())
+    body.set_socket_timeout = lambda timeout: None  # the socket is back in the pool
 
 
 class _Buffered(io.BufferedReader):

@@ -107,9 +107,9 @@ class Bucket:
         token = budget.set(attempts)
         try:
             while True:
-                with self._tuned.following(key):
-                    response = self.client.get_object(Key=key, **self._parameters, **conditions)
                 try:
+                    with self._tuned.following(key):
+                        response = self.client.get_object(Key=key, **self._parameters, **conditions)
                     with response["Body"]:
                         data = response["Body"].read()
                     return data, response.get("ETag"), response.get("ContentRange")

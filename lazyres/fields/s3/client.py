@@ -19,11 +19,12 @@ from dateutil.tz import tzutc
 
 from lazyres.core.errors import add_note
 from lazyres.core.faithful import raise_faithfully
-from lazyres.core.turns import waiting
+from lazyres.core.turns import marked, waiting
+from lazyres.fields.remote import follow_gevents_ssl
 from lazyres.fields.retry import MAX_CONNECTIONS, TIMEOUT, Attempts, Policy
 from lazyres.fields.s3.body import make_resumable
 from lazyres.fields.s3.options import CLIENT_OPTIONS
-from lazyres.fields.s3.retries import budget, retry_policy, take_over_retries
+from lazyres.fields.s3.retries import budget, is_bad_header, retry_policy, take_over_retries
 
 
 def make_client(*, profile: str | None, anonymous: bool, **kwargs: Any) -> Any:
@@ -31,6 +32,9 @@ def make_client(*, profile: str | None, anonymous: bool, **kwargs: Any) -> Any:
         raise TypeError(
             f"{unknown[0]!r} is not an S3 option. They are: {', '.join(sorted(CLIENT_OPTIONS))}."
         )
+    if "@" in (kwargs.get("endpoint_url") or ""):
+        raise ValueError("endpoint_url must not hold a login. Give the keys as options instead.")
+    follow_gevents_ssl()
     core: Any = botocore.session.Session(profile=profile)
     loader = _loader(core.get_config_variable("data_path"))
     core.register_component("data_loader", loader)
@@ -44,8 +48,13 @@ def make_client(*, profile: str | None, anonymous: bool, **kwargs: Any) -> Any:
     mode = os.environ.get("AWS_RETRY_MODE") or core.get_scoped_config().get("retry_mode")
     retries = {"mode": mode or "standard", **(theirs.retries or {})}
     retries.pop("max_attempts", None)
+    # A fixed user agent: botocore would spend a tenth of each call on composing its own, twice.
+    has_app_id = theirs.user_agent_appid or core.get_config_variable("user_agent_appid")
     ours = Config(
-        connect_timeout=TIMEOUT, read_timeout=TIMEOUT, max_pool_connections=MAX_CONNECTIONS
+        user_agent=None if has_app_id else f"Boto3/{boto3.__version__} lazyres",
+        connect_timeout=TIMEOUT,
+        read_timeout=TIMEOUT,
+        max_pool_connections=MAX_CONNECTIONS,
     )
     final: dict[str, Any] = {"retries": {**retries, "total_max_attempts": policy.attempts}}
     if anonymous:
@@ -53,6 +62,7 @@ def make_client(*, profile: str | None, anonymous: bool, **kwargs: Any) -> Any:
     client: Any = session.client("s3", config=ours.merge(theirs).merge(Config(**final)), **kwargs)
     client.retry_policy = policy
     take_over_retries(client)
+    client.download_fileobj = marked(client.download_fileobj)  # its requests are on other threads
     return client
 
 
@@ -103,12 +113,16 @@ class _Calls:
         with waiting():
             try:
                 response = request()
+                if operation == "GetObject":
+                    make_resumable(response, request, attempts, url)
             except (BotoCoreError, ClientError) as error:
+                if is_bad_header(error):  # botocore's message would show the value
+                    raise ValueError(
+                        f"A credential or header for {url} holds a line break. Strip it."
+                    ) from None
                 add_note(error, f"in {operation} of {url}{_advice(error)}")
                 # Here too, so that a plain Dataset does not hang its loader on a `NoSuchKey`.
                 raise_faithfully(error)
-        if operation == "GetObject":
-            make_resumable(response, request, attempts, url)
         return response
 
 

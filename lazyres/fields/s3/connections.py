@@ -9,6 +9,8 @@ import mmap
 import selectors
 import socket
 import ssl
+import struct
+import sys
 import time
 from typing import NamedTuple
 
@@ -76,6 +78,21 @@ class _Connection:
         ), reusable
 
 
+def _set_timeout(sock: socket.socket, seconds: float | None) -> None:
+    """Leave the timeout to the kernel where that works: not under TLS or gevent.
+
+    Python's own polls before each call. That gives up the GIL twice, and with dozens of threads
+    each time is a context switch.
+    """
+    if seconds and type(sock).__module__ == "socket" and sys.platform == "linux":
+        interval = struct.pack("ll", *divmod(max(int(seconds * 1e6), 1), 1_000_000))
+        sock.settimeout(None)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            sock.setsockopt(socket.SOL_SOCKET, option, interval)
+    else:
+        sock.settimeout(seconds)
+
+
 class Connections:
     """As many connections to one server as have been in use at once. Thread-safe."""
 
@@ -124,7 +141,7 @@ class Connections:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if self._tls is not None:
                 sock = self._tls.wrap_socket(sock, server_hostname=self._address[0])
-            sock.settimeout(self._read_timeout)
+            _set_timeout(sock, self._read_timeout)
         except BaseException:
             sock.close()
             raise

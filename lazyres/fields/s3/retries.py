@@ -11,7 +11,7 @@ import sys
 from contextvars import ContextVar
 from typing import Any
 
-from botocore.exceptions import ReadTimeoutError, SSLError
+from botocore.exceptions import HTTPClientError, ReadTimeoutError, SSLError
 from botocore.retries import standard
 
 from lazyres.fields.retry import Attempts, Policy
@@ -41,17 +41,23 @@ def take_over_retries(client: Any) -> None:
     client.meta.events.register("needs-retry.s3", _needs_retry)
 
 
+def is_bad_header(error: object) -> bool:
+    return isinstance(error, HTTPClientError) and "Invalid header value" in str(error)
+
+
 def is_transient(event: dict[str, Any]) -> bool:
     """Whether the standard retry mode would retry the outcome in a `needs-retry` event."""
     error = event["caught_exception"]
-    if isinstance(error, SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+    untrusted = isinstance(error, SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error)
+    if untrusted or is_bad_header(error):
         return False
     return bool(_conditions.is_retryable(_events.create_retry_context(**event)))
 
 
 def _needs_retry(**event: Any) -> float | None:
     attempts = budget.get()
-    if attempts is None or not is_transient(event):
+    succeeded = event["response"] and event["response"][0].status_code < 300
+    if attempts is None or succeeded or not is_transient(event):
         return None
     if not attempts.again(timed_out=isinstance(event["caught_exception"], ReadTimeoutError)):
         return None

@@ -20,6 +20,7 @@ from lazyres.core.turns import waiting
 from lazyres.fields.remote import (
     ChangedError,
     checked_size,
+    follow_gevents_ssl,
     parse_content_range,
     range_header,
     without_secrets,
@@ -40,6 +41,7 @@ def open_http(url: str, headers: Mapping[str, str]) -> Iterator[Source]:
     bundle = os.environ.get("REQUESTS_CA_BUNDLE")  # OpenSSL reads SSL_CERT_FILE by itself
 
     def connect() -> urllib3.PoolManager:
+        follow_gevents_ssl()
         options: dict[str, Any] = {"maxsize": MAX_CONNECTIONS, "ca_certs": bundle}
         if not proxy:
             return urllib3.PoolManager(**options)

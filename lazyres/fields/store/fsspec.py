@@ -7,6 +7,7 @@ import errno
 import os
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote, unquote
 
 from lazyres.core.turns import waiting
 from lazyres.fields.remote import without_secrets
@@ -18,20 +19,27 @@ class FsspecStore(ObjectStore):
         super().__init__(without_secrets(url))
         self._fs, self._root = fs, f"{root.rstrip('/')}/" if root else ""
         self._is_local = "file" in fs.protocol and getattr(fs, "local_file", False)
+        self._is_web = url.startswith(("http://", "https://"))
+        if self._is_web and "?" in url:
+            raise ValueError(f"{self.url} has a query, so keys cannot follow it. Use `headers=`.")
         if self._is_local and not os.path.isdir(self._root):
             raise FileNotFoundError(errno.ENOENT, "No such folder", self._root)
 
     def _list(self, prefix: str) -> Iterator[str]:
-        folder = self._root + prefix[: prefix.rfind("/") + 1]
+        folder = self._path(prefix[: prefix.rfind("/") + 1])
         paths = _walk(folder) if self._is_local else self._fs.find(folder)
         for path in paths:
-            if path.startswith(self._root + prefix) and not path.endswith("/"):
-                yield path[len(self._root) :]
+            key = unquote(path[len(self._root) :]) if self._is_web else path[len(self._root) :]
+            if path.startswith(self._root) and key.startswith(prefix) and not key.endswith("/"):
+                yield key
+
+    def _path(self, key: str) -> str:
+        return self._root + (quote(key) if self._is_web else key)  # or `a#1` would read `a`
 
     def _read(self, key: str, start: int, stop: int | None) -> bytes:
         if ".." in key.split("/"):
             raise FileNotFoundError(key)
-        path = self._root + key
+        path = self._path(key)
         # A folder may be on a network file system. Other filesystems mark their own waits.
         with waiting() if self._is_local else contextlib.nullcontext():
             try:

@@ -143,10 +143,11 @@ def test_broken_body_is_resumed_and_not_fetched_again(tmp_path, serve_s3, monkey
 
 
 def test_object_replaced_during_a_resumed_read_is_never_spliced(tmp_path, serve_s3):
-    keys, server = fill(tmp_path, 1), serve_s3(tmp_path, faults={"truncate": 0.14}, seed=1)
+    keys = fill(tmp_path, 1, 300_000)
+    server = serve_s3(tmp_path, faults={"truncate": 0.14}, seed=1)  # the first body breaks off
     dataset = ByClient(server.url, keys)
     stream = dataset.s3.get_object(Bucket="bucket", Key="data/0000")["Body"]
-    (tmp_path / "bucket/data/0000").write_bytes(content("another"))
+    (tmp_path / "bucket/data/0000").write_bytes(content("another", 300_000))
     with pytest.raises(OSError, match="s3://bucket/data/0000 changed"):
         stream.read()
     with pytest.raises(OSError, match="earlier read"):
@@ -168,3 +169,14 @@ def test_store_starts_over_when_the_object_is_replaced_in_mid_read(tmp_path, ser
     neighbour.s3.meta.events.register("after-call.s3.GetObject", replace)
     assert dataset[0] == content("another")
     assert server.stats()["fault_truncate"] >= 2
+
+
+@pytest.mark.parametrize("kind", [ByStore, ByClient])
+def test_malformed_secret_is_refused_and_not_shown(kind, tmp_path, serve_s3, monkeypatch):
+    secret, server = "hunter2", serve_s3(tmp_path)
+    with pytest.raises(ValueError, match="must not hold a login") as login:
+        kind(server.url.replace("//", f"//me:{secret}@"), "a")[0]
+    monkeypatch.setenv("AWS_SESSION_TOKEN", f"{secret}\n")
+    with pytest.raises(ValueError, match="holds a line break") as token:
+        kind(server.url, "a")[0]
+    assert secret not in shown(login.value) + shown(token.value)

@@ -23,7 +23,7 @@ from lazyres.fields.s3 import connections, open_bucket
 from lazyres.fields.s3.route import Route
 from testbed import minio
 from tests.fields.s3.objects import ODD_KEYS, ByClient, ByStore, content, fill
-from tests.helpers import epoch, loader, shown
+from tests.helpers import epoch, loader, run_script, shown
 
 KEYS = [key for key in ODD_KEYS if "//" not in key]  # MinIO refuses empty path segments
 
@@ -129,6 +129,29 @@ def test_certificate_is_checked_unless_that_is_turned_off(tmp_path, serve_s3, ce
     with open_bucket("bucket", endpoint_url=server.url, verify=False) as bucket:
         assert bucket.get("data/0000").data == content("0000")
     assert server.stats()["tuned"] == server.stats()["requests"] == 1
+
+
+def test_https_works_when_gevent_patches_after_the_first_use(tmp_path, serve_s3, certificates):
+    fill(tmp_path, 1)
+    server = serve_s3(tmp_path, tls=certificates)
+    script = """
+        import lazyres
+
+        class Both:
+            store, s3 = lazyres.object_store("s3://bucket/data"), lazyres.s3_client()
+
+        def read():
+            both = Both()
+            body = both.s3.get_object(Bucket="bucket", Key="data/0000")["Body"]
+            return both.store["0000"].hex(), body.read().hex()
+
+        read()
+        from gevent import monkey
+        monkey.patch_all()
+        print(*read())
+    """
+    settings = {"AWS_ENDPOINT_URL": server.url, "AWS_CA_BUNDLE": server.ca_bundle}
+    assert run_script(tmp_path, script, env=settings).split() == [content("0000").hex()] * 2
 
 
 def test_permanent_redirect_is_followed_and_remembered(tmp_path, serve_s3):
