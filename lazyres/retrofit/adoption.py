@@ -24,11 +24,14 @@ from lazyres.retrofit.handles import recognise
 from lazyres.retrofit.hooks import is_hooked, note_birth
 from lazyres.retrofit.links import Link, note_positions, resolve
 from lazyres.retrofit.quiet import held_by
-from lazyres.retrofit.refusals import explain
+from lazyres.retrofit.refusals import Refusal, explain
 from lazyres.retrofit.sweep import Sweep
 
 # The objects that `adopt` was called on, and their copies. By id: a dataclass has no hash.
 _watched: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# The refusals that the user has heard of, by their text.
+_told: set[str] = set()
+_SHARED = "Workers would share this, or fail to get it:\n"
 
 
 def take_over(root: Any, fields: classes.Fields, *, decorated: bool = False) -> None:
@@ -39,7 +42,8 @@ def take_over(root: Any, fields: classes.Fields, *, decorated: bool = False) -> 
         if not (fields or classes.declared_fields(type(root))):
             del edits  # the traceback would keep their links known to the next attempt
             raise ResourceError(refused)
-        warnings.warn(f"Workers would share this, or fail to get it:\n{refused}", stacklevel=3)
+        _told.add(refused)
+        warnings.warn(_SHARED + refused, stacklevel=3)
     kind = classes.adopted_class(type(root), fields)
     changes = _with_classes(edit for edit in edits if edit[0] is not root)
     changes.append((root, kind, next((new for owner, new in edits if owner is root), {})))
@@ -121,10 +125,20 @@ def _before_fork() -> None:
     for reference in _watched.valuerefs():
         try:
             if (owner := reference()) is not None:
-                sweep.run(owner)
+                known = len(sweep.refusals)
+                _warn_once(owner, sweep.run(owner).refusals[known:])
         except RuntimeError:  # another thread is changing it
             logger.debug("Could not look for new handles before a fork", exc_info=True)
     _apply(_with_classes(sweep.edits))
+
+
+def _warn_once(owner: object, refusals: list[Refusal]) -> None:
+    """For a client that was opened after `adopt`. Nothing can be raised from a fork's hook."""
+    if any(refusal.handle.shared for refusal in refusals):
+        text = explain(refusals, owner, decorated=False)
+        if text not in _told:
+            _told.add(text)
+            logger.warning("%s%s", _SHARED, text)
 
 
 if hasattr(os, "register_at_fork"):

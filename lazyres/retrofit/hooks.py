@@ -87,6 +87,11 @@ class _Parcel:
         return _Parcel, (self.state, self.adopted, self.others, None)
 
 
+def own_state(state: Any) -> Any:
+    """The state that an object's own class gave to pickle, whether or not it is adopted."""
+    return state.state if type(state) is _Parcel else state
+
+
 def _is_adopted(item: object) -> bool:
     return type(item) in (Link, Derived) or issubclass(type(item), Linked)
 

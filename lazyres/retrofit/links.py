@@ -32,6 +32,15 @@ class StandIn:
     def __getitem__(self, key: Any) -> Any:
         return self.value[key]
 
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.value
+
+    def __bool__(self) -> bool:
+        return True  # without opening it to ask its length
+
 
 class Derived(StandIn):
     """A cheap value that is put together at each read: a tuple of handles, a handle's method."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Hashable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from lazyres.retrofit.handles import Handle
@@ -55,6 +56,10 @@ class Refusal(NamedTuple):
     base: Hashable = None
 
 
+def _is_namespace(holder: object) -> bool:
+    return issubclass(type(holder), SimpleNamespace)
+
+
 def explain(refusals: list[Refusal], root: object, *, decorated: bool) -> str:
     """One line for each attribute, and then the calls that declare fields for them."""
     refused = {refusal.key for refusal in refusals}
@@ -72,6 +77,8 @@ def explain(refusals: list[Refusal], root: object, *, decorated: bool) -> str:
             f"because {handle.why}."
         )
         attribute = place.attribute()
+        while attribute.depth > 1 and attribute.parent and _is_namespace(attribute.holder):
+            attribute = attribute.parent.attribute()  # a namespace cannot be given fields
         owner = attribute.parent.path("dataset") if attribute.parent else "dataset"
         field = handle.field if attribute is place else lazy("...")
         calls.setdefault(owner, []).append(f"{attribute.step}={field}")

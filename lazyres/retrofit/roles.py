@@ -9,6 +9,7 @@ import gc
 import itertools
 import operator
 import sys
+import threading
 import types
 from collections.abc import Container
 from typing import Any
@@ -23,6 +24,7 @@ class Role(enum.Enum):
     HANDLE = enum.auto()
     CONTAINER = enum.auto()
     CALLABLE = enum.auto()
+    THREAD_LOCAL = enum.auto()
     DATASET = enum.auto()
     OBJECT = enum.auto()
 
@@ -60,6 +62,8 @@ def _role_of(kind: type) -> Role:
         return Role.HANDLE
     if _is_torch(kind, "torch.utils.data", "Dataset"):
         return Role.DATASET
+    if issubclass(kind, threading.local) and _HARMLESS.isdisjoint(packages):
+        return Role.THREAD_LOCAL
     if packages[0] == "lazyres" and not issubclass(kind, Linked | types.SimpleNamespace):
         return Role.LEAF
     if not _HARMLESS.isdisjoint(packages) or _is_torch(kind, "torch", "Tensor"):

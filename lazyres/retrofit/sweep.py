@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import operator
+import threading
 import types
 from collections.abc import Collection, Hashable
 from typing import Any
@@ -117,6 +119,8 @@ class Sweep:
             new = self._rewrite_container(value, place)
         elif role is Role.CALLABLE:
             new = self._rewrite_callable(value, place)
+        elif role is Role.THREAD_LOCAL:
+            new = self._rewrite_thread_local(value, place)
         elif type(value) is types.SimpleNamespace:
             new = self._rewrite_namespace(value, place)
         else:
@@ -242,12 +246,37 @@ class Sweep:
         self._visit(twin, place)
         return twin if self.edits[edits:] and self.edits[-1][0] is twin else namespace
 
+    def _rewrite_thread_local(self, local: Any, place: Place) -> Any:
+        """A fork copies what the forking thread has in it, so each worker gets a new one."""
+        if link := link_of(local):
+            return link
+        refused, attributes = len(self.refusals), dict(vars(local))
+        new = self._rewrite(attributes, place)
+        is_plain = type(local) is threading.local
+        if inside := self.refusals[refused:]:
+            field = lazy("threading.local()" if is_plain else "...")
+            handle = dataclasses.replace(inside[0].handle, field=field)
+            self.refusals[refused:] = [Refusal(place, handle, id(local))]
+        elif new is not attributes and not is_plain:
+            self._refuse_holder(place, local, f"a {type(local).__name__} cannot be rebuilt")
+        elif new is not attributes:
+            link = Link(Traits(place.path(self._root), False, False), _thread_local, new)
+            link.hold(local)
+            return link
+        return local
+
     def _refuse_holder(self, place: Place, holder: object, why: str) -> None:
         self.refusals.append(Refusal(place, Handle("an open handle", lazy("..."), why), id(holder)))
 
 
 def _key(value: object, handle: Handle) -> Hashable:
     return id(value) if handle.identity is None else handle.identity
+
+
+def _thread_local(attributes: dict[str, Any]) -> threading.local:
+    local = threading.local()
+    vars(local).update(attributes.items())
+    return local
 
 
 def _partial(function: Any, args: Any, keywords: Any) -> Any:

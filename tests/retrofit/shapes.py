@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import tarfile
+import threading
 import types
 import zipfile
 
@@ -138,6 +139,16 @@ class SlicedMemmap(Rows):
         return self.left[COUNT - 1 - index].tobytes() + self.right[:, index].tobytes()
 
 
+class BufferOfAMemmap(Rows):
+    def __init__(self, folder):
+        self.buffer = memoryview(np.memmap(folder / "rows.bin", mode="r"))
+        self.tail = np.frombuffer(self.buffer, np.uint8, offset=1)
+
+    def __getitem__(self, index):
+        assert np.shares_memory(self.tail, np.asarray(self.buffer))
+        return np.frombuffer(self.buffer, np.uint8, WIDTH, index * WIDTH).tobytes()
+
+
 class Filesystem(Rows):
     def __init__(self, folder):
         self.fs = fsspec.filesystem("dir", path=str(folder), fs=fsspec.filesystem("file"))
@@ -262,6 +273,17 @@ class CachesByHand(Rows):
         return self.files[index].read()
 
 
+class CachesForEachThread(Rows):
+    def __init__(self, folder):
+        self.path, self.local = (folder / "rows.zip").absolute(), threading.local()
+        self[0]
+
+    def __getitem__(self, index):
+        if not hasattr(self.local, "archive"):
+            self.local.archive = zipfile.ZipFile(self.path)
+        return self.local.archive.read(str(index))
+
+
 class CachedProperty(Zip):
     def __init__(self, folder):
         self.path = folder / "rows.zip"
@@ -329,6 +351,7 @@ class ForwardsFromItsDict(H5File):
         return getattr(self.__dict__["file"], name)
 
     def __getitem__(self, index):
+        assert len(vars(self)["file"]) == len(list(vars(self)["file"])) == 2
         return self.get("group/rows")[index].tobytes()
 
 
@@ -385,6 +408,7 @@ SHAPES = [
     *(H5File, OnlyTheH5Dataset, H5Family, Zip, Tar, Npz, Binary, SlicedMemmap, Filesystem),
     *(Lmdb, two_on_one_lmdb, OnlyTheTransaction, NamedDatabases, Containers, Helpers),
     *(OpensByHand, OpensByHandInInit, CachesByHand, CachedProperty),
+    *(BufferOfAMemmap, CachesForEachThread),
     *(StateIsItsDict, StateIsReadFromAttributes, StateDropsTheHandle, StateDropsMoreThanTheHandle),
     *(OwnReduce, Forwards, ForwardsFromItsDict, Closes),
     *(Record, frozen_record, Slots, SlotsWithOwnState),

@@ -10,6 +10,7 @@ import pickle
 import shutil
 import sqlite3
 import sys
+import threading
 import types
 import weakref
 import zipfile
@@ -302,6 +303,34 @@ def test_with_fields_given_another_refused_handle_is_a_warning(data):
     with (data / "log.txt").open("w") as log, pytest.warns(UserWarning, match=r"Holds\.log") as got:
         lazyres.adopt(Holds(log=log), extra=LazyResource(lambda self: 1))
     assert got[0].filename == __file__
+
+
+def test_a_client_that_is_opened_after_the_adoption_is_logged_once_before_a_fork(data, caplog):
+    dataset = lazyres.adopt(Holds(late_db=None))
+    dataset.late_db = sqlite3.connect(data / "late.db")
+    assert in_forked_child(lambda: 1) == in_forked_child(lambda: 1)
+    assert caplog.text.count("Holds.late_db holds an sqlite connection") == 1
+    dataset.late_db.close()
+
+
+def test_a_handle_that_a_thread_local_gains_after_the_adoption_is_not_shared(data):
+    dataset = lazyres.adopt(Holds(local=threading.local()))
+    file = dataset.local.file = (data / "rows.bin").open("rb", buffering=0)
+    assert in_forked_child(lambda: dataset.local.file.read(shapes.WIDTH)) == ROWS[0]
+    assert dataset.local.file is file
+    assert file.tell() == 0
+
+
+@pytest.mark.parametrize("kind", [threading.local, types.SimpleNamespace])
+def test_the_line_for_a_client_in_a_holder_that_takes_no_fields_replaces_the_holder(kind, data):
+    dataset = Holds(holder=kind())
+    dataset.holder.db = sqlite3.connect(data / "a.db")
+    with pytest.raises(ResourceError, match="an sqlite connection") as caught:
+        lazyres.adopt(dataset)
+    line = str(caught.value).splitlines()[-1].strip().replace("...", "kind()")
+    exec(line, {**globals(), "dataset": dataset, "kind": kind})
+    assert in_forked_child(lambda: vars(dataset.holder)) == {}
+    dataset.holder.db.close()
 
 
 def test_harmless_things_are_left_as_they_are(data):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import sys
 from typing import Any
@@ -15,9 +16,16 @@ _KIND = "a NumPy memmap"
 def _whole_map(array: Any) -> Any:
     """The memmap that `array` is or is a view of, else None."""
     np = sys.modules["numpy"]
-    while issubclass(type(array.base), np.ndarray):
-        array = array.base
+    while issubclass(type(base := _exporter(array.base)), np.ndarray):
+        array = base
     return array if issubclass(type(array), np.memmap) and type(array.base) is mmap.mmap else None
+
+
+def _exporter(value: Any) -> Any:
+    """What a memoryview looks at. Any other value is itself."""
+    with contextlib.suppress(ValueError):  # released
+        return value.obj if type(value) is memoryview else value
+    return None
 
 
 def _address(array: Any) -> int:
@@ -82,4 +90,20 @@ def _describe_mmap(mapping: mmap.mmap) -> Handle | None:
     return Handle("a memory map", field, "it does not tell which file it maps", shared=False)
 
 
-RECIPES = {"numpy.ndarray": _describe, "mmap.mmap": _describe_mmap}
+def _describe_memoryview(view: memoryview) -> Handle | None:
+    """`np.frombuffer(self.buffer, offset=...)` is how indexed token files are usually read."""
+    np, array = sys.modules.get("numpy"), _exporter(view)
+    if np is None or not issubclass(type(array), np.ndarray) or not (base := _describe(array)):
+        return None
+    with memoryview(array) as whole:
+        if (view.format, view.shape, view.strides) != (whole.format, whole.shape, whole.strides):
+            return Handle(_KIND, lazy("..."), "a memoryview has cut or cast it", shared=False)
+    field = base.field.replace("self: ", "self: memoryview(", 1) + ")"
+    return Handle(_KIND, field, base.why, shared=False, reopen=memoryview, args=(array,))
+
+
+RECIPES = {
+    "numpy.ndarray": _describe,
+    "mmap.mmap": _describe_mmap,
+    "builtins.memoryview": _describe_memoryview,
+}
