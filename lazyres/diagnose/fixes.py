@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import textwrap
+import threading
+import types
 
 from lazyres.diagnose.inspection.graph import Node
 
 #: Stands for the line that only the user knows.
 UNKNOWN = "..."
+
+# `adopt` cannot give these a field.
+_BARE = (types.SimpleNamespace, threading.local)
 
 
 def comment(text: str) -> str:
@@ -21,7 +26,11 @@ def lazily(expression: str) -> str:
 def declare(node: Node, field: str, advice: str) -> str:
     """How to put the lazy field `field`, given as source, in the place of `node`."""
     anchor = node.anchor()
-    if anchor is not node:
+    while anchor.place == "attribute" and anchor.parent and type(anchor.parent.value) in _BARE:
+        anchor = anchor.parent.anchor()
+    if anchor is not node and type(anchor.value) is threading.local:
+        field = lazily("threading.local()")
+    elif anchor is not node:
         step = node.path.removeprefix(anchor.path)
         field = lazily(UNKNOWN)
         advice = f"Build all of it in each worker, {step} included. Fill in the dots:"

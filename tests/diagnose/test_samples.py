@@ -87,6 +87,11 @@ def seeded_by_hand(self, index):
     return self.rng.random()
 
 
+def from_worker_info(self, index):
+    info = get_worker_info()
+    return np.random.default_rng([info.seed if info else 0, index]).random()
+
+
 def shuffled_then_split(self):
     items = list(range(40))
     self.rng.shuffle(items)
@@ -100,6 +105,7 @@ HEALTHY = {
     "from the worker's seed": lambda self, i: (
         random.Random(torch.initial_seed() + i).random() < 0.1
     ),
+    "from the worker's info": from_worker_info,
     "changing shape": lambda self, i: [i] * random.randint(1, 3),
     "cached noise": cached_noise,
     "generator seeded from the index": reseeded,
@@ -124,10 +130,11 @@ def test_healthy_randomness_and_streams_have_no_findings(name):
     [
         lambda self: [1],
         lambda self: itertools.count(),
+        lambda self: itertools.cycle(range(10)),
         lambda self: random.sample(range(50), 50),
         lambda self: ((torch.rand(2), i) for i in itertools.count()),
     ],
-    ids=["one item", "endless", "shuffled", "augmented"],
+    ids=["one item", "endless", "cycling", "shuffled", "augmented"],
 )
 def test_stream_that_is_not_split_has_duplicates(items):
     assert found(forked(reading(items))) == [("duplicate-samples", "dataset")]
@@ -201,7 +208,11 @@ def test_generator_used_only_in_init_is_no_suspect_without_workers(data_file):
 
 def test_mismatch_names_the_part_even_beside_an_augmented_one():
     def read(self, index):
-        return {"image": torch.rand(2), "label": index == 19 and get_worker_info() is None}
+        return {
+            "image": torch.rand(2),
+            "crop": from_worker_info(self, index),
+            "label": index == 19 and get_worker_info() is None,
+        }
 
     report = forked(reading(read))
     assert found(report) == [("sample-mismatch", "dataset")]

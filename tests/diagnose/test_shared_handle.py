@@ -2,6 +2,8 @@ import io
 import socket
 import sqlite3
 import sys
+import threading
+import types
 import zipfile
 
 import boto3
@@ -173,3 +175,14 @@ def test_what_holds_no_position_or_connection_is_not_shared(data_file):
         mapped=np.memmap(data_file, mode="r"),
     )
     assert inspect_only(dataset, ignore=["unpicklable"]).ok
+
+
+@pytest.mark.parametrize("kind", [threading.local, types.SimpleNamespace])
+def test_fix_for_a_client_in_a_holder_that_takes_no_fields_clears_it(kind, tmp_path):
+    dataset = Holder(holder=kind())
+    dataset.holder.db = sqlite3.connect(tmp_path / "a.db")
+    finding = inspect_only(dataset).findings[0]
+    assert (finding.code, finding.path) == ("shared-handle", "dataset.holder.db")
+    paste(finding.fix.replace("...", "kind()"), dataset=dataset, kind=kind)
+    assert inspect_only(dataset).ok
+    dataset.holder.db.close()

@@ -206,3 +206,13 @@ def test_chain_too_long_to_pickle_is_named_at_its_start():
 def test_worker_init_fn_must_pickle_too():
     report = under_fork(Holder(), worker_init_fn=lambda worker_id: None)
     assert found(report) == [("unpicklable", "worker_init_fn")]
+
+
+def test_deepest_attribute_of_an_adopted_dataset_is_named(module, data_file):
+    config = module(CONFIG.format("vars(self).get('values', {}).get(key)")).Config()
+    with data_file.open("rb") as file:
+        parts = [Holder(file=file, cfg=config), Holder(things=[file, threading.Lock()])]
+        assert found(inspect_only(lazyres.adopt(ConcatDataset(parts)))) == [
+            ("unpicklable", "dataset.datasets[0].cfg"),
+            ("unpicklable", "dataset.datasets[1].things[1]"),
+        ]

@@ -45,6 +45,8 @@ class Reading:
     overlapped: Reads = dataclasses.field(default_factory=dict)
     #: Whether the global generators were drawn from, in each pass.
     drew: list[bool] = dataclasses.field(default_factory=list)
+    #: The parts of a sample that follow `get_worker_info().seed`.
+    seeded: set[str] = dataclasses.field(default_factory=set)
     #: A stream: its first items, in each pass.
     streams: list[list[Fingerprint]] = dataclasses.field(default_factory=list)
     stream_ended: bool = False
@@ -75,6 +77,21 @@ def read_without_workers(dataset: Any, plan: Plan, journal: Journal) -> None:
 
 def read_in_worker(dataset: Any, plan: Plan, journal: Journal) -> None:
     _Reader(dataset, plan, journal, in_batches=True).run(in_worker=True)
+
+
+class _WorkerSeed:
+    """Takes the place of `get_worker_info().seed`, to see whether it is read and to change it."""
+
+    def __init__(self) -> None:
+        from torch.utils.data import get_worker_info
+
+        info: Any = get_worker_info()
+        self.value, self.was_read = int(info.seed), False
+        type(info).seed = property(self._read)
+
+    def _read(self, _: object) -> int:
+        self.was_read = True
+        return self.value
 
 
 class _Reader:
@@ -109,14 +126,18 @@ class _Reader:
     def _read_indices(self) -> None:
         indices = self.plan.indices or self._spread()
         fetch = getattr(self.dataset, "__getitems__", None) if self.in_batches else None
+        seed = _WorkerSeed() if self.in_worker else None
+
+        def load(index: int) -> Any:
+            return _only(fetch([index])) if fetch else self.dataset[index]
+
         for number in self._passes():
             before = _global_states()
             for index in indices:
                 step = f"sample {index}"
                 if number == 0:
                     self.journal.add("step", f"loading {step}")
-                sample = _only(fetch([index])) if fetch else self.dataset[index]
-                self.reading.samples.setdefault(index, []).append(self._examine(sample, step))
+                self.reading.samples.setdefault(index, []).append(self._examine(load(index), step))
                 if number == 0:
                     self._note_states(self.reading.states)
             self.reading.drew.append(before != _global_states())
@@ -126,6 +147,21 @@ class _Reader:
         if fetch and indices:
             self.journal.add("step", "loading a batch")
             fetch(indices)
+        if seed and seed.was_read:
+            self._find_seeded_parts(seed, load)
+
+    def _find_seeded_parts(self, seed: _WorkerSeed, load: Callable[[int], Any]) -> None:
+        """Augmentation from `info.seed if info else 0` looks deterministic within one epoch."""
+        for _ in self._passes():
+            seed.value = random.getrandbits(62)
+            for index, (first, *others) in self.reading.samples.items():
+                now = Fingerprinter().parts(load(index))
+                self.reading.seeded.update(
+                    part
+                    for part in first.keys() | now.keys()
+                    if now.get(part) != first.get(part)
+                    and all(other.get(part) == first.get(part) for other in others)
+                )
 
     def _spread(self) -> list[int]:
         """Indices from the first to the last, where a wrong `__len__` shows."""

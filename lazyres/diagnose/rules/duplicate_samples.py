@@ -41,6 +41,10 @@ def _all_read_everything(readings: list[Reading], expected: Reading) -> bool:
         return bool(first) and telling and same
     count = min(len(first), len(second))
     fixed = [p for p in _parts(first) if _column(first[:count], p) == _column(second[:count], p)]
+    # Few values tell enough when whole samples come in the very order of an unsplit stream.
+    cycles = first[:count] == second[:count] and any(item != first[0] for item in first[:count])
+    if cycles and all(reading.streams[0][:count] == first[:count] for reading in readings):
+        return True
     return _are_alike([*readings, expected], fixed)
 
 

@@ -37,7 +37,7 @@ def find(trials: Trials) -> Iterator[Finding]:
     wrong = {
         method: found
         for method, readings in trials.readings().items()
-        if (found := _mismatch(expected, [reading.samples for reading in readings]))
+        if (found := _mismatch(expected, [r.samples for r in readings], _seeded(trials)))
     }
     if wrong:
         message = (
@@ -45,7 +45,7 @@ def find(trials: Trials) -> Iterator[Finding]:
             f"in a worker under {listed(wrong)}."
         )
         yield Finding("sample-mismatch", "dataset", message, _WORKER_FIX)
-    if expected.overlapped and (found := _mismatch(expected, [expected.overlapped])):
+    if expected.overlapped and (found := _mismatch(expected, [expected.overlapped], set())):
         message = f"{found} is the same at every read on its own, but differs under Concurrent."
         yield Finding("sample-mismatch", "dataset", message, _CONCURRENT_FIX)
 
@@ -55,16 +55,20 @@ def doubt(trials: Trials) -> tuple[str, int] | None:
     if expected := trials.expected:
         for method, readings in trials.readings().items():
             for reading in readings:
-                for by_index in _odd_reads(expected, reading.samples).values():
+                for by_index in _odd_reads(expected, reading.samples, _seeded(trials)).values():
                     for index, odd in by_index.items():
                         if all(odd):
                             return method, index
     return None
 
 
-def _mismatch(expected: Reading, processes: list[Reads]) -> str | None:
+def _seeded(trials: Trials) -> set[str]:
+    return {part for each in trials.readings().values() for r in each for part in r.seeded}
+
+
+def _mismatch(expected: Reading, processes: list[Reads], seeded: set[str]) -> str | None:
     passes = len(expected.drew)
-    each = [_odd_reads(expected, reads) for reads in processes]
+    each = [_odd_reads(expected, reads, seeded) for reads in processes]
     for part in sorted({part for odd in each for part in odd}):
         tables = [odd[part] for odd in each if part in odd]
         # One sample that is always wrong in one worker, or many that are wrong now and then.
@@ -79,7 +83,7 @@ def _mismatch(expected: Reading, processes: list[Reads]) -> str | None:
     return None
 
 
-def _odd_reads(expected: Reading, reads: Reads) -> _Odd:
+def _odd_reads(expected: Reading, reads: Reads, seeded: set[str]) -> _Odd:
     if expected.drew and expected.drew[0] and not any(expected.drew[1:]):
         return {}  # random once in each process, and then cached
     if reads.keys() != expected.samples.keys():  # the length itself differs
@@ -90,7 +94,7 @@ def _odd_reads(expected: Reading, reads: Reads) -> _Odd:
             index: [read.get(part) != expected.samples[index][0].get(part) for read in every]
             for index, every in reads.items()
         }
-        for part in parts
+        for part in parts - seeded
         if all(len({read.get(part) for read in every}) == 1 for every in expected.samples.values())
     }
 

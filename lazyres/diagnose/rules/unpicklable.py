@@ -15,6 +15,7 @@ from lazyres.diagnose.inspection.handles import handle_of
 from lazyres.diagnose.inspection.pickling import Courier, Refusal
 from lazyres.diagnose.report import ALIKE, Finding
 from lazyres.diagnose.rules.pickle_advice import answer_to_dunder, explain
+from lazyres.retrofit.hooks import own_state
 
 _DEPTH = 40
 _FINDINGS = 50
@@ -88,7 +89,7 @@ def _state(value: Any) -> dict[str, Any]:
     try:
         reduce = copyreg.dispatch_table.get(type(value))
         recipe: Any = reduce(value) if reduce else value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        arguments, state = recipe[1], recipe[2] if len(recipe) > 2 else None
+        arguments, state = recipe[1], own_state(recipe[2]) if len(recipe) > 2 else None
         pieces = [*arguments, *(state if type(state) is tuple else [state])]
     except Exception:
         return {}  # the object's own fault
