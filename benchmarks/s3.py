@@ -144,6 +144,8 @@ def main() -> None:
         ("object_store", "boto3", 16),
         ("s3_client", "boto3", 8),
         ("s3_client", "boto3, 32 threads", 0.9),
+        ("object_store, lazyres.DataLoader", "s3torchconnector", 20),
+        ("object_store, lazyres.DataLoader", "obstore, 32 threads", 1),
         ("object_store", "s3torchconnector", 20),
         ("object_store", "obstore, 32 threads", 1),
         (*SINGLES, 8),
