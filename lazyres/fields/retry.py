@@ -45,6 +45,11 @@ class Attempts:
         self._failures = 0
         self._ends = 0.0
 
+    @property
+    def is_first_of_several(self) -> bool:
+        """Whether a shortcut may be tried: a failure leaves an attempt for the proper error."""
+        return not self._failures and self.policy.attempts > 1
+
     def next_delay(self, timed_out: bool = False) -> float | None:
         """Count a failure. Returns the seconds to wait before the next attempt, if there is one."""
         policy, now = self.policy, time.monotonic()

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import urllib3.exceptions
+from botocore.compat import set_socket_timeout
 from botocore.exceptions import ClientError, ReadTimeoutError, ResponseStreamingError
 
 from lazyres.core.errors import add_note
 from lazyres.core.turns import waiting
 from lazyres.fields.remote import ChangedError, checked_size, parse_content_range, range_header
 from lazyres.fields.retry import Attempts
+from lazyres.fields.s3.connections import Answer
 
 _CHUNK = 1 << 20
 # Each wait costs a sample its turn. So a body up to this size is read along with its headers, and
@@ -30,18 +32,12 @@ def make_resumable(
     if not hasattr(body, "_raw_stream") or "ContentLength" not in response:
         return
     stream = _Resuming(response, request, attempts, url)
+    body.set_socket_timeout = stream.set_timeout
     if response["ContentLength"] > _SMALL:
-        body._raw_stream = _Buffered(stream, _SMALL)
-        return
-    with stream:
-        body._raw_stream = io.BytesIO(stream.readall())
-    body.set_socket_timeout = lambda timeout: None  # the socket is back in the pool
-
-
-class _Buffered(io.BufferedReader):
-    @property
-    def _fp(self) -> Any:  # where `StreamingBody.set_socket_timeout` looks for the socket
-        return self.raw.stream._fp  # type: ignore[attr-defined]
+        body._raw_stream = io.BufferedReader(stream, _SMALL)
+    else:
+        with stream:
+            body._raw_stream = io.BytesIO(stream.readall())
 
 
 class _Resuming(io.RawIOBase):
@@ -70,6 +66,12 @@ class _Resuming(io.RawIOBase):
         buffer[: len(data)] = data
         return len(data)
 
+    def set_timeout(self, timeout: float | None) -> None:
+        if isinstance(self.stream, Answer):
+            self.stream.set_timeout(timeout)
+        elif self._position < self._stop:
+            set_socket_timeout(self.stream, timeout)
+
     def close(self) -> None:
         self.stream.close()
         super().close()
@@ -92,20 +94,23 @@ class _Resuming(io.RawIOBase):
     def _receive(self, most: int) -> bytes:
         while True:
             try:
-                data: bytes = self.stream.read1(most)
+                data: bytes = self._read_some(most)
                 if data:
                     return data
                 raise urllib3.exceptions.ProtocolError("the connection closed early")
-            except urllib3.exceptions.HTTPError as error:
+            except (urllib3.exceptions.HTTPError, OSError) as error:
                 self.stream.close()
                 self._resume(error)
+
+    def _read_some(self, most: int) -> Any:
+        return getattr(self.stream, "read1", self.stream.read)(most)  # a mock's body has no read1
 
     def _resume(self, cause: Exception) -> None:
         if self._position - self._renewed_at >= _PROGRESS:
             self._renewed_at = self._position
             self._attempts.renew()
         if not self._etag or not self._attempts.again():
-            timed_out = isinstance(cause, urllib3.exceptions.TimeoutError)
+            timed_out = isinstance(cause, urllib3.exceptions.TimeoutError | TimeoutError)
             error = (
                 ReadTimeoutError(endpoint_url=self._url, error=cause)
                 if timed_out

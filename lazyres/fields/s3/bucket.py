@@ -76,25 +76,23 @@ class Bucket:
             self._name(error, prefix)
             raise
 
-    def close(self) -> None:
-        self._tuned.close()
-
     def _get(
         self, key: str, span: str | None, etag: str | None, attempts: Attempts
     ) -> tuple[bytes, str | None, str | None]:
         route, refused = self._tuned.find_route(), False
-        if attempts.policy.attempts > 1:  # a failure needs a second attempt, for boto3 to name it
+        if route and attempts.is_first_of_several:
             try:
-                answer = self._tuned.get(key, span, etag)
+                outcome = self._tuned.get(route, key, span, etag)
             except OSError:
                 attempts.again()
             else:
-                if answer and answer.status in (200, 206):
-                    return answer.body, answer.etag, answer.content_range
-                if answer and answer.status in TRANSIENT_STATUSES:
+                if outcome and outcome[0].status in (200, 206):
+                    headers = outcome[0].headers
+                    return outcome[1], headers.get("etag"), headers.get("content-range")
+                if outcome and outcome[0].status in TRANSIENT_STATUSES:
                     attempts.again()
                 else:
-                    refused = answer is not None
+                    refused = True
         result = self._get_through_boto3(key, span, etag, attempts)
         if refused:
             self._tuned.misunderstood(route)

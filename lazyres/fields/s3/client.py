@@ -25,6 +25,7 @@ from lazyres.fields.retry import MAX_CONNECTIONS, TIMEOUT, Attempts, Policy
 from lazyres.fields.s3.body import make_resumable
 from lazyres.fields.s3.options import CLIENT_OPTIONS
 from lazyres.fields.s3.retries import budget, is_bad_header, retry_policy, take_over_retries
+from lazyres.fields.s3.sender import Sender
 
 
 def make_client(*, profile: str | None, anonymous: bool, **kwargs: Any) -> Any:
@@ -62,6 +63,8 @@ def make_client(*, profile: str | None, anonymous: bool, **kwargs: Any) -> Any:
     client: Any = session.client("s3", config=ours.merge(theirs).merge(Config(**final)), **kwargs)
     client.retry_policy = policy
     take_over_retries(client)
+    client.sender = Sender(client._endpoint.http_session, client.meta.config)
+    client._endpoint.http_session = client.sender
     client.download_fileobj = marked(client.download_fileobj)  # its requests are on other threads
     return client
 

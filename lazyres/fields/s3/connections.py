@@ -12,7 +12,7 @@ import ssl
 import struct
 import sys
 import time
-from typing import NamedTuple
+from collections.abc import Mapping
 
 # Most samples fit, headers included, and then take one copy. Untouched pages cost no memory.
 _BUFFER = 1 << 20
@@ -20,21 +20,22 @@ _BUFFER = 1 << 20
 _FRESH_SECONDS = 1.0
 
 
-class Answer(NamedTuple):
-    status: int
-    etag: str | None
-    content_range: str | None
-    body: bytes
-
-
 class UnusualAnswer(Exception):
     """Valid HTTP, perhaps, but not the kind that this module reads."""
+
+
+def encode_get(path: str, headers: Mapping[str, str]) -> bytes:
+    lines = [f"GET {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    if not "".join(lines).isprintable():
+        raise ValueError("a header holds a control character")
+    return "\r\n".join([*lines, "", ""]).encode("ascii")
 
 
 class _Connection:
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        self.buffer = memoryview(mmap.mmap(-1, _BUFFER, access=mmap.ACCESS_COPY))
+        self.memory = mmap.mmap(-1, _BUFFER, access=mmap.ACCESS_COPY)
+        self.buffer = memoryview(self.memory)
         self.used_at = 0.0
 
     def is_stale(self) -> bool:
@@ -45,37 +46,82 @@ class _Connection:
             return bool(selector.select(0))
 
     def receive(self, into: memoryview) -> int:
-        if count := self.socket.recv_into(into):
-            return count
+        try:
+            if count := self.socket.recv_into(into):
+                return count
+        except BlockingIOError:  # how the kernel reports its timeout
+            raise TimeoutError("timed out") from None
         raise ConnectionResetError("the server closed the connection")
 
-    def exchange(self, request: bytes) -> tuple[Answer, bool]:
-        """Returns the answer, and whether the connection may be used again."""
-        self.socket.sendall(request)
-        buffer, filled, end = self.buffer, 0, -1
+
+class Answer:
+    """An answer whose headers have arrived. It gives its connection back when the body ends."""
+
+    def __init__(self, pool: Connections, connection: _Connection) -> None:
+        filled, end = 0, -1
         while end < 0:
             if filled == _BUFFER:
                 raise UnusualAnswer
-            filled += self.receive(buffer[filled:])
-            end = buffer.obj.find(b"\r\n\r\n", 0, filled)  # type: ignore[attr-defined]
-        status_line, *lines = str(buffer[:end], "latin-1").split("\r\n")
-        headers = {n.lower(): v.strip() for n, _, v in [line.partition(":") for line in lines]}
+            filled += connection.receive(connection.buffer[filled:])
+            end = connection.memory.find(b"\r\n\r\n", 0, filled)
+        status_line, *lines = str(connection.buffer[:end], "latin-1").split("\r\n")
+        #: Name, colon and value of each header, as they came.
+        self.fields = [line.partition(":") for line in lines]
+        self.headers = headers = {name.lower(): value.strip() for name, _, value in self.fields}
         status, length = status_line[9:12], headers.get("content-length", "")
         known = status.isdecimal() and length.isdecimal() and "transfer-encoding" not in headers
-        start = end + 4
-        if not known or not status_line.startswith("HTTP/1.") or filled > start + int(length):
+        # The part of the body that came with the headers.
+        self._early = connection.buffer[end + 4 : filled]
+        if not known or not status_line.startswith("HTTP/1.") or len(self._early) > int(length):
             raise UnusualAnswer
-        stop = start + int(length)
-        if stop > _BUFFER:
-            buffer = memoryview(bytearray(stop))
-            buffer[:filled] = self.buffer[:filled]
-        while filled < stop:
-            filled += self.receive(buffer[filled:stop])
-        body = bytes(buffer[start:stop])
-        reusable = status_line[7] == "1" and headers.get("connection", "").lower() != "close"
-        return Answer(
-            int(status), headers.get("etag"), headers.get("content-range"), body
-        ), reusable
+        self.status, self._left = int(status), int(length)
+        self._reusable = status_line[7] == "1" and headers.get("connection", "").lower() != "close"
+        self._pool = pool
+        self._connection: _Connection | None = connection
+
+    def read(self, most: int | None = None) -> bytes:
+        """The rest of the body, or else as `read1`."""
+        if most is not None or not self._left or (connection := self._connection) is None:
+            return self.read1(most or 0)
+        filled, length = len(self._early), self._left
+        if filled == length:
+            return self._deliver(self._early)
+        fits = length <= _BUFFER
+        body = connection.buffer[:length] if fits else memoryview(bytearray(length))
+        body[:filled] = self._early
+        try:
+            while filled < length:
+                filled += connection.receive(body[filled:])
+        except BaseException:
+            self.close()
+            raise
+        return self._deliver(body)
+
+    def read1(self, most: int) -> bytes:
+        """Up to `most` bytes of the body, as soon as there are any."""
+        if self._left and self._connection is None:
+            raise ConnectionAbortedError("the answer was closed before its end")
+        if self._early or not self._left or self._connection is None:
+            return self._deliver(self._early[:most])
+        part = self._connection.buffer[: min(most, self._left)]
+        return self._deliver(part[: self._connection.receive(part)])
+
+    def set_timeout(self, seconds: float | None) -> None:
+        if self._connection is not None:
+            _set_timeout(self._connection.socket, seconds)
+            self._reusable = False
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            self._pool.give_back(connection, self._reusable and not self._left)
+
+    def _deliver(self, part: memoryview) -> bytes:
+        data = bytes(part)
+        self._early, self._left = self._early[len(data) :], self._left - len(data)
+        if not self._left:
+            self.close()
+        return data
 
 
 def _set_timeout(sock: socket.socket, seconds: float | None) -> None:
@@ -106,22 +152,24 @@ class Connections:
         self._address, self._tls = address, tls
         self._connect_timeout, self._read_timeout = connect_timeout, read_timeout
         self._idle: list[_Connection] = []
-        self._closed = False
 
-    def exchange(self, request: bytes) -> Answer:
-        connection, reusable = self._take(), False
+    def send(self, request: bytes) -> Answer:
+        connection = self._take()
         try:
-            answer, reusable = connection.exchange(request)
-            return answer
-        finally:
-            if reusable and not self._closed:
-                connection.used_at = time.monotonic()
-                self._idle.append(connection)
-            else:
-                connection.socket.close()
+            connection.socket.sendall(request)
+            return Answer(self, connection)
+        except BaseException:
+            connection.socket.close()
+            raise
+
+    def give_back(self, connection: _Connection, reusable: bool) -> None:
+        if reusable:
+            connection.used_at = time.monotonic()
+            self._idle.append(connection)
+        else:
+            connection.socket.close()
 
     def close(self) -> None:
-        self._closed = True
         while connection := self._pop():
             connection.socket.close()
 

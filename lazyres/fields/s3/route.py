@@ -11,7 +11,9 @@ import hashlib
 import hmac
 import re
 from typing import Any, NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
+
+from lazyres.fields.s3.connections import encode_get
 
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 _SIGV4 = re.compile(r"AWS4-HMAC-SHA256 Credential=.+/\d{8}/([^/]*)/s3/aws4_request,")
@@ -23,10 +25,26 @@ _ORDINARY_HEADERS = {
 }
 
 
-class Route(NamedTuple):
+class Origin(NamedTuple):
     secure: bool
     address: tuple[str, int]
+    #: The `Host` header, as botocore signs it.
     host: str
+
+    @classmethod
+    def of(cls, url: SplitResult) -> Origin:
+        secure = url.scheme == "https"
+        usual_port = 443 if secure else 80
+        address = url.hostname or "", url.port or usual_port
+        return cls(secure, address, url.netloc.lower().removesuffix(f":{usual_port}"))
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.secure else 'http'}://{self.host}"
+
+
+class Route(NamedTuple):
+    origin: Origin
     path: str
     #: The region to sign for; None for anonymous requests.
     region: str | None
@@ -47,12 +65,8 @@ class Route(NamedTuple):
             if not (found := _SIGV4.match(text)):
                 return None
             region = found[1]
-        secure = url.scheme == "https"
-        usual_port = 443 if secure else 80
-        address = url.hostname, url.port or usual_port
-        host = url.netloc.lower().removesuffix(f":{usual_port}")
         path = url.path.removesuffix(tail)
-        return cls(secure, address, host, path, region, "x-amz-request-payer" in headers)
+        return cls(Origin.of(url), path, region, "x-amz-request-payer" in headers)
 
     def request(
         self, key: str, span: str | None, etag: str | None, credentials: Any, timestamp: str
@@ -60,7 +74,7 @@ class Route(NamedTuple):
         """The bytes of a GET. `timestamp` reads 20260131T120000Z."""
         path = self.path + _quote(key)
         # In the order of their names, as the signature needs them.
-        headers = {"host": self.host}
+        headers = {"host": self.origin.host}
         if etag:
             headers["if-match"] = etag
         if span:
@@ -74,10 +88,8 @@ class Route(NamedTuple):
             if credentials.token:
                 headers["x-amz-security-token"] = credentials.token
             headers["authorization"] = _sign(path, headers, self.region, credentials, timestamp)
-        lines = [f"GET {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
-        if not "".join(lines).isprintable():
-            raise ValueError("a header holds a control character")
-        return "\r\n".join([*lines, "user-agent: lazyres", "", ""]).encode()
+        headers["user-agent"] = "lazyres"
+        return encode_get(path, headers)
 
 
 def _quote(key: str) -> str:

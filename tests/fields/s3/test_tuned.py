@@ -1,6 +1,8 @@
 """The tuned path is really used, really signed and really S3."""
 
+import copy
 import datetime
+import io
 import json
 import os
 import threading
@@ -10,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import boto3
 import pytest
 from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
+from botocore.awsrequest import AWSRequest, AWSResponse
 from botocore.config import Config
 from botocore.credentials import ReadOnlyCredentials
 from botocore.exceptions import ClientError, SSLError
@@ -199,7 +201,27 @@ def test_server_that_is_not_understood_is_left_to_boto3(odd_server):
         b"2\r\nhi\r\n0\r\n\r\n"
     )
     assert epoch(loader(ByStore(odd_server.url, "abcdef"), workers=0)) == [b"hi"] * 6
-    assert sum(tuned for tuned, _ in odd_server.seen) == 3
+    assert len(odd_server.seen) == 6 + 2
+    assert sum(tuned for tuned, _ in odd_server.seen) == 1
+
+
+def test_mock_in_the_process_is_respected(odd_server):
+    neighbour, dataset = ByClient(odd_server.url), ByStore(odd_server.url, "a")
+    answer = AWSResponse("", 200, {"Content-Length": "2"}, io.BytesIO(b"hi"))
+    neighbour.s3.meta.events.register("before-send.s3", lambda **_: copy.deepcopy(answer))
+    assert (dataset[0], odd_server.seen) == (b"hi", [])
+
+
+def test_client_gets_the_response_that_plain_boto3_gets(url):
+    ours, plain = ByClient(url), boto3.Session().client("s3", endpoint_url=url)
+    data, where = content("big", 3_000_000), {"Bucket": "bucket", "Key": "big é"}
+    plain.put_object(**where, Body=data, Metadata={"Label": "cat"})
+    for extra in ({}, {"Range": "bytes=5-9", "ResponseContentType": "a/b c"}):
+        got, wanted = (client.get_object(**where, **extra) for client in (ours.s3, plain))
+        got["Body"].set_socket_timeout(9)
+        assert b"".join(got.pop("Body").iter_chunks(70_001)) == wanted.pop("Body").read()
+        assert got.pop("ResponseMetadata")["RetryAttempts"] == 0
+        assert got == {name: wanted[name] for name in wanted if name != "ResponseMetadata"}
 
 
 def test_idle_connection_that_the_server_closed_costs_no_attempt(odd_server, monkeypatch):
