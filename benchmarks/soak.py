@@ -64,7 +64,8 @@ def soak(name: str, loader: DataLoader[Any], expected: list[tuple[int, bytes]]) 
         [max(column) for column in zip(*part, strict=True)]
         for part in (history[third : 2 * third], history[2 * third :])
     )
-    rows = [("most in the second third", *early), ("most in the last third", *late)]
+    rows = [(f"epoch {number + 1}", *history[number]) for number in range(4, EPOCHS, 5)]
+    rows += [("most in the second third", *early), ("most in the last third", *late)]
     table(f"{name}: {OBJECTS * EPOCHS:,} samples", ["", "Threads", "Descriptors", "RSS, MB"], rows)
     target(f"{name}: wrong samples", wrong, at_most=0)
     target(f"{name}: threads gained", late[0] - early[0], at_most=0)
@@ -94,7 +95,7 @@ def main() -> None:
         with slow_s3.running(root, delay_ms=2, faults=FAULTS) as server:
             dataset = lazyres.Concurrent(Objects(server.url))
             dataset[1]  # the parent has used its client before any fork
-            options = {"batch_size": 32, "shuffle": True, "num_workers": 2, "collate_fn": list}
+            options = {"batch_size": 32, "shuffle": True, "num_workers": 4, "collate_fn": list}
             options["multiprocessing_context"] = "fork"
             persistent = lazyres.DataLoader(dataset, persistent_workers=True, **options)
             soak("lazyres.DataLoader, persistent workers", persistent, expected)
