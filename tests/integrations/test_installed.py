@@ -95,7 +95,8 @@ print(batch[0].hex())
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_copied_examples_run(origin, environment, wheel, tmp_path):
-    url = wheel.as_uri() if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    # With a host, because the pip of a new Python 3.11 environment wants one in a git URL.
+    url = wheel.as_uri() if origin == "wheel" else f"git+file://localhost{ROOT}"
     environment.install_only(f"lazyres[examples] @ {url}")
     assert "s3fs" not in environment.installed()
     examples, python = (
