@@ -71,7 +71,7 @@ class Answer:
         status, length = status_line[9:12], headers.get("content-length", "")
         known = status.isdecimal() and length.isdecimal() and "transfer-encoding" not in headers
         # The part of the body that came with the headers.
-        self._early = connection.buffer[end + 4 : filled]
+        self._early, self._filled = connection.buffer[end + 4 : filled], filled
         if not known or not status_line.startswith("HTTP/1.") or len(self._early) > int(length):
             raise UnusualAnswer
         self.status, self._left = int(status), int(length)
@@ -86,9 +86,11 @@ class Answer:
         filled, length = len(self._early), self._left
         if filled == length:
             return self._deliver(self._early)
-        fits = length <= _BUFFER
-        body = connection.buffer[:length] if fits else memoryview(bytearray(length))
-        body[:filled] = self._early
+        start = self._filled - filled
+        body = connection.buffer[start : start + length]  # goes on where the early part lies
+        if len(body) < length:
+            body = memoryview(bytearray(length))
+            body[:filled] = self._early
         try:
             while filled < length:
                 filled += connection.receive(body[filled:])
