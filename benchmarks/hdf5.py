@@ -73,11 +73,11 @@ class OnS3fs(Ours):
 class RemoteCase:
     """Persistent workers, so that no one's start-up is timed. Each round reads other rows."""
 
-    def __init__(self, dataset, server, rows_a_round):
+    def __init__(self, dataset, server, rows_a_round, loader=DataLoader):
         self.server, self.count = server, rows_a_round
         self.shuffled = np.random.default_rng(0).permutation(LARGE_ROWS)
         self.order = []
-        self.loader = DataLoader(
+        self.loader = loader(
             dataset,
             BATCH,
             sampler=self.order,
@@ -113,7 +113,8 @@ def remote_rows(root, path):
             for name, cache in S3FS_CACHES.items()
         }
         ours = RemoteCase(lazyres.Concurrent(Ours(url, options), BATCH), server, LARGE_ROWS)
-        cases = {**peers, "h5_array, Concurrent": ours}
+        ahead = RemoteCase(ours.loader.dataset, server, LARGE_ROWS, lazyres.DataLoader)
+        cases = {**peers, "h5_array, Concurrent": ours, "The same, lazyres.DataLoader": ahead}
         rates = medians(cases)
         for case in cases.values():
             del case.loader  # ends the workers while their server still runs
@@ -176,6 +177,7 @@ def main() -> None:
         chunked = write(data / "chunked.h5", SMALL_ROWS, SMALL, chunks=(1, *SMALL))
         gzip = {"compression": "gzip", "shuffle": True}
         packed = write(data / "packed.h5", 256, LARGE, chunks=(1, *LARGE), **gzip)
+        os.sync()  # or the kernel writes these files back during the timed rounds
         results = {
             "128 floats": local_rows(small, 30_000),
             "128 floats, a chunk each": local_rows(chunked, 10_000),
