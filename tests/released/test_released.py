@@ -1,0 +1,94 @@
+"""What users stored with a release still opens, and a seed still gives that release's batches.
+
+Converted dicts are pinned in `tests/fields/pickles`, and the RPC protocol beside its other tests.
+"""
+
+import json
+import pickle
+import shutil
+import sys
+from pathlib import Path
+
+import cloudpickle
+import pytest
+import torch
+
+import lazyres
+from tests.helpers import WINDOWS, available, epoch, loader, needs_fork
+from tests.released import datasets
+from tests.released.relocate import STORED_FOLDER, relocated, set_times, stored_inodes
+
+DATA = Path(__file__).parent / "data"
+NUMBERS_A_SAMPLE = {
+    "plain-with-fields": 4,
+    "with-fields": 5,
+    "concurrent": 5,
+    "adopted": 17,
+    "concurrent-adopted": 17,
+    "adopted-with-fields": 7,
+    "declared": 7,
+}
+
+
+@pytest.fixture(params=["ebd74b8"])
+def release(request):
+    return DATA / request.param
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(DATA / "files", tmp_path / "files"))
+    set_times(Path.cwd())
+    return Path.cwd()
+
+
+def expected(name):
+    """Every file holds the numbers 10 to 13, and a sample reads one of them from each."""
+    return [[10 + i] * NUMBERS_A_SAMPLE[name] for i in range(4)]
+
+
+@pytest.mark.parametrize("name", NUMBERS_A_SAMPLE)
+def test_pickled_dataset_gives_its_samples(release, name, folder, quick_start_method):
+    inodes = {stored: real for real, stored in stored_inodes(folder).items()}
+    data = relocated((release / f"{name}.pkl").read_bytes(), STORED_FOLDER, str(folder), inodes)
+    dataset = pickle.loads(data)
+    assert epoch(loader(dataset, workers=0)) == expected(name)
+    assert epoch(loader(dataset, quick_start_method, batch_size=2)) == expected(name)
+    assert epoch(loader(pickle.loads(pickle.dumps(dataset)), workers=0)) == expected(name)
+
+
+@needs_fork
+def test_classes_that_cloudpickle_stored_by_value_still_work(release, folder):
+    path = release / "by-value-{}.{}.pkl".format(*sys.version_info)
+    if not path.exists():
+        pytest.skip("they were recorded with another Python")
+    for stored in pickle.loads(path.read_bytes()):
+        for dataset in (stored, type(stored)(), pickle.loads(cloudpickle.dumps(stored))):
+            assert epoch(loader(dataset, sampler=range(4))) == [10, 11, 12, 13]
+
+
+def test_dataset_in_a_checkpoint_keeps_its_fields(release, folder):
+    dataset = torch.load(release / "checkpoint.pt", weights_only=False)["dataset"]
+    assert epoch(loader(dataset, "spawn", workers=1)) == expected("adopted-with-fields")
+    assert dataset.s3.meta.endpoint_url == "http://127.0.0.1:9"
+    assert "127.0.0.1:9" in repr(dataset.served)
+    with pytest.raises(lazyres.ResourceError, match="on Windows" if WINDOWS else "has no RRef"):
+        dataset.rref  # noqa: B018
+
+
+@pytest.mark.parametrize("method", [None, "fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("name", ["stock", "lazyres"])
+def test_seed_gives_the_released_batches(release, name, method):
+    kind = {"stock": torch.utils.data.DataLoader, "lazyres": lazyres.DataLoader}[name]
+    workers = 2 if method else 0
+    # torch has since changed what its randint draws for a seed.
+    file = "batches-torch-2.4.json" if torch.__version__ < "2.5" else "batches.json"
+    recorded = json.loads((release / file).read_text())[f"{name} {workers}"]
+    batches = datasets.seeded_batches(kind, workers, available(method))
+    if (name, workers) == ("lazyres", 0):
+        # The samples' own draws were wrong there: a second loader got the very same ones.
+        batches, recorded = (
+            [[draw, [sample[0] for sample in samples]] for each in run for draw, samples in each]
+            for run in (batches, recorded)
+        )
+    assert batches == recorded
