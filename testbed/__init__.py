@@ -14,5 +14,7 @@ def isolate_aws() -> None:
         AWS_EC2_METADATA_DISABLED="true",
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        HF_HUB_DISABLE_TELEMETRY="1",
+        HF_HUB_ETAG_TIMEOUT="60",  # a shell may set one that is too long for Windows's sockets
         NO_PROXY="127.0.0.1,localhost",
     )

@@ -25,6 +25,13 @@ def write_certificates(folder: Path) -> Path:
             not_valid_before=now - day,
             not_valid_after=now + day,
         )
+        # From Python 3.13 on, a certificate without these is refused.
+        for required in (
+            x509.SubjectKeyIdentifier.from_public_key(owner.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()),
+            x509.KeyUsage(True, False, False, False, False, owner is ca_key, False, False, False),
+        ):
+            builder = builder.add_extension(required, critical=False)
         signed = builder.add_extension(extension, critical=True).sign(ca_key, hashes.SHA256())
         return signed.public_bytes(serialization.Encoding.PEM)
 
