@@ -1,17 +1,30 @@
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
+import signal
+import sys
 import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lazyres.system.private.multiprocessing import passed_to_children
 from testbed import isolate_aws, slow_s3
+from testbed.clouds import isolate_clouds
+from tests.helpers import WINDOWS
+
+pytest_plugins = ["tests.stray_output"]
 
 isolate_aws()
+isolate_clouds()
+# A shell's background job ignores Ctrl-C, and so would these tests and their children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # Only the libraries: a forkserver worker still gets its dataset by pickle, but starts at once.
-multiprocessing.set_forkserver_preload(["torch", "boto3", "h5py", "pytest", "hypothesis"])
+if not WINDOWS:
+    multiprocessing.set_forkserver_preload(["torch", "boto3", "h5py", "pytest", "hypothesis"])
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -27,12 +40,20 @@ def private_cache(tmp_path_factory):
     os.environ["LAZYRES_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(params=["fork", "spawn", "forkserver"])
+@pytest.fixture(autouse=True)
+def unmounted():
+    """The patches of a test's mount stay, but later tests' workers are handed no mounts."""
+    yield
+    if passed_to_children().pop("lazyres.mounting.workers", None):
+        sys.modules["lazyres.mounting.folder"].mounts.clear()
+
+
+@pytest.fixture(params=["spawn"] if WINDOWS else ["fork", "spawn", "forkserver"])
 def start_method(request):
     return request.param
 
 
-@pytest.fixture(params=["fork", "forkserver"])
+@pytest.fixture(params=["spawn"] if WINDOWS else ["fork", "forkserver"])
 def quick_start_method(request):
     """One method that inherits and one that pickles, without spawn's seconds of imports."""
     return request.param
@@ -65,3 +86,7 @@ def moto_bucket(moto_url):
     client.create_bucket(Bucket=name)
     yield client, name
     client.close()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection, and each forked worker, would walk all that was imported

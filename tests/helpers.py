@@ -9,19 +9,45 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
 from torch.utils.data import DataLoader
 
 ROOT = Path(__file__).parent.parent
+WINDOWS, LINUX = sys.platform == "win32", sys.platform == "linux"
+WINE = WINDOWS and "WINEPREFIX" in os.environ
+#: The quickest start method, and the quickest that pickles what a worker gets.
+QUICKEST, PICKLING = ("spawn", "spawn") if WINDOWS else ("fork", "forkserver")
+needs_fork = pytest.mark.skipif(WINDOWS, reason="needs fork")
+
+
+def posix_only(what):
+    """For a test of something that Windows does not have at all, such as a signal or mode bits."""
+    return pytest.mark.skipif(WINDOWS, reason=f"needs {what}")
+
+
+def not_under_wine(why):
+    return pytest.mark.skipif(WINE, reason=f"under Wine, {why}")
+
+
+def linux_only(what):
+    return pytest.mark.skipif(not LINUX, reason=f"needs {what}")
+
+
+def available(method):
+    """On Windows spawn stands in for forkserver, and a test that asks for fork is skipped."""
+    if WINDOWS and method == "fork":
+        pytest.skip("needs fork")
+    return PICKLING if method == "forkserver" else method
 
 
 def as_list(batch):
     return batch
 
 
-def loader(dataset, method="fork", workers=2, batch_size=4, kind=DataLoader, **options):
+def loader(dataset, method=QUICKEST, workers=2, batch_size=4, kind=DataLoader, **options):
     """A real loader whose batches are plain lists of samples."""
     if workers:
-        options = {"multiprocessing_context": method, "timeout": 90, **options}
+        options = {"multiprocessing_context": available(method), "timeout": 90, **options}
     options.setdefault("collate_fn", as_list)
     return kind(dataset, batch_size=batch_size, num_workers=workers, **options)
 
@@ -47,10 +73,11 @@ def shown(error):
     return "".join([*traceback.format_exception(error), *notes])
 
 
-def in_forked_child(function, fork=os.fork):
+def in_forked_child(function, fork=None):
     """The result of `function()` in a plain forked child."""
+    available("fork")
     read, write = os.pipe()
-    if (pid := fork()) == 0:
+    if (pid := (fork or os.fork)()) == 0:
         try:
             os.write(write, pickle.dumps(function()))
         except BaseException:
@@ -67,7 +94,7 @@ def in_forked_child(function, fork=os.fork):
 def run_script(folder, source, *args, timeout=100, env=None):
     """Run Python source as a file in `folder`. Returns what it printed; it must exit with 0."""
     script = Path(folder) / "script.py"
-    script.write_text(textwrap.dedent(source))
+    script.write_text(textwrap.dedent(source), encoding="utf-8")
     done = subprocess.run(
         [sys.executable, script, *map(str, args)],
         cwd=folder,

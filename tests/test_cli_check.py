@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import LINUX, ROOT, linux_only
 
+METHOD = "forkserver" if LINUX else "spawn"
 SOURCE = """
 import time
 
@@ -38,6 +39,17 @@ class Stuck(Rows):
         time.sleep(600)
 
 
+def loader():
+    options = {"num_workers": 1, "multiprocessing_context": "METHOD"}
+    return torch.utils.data.DataLoader(Rows(), 2, **options)
+
+
+def foreign():
+    dataset = Rows()
+    dataset.files = {chr(0x732B): time}
+    return dataset
+
+
 def configured():
     dataset = Rows()
     dataset.cfg = Config()
@@ -47,7 +59,7 @@ def configured():
 
 @pytest.fixture
 def check(tmp_path):
-    (tmp_path / "data.py").write_text(SOURCE)
+    (tmp_path / "data.py").write_text(SOURCE.replace("METHOD", METHOD))
     (tmp_path / "broken.py").write_text("def fails(): 1 / 0\nnumber = 3")
     return lambda *arguments: subprocess.run(
         [sys.executable, "-m", "lazyres", "check", *arguments],
@@ -55,14 +67,16 @@ def check(tmp_path):
         env={**os.environ, "PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
-        timeout=100,
+        timeout=280,
     )
 
 
-def test_healthy_dataset_in_a_file_exits_with_0(check):
-    done = check("data.py:Rows", "--start-method", "forkserver", "--samples", "2")
+def test_healthy_loader_in_a_file_exits_with_0(check):
+    done = check("data.py:loader", "--samples", "2", "--timeout", "250")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout == "on import\nlazyres check: no problems. Workers ran under forkserver.\n"
+    report, *notes = done.stdout.rstrip().split("\n\n")
+    assert report == f"on import\nlazyres check: no problems. Workers ran under {METHOD}."
+    assert [note[:18] for note in notes] == ["Note: Without fork"] * (not LINUX)
     assert done.stderr == ""
 
 
@@ -75,11 +89,19 @@ def test_findings_exit_with_1_and_json_is_all_that_is_printed(check):
     assert "raise AttributeError" in finding["fix"]
 
 
+@linux_only("a check that forks")
 def test_hang_ends_at_the_timeout_with_its_line(check):
     done = check("data:Stuck", "--start-method", "fork", "--num-workers", "1", "--timeout", "3")
     assert done.returncode == 1
     assert "[worker-hang]" in done.stdout
     assert "time.sleep(600)" in done.stdout
+
+
+def test_absolute_path_and_a_name_that_the_output_cannot_encode(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # as for a pipe on Windows
+    done = check(f"{tmp_path / 'data.py'}:foreign")
+    assert done.returncode == 1, done.stderr
+    assert r"dataset.files['\u732b']  [unpicklable]" in done.stdout
 
 
 @pytest.mark.parametrize(

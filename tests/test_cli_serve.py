@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 import lazyres
-from tests.fields.rpc.support import KEY, Rows, environment, server_process
+from tests.helpers import LINUX, WINDOWS, posix_only
+from tests.rpc.support import KEY, Rows, environment, server_process
 
 SOURCE = """
     import argparse
@@ -60,6 +61,7 @@ def test_a_target_is_imported_by_a_name_that_workers_can_import(folder, target, 
         assert Rows(address).ref.module() == module
 
 
+@posix_only("a signal for one process")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_it_cleanly_while_a_client_is_connected(folder, number):
     with server_process("tables:make", cwd=folder) as (process, address):
@@ -70,13 +72,14 @@ def test_a_signal_ends_it_cleanly_while_a_client_is_connected(folder, number):
 
 
 def test_an_hdf5_file_is_served_without_torch(tmp_path):
+    name = str(tmp_path / "data.h5") if WINDOWS else "at 12:00.h5"  # with a colon either way
     features = np.random.default_rng(0).random((10, 6, 512), np.float32)
-    with h5py.File(tmp_path / "at 12:00.h5", "w") as file:
+    with h5py.File(tmp_path / name, "w") as file:
         file["train/features"] = features
         file["captions"] = ["a cat", "a dog"]
         file["boxes"] = np.array([(7, "cat")], [("size", "i4"), ("name", h5py.string_dtype())])
         file.create_dataset("vast", (2**40, 1024), "f4", chunks=(1, 1024))
-    with server_process("at 12:00.h5", "--max-calls", "2", cwd=tmp_path) as (process, address):
+    with server_process(name, "--max-calls", "2", cwd=tmp_path) as (process, address):
         ref = Rows(address).ref
         assert ref.shape("train/features") == (10, 6, 512)
         for index in (3, np.int64(-1), slice(2, 9, 3), (1, ..., 5), [1, 4], np.array([0, 2]), ()):
@@ -94,9 +97,10 @@ def test_an_hdf5_file_is_served_without_torch(tmp_path):
         with pytest.raises(lazyres.RemoteError, match="AttributeError"):
             ref.close()
         server = psutil.Process(process.pid)
-        libraries = " ".join(region.path for region in server.memory_maps())
-        assert "h5py" in libraries
-        assert "libtorch" not in libraries
+        if LINUX:
+            libraries = " ".join(region.path for region in server.memory_maps())
+            assert "h5py" in libraries
+            assert "libtorch" not in libraries
         assert KEY not in " ".join(server.cmdline())
 
 

@@ -1,36 +1,65 @@
-"""The manual's code runs. A page's `python` blocks are one script, in a folder of its own.
+"""The manual's code runs as it is printed. A page's `python` blocks are one script.
 
-`tests/pages/<page>.py`, if there is one, runs first: it makes the files and servers that the page
-takes for granted. A block that only shows a fragment is fenced as `py`.
+`tests/pages/<page>.py`, if there is one, is imported first, in the main process only. It makes the
+files and servers that the page takes for granted. The page sees only the names in its `__all__`.
+A block that shows just a fragment is fenced as `py`.
 """
 
 import re
 
 import pytest
 
-from tests.helpers import ROOT, run_script
+from tests.helpers import ROOT, available, run_script
 
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PRELUDE = """\
+if __name__ == "__main__":
+    __import__("multiprocessing").set_start_method({method!r})
+    if {has_setup}:
+        _given = __import__("importlib").import_module("tests.pages.{name}")
+        globals().update({{name: getattr(_given, name) for name in getattr(_given, "__all__", ())}})
+"""
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem
-)
-def test_code_runs(page, tmp_path, moto_url):
-    setup = ROOT / "tests" / "pages" / f"{page.stem.lower().replace('-', '_')}.py"
-    parts = [
-        "import multiprocessing; multiprocessing.set_start_method('fork', force=True)",
-        setup.read_text() if setup.exists() else "",
-        *BLOCK.findall(page.read_text()),
-        "print('the end of the page')",
-    ]
-    printed = run_script(tmp_path, "\n".join(parts), env={"AWS_ENDPOINT_URL": moto_url})
-    assert "the end of the page" in printed
+def code_of(page):
+    return "\n".join(BLOCK.findall(page.read_text(encoding="utf-8")))
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def runs():
+    """Spawn, as on Windows and macOS. And fork, where a page starts workers."""
+    for page in filter(code_of, PAGES):
+        for method in ("spawn", "fork") if "num_workers" in code_of(page) else ("spawn",):
+            yield pytest.param(page, method, id=f"{page.stem}-{method}")
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(("page", "method"), list(runs()))
+def test_code_runs(page, method, tmp_path, moto_url):
+    name = page.stem.lower().replace("-", "_")
+    has_setup = (ROOT / "tests" / "pages" / f"{name}.py").exists()
+    prelude = PRELUDE.format(method=available(method), has_setup=has_setup, name=name)
+    script = f"{prelude}{code_of(page)}\nprint('the end of the page in', __name__)"
+    printed = run_script(tmp_path, script, timeout=280, env={"AWS_ENDPOINT_URL": moto_url})
+    assert "the end of the page in __main__" in printed
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def is_there(path, anchor):
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    text = re.sub(r"`[^`\n]*`", "", prose_of(page))
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text)
+    assert [link for link in links if not is_there(*link)] == []

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import tracemalloc
 import urllib.error
 
 import boto3
@@ -14,8 +15,18 @@ from botocore.exceptions import ClientError
 import lazyres
 from testbed import gunicorn
 from testbed.minio import free_port
-from tests.fields.s3.objects import ByClient, content, fill
-from tests.helpers import epoch, loader, run_script
+from tests.helpers import (
+    LINUX,
+    WINDOWS,
+    epoch,
+    linux_only,
+    loader,
+    needs_fork,
+    not_under_wine,
+    posix_only,
+    run_script,
+)
+from tests.storage.s3.objects import ByClient, content, fill
 
 
 class SharedClient(torch.utils.data.Dataset):
@@ -28,6 +39,7 @@ class SharedClient(torch.utils.data.Dataset):
         return self.s3.get_object(Bucket="bucket", Key=f"data/{key}")["Body"].read()
 
 
+@needs_fork
 def test_1_boto3_client_shared_through_fork(tmp_path, serve_s3):
     keys, server = fill(tmp_path, 64), serve_s3(tmp_path, delay_ms=1)
 
@@ -52,6 +64,14 @@ def test_1_boto3_client_shared_through_fork(tmp_path, serve_s3):
     assert faithful.value.response["Error"]["Code"] == "NoSuchKey"
 
 
+def private_bytes():
+    """Only Linux tells mapped files from a process's own memory. Python and NumPy count theirs."""
+    if not LINUX:
+        return tracemalloc.get_traced_memory()[0]
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
 class Table(lazyres.LazyDataset):
     def __init__(self, path):
         self.path = path
@@ -60,10 +80,10 @@ class Table(lazyres.LazyDataset):
         return 1
 
     def __getitem__(self, index):
-        before = psutil.Process().memory_info()
+        tracemalloc.start()
+        before = private_bytes()
         total = sum(self.table[key][0] for key in range(5000))
-        after = psutil.Process().memory_info()
-        return total, (after.rss - after.shared) - (before.rss - before.shared)
+        return total, private_bytes() - before
 
 
 class CopiedTable(Table):
@@ -126,6 +146,7 @@ if __name__ == "__main__":
 """
 
 
+@linux_only("torch RPC on the interface lo")
 def test_3_rref_in_a_forked_worker(tmp_path):
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     loopback = {"TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
@@ -159,7 +180,8 @@ class Scaled(torch.utils.data.Dataset):
 
 
 def ddp_job(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if not WINDOWS:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if LINUX else "lo0"
     torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     outcomes = []
@@ -181,6 +203,7 @@ def ddp_job(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@not_under_wine("torch hangs between two ranks")
 def test_4_config_whose_getattr_returns_none(tmp_path):
     torch.multiprocessing.spawn(ddp_job, (tmp_path,), nprocs=2)
     plain, fixed = zip(*(pickle.loads((tmp_path / r).read_bytes()) for r in "01"), strict=True)
@@ -193,6 +216,7 @@ def test_4_config_whose_getattr_returns_none(tmp_path):
     assert lazyres.check(Scaled(FixedConfig(scale=2.0)), start_methods=[]).ok
 
 
+@posix_only("gunicorn")
 def test_5_dataloader_inside_gunicorn_with_gevent():
     with gunicorn.running("gevent") as post:
         assert [post("lazyres") for _ in range(20)] == [gunicorn.SCORES] * 20

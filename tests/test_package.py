@@ -1,12 +1,15 @@
 import ast
+import inspect
+import re
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
 import lazyres
-from lazyres.fields.builtin import require
-from tests.helpers import ROOT, run_script
+from lazyres.system.extras import require
+from tests.helpers import ROOT, not_under_wine, run_script
 
 
 def test_import_and_declarations_load_no_heavy_library(tmp_path):
@@ -26,10 +29,24 @@ def test_import_and_declarations_load_no_heavy_library(tmp_path):
 def test_every_public_name_loads_is_typed_and_is_in_the_reference():
     tree = ast.parse((ROOT / "lazyres/__init__.py").read_text())
     typed = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname}
-    reference = (ROOT / "docs/api.md").read_text()
+    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     assert typed == set(lazyres.__all__)
     assert [name for name in typed if not getattr(lazyres, name).__doc__] == []
     assert [name for name in typed if f"`{name}" not in reference.replace("`@", "`")] == []
+
+
+# Users are handed these, and never call them.
+VALUES = {"H5Array", "ObjectStore", "PickleDict", "Server"}
+
+
+@pytest.mark.parametrize("name", lazyres.__all__)
+def test_a_docstring_has_an_example_and_names_the_arguments(name):
+    text = inspect.getdoc(value := getattr(lazyres, name))
+    example = re.search(r"(?:^    .*\n\n?)+", f"{text}\n", re.MULTILINE)
+    assert ast.parse(textwrap.dedent(example[0])).body
+    # The loader's other arguments are torch's.
+    if name not in {*VALUES, "DataLoader", "LazyDataset"} and not name.endswith("Error"):
+        assert [arg for arg in inspect.signature(value).parameters if arg not in text] == []
 
 
 def test_missing_extra_says_what_to_install(monkeypatch):
@@ -71,6 +88,7 @@ data.part("wrong")  # type: ignore[arg-type]
 """
 
 
+@not_under_wine("mypy does not load")
 def test_type_checkers_see_the_values_types(tmp_path):
     # Only the light layers: following torch's types takes minutes.
     (tmp_path / "mypy.ini").write_text(
@@ -81,4 +99,4 @@ def test_type_checkers_see_the_values_types(tmp_path):
     options = ["--config-file", tmp_path / "mypy.ini", "--cache-dir", tmp_path]
     command = [sys.executable, "-m", "mypy", *options, "-c", TYPED]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -9,10 +9,13 @@ class RegionFeatures(lazyres.LazyDataset):
     """Both files may be paths or URLs. Neither is loaded whole, or copied for each worker."""
 
     index = lazyres.pickle_dict(lambda self: self.index_path)
-    features = lazyres.h5_array(lambda self: self.features_path, lambda self: self.name)
+    features = lazyres.h5_array(
+        lambda self: self.features_path, lambda self: self.name, cache=lambda self: self.cache
+    )
 
-    def __init__(self, features_path, index_path, name="features"):
+    def __init__(self, features_path, index_path, name="features", cache=None):
         self.features_path, self.index_path, self.name = features_path, index_path, name
+        self.cache = cache  # a size such as "20GB"
 
     def __len__(self):
         return len(self.index)

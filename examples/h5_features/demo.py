@@ -60,6 +60,10 @@ class BucketHandler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # lazyres hangs up on a request that it resent
+            super().handle()
+
     def log_message(self, *_):
         pass
 

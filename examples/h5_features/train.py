@@ -9,7 +9,7 @@ from pathlib import Path
 import demo
 import torch
 from dataset import RegionFeatures, ServedRegionFeatures
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import random_split
 from tqdm import tqdm
 
 import lazyres
@@ -22,6 +22,7 @@ def parse_arguments():
     add("--features", help="your HDF5 file: a path, a URL, or with --source rpc a HOST:PORT")
     add("--index", help="your pickled dict from image id to (row, label): a path or a URL")
     add("--name", default="features", help="the dataset in the HDF5 file")
+    add("--cache", metavar="SIZE", help="keep this much of the features on disk, such as 20GB")
     add("--images", type=int, default=300, help="how many to make up, without --features")
     add("--epochs", type=int, default=3)
     add("--batch-size", type=int, default=32)
@@ -37,20 +38,24 @@ def open_dataset(options, stack):
     """The dataset. What it needs, such as a server, lasts as long as `stack`."""
     features, index = options.features, options.index
     if features is None:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         os.environ["LAZYRES_CACHE_DIR"] = str(folder / "cache")  # nothing outlives the demo
         features, index = demo.make_data(folder, options.images, options.name)
         if options.source == "s3":
             features, index = stack.enter_context(demo.on_s3(features, index))
-    if options.source != "rpc":
-        return RegionFeatures(features, index, options.name)
-    if os.path.isfile(features):
-        features = stack.enter_context(demo.served(features))
+    if options.source == "rpc" and os.path.isfile(features):
+        address = stack.enter_context(demo.served(features))
+        # Calls have no cache. The same server also gives the file's bytes, which do.
+        features = f"lazyres://{address}/{Path(features).name}" if options.cache else address
+    if options.source != "rpc" or "://" in features:
+        return RegionFeatures(features, index, options.name, options.cache)
+    if options.cache:
+        raise SystemExit(f"With --cache, name the file: --features lazyres://{features}/FILE.h5")
     return ServedRegionFeatures(features, index, options.name)
 
 
 def make_loader(dataset, options, shuffle):
-    return DataLoader(
+    return lazyres.DataLoader(
         lazyres.Concurrent(dataset, options.batch_size),  # a batch's remote reads overlap
         batch_size=options.batch_size,
         shuffle=shuffle,
@@ -89,7 +94,11 @@ def train(dataset, options):
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            stats = batches.stats()
+            postfix = f"loss={loss.item():.3f}, waited {stats.waited:.2f} s"
+            if options.cache:
+                postfix += f", {stats.cache_hits} cache hits, {stats.requests} requests"
+            progress.set_postfix_str(postfix, refresh=False)
         print(f"epoch {epoch}: held-out accuracy {accuracy(model, held_out_batches):.1%}")
 
 

@@ -16,10 +16,11 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
 
 
 class Pairs(lazyres.LazyDataset):
-    store = lazyres.object_store(lambda self: self.url)  # built once in each worker
+    # Built once in each worker. `cache` is None, or a size such as "20GB".
+    store = lazyres.object_store(lambda self: self.url, cache=lambda self: self.cache)
 
-    def __init__(self, url: str, size: int = 64) -> None:
-        self.url, self.size = url, size
+    def __init__(self, url: str, size: int = 64, cache: str | None = None) -> None:
+        self.url, self.size, self.cache = url, size, cache
         self.pairs = find_pairs(self.store.list(), url)
 
     def __len__(self) -> int:

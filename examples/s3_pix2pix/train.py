@@ -7,8 +7,9 @@ import contextlib
 import os
 import random
 import sys
-import time
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -73,6 +74,15 @@ class Pix2Pix:
         return l1_loss(output, target).item()
 
 
+def save(parts: dict[str, Any], path: Path) -> None:
+    """Atomically: a job that is killed meanwhile keeps its previous checkpoint."""
+    with open(partial := path.with_suffix(".partial"), "wb") as file:
+        torch.save({name: part.state_dict() for name, part in parts.items()}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
 def train(pairs: Pairs, args: argparse.Namespace, device: torch.device) -> None:
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     held_out = min(HELD_OUT, len(pairs) // 5)
@@ -81,39 +91,53 @@ def train(pairs: Pairs, args: argparse.Namespace, device: torch.device) -> None:
     sampler = DistributedSampler(training, ranks, rank)
     # Batches are small, so lazyres.DataLoader keeps the next ones' requests in flight too.
     loader = lazyres.DataLoader(
-        lazyres.Concurrent(training, 16),
+        lazyres.Concurrent(training, "auto"),
         args.batch_size,
         sampler=sampler,
         num_workers=args.workers,
         persistent_workers=args.workers > 0,
         pin_memory=device.type == "cuda",
+        seed=0,
     )
     model, picture = Pix2Pix(device), args.out / "pix2pix.png"
+    names = "unet", "critic", "unet_optimiser", "critic_optimiser"
+    parts = {"loader": loader, **{name: getattr(model, name) for name in names}}
+    checkpoint = args.out / "checkpoint.pt"
+    if args.resume and checkpoint.exists():
+        for name, state in torch.load(checkpoint, "cpu", weights_only=True).items():
+            parts[name].load_state_dict(state)
+    if args.resume and rank == 0:
+        print(
+            f"Going on in epoch {loader.epoch + 1}" if checkpoint.exists() else "No checkpoint yet"
+        )
     first = last = model.preview(*shown, picture) if rank == 0 else 0.0
+    position = loader.state_dict()
     bar = tqdm(
+        initial=(loader.epoch * len(sampler) + position["taken"]) * ranks + position["start"],
         total=args.epochs * len(sampler) * ranks,
         unit=" samples",
         disable=rank > 0,
         mininterval=0.1 if sys.stderr.isatty() else 5,
     )
-    started, waited = time.perf_counter(), 0.0
-    for epoch in range(args.epochs):
-        sampler.set_epoch(epoch)
+    for epoch in range(loader.epoch, args.epochs):
         bar.set_description(f"epoch {epoch + 1}/{args.epochs}", refresh=False)
-        asked = time.perf_counter()
-        for source, target in loader:
-            waited += time.perf_counter() - asked
-            l1 = model.step(source, target)
-            asked = time.perf_counter()
-            share = waited / (asked - started)
-            bar.set_postfix_str(f"L1 {l1:.3f}, waiting for data {share:.0%}", refresh=False)
+        for step, (source, target) in enumerate(loader, 1):
+            l1, stats = model.step(source, target), loader.stats()
+            postfix = f"L1 {l1:.3f}, waiting for data {stats.waited / stats.seconds:.0%}"
+            if args.cache:
+                postfix += f", {stats.cache_hits} cache hits, {stats.requests} requests"
+            bar.set_postfix_str(postfix, refresh=False)
             bar.update(len(source) * ranks)
+            if rank == 0 and step % args.save_every == 0:
+                save(parts, checkpoint)
         if rank == 0:
+            save(parts, checkpoint)
             last = model.preview(*shown, picture)
     bar.close()
     if rank == 0:
         which = "held-out" if held_out else "training"
         print(f"L1 on {which} pairs went from {first:.3f} to {last:.3f}. See {picture}")
+        print(f"The last epoch: {loader.stats()}")
 
 
 def main() -> None:
@@ -121,11 +145,16 @@ def main() -> None:
     parser.add_argument(
         "--data", help="s3://bucket/prefix or a folder; default: an embedded bucket"
     )
+    parser.add_argument("--cache", metavar="SIZE", help="keep this much on disk, such as 20GB")
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--out", type=Path, default=Path("out"))
+    parser.add_argument("--save-every", type=int, default=100, metavar="BATCHES")
+    parser.add_argument("--resume", action="store_true", help="go on from OUT/checkpoint.pt")
     args = parser.parse_args()
+    if args.save_every < 1:
+        parser.error("--save-every must be at least 1")
 
     random.seed(0)
     torch.manual_seed(0)
@@ -138,8 +167,11 @@ def main() -> None:
         if "WORLD_SIZE" in os.environ:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(dist.destroy_process_group)
+        if not args.data:  # nothing of the embedded bucket outlives it
+            scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # in use, on Windows
+            os.environ["LAZYRES_CACHE_DIR"] = stack.enter_context(scratch)
         try:
-            pairs = Pairs(args.data or stack.enter_context(demo_bucket()))
+            pairs = Pairs(args.data or stack.enter_context(demo_bucket()), cache=args.cache)
         except (ValueError, OSError, BotoCoreError, ClientError) as error:
             sys.exit(f"error: {error}")
         train(pairs, args, device)

@@ -1,12 +1,17 @@
 """The library's own error, and notes on other people's."""
 
-from __future__ import annotations
-
 import contextlib
 
 
 class ResourceError(RuntimeError):
-    """A field could not be built, or a handle cannot be made safe for workers."""
+    """A field could not be built, or a handle cannot be made safe for workers.
+
+    Example:
+        try:
+            lazyres.adopt(dataset)
+        except lazyres.ResourceError as error:
+            print(error)  # it shows the field to declare
+    """
 
     __module__ = "lazyres"
 

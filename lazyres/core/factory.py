@@ -1,7 +1,5 @@
 """Calling a user's factory: its signature, its cleanup and its failures."""
 
-from __future__ import annotations
-
 import functools
 import gc
 import inspect
@@ -9,9 +7,9 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from lazyres.core.errors import ResourceError, add_note
-from lazyres.core.faithful import raise_faithfully
 from lazyres.core.inherited import release_inherited_handles
-from lazyres.core.worker import Held, Scope, describe_worker, worker_info
+from lazyres.core.worker import ManagedValue, Scope, describe_worker, worker_info
+from lazyres.core.worker_errors import raise_faithfully
 
 # Python reads these as "no such attribute" or "end of the data", and the failure would vanish.
 _SWALLOWED = (AttributeError, IndexError, StopIteration)
@@ -49,7 +47,7 @@ def build(
     close: Callable[[Any], object] | None,
     scope: Scope,
     label: str,
-) -> Held[Any]:
+) -> ManagedValue[Any]:
     """Run `factory(*arguments)` and give the value to `scope`. `label` names it in errors."""
     release_inherited_handles()
     scope.process.end_at_exit()
@@ -72,7 +70,7 @@ def build(
     except Exception as error:
         add_note(error, f"while building {label} in {describe_worker()}")
         raise_faithfully(error)
-    return Held(value, cleanup, scope)
+    return ManagedValue(value, cleanup, scope)
 
 
 def _first(generator: Generator[Any, Any, Any], label: str) -> Any:

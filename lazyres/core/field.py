@@ -1,21 +1,35 @@
-"""What every field shares: its name, its cell on each owner, `close` and `stats`."""
+"""What every field shares: its name, its state on each owner, `close` and `stats`."""
 
 from __future__ import annotations
 
+import collections
+import itertools
+import sys
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lazyres.core.cell import Cell, find_home, new_cell
+from lazyres.core import hooks
 from lazyres.core.errors import ResourceError
 from lazyres.core.factory import build
+from lazyres.core.shared import renew_shared
+from lazyres.core.state import (
+    FieldState,
+    build_versions,
+    new_state,
+    release,
+    run_finalizer,
+    sole_user,
+    storage_of,
+)
 from lazyres.core.worker import (
-    Held,
+    ManagedValue,
     Scope,
     current_process,
     current_thread,
     current_worker,
-    release_all,
+    in_thread_worker,
     worker_id,
 )
 
@@ -26,14 +40,38 @@ if TYPE_CHECKING:
 else:
     _Descriptor = property
 
+_NOT_THE_VALUE = (
+    "This is a lazyres field, not its value, so it {}. Declare it in the class body (not on "
+    "`self`), and read it from an instance."
+)
+
 
 class FieldStats(NamedTuple):
-    """What one field of one owner has done in this process."""
+    """What one field of one owner has done in this process.
+
+        print(lazyres.stats(dataset)["file"].builds)
+
+    It has `builds`, their total `build_seconds`, whether a value `is_open`, and the `worker_id`,
+    which is None outside a worker.
+    """
 
     builds: int
     build_seconds: float
     is_open: bool
     worker_id: int | None
+
+
+def _drop_annotation(owner: Any, name: str) -> None:
+    """It would make a dataclass pass the field's value to `__init__`, `repr` and `replace`."""
+    vars(owner).get("__annotations__", {}).pop(name, None)
+    if sys.version_info >= (3, 14) and (annotate := owner.__annotate__):
+        from annotationlib import call_annotate_function
+
+        def without_it(format: Any) -> dict[str, Any]:
+            found = call_annotate_function(annotate, format, owner=owner)
+            return {key: value for key, value in found.items() if key != name}
+
+        owner.__annotate__ = without_it
 
 
 class Field(_Descriptor):
@@ -61,8 +99,7 @@ class Field(_Descriptor):
             )
         self.name = name
         self._bind()
-        # An annotation would make a dataclass pass the value to __init__, repr and replace.
-        vars(owner).get("__annotations__", {}).pop(name, None)
+        _drop_annotation(owner, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A class defined in a notebook travels by value, with its fields.
@@ -78,16 +115,18 @@ class Field(_Descriptor):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            raise AttributeError(
-                f"This is a lazyres field, not its value, so it has no {name!r}. Declare it in the "
-                "class body (not on `self`), and read it from an instance."
-            )
+            raise AttributeError(_NOT_THE_VALUE.format(f"has no {name!r}"))
+
+        def __getitem__(self, key):
+            raise TypeError(_NOT_THE_VALUE.format("cannot be indexed"))
+
+        __iter__ = None  # or `__getitem__` would make it iterable
 
     def label(self, owner: object) -> str:
         return f"{type(owner).__name__}.{self.name}"
 
     def _key(self, owner: object) -> str:
-        """The cell's key: the field's name, unless a subclass has put another field over it."""
+        """Its state's key in the owner's dict: its name, unless a subclass has overridden it."""
         if not self.name:  # attached with setattr, which does not call __set_name__
             for kind in type(owner).__mro__:
                 for name, attribute in list(vars(kind).items()):
@@ -99,32 +138,73 @@ class Field(_Descriptor):
                 return self.name if visible else f"{self.name}@{depth}"
         raise ResourceError(f"{self!r} is not declared on {type(owner).__name__}.")
 
-    def find_cell(self, owner: object) -> Cell | None:
-        home = find_home(owner)
-        cell = home.get(self.name)
-        if type(cell) is not Cell or cell.field is not self:
-            cell = home.get(self._key(owner))
-        if type(cell) is not Cell or cell.field is not self:
+    def find_state(self, owner: object) -> FieldState | None:
+        owner_dict = storage_of(owner)
+        state = owner_dict.get(self.name)
+        if type(state) is not FieldState or state.field is not self:
+            state = owner_dict.get(self._key(owner))
+        if type(state) is not FieldState or state.field is not self:
             return None
-        return cell if cell.home is home and cell.process is current_process() else None
+        return (
+            state if state.owner_dict is owner_dict and state.process is current_process() else None
+        )
 
-    def cell(self, owner: object) -> Cell:
-        cell = self.find_cell(owner)
-        if cell is None:
-            with current_process().lock:  # racing threads must end up with the same cell
-                cell = self.find_cell(owner) or new_cell(owner, self, self._key(owner))
-        return cell
+    def states(self, owner: object) -> list[FieldState]:
+        """What `stats` counts. An adopted attribute has a state for each handle in it."""
+        return [state] if (state := self.find_state(owner)) else []
 
-    def _build(self, cell: Cell, scope: Scope, label: str, *arguments: Any) -> Held[Any]:
+    def states_to_close(self, owner: object) -> list[FieldState]:
+        return self.states(owner)
+
+    def state(self, owner: object) -> FieldState:
+        state = self.find_state(owner)
+        if state is None:
+            with current_process().lock:  # racing threads must end up with the same state
+                state = self.find_state(owner) or new_state(owner, self, self._key(owner))
+        return state
+
+    def _build(
+        self,
+        state: FieldState,
+        scope: Scope,
+        label: str,
+        *arguments: Any,
+        is_sole_user: Callable[[], bool] | None = None,
+    ) -> ManagedValue[Any]:
         started = time.perf_counter()
-        held = build(self.factory, arguments, self.closer, scope, label)
-        with cell.process.lock:
-            cell.builds += 1
-            cell.build_seconds += time.perf_counter() - started
+        known = state.versions
+        token = build_versions.set(versions := dict(known))  # a copy, as the build may fail
+        outer = sole_user.set(is_sole_user)
+        try:
+            held = build(self.factory, arguments, self.closer, scope, label)
+        finally:
+            sole_user.reset(outer)
+            build_versions.reset(token)
+        with state.process.lock:
+            # A thread worker's versions end with it, and a `close` during the build discards them.
+            if not in_thread_worker() and state.versions is known:
+                state.versions = versions
+            state.builds += 1
+            state.build_seconds += time.perf_counter() - started
+        hooks.built(held.value)
         return held
 
-    def _is_open(self, cell: Cell) -> bool:
-        return any(slot.current for _, slot in cell.all_slots())
+    def forget_versions(self, owner: object) -> None:
+        # Not `find_state`: a worker that has built nothing yet still has its parent's state.
+        if type(storage_of(owner).get(self._key(owner))) is FieldState:
+            self.state(owner).versions = {}
+        if hook := getattr(type(self.factory), "_lazyres_forget_versions", None):  # the disk cache
+            hook(self.factory, owner)
+
+    def _is_open(self, state: FieldState) -> bool:
+        return any(entry.current for _, entry in state.all_entries())
+
+
+class StandIn:
+    """What `per_worker` returns. Its field is on an owner of its own, `_lazyres_inner`."""
+
+    __slots__ = ("_lazyres_inner",)
+    _lazyres_inner: Any
 
 
 def fields_of(kind: type) -> Iterator[tuple[str, Field]]:
@@ -141,40 +221,86 @@ def _with_wrapped(owner: Any) -> list[Any]:
     return [owner, *_with_wrapped(owner._lazyres_inner)] if wraps else [owner]
 
 
+def _owned_fields(owner: Any) -> Iterator[tuple[object, str, Field]]:
+    """Each field of `owner` and of its stand-ins, with its own owner and the name it is read by."""
+    for name, field in fields_of(type(owner)):
+        yield owner, name, field
+    is_class = isinstance(owner, type)
+    holders = owner.__mro__ if is_class else (owner, *type(owner).__mro__)
+    attributes: dict[str, Any] = {}
+    for holder in reversed(holders):
+        attributes.update(getattr(holder, "__dict__", {}))
+    for name, value in attributes.items():
+        if issubclass(type(value), StandIn):
+            for _, field in fields_of(type(value._lazyres_inner)):
+                yield value._lazyres_inner, name, field
+
+
 def close(owner: object, *names: str) -> None:
-    """Release this process's values of the named fields, or of all. The next use rebuilds."""
-    fields = [(o, *named) for o in _with_wrapped(owner) for named in fields_of(type(o))]
+    """Release this process's values of the fields of `owner` that have these `names`, or of all.
+
+        dataset.path = other
+        lazyres.close(dataset, "file")
+
+    The next use builds new ones. A sample of `Concurrent`, or a thread worker, releases nothing
+    that another is using.
+    """
+    fields = [owned for layer in _with_wrapped(owner) for owned in _owned_fields(layer)]
     known = sorted({name for _, name, _ in fields})
     if unknown := [name for name in names if name not in known]:
         raise AttributeError(
             f"{type(owner).__name__} has no lazy field {unknown[0]!r}. "
             f"Its fields: {', '.join(known) or 'none'}."
         )
-    mine: list[Held[Any]] = []
-    others: list[Held[Any]] = []
-    here = (current_process(), current_worker(), current_thread())
+    taken: dict[Scope, list[ManagedValue[Any]]] = collections.defaultdict(list)
+    worker = current_worker()
+    here = {current_process(), worker, current_thread()}
+    # A sample that drops its stale connection must not cut those of the samples beside it.
+    sample = hooks.current_sample()
+    only = {worker, current_thread()} if sample or in_thread_worker() else None
     for holder, name, field in fields:
-        if (not names or name in names) and (cell := field.find_cell(holder)):
-            for scope, slot in cell.all_slots():
-                with slot.lock:  # waits for a build in progress, which may have read stale state
-                    cell.retract()
-                    (mine if scope in here else others).extend(slot.take())
-    for held in others + mine:
-        held.is_borrowed = False
-    # Another thread's handle may refuse to be closed from this one; dropping it is all we can do.
-    release_all(others)
-    if errors := release_all(mine):
+        if names and name not in names:
+            continue
+        field.forget_versions(holder)
+        for state in field.states_to_close(holder):
+            for scope, entry in state.all_entries():
+                if only is None or scope in only:
+                    with entry.lock:  # waits for a build, which may have read stale state
+                        state.invalidate()
+                        taken[scope] += entry.take()
+    for held in itertools.chain(*taken.values()):
+        held.user_assigned = False
+    if taken[worker] and sample and (samples := sample.scheduler.beside(sample)):
+        release_after(samples, taken.pop(worker))
+    # No errors from these: a handle may refuse any thread but its own.
+    release([held for scope in taken if scope not in here for held in taken[scope]], True)
+    if errors := release([held for scope in here for held in taken[scope]], True):
         raise errors[0]
 
 
+def release_after(samples: Sequence[object], values: list[ManagedValue[Any]]) -> None:
+    """These samples may be in the middle of a call on one of the values, so it ends after them."""
+    renew_shared()
+    left = list(range(len(samples)))
+
+    def one_has_ended() -> None:
+        if left.pop() == 0:
+            run_finalizer(release, values, is_explicit=True)
+
+    for sample in samples:
+        weakref.finalize(sample, one_has_ended)
+
+
 def stats(owner: object) -> dict[str, FieldStats]:
-    """What each field of `owner` has done in this process. Builds nothing."""
-    owner = _with_wrapped(owner)[-1]
+    """What each field of `owner` has done in this process. Builds nothing.
+
+    Example:
+        assert lazyres.stats(dataset)["file"].builds == 1
+    """
     result: dict[str, FieldStats] = {}
-    for name, field in fields_of(type(owner)):
-        cell = field.find_cell(owner)
-        counts = (
-            (cell.builds, cell.build_seconds, field._is_open(cell)) if cell else (0, 0.0, False)
-        )
-        result.setdefault(name, FieldStats(*counts, worker_id()))
+    for holder, name, field in _owned_fields(_with_wrapped(owner)[-1]):
+        states = field.states(holder)
+        builds, seconds = sum(s.builds for s in states), sum((s.build_seconds for s in states), 0.0)
+        is_open = any(map(field._is_open, states))
+        result.setdefault(name, FieldStats(builds, seconds, is_open, worker_id()))
     return result

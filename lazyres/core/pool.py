@@ -1,4 +1,8 @@
-"""`@pool`: values by key, of which a worker keeps only the most recently used open."""
+"""`@pool`: values by key, of which a worker keeps only the most recently used open.
+
+A sample may seek in a leased file and then wait, so another sample that asks for the same key
+meanwhile gets a second value. To make it wait instead would end the overlap, and could deadlock.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
-from lazyres.core.cell import Cell, Vacant
+from lazyres.core import hooks
 from lazyres.core.factory import require_signature
 from lazyres.core.field import Field
-from lazyres.core.turns import keeping_turn
-from lazyres.core.worker import Held, Scope, current_worker, release_all
+from lazyres.core.state import FieldState, UnsetField
+from lazyres.core.worker import ManagedValue, Scope, current_worker, release_all
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -22,20 +26,42 @@ if TYPE_CHECKING:
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
-# An open h5py file costs a descriptor and about 0.5 MB; the usual descriptor limit is 1,024.
+# An open data file costs a descriptor and up to 0.5 MB; the usual descriptor limit is 1,024.
 DEFAULT_MAX_OPEN = 128
 
 
 class _Entry:
-    def __init__(self, shelf: _Shelf, key: Hashable) -> None:
-        self.shelf, self.key = shelf, key
-        self.held: Held[Any] | None = None
+    def __init__(self, owned: OwnerEntries, key: Hashable) -> None:
+        self.owned, self.key = owned, key
+        self.held: ManagedValue[Any] | None = None
         self.leases = 0
+        #: While it is leased: the sample that took it first, or None outside a concurrent batch.
+        self.user: object = None
         self.ref = weakref.ref(self)
         self.lock = threading.RLock()
 
+    def suits(self, user: object) -> bool:
+        # One that is still being built may prove to be of a type that opens only once.
+        if not self.leases or self.user is user or self.held is None:
+            return True
+        return hooks.is_stateless(self.held.value)
 
-class _Usage:
+
+def _is_user_of(entry: weakref.ref[_Entry]) -> bool:
+    return getattr(entry(), "user", None) is hooks.current_sample()
+
+
+def _choose(alike: list[_Entry], user: object) -> _Entry | None:
+    chosen = None
+    for entry in alike:
+        if entry.leases and entry.user is user:  # a nested lease gets the same value
+            return entry
+        if chosen is None and entry.suits(user):
+            chosen = entry
+    return chosen
+
+
+class _Lru:
     """One pool's open values in one worker, over all owners.
 
     It knows entries weakly, so that it keeps no owner alive. The worker's process lock guards it.
@@ -46,60 +72,67 @@ class _Usage:
         self.count = 0
         self.idle: OrderedDict[weakref.ref[_Entry], None] = OrderedDict()
 
-    def remove(self, entry: _Entry) -> list[Held[Any]]:
+    def remove(self, entry: _Entry) -> list[ManagedValue[Any]]:
         """Forget an entry that nobody has leased. Returns its value, to be released unlocked."""
         self.idle.pop(entry.ref, None)
-        if entry.shelf.entries.get(entry.key) is entry:
-            del entry.shelf.entries[entry.key]
+        if entry not in (alike := entry.owned.entries.get(entry.key, [])):
+            return []  # the garbage collector has just ended its owner
+        alike.remove(entry)
+        if not alike:
+            del entry.owned.entries[entry.key]
         self.count -= 1
         return [entry.held] if entry.held else []
 
-    def trim(self) -> list[Held[Any]]:
+    def trim(self) -> list[ManagedValue[Any]]:
         evicted = []
         while self.count > self.max_open and self.idle:
-            # A dead entry is about to be counted out by its own shelf.
+            # A collected entry is skipped: its `OwnerEntries` is about to close, and uncount it.
             if entry := self.idle.popitem(last=False)[0]():
                 evicted += self.remove(entry)
         return evicted
 
 
-class _Shelf:
+class OwnerEntries:
     """One owner's entries in one worker."""
 
-    def __init__(self, usage: _Usage, scope: Scope) -> None:
-        self.usage, self.lock = usage, scope.process.lock
-        self.entries: dict[Hashable, _Entry] = {}
+    def __init__(self, lru: _Lru, scope: Scope) -> None:
+        self.lru, self.lock = lru, scope.process.lock
+        self.entries: dict[Hashable, list[_Entry]] = {}
         self.closed = False
 
-    def borrow(self, key: Hashable) -> _Entry:
+    def acquire(self, key: Hashable, user: object) -> _Entry:
         with self.lock:
-            entry = self.entries.get(key)
+            alike = self.entries.setdefault(key, [])
+            entry = _choose(alike, user)
             if entry is None:
-                entry = self.entries[key] = _Entry(self, key)
-                self.usage.count += 1
+                alike.append(entry := _Entry(self, key))
+                self.lru.count += 1
+            if not entry.leases:
+                entry.user = user
             entry.leases += 1
-            self.usage.idle.pop(entry.ref, None)
-            evicted = self.usage.trim()  # before the new value opens, so the bound is never passed
+            self.lru.idle.pop(entry.ref, None)
+            evicted = self.lru.trim()  # before the new value opens, so the bound is never passed
         release_all(evicted)
         return entry
 
-    def give_back(self, entry: _Entry) -> None:
+    def release(self, entry: _Entry) -> None:
         with self.lock:
             entry.leases -= 1
             if entry.leases:
                 return
+            entry.user = None
             if self.closed or entry.held is None:
-                evicted = self.usage.remove(entry)
+                evicted = self.lru.remove(entry)
             else:
-                self.usage.idle[entry.ref] = None
-                evicted = self.usage.trim()
+                self.lru.idle[entry.ref] = None
+                evicted = self.lru.trim()
         release_all(evicted)
 
     def close(self) -> None:
         with self.lock:
             self.closed = True
-            unleased = [entry for entry in list(self.entries.values()) if not entry.leases]
-            evicted = [held for entry in unleased for held in self.usage.remove(entry)]
+            unleased = [e for alike in list(self.entries.values()) for e in alike if not e.leases]
+            evicted = [held for entry in unleased for held in self.lru.remove(entry)]
         if errors := release_all(evicted):
             raise errors[0]
 
@@ -128,37 +161,48 @@ class Pool(Field, Generic[K, T]):
         return (lambda owner: functools.partial(self._lease, owner)), self._refuse_assignment
 
     def _refuse_assignment(self, owner: object, value: object) -> None:
-        if value is not self and type(value) not in (Cell, Vacant):
+        if type(value) in (FieldState, UnsetField):  # from a `__setstate__` that uses setattr
+            self.state(owner).inherit_versions(value)
+        elif value is not self:
             raise AttributeError(
                 f"{self.label(owner)} is a pool and cannot be assigned. Override it in a subclass."
             )
 
-    def _shelf(self, cell: Cell, scope: Scope) -> _Shelf:
-        slot = cell.slot(scope)
-        with cell.process.lock:
-            if slot.current is None:
-                shelf = _Shelf(scope.state.setdefault(self, _Usage(self.max_open)), scope)
-                slot.current = Held(shelf, shelf.close, scope)
-            current: _Shelf = slot.current.value
+    def _entries_of(self, state: FieldState, scope: Scope) -> OwnerEntries:
+        scoped = state.entry(scope)
+        with state.process.lock:
+            if scoped.current is None:
+                owned = OwnerEntries(scope.shared.setdefault(self, _Lru(self.max_open)), scope)
+                scoped.current = ManagedValue(owned, owned.close, scope)
+            current: OwnerEntries = scoped.current.value
             return current
 
     @contextlib.contextmanager
     def _lease(self, owner: object, key: K) -> Iterator[T]:
-        cell, scope = self.cell(owner), current_worker()
-        shelf = self._shelf(cell, scope)
-        entry = shelf.borrow(key)
-        try:
-            if entry.held is None:
-                with keeping_turn(), entry.lock:
-                    if entry.held is None:
-                        label = f"{self.label(owner)}({key!r})"
-                        entry.held = self._build(cell, scope, label, owner, key)
-            yield entry.held.value
-        finally:
-            shelf.give_back(entry)
+        state, scope = self.state(owner), current_worker()
+        owned = self._entries_of(state, scope)
+        user = hooks.current_sample()
+        while True:
+            entry = owned.acquire(key, user)
+            try:
+                if entry.held is None:
+                    with hooks.no_yield(), entry.lock:
+                        if entry.held is None:
+                            label = f"{self.label(owner)}({key!r})"
+                            mine = functools.partial(_is_user_of, entry.ref)
+                            entry.held = self._build(
+                                state, scope, label, owner, key, is_sole_user=mine
+                            )
+                if entry.suits(user):
+                    yield entry.held.value
+                    return
+            finally:
+                owned.release(entry)
 
-    def _is_open(self, cell: Cell) -> bool:
-        return any(slot.current and slot.current.value.entries for _, slot in cell.all_slots())
+    def _is_open(self, state: FieldState) -> bool:
+        return any(
+            scoped.current and scoped.current.value.entries for _, scoped in state.all_entries()
+        )
 
 
 class _Decorator(Protocol):
@@ -177,8 +221,14 @@ def pool(method: Callable[[Any, K], T], /) -> Pool[K, T]: ...
 def pool(max_open: Any = DEFAULT_MAX_OPEN, close: Callable[[Any], object] | None = None) -> Any:
     """Turn a method `(self, key)` into a pool, used as `with self.part(key) as file:`.
 
+        @lazyres.pool(max_open=64)
+        def part(self, number):
+            return zipfile.ZipFile(f"part-{number}.zip")
+
     All instances of the class in a worker share `max_open`. A leased value is never closed: when
-    all are leased, the pool overflows rather than blocks.
+    all are leased, the pool overflows rather than blocks. Under `Concurrent`, samples that lease
+    one key at the same time get a value each, unless it has no state, as bytes have none.
+    `close(value)` releases a value, by default its own `close()`.
     """
     if callable(max_open):
         return Pool(max_open, DEFAULT_MAX_OPEN, close)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, overload
 
-from lazyres.core.cell import Cell, Vacant
+from lazyres.core import hooks
 from lazyres.core.errors import ResourceError
 from lazyres.core.factory import default_close, require_signature
-from lazyres.core.field import Field, close
-from lazyres.core.turns import keeping_turn
-from lazyres.core.worker import Held, Scope, current_thread, current_worker, stamp
+from lazyres.core.field import Field, close, release_after
+from lazyres.core.state import FieldState, OverlappedBuild, ScopeEntry, UnsetField
+from lazyres.core.worker import ManagedValue, Scope, cache_epoch, current_thread, current_worker
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -24,8 +23,11 @@ Per = Literal["worker", "thread"]
 class LazyResource(Field, Generic[T]):
     """A field that `factory(owner)` builds at first use, once in each worker.
 
-    The value is never pickled, copied or shared with a forked child. `close(value)` releases it,
-    by default the value's own `close()`. With `per="thread"` each thread has a value of its own.
+        class Captions(lazyres.LazyDataset):
+            db = lazyres.LazyResource(lambda self: sqlite3.connect(self.path))
+
+    The value is never pickled, copied or shared with a forked child. `close(value)` releases it, by
+    default the value's own `close()`. With `per="thread"` each thread has a value of its own.
     """
 
     def __init__(
@@ -56,10 +58,14 @@ class LazyResource(Field, Generic[T]):
 
         def read(owner: Any) -> Any:
             try:
-                home = owner.__dict__
-                cell = home[name]
-                if cell.stamp == stamp.value and cell.home is home and cell.field is self:
-                    return cell.value
+                owner_dict = owner.__dict__
+                state = owner_dict[name]
+                if (
+                    state.cache_epoch == cache_epoch.value
+                    and state.owner_dict is owner_dict
+                    and state.field is self
+                ):
+                    return state.value
             except (AttributeError, KeyError):
                 pass
             return resolve(owner)
@@ -69,39 +75,88 @@ class LazyResource(Field, Generic[T]):
     def _scope(self) -> Scope:
         return current_thread() if self.per == "thread" else current_worker()
 
+    def current(self, owner: object) -> ManagedValue[T] | None:
+        """What a read of the field would give, if that is built already."""
+        state = self.find_state(owner)
+        entry = state.entries.get(self._scope()) if state else None
+        return entry.current if entry else None
+
     def _resolve(self, owner: object) -> Any:
-        cell, scope = self.cell(owner), self._scope()
-        slot = cell.slot(scope)
-        if (held := slot.current) and (scope is not cell.process or cell.stamp > 0):
+        state, scope = self.state(owner), self._scope()
+        entry = state.entry(scope)
+        if (held := entry.current) and (scope is not state.process or state.cache_epoch > 0):
             return held.value
-        lmdb = sys.modules.get("lmdb")
-        if lmdb is None or scope is cell.process:
-            return self._fill(owner, cell, scope).value
-        # lmdb opens a path only once in a process, so threads share an environment after all.
-        common = cell.slot(cell.process)
-        with keeping_turn(), common.lock:
-            if common.current and type(common.current.value) is lmdb.Environment:
+        if scope is state.process or not (process_wide := hooks.process_wide_types()):
+            return self._fill(owner, state, scope).value
+        # The value may turn out to be one that a process can open only once. So threads build one
+        # at a time, and such a value moves to the process's scope, where the others find it.
+        common = state.entry(state.process)
+        with hooks.no_yield(), common.lock:
+            if common.current and type(common.current.value) in process_wide:
                 return common.current.value
-            held = self._fill(owner, cell, scope)
-            if type(held.value) is lmdb.Environment and not (held.is_borrowed or common.current):
-                cell.process.held[held.serial] = scope.held.pop(held.serial)
-                slot.current, common.current = None, held
+            held = self._fill(owner, state, scope)
+            if type(held.value) in process_wide and not (held.user_assigned or common.current):
+                state.process.held[held.serial] = scope.held.pop(held.serial)
+                entry.current, common.current = None, held
             return held.value
 
-    def _fill(self, owner: object, cell: Cell, scope: Scope) -> Held[Any]:
-        slot = cell.slot(scope)
-        with keeping_turn(), slot.lock:
-            if slot.current is None:
-                if slot.building:
+    def _fill(self, owner: object, state: FieldState, scope: Scope) -> ManagedValue[Any]:
+        entry, argument = state.entry(scope), owner
+        if entry.current is None and (sample := hooks.current_sample()) and sample.may_yield:
+            if entry.overlapped is None:
+                argument = self._plan_build(owner, entry)
+            if entry.overlapped is not None:
+                return self._build_in_wait(owner, state, scope, entry.overlapped)
+        with hooks.no_yield(), entry.lock:
+            if entry.current is None:
+                if entry.building:
                     raise ResourceError(f"The factory of {self.label(owner)} reads its own field.")
-                slot.building = True
+                entry.building = True
                 try:
-                    slot.current = self._build(cell, scope, self.label(owner), owner)
+                    mine = (lambda: current_thread() is scope) if self.per == "thread" else None
+                    label = self.label(owner)
+                    entry.current = self._build(state, scope, label, argument, is_sole_user=mine)
                 finally:
-                    slot.building = False
-            if scope is cell.process:
-                cell.publish(slot.current.value)
-            return slot.current
+                    entry.building = False
+            if scope is state.process:
+                state.cache_value(entry.current.value)
+            return entry.current
+
+    def _plan_build(self, owner: object, entry: ScopeEntry) -> object:
+        """What to call the factory with. Sets `entry.overlapped` if that call may be a wait."""
+        if (resolve := getattr(type(self.factory), "_lazyres_resolve", None)) is None:
+            return owner
+        with hooks.no_yield():
+            argument, is_wait = resolve(self.factory, owner)
+        if is_wait:
+            entry.overlapped = OverlappedBuild(argument)
+        return argument
+
+    def _build_in_wait(
+        self, owner: object, state: FieldState, scope: Scope, build: OverlappedBuild
+    ) -> ManagedValue[Any]:
+        """Let other samples run during a build that makes requests and runs no code of the user's.
+
+        A dataset may have a remote file for each sample. The value is put in place with the turn
+        held, or it would depend on timing whether the next sample waits too.
+        """
+        entry = state.entry(scope)
+        try:
+            with hooks.waiting_if_safe(), build.lock:
+                if build.held is None:
+                    build.held = self._build(state, scope, self.label(owner), build.argument)
+        except BaseException:
+            if entry.overlapped is build and build.held is None:
+                entry.overlapped = None  # the next attempt resolves the arguments anew
+            raise
+        with entry.lock:
+            if entry.overlapped is build:
+                entry.current, entry.overlapped = entry.current or build.held, None
+            if entry.current is not build.held:
+                # Another sample has closed the field meanwhile, perhaps to point it at the next
+                # shard. This one must still get the file that it asked for.
+                release_after(hooks.current_sample().scheduler.beside(None), [build.held])
+        return build.held
 
     def _assign(self, owner: object, value: Any) -> None:
         if value is self:  # a dataclass's __init__ passes the field as its own default
@@ -111,19 +166,23 @@ class LazyResource(Field, Generic[T]):
                 f"A field cannot be assigned to {self.label(owner)}. Declare it on the class, "
                 f"or call lazyres.adopt(dataset, {self.name}=...)."
             )
-        cell, scope = self.cell(owner), self._scope()
-        slot = cell.slot(scope)
-        with slot.lock:
-            cell.retract()
-            if slot.current and not slot.current.is_borrowed:
-                slot.replaced.append(slot.current)
-            slot.current = None
-            # A cell comes back through `setattr` from a __setstate__ or mock.patch. It is no value.
-            if type(value) in (Cell, Vacant):
-                slot.current = slot.replaced.pop() if slot.replaced else None
+        state, scope = self.state(owner), self._scope()
+        entry = state.entry(scope)
+        with entry.lock:
+            state.invalidate()
+            if entry.current and not entry.current.user_assigned:
+                entry.replaced.append(entry.current)
+            entry.current = None
+            # A `__setstate__` that uses setattr, or mock.patch as it ends, assigns what it found in
+            # `__dict__`. That is the field's own state, and means "as before", not a new value.
+            if type(value) in (FieldState, UnsetField):
+                state.inherit_versions(value)
+                entry.current = entry.replaced.pop() if entry.replaced else None
                 return
             cleanup = functools.partial(self.closer or default_close, value)
-            slot.current = Held(value, None if value is None else cleanup, scope, borrowed=True)
+            entry.current = ManagedValue(
+                value, None if value is None else cleanup, scope, user_assigned=True
+            )
 
 
 class _Decorator(Protocol):
@@ -146,6 +205,14 @@ def resource(
     per: Per = "worker",
     close: Callable[[Any], object] | None = None,
 ) -> Any:
-    """Turn a method into a lazy field. A generator cleans up after its `yield`."""
+    """Turn a `method` into a lazy field. A generator cleans up after its `yield`.
+
+        @lazyres.resource
+        def archive(self):
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+
+    `per` and `close` are as for `LazyResource`.
+    """
     declare = functools.partial(LazyResource, per=per, close=close)
     return declare if method is None else declare(method)

@@ -1,7 +1,7 @@
 """Who is running: this process, a thread worker in it, or a thread.
 
-Each is a `Scope`: the key that values are cached under, and the lifetime that ends them. torch's
-worker id cannot be that key, since worker 0 of every epoch, loader and rank has the same one.
+Each is a `Scope`: the key that values are cached under, and the lifetime that ends them. A
+loader's worker id cannot be that key, since worker 0 of every epoch, loader and rank has the same.
 """
 
 from __future__ import annotations
@@ -10,60 +10,63 @@ import contextlib
 import ctypes
 import itertools
 import logging
-import mmap
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from lazyres.core import hooks
+from lazyres.system.memory import page_wiped_on_fork
+from lazyres.system.private.multiprocessing import call_at_exit
+
 if TYPE_CHECKING:
-    from lazyres.core.cell import Cell
+    from lazyres.core.state import FieldState
 
 T = TypeVar("T")
 
 logger = logging.getLogger("lazyres")
 
-_MADV_WIPEONFORK = 18  # Linux 4.14; the mmap module has no name for it
-
-
-def _page_wiped_on_fork() -> mmap.mmap | None:
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-            page.madvise(_MADV_WIPEONFORK)
-            return page
-    return None
-
-
 # A fork from C skips Python's hooks, and getpid() costs several times a field's whole read. So two
 # words live in a page that the kernel zeroes in every child. Without such a page they stay zero,
 # which sends each read through the pid check.
-_page = _page_wiped_on_fork()
+_page = page_wiped_on_fork()
 _words = bytearray(16) if _page is None else _page
 _unforked = ctypes.c_int64.from_buffer(_words, 0)
-#: `Process.generation` while every thread of this process is the same worker, else 0.
-stamp = ctypes.c_int64.from_buffer(_words, 8)
+#: A field's cached value is good while this is as it was when the value was cached. It is
+#: `Process.generation`, or 0 while there are thread workers, which have values of their own.
+cache_epoch = ctypes.c_int64.from_buffer(_words, 8)
 
 _serials = itertools.count()
 
 
-class Held(Generic[T]):
-    """A value and the duty to clean it up: once, and only in the process that made it."""
+class ManagedValue(Generic[T]):
+    """A value with its cleanup, which runs once, and only in the process that made the value."""
 
     def __init__(
-        self, value: T, cleanup: Callable[[], object] | None, scope: Scope, borrowed: bool = False
+        self,
+        value: T,
+        cleanup: Callable[[], object] | None,
+        scope: Scope,
+        user_assigned: bool = False,
     ) -> None:
         self.value, self.process, self.serial = value, scope.process, next(_serials)
         #: An assigned value may be in use elsewhere, so only an explicit `close` cleans it up.
-        self.is_borrowed = borrowed
+        self.user_assigned = user_assigned
         self._cleanups = [] if cleanup is None else [cleanup]
         scope.held[self.serial] = self
 
+    def skip_cleanup(self) -> None:
+        """Others use the value too, so releasing it only drops this reference."""
+        self._cleanups.clear()
+
+    def rest_on(self, base: object) -> None:
+        """Name a handle that the value hides, so that a forked child can find and release it."""
+        self._base = ManagedValue(base, None, self.process, user_assigned=True)
+
     def release(self) -> None:
-        if self.is_borrowed or self.process is not current_process():
+        if self.user_assigned or self.process is not current_process():
             return
         try:
             cleanup = self._cleanups.pop()  # atomic: of two racing threads, one cleans up
@@ -72,8 +75,8 @@ class Held(Generic[T]):
         cleanup()
 
 
-def release_all(values: Iterable[Held[Any]]) -> list[Exception]:
-    """Release newest first, since a value may rest on an older one. Returns what failed."""
+def release_all(values: Iterable[ManagedValue[Any]]) -> list[Exception]:
+    """Release newest first, since a value may use an older one. Returns what failed."""
     errors = []
     for held in sorted(values, key=lambda held: -held.serial):
         try:
@@ -90,22 +93,24 @@ class Scope:
     def __init__(self, process: Process, worker_id: int | None = None) -> None:
         self.process = process
         self.worker_id = worker_id
-        self.held: weakref.WeakValueDictionary[int, Held[Any]] = weakref.WeakValueDictionary()
-        self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self.held: weakref.WeakValueDictionary[int, ManagedValue[Any]] = (
+            weakref.WeakValueDictionary()
+        )
+        self.states: weakref.WeakSet[FieldState] = weakref.WeakSet()
         #: Bookkeeping that pools and shared values keep for each worker.
-        self.state: dict[Hashable, Any] = {}
+        self.shared: dict[Hashable, Any] = {}
         process.scopes[self] = None
 
-    def values(self) -> list[Held[Any]]:
+    def values(self) -> list[ManagedValue[Any]]:
         return [held for ref in self.held.valuerefs() if (held := ref()) is not None]
 
     def end(self) -> None:
         if self.process is current_process():
             release_all(self.values())
             with self.process.lock:
-                cells = list(self.cells)
-            for cell in cells:
-                cell.forget(self)
+                states = list(self.states)
+            for state in states:
+                state.forget(self)
             self.process.scopes.pop(self, None)
 
 
@@ -120,34 +125,31 @@ class Process(Scope):
         #: For bookkeeping only. Reentrant, because the garbage collector releases values.
         self.lock = threading.RLock()
         #: The parent's values, until the first build here has looked through them.
-        self.inherited: list[Held[Any]] = []
+        self.inherited: list[ManagedValue[Any]] = []
         self.thread_workers = 0
         self.is_frozen = False
         self.local: threading.local | None = None
-        self._finalizer: Any = None
+        self._will_end: Callable[[], bool] = lambda: False
 
-    def publish(self) -> None:
+    def update_cache_epoch(self) -> None:
         if _page is not None:
             _unforked.value = 1
-            stamp.value = 0 if self.thread_workers else self.generation
+            cache_epoch.value = 0 if self.thread_workers else self.generation
 
     def end_at_exit(self) -> None:
-        # atexit does not run in a forked worker. multiprocessing's finalizers do, but it clears
-        # them as a child starts, which may be after the first build.
-        if self._finalizer is None or not self._finalizer.still_active():
-            from multiprocessing.util import Finalize
-
-            self._finalizer = Finalize(None, self._end_all, exitpriority=0)
+        # Asked at each build: a starting child forgets such calls, perhaps after its first build.
+        if not self._will_end():
+            self._will_end = call_at_exit(self._end_all)
 
     def _end_all(self) -> None:
-        # Threads first: their values may rest on the process's.
+        # Threads first: their values may use the process's.
         for scope in [*(scope for scope in list(self.scopes) if scope is not self), self]:
             scope.end()
         self.scopes[self] = None  # a later atexit handler may still use a field
 
 
 _process = Process(generation=1)
-_process.publish()
+_process.update_cache_epoch()
 _thread_worker: ContextVar[Scope | None] = ContextVar("lazyres_thread_worker", default=None)
 
 
@@ -160,7 +162,7 @@ def _after_fork() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((parent, values)))
     _process = Process(parent.generation + 1)
     _process.inherited = parent.inherited + values
-    _process.publish()
+    _process.update_cache_epoch()
 
 
 def _on_fork() -> None:
@@ -221,7 +223,7 @@ def thread_worker(worker_id: int) -> Iterator[None]:
     token = _thread_worker.set(scope)
     with process.lock:
         process.thread_workers += 1
-        process.publish()
+        process.update_cache_epoch()
     try:
         yield
     finally:
@@ -230,7 +232,7 @@ def thread_worker(worker_id: int) -> Iterator[None]:
         _thread_worker.reset(token)
         with process.lock:
             process.thread_workers -= 1
-            process.publish()
+            process.update_cache_epoch()
 
 
 def in_thread_worker() -> bool:
@@ -238,9 +240,8 @@ def in_thread_worker() -> bool:
 
 
 def worker_info() -> Any:
-    """torch's `WorkerInfo` in a worker process, else None. Never imports torch."""
-    get = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    return None if get is None or in_thread_worker() else get()
+    """What the loader says of this worker process. None elsewhere, and in a thread worker."""
+    return None if in_thread_worker() else hooks.worker_info()
 
 
 def worker_id() -> int | None:

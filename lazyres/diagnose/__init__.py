@@ -1,7 +1,8 @@
 """`check`: find out why a dataset fails with workers.
 
-`inspection` looks at the object and `reading` loads samples, both inside a `sandbox`. The `rules`
-turn what they saw into findings.
+It observes first and judges after. `inspection` looks at the object and `worker_runs` loads
+samples. `with_fork` runs both in child `processes`, and `without_fork` only the second. The `rules`
+turn that evidence into findings.
 """
 
 from lazyres.diagnose.checkup import check

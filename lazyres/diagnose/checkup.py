@@ -1,38 +1,63 @@
 """`check`: inspect a dataset, try it in real workers, and report."""
 
-from __future__ import annotations
-
 import dataclasses
-import functools
 import importlib
 import math
-import multiprocessing
 import numbers
 import os
+import shutil
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lazyres.diagnose.fixes import comment
+from lazyres.diagnose import loaders, without_fork
+from lazyres.diagnose.evidence import Evidence, Inventory, Rule
+from lazyres.diagnose.inspection.pickling import PickleTester
 from lazyres.diagnose.inspection.script import Script
-from lazyres.diagnose.reading.outcome import Bench, Outcome, Trials
-from lazyres.diagnose.reading.reader import Plan
+from lazyres.diagnose.processes.events import SAMPLING, Outcome
+from lazyres.diagnose.processes.isolation import INSIDE_CHECK, is_under_gevent
 from lazyres.diagnose.report import CODES, Finding, Report, condensed, listed
 from lazyres.diagnose.rules import (
     duplicate_samples,
+    growing,
+    harmful_fix,
+    large_object,
     repeated_randomness,
     sample_mismatch,
+    shared_handle,
+    stale_epoch,
     unsafe_host,
+    unseen_mount,
     worker_error,
     worker_hang,
 )
-from lazyres.diagnose.sandbox.child import Child
-from lazyres.diagnose.sandbox.isolation import INSIDE_CHECK, is_gevent_patched
-from lazyres.diagnose.survey import survey
+from lazyres.diagnose.worker_runs.plan import Plan, Reading
+from lazyres.system.private.multiprocessing import is_worker_starting
 
+if sys.platform == "linux":
+    from lazyres.diagnose import with_fork
+else:
+    with_fork = without_fork
+
+#: Windows has no fork, and on macOS a forked child may crash in any of the system's frameworks.
+FORKS = sys.platform == "linux"
 _METHODS = ("fork", "spawn", "forkserver")
+# The rules that run in the caller. Those that need live objects are in `static_checks`.
+_RULES: list[Rule] = [
+    duplicate_samples.find,
+    growing.find,
+    large_object.find_in_fields,
+    repeated_randomness.find,
+    sample_mismatch.find,
+    stale_epoch.find,
+    unsafe_host.find,
+    unseen_mount.find,
+    worker_error.find,
+    worker_hang.find,
+]
 
 
 def check(
@@ -45,17 +70,26 @@ def check(
     worker_init_fn: Callable[[int], object] | None = None,
     ignore: Iterable[str] = (),
 ) -> Report:
-    """Find out whether `dataset` works with workers, and if not, where and why.
+    """Find out whether a dataset or a DataLoader works with workers, and if not, where and why.
 
-    It inspects the object, then has `num_workers` real workers read `samples` samples under each
-    start method: all by default, none for `[]`. The dataset's code runs only in child processes,
-    which are gone within about `timeout` seconds. Give `worker_init_fn` if your loader has one.
-    Findings whose code is in `ignore` are left out.
+        print(lazyres.check(loader))
+
+    It inspects the dataset, then has `num_workers` real workers read `samples` samples under each
+    of `start_methods`: by default a loader's own, or all for a dataset, and none for `[]`. A loader
+    also gives its sampler, `collate_fn`, `worker_init_fn` and persistence. Samples are read only in
+    child processes, which are gone within about `timeout` seconds. Findings whose code is in
+    `ignore` are left out. On Windows and macOS, workers run only under spawn.
     """
+    loader: Any = dataset if loaders.is_loader(dataset) else None
+    if loader is not None:
+        dataset = loader.dataset
+        worker_init_fn = loader.worker_init_fn if worker_init_fn is None else worker_init_fn
+        if start_methods is None:
+            start_methods = [] if loaders.uses_threads(loader) else [loaders.start_method(loader)]
     _require_dataset(dataset)
-    methods = _chosen(
-        "start_methods", _METHODS if start_methods is None else start_methods, _METHODS
-    )
+    if start_methods is None:
+        start_methods = _METHODS if FORKS else ["spawn"]
+    methods = _chosen("start_methods", start_methods, _METHODS)
     ignored = _chosen("ignore", ignore, CODES)
     for name, count in (("num_workers", num_workers), ("samples", samples)):
         if not isinstance(count, numbers.Integral) or count < 1:
@@ -65,26 +99,37 @@ def check(
         raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
     if worker_init_fn is not None and not callable(worker_init_fn):
         raise TypeError(f"worker_init_fn must be a function, not {worker_init_fn!r}.")
-    if "fork" not in multiprocessing.get_all_start_methods():
-        raise OSError("check needs fork, which this system lacks. Run it on Linux, or in WSL.")
     if INSIDE_CHECK in os.environ:  # a module that checks as it is imported, by a worker
         return Report([], ["This call was skipped, because it is inside another check."])
-    importlib.import_module("lazyres.loading.concurrent")  # torch: once, and not in each child
-    plan = Plan(int(num_workers), int(samples), worker_init_fn)
+    if is_worker_starting():
+        return Report([], ["This call was skipped, because a worker is importing its module."])
+    importlib.import_module("lazyres.loading.loader")  # torch: once, and not in each child
+    script = Script.of_caller()
+    plan = Plan(
+        int(num_workers),
+        int(samples),
+        worker_init_fn,
+        by_value=loaders.is_ours(loader),
+        watches="shared-handle" not in ignored,
+        deadline=time.monotonic() + float(timeout),
+    )
+    if loader is not None:
+        size = None if loader.batch_sampler is None else loader.batch_size or 1
+        plan = dataclasses.replace(plan, collate_fn=loader.collate_fn, batch_size=size)
+    tester = PickleTester(script, plan.by_value, None if FORKS else plan.deadline)
+    evidence = Evidence(dataset, loader, plan, methods, float(timeout), script, FORKS, tester)
     with tempfile.TemporaryDirectory(prefix="lazyres-", ignore_cleanup_errors=True) as folder:
-        return _Checkup(dataset, plan, float(timeout), ignored, Path(folder)).run(methods)
+        return _gather_and_judge(evidence, ignored, Path(folder))
 
 
 def _require_dataset(dataset: object) -> None:
     kind = type(dataset)
-    if any(base.__name__ == "DataLoader" for base in kind.__mro__):
-        raise TypeError("check takes a dataset, not a DataLoader. Pass loader.dataset.")
     if issubclass(kind, type):
         raise TypeError("check takes a dataset, not its class. Make an instance first.")
     if issubclass(kind, str | bytes) or not hasattr(kind, "__getitem__"):
         raise TypeError(
-            f"check takes a dataset, and a {kind.__name__} is not one. A dataset has __getitem__, "
-            "or is an IterableDataset."
+            f"check takes a dataset or a DataLoader, and a {kind.__name__} is not one. A dataset "
+            "has __getitem__, or is an IterableDataset."
         )
 
 
@@ -96,105 +141,120 @@ def _chosen(name: str, given: Iterable[str], known: tuple[str, ...]) -> list[str
     return list(dict.fromkeys(chosen))
 
 
-class _Checkup:
-    def __init__(
-        self, dataset: Any, plan: Plan, timeout: float, ignored: list[str], folder: Path
-    ) -> None:
-        self.dataset, self.plan, self.timeout, self.ignored = dataset, plan, timeout, ignored
-        self.folder, self.deadline = folder, time.monotonic() + timeout
-        self.script = Script.of_caller()
-        self.findings: list[Finding] = []
-        self.notes: list[str] = []
+def _gather_and_judge(evidence: Evidence, ignored: list[str], folder: Path) -> Report:
+    way = with_fork if evidence.forks else without_fork
+    findings, notes = _take_inspection(evidence, way.inspect(evidence, folder)), []
+    unpicklable = [finding for finding in findings if finding.code == "unpicklable"]
+    if unpicklable and evidence.loader is not None and not evidence.with_pickling:
+        notes.append(f"Under spawn or forkserver, {unpicklable[0].path} could not be pickled.")
+        ignored = [*ignored, "unpicklable"]
+    if evidence.uses_threads:
+        notes.append("This loader's workers are threads of this process, so none were tried.")
+    codes = {finding.code for finding in findings}
+    findings = condensed(finding for finding in findings if finding.code not in ignored)
+    may_read = bool(evidence.methods) and not is_under_gevent()
+    fixes = harmful_fix.worth_trying(findings) if may_read else []
+    notes += _drop_pointless_trials(evidence, codes, ignored, folder)
+    if evidence.methods or (fixes and evidence.forks):
+        evidence.trials = way.run_trials(evidence, folder, evidence.methods, evidence.plan, fixes)
+    findings = [harmful_fix.withheld(finding, evidence.trials) for finding in findings]
+    if touched := list(shared_handle.find_touched(evidence)):
+        evidence.trials.workers["fork"] = []  # whatever else went wrong there has this cause
+    if doubt := sample_mismatch.doubt(evidence.trials):  # read it again, more often
+        method, index = doubt
+        plan = dataclasses.replace(evidence.plan, only=index, extra_seconds=math.inf)
+        evidence.retrial = way.run_trials(evidence, folder, [method], plan, [])
+        if not evidence.retrial.readings() or not evidence.retrial.expected:
+            notes.append(f"Sample {index} may differ in a worker: time ran out.")
+    known = {(finding.code, finding.path) for finding in findings if finding.path != "dataset"}
+    for finding in [*touched, *(finding for rule in _RULES for finding in rule(evidence))]:
+        if finding.code not in ignored and (finding.code, finding.path) not in known:
+            findings.append(finding)
+    notes += _gaps(evidence)
+    if not evidence.forks:
+        notes += _gaps_without_fork(evidence, fixes)
+    return Report(condensed(findings), notes, list(evidence.trials.workers))
 
-    def run(self, methods: list[str]) -> Report:
-        self.findings += unsafe_host.find()
-        seen = self._inspect(with_pickling=methods != ["fork"])
-        methods = self._worth_trying(methods, seen)
-        trials = self._try(methods, seen) if methods else Trials()
-        readings = trials.readings().values()
-        if not any(len(workers) > 1 for workers in readings) and not self.plan.worker_init_fn:
-            self.findings += seen.get("suspects", [])
-        self.findings += unsafe_host.shared_memory(
-            seen.get("tensor_bytes", 0) if methods != ["fork"] else 0,
-            max((reading.sample_bytes for each in readings for reading in each), default=0),
-            self.plan.num_workers,
+
+def _take_inspection(evidence: Evidence, outcome: Outcome) -> list[Finding]:
+    evidence.inspection = outcome
+    # The dataset's own errors are caught, so any but the sampler's is not a finding.
+    if outcome.failure and outcome.step != SAMPLING:
+        where = "\n".join(f"  {f.file}:{f.line}" for f in outcome.failure.frames[-3:])
+        raise RuntimeError(f"check failed while {outcome.step.text}:\n{where}\n{outcome.failure}")
+    evidence.inventory = outcome.last(Inventory) or Inventory()
+    evidence.plan = dataclasses.replace(evidence.plan, drawn=evidence.inventory.drawn)
+    return outcome.all(Finding)
+
+
+def _drop_pointless_trials(
+    evidence: Evidence, codes: set[str], ignored: list[str], folder: Path
+) -> list[str]:
+    """Leave out the start methods whose failure would only repeat a finding. Returns the notes."""
+    is_inspected = evidence.inspection and evidence.inspection.last(Inventory)
+    room = unsafe_host.free_shared_memory() if evidence.forks else shutil.disk_usage(folder).free
+    tensors_fit = evidence.inventory.tensor_bytes * 2 < room
+    store = "shared memory" if evidence.forks else "the temporary folder"
+    would_share = "shared-handle" in codes and "shared-handle" not in ignored
+    notes, pickling = [], ["spawn", "forkserver"]
+    for applies, affected, reason in [
+        (not is_inspected, _METHODS, "the inspection did not finish"),
+        (is_under_gevent(), _METHODS, "gevent has patched this process"),
+        (not evidence.forks, ["fork", "forkserver"], "off Linux, only spawn is tried"),
+        (
+            would_share,
+            ["fork"] if "fork" in evidence.methods else pickling,
+            "they would use this process's handles",
+        ),
+        ("unpicklable" in codes, pickling, "they cannot be sent the dataset"),
+        ("large-object" in codes, pickling, "each would copy the dataset"),
+        (not tensors_fit, pickling, f"{store} is short for the dataset's tensors"),
+    ]:
+        if applies and (dropped := [method for method in evidence.methods if method in affected]):
+            notes.append(f"No workers ran under {listed(dropped)}: {reason}.")
+            evidence.methods = [method for method in evidence.methods if method not in dropped]
+    return notes
+
+
+def _gaps(evidence: Evidence) -> Iterator[str]:
+    """Notes on what the trials could not show."""
+    trials, inventory = evidence.trials, evidence.inventory
+    has_two = any(len(workers) > 1 for workers in trials.readings().values())
+    if inventory.generators and not has_two and not evidence.uses_threads:
+        first = inventory.generators[0]
+        yield f"No two workers read samples, so {first} may repeat its numbers in them."
+    if evidence.script.would_run_again and set(evidence.methods) - {"fork"}:
+        yield (
+            'This script has no `if __name__ == "__main__":` around the call. A DataLoader '
+            "needs one under spawn and forkserver, whose workers import the script."
         )
-        findings = condensed(f for f in self.findings if f.code not in self.ignored)
-        return Report(findings, self.notes, list(trials.workers))
+    if trials.skipped:
+        yield f"No workers ran under {listed(trials.skipped)} for that reason."
+    if any(worker_error.has_unknown_keys(outcome) for _, outcome in trials.outcomes()):
+        yield "No samples were read: 0, 1, ... are not its indices. Check the loader instead."
+    elif trials.readings() and trials.reference and not trials.expected:
+        yield "Samples were not compared: reading them without workers failed."
+    elif trials.expected and trials.as_caller and not trials.as_caller.last(Reading):
+        yield f"The field {inventory.assigned[0]} was not compared with the value that it replaced."
+    yield from growing.doubts(evidence)
+    yield from unseen_mount.doubts(evidence)
+    if evidence.loader is None and inventory.epoch_setters:
+        yield f"{inventory.epoch_setters[0]}.set_epoch would never reach persistent workers."
+    if evidence.loader is None and set(evidence.methods) - {"fork"}:
+        yield "Your collate_fn and sampler were not tried. To include them, check the loader."
 
-    def _inspect(self, with_pickling: bool) -> dict[str, Any]:
-        job = functools.partial(
-            survey, self.dataset, self.plan.worker_init_fn, self.script, with_pickling
-        )
-        child = Child(self.folder / "survey", job, self.deadline)
-        try:
-            child.wait(self.deadline)
-        finally:
-            child.stop()
-        seen, outcome = child.journal.read(), Outcome.of("", child.journal, child.status)
-        self.findings += seen.get("findings", [])
-        if outcome.failure:  # the dataset's own errors are caught, so this one is not a finding
-            where = "\n".join(f"  {f.file}:{f.line}" for f in outcome.failure.frames[-3:])
-            raise RuntimeError(f"check failed while {outcome.step}:\n{where}\n{outcome.failure}")
-        if outcome.is_stuck:
-            self.findings.append(worker_hang.of_inspection(outcome, self.timeout))
-        elif outcome.has_died:
-            message = f"The check's child process {worker_error.crash(outcome)}"
-            fix = f"{comment('To reproduce it:')}\npickle.loads(pickle.dumps(dataset))"
-            self.findings.append(Finding("worker-error", "dataset", message, fix))
-        return seen
 
-    def _worth_trying(self, methods: list[str], seen: dict[str, Any]) -> list[str]:
-        """Leave out the trials whose failure would only repeat a finding."""
-        codes = {finding.code for finding in self.findings}
-        tensors_fit = seen.get("tensor_bytes", 0) * 2 < unsafe_host.free_shared_memory()
-        pickling = ["spawn", "forkserver"]
-        obstacles = [
-            (not seen.get("finished"), _METHODS, "the inspection did not finish"),
-            (is_gevent_patched(), _METHODS, "gevent has patched this process"),
-            (self._would_share(), ["fork"], "they would use this process's handles"),
-            ("unpicklable" in codes, pickling, "they cannot be sent the dataset"),
-            ("large-object" in codes, pickling, "each would copy the dataset"),
-            (not tensors_fit, pickling, "shared memory is short for the dataset's tensors"),
-        ]
-        for applies, affected, reason in obstacles:
-            if applies and (dropped := [method for method in methods if method in affected]):
-                self.notes.append(f"No workers ran under {listed(dropped)}: {reason}.")
-                methods = [method for method in methods if method not in dropped]
-        return methods
-
-    def _would_share(self) -> bool:
-        shares = any(finding.code == "shared-handle" for finding in self.findings)
-        return shares and "shared-handle" not in self.ignored
-
-    def _try(self, methods: list[str], seen: dict[str, Any]) -> Trials:
-        bench = Bench(self.dataset, self.script, seen["from_main"], self.folder, self.deadline)
-        trials = bench.run("first", methods, self.plan, with_reference=not self._would_share())
-        randomness = list(repeated_randomness.find(trials))
-        mismatches = list(sample_mismatch.find(trials))
-        if not mismatches and (doubt := sample_mismatch.doubt(trials)):
-            # Samples are slow, so they were read too few times. Read this one in full.
-            plan = dataclasses.replace(self.plan, indices=[doubt[1]], patience=math.inf)
-            second = bench.run("second", [doubt[0]], plan, with_reference=True)
-            mismatches += sample_mismatch.find(second)
-            if not second.readings() or not second.expected:
-                self.notes.append(f"Sample {doubt[1]} may differ in a worker: time ran out.")
-        self.findings += randomness + mismatches
-        self.findings += duplicate_samples.find(trials, bool(randomness))
-        self.findings += worker_error.find(trials, seen["torch_generators"])
-        self.findings += worker_hang.find(trials, self.timeout)
-        self._note_gaps(trials)
-        return trials
-
-    def _note_gaps(self, trials: Trials) -> None:
-        if self.script.would_run_again and {*trials.workers, *trials.skipped} - {"fork"}:
-            self.notes.append(
-                'This script has no `if __name__ == "__main__":` around the call. A DataLoader '
-                "needs one under spawn and forkserver, whose workers import the script."
-            )
-        if trials.skipped:
-            self.notes.append(f"No workers ran under {listed(trials.skipped)} for that reason.")
-        if any(map(worker_error.has_unknown_keys, trials.outcomes())):
-            self.notes.append("No samples were read: there is no __len__, and 0, 1, ... failed.")
-        elif trials.readings() and trials.reference and not trials.expected:
-            self.notes.append("Samples were not compared: reading them without workers failed.")
+def _gaps_without_fork(evidence: Evidence, fixes: list[str]) -> Iterator[str]:
+    if fixes:
+        yield "Without fork, no fix was tried. Compare a few samples before and after yours."
+    if not evidence.trials.workers:
+        if evidence.with_pickling:
+            yield "The dataset was not unpickled: without fork, only a worker can try that safely."
+        return
+    if evidence.loader is not None and not evidence.inventory.can_copy_sampler:
+        yield "Your sampler and collate_fn were not tried: the sampler cannot be copied."
+    yield (
+        "Without fork, workers were compared with a spawned copy and not with this process. So a "
+        "global that is set after import, or a field that differs from the attribute it replaced, "
+        "is missed. Growing memory and open files were not measured."
+    )

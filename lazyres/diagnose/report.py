@@ -1,7 +1,5 @@
 """`Finding` and `Report`, and how they look in a terminal."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import json
@@ -10,6 +8,7 @@ import textwrap
 from collections.abc import Iterable
 
 from lazyres.core.errors import ResourceError
+from lazyres.diagnose.advice import Advice, Fix
 
 CODES = (
     "shared-handle",
@@ -31,7 +30,14 @@ _WIDTH = 96
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One problem. `path` is like "dataset.datasets[1].cfg", and `fix` is Python to paste."""
+    """One problem that `check` found.
+
+        for finding in lazyres.check(dataset).findings:
+            print(finding.code, finding.path, finding.message, finding.fix)
+
+    `code` is its kind, such as "unpicklable". `path` is like "dataset.datasets[1].cfg", and `fix`
+    is Python to paste.
+    """
 
     code: str
     path: str
@@ -44,7 +50,14 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What `check` found. `notes` says what it left out, and why."""
+    """What `check` found. Print it for the problems and their fixes.
+
+        report = lazyres.check(loader)
+        report.raise_if_failed()
+
+    It has the `findings`, the `start_methods` under which workers ran, and `notes` on what was left
+    out, and why.
+    """
 
     findings: list[Finding]
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -84,14 +97,22 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def finding(code: str, path: str, message: str, fix: Advice) -> Finding:
+    """The only way for a rule to make one, so that its fix is one of those in `advice`."""
+    return Finding(code, path, message, fix)
+
+
 def condensed(findings: Iterable[Finding]) -> list[Finding]:
     """The findings in the order of `CODES`, with only the first few of those that are alike."""
-    unique = sorted(dict.fromkeys(findings), key=lambda finding: CODES.index(finding.code))
+    # A bare `adopt` refuses a dataset until its other handles have their fields, so it comes last.
+    bare = (Fix.ADOPT, Fix.SEND_LAMBDAS)
+    unique = sorted(
+        dict.fromkeys(findings), key=lambda f: (CODES.index(f.code), Fix.of(f.fix) in bare)
+    )
     groups = collections.defaultdict(list)
-    for finding in unique:
-        groups[finding.code, re.sub(r"\[.*?\]", "[]", finding.path), finding.message].append(
-            finding
-        )
+    for each in unique:
+        without_indices = re.sub(r"\[.*?\]", "[]", each.path)
+        groups[each.code, without_indices, each.message].append(each)
     kept = []
     for group in groups.values():
         if len(group) > ALIKE:

@@ -1,37 +1,36 @@
-"""What built-in fields share: arguments that may be lambdas, and extras imported at first use."""
+"""What built-in fields share: arguments that may be lambdas, and the cache's arguments."""
 
-from __future__ import annotations
-
-import importlib
-from collections.abc import Callable, Generator
-from typing import Any, TypeAlias, TypeVar, overload
+import contextlib
+import os
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, overload
 
 from lazyres.core.factory import require_signature
 from lazyres.core.resource import LazyResource
+from lazyres.core.sizes import parse_cache_size
+from lazyres.storage.cache.job import distrust
+from lazyres.storage.urls import is_local
 
 T = TypeVar("T")
 
 #: An argument of a built-in field: a value, or a `lambda self: ...` that gives one.
 Argument: TypeAlias = T | Callable[[Any], T]
-
-
-def require(module: str, extra: str) -> Any:
-    """Import a backend, or say what to install."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        package = module.partition(".")[0]
-        if (error.name or package).partition(".")[0] != package:
-            raise
-        raise ModuleNotFoundError(
-            f"This needs {package}, which is not installed. Install lazyres with its extra, "
-            f"lazyres[{extra}], or run: pip install {package}",
-            name=package,
-        ) from None
+CacheSize: TypeAlias = int | float | str | None
+CacheDir: TypeAlias = str | os.PathLike[str] | None
+Options: TypeAlias = Mapping[str, Any] | None
 
 
 def _is_lambda(argument: object) -> bool:
     return callable(argument) and not isinstance(argument, type)
+
+
+def _resolve(argument: Any, owner: object) -> Any:
+    return argument(owner) if _is_lambda(argument) else argument
+
+
+class _Resolved(NamedTuple):
+    args: list[Any]
+    kwargs: dict[str, Any]
 
 
 class _Opener:
@@ -43,11 +42,34 @@ class _Opener:
         self.__wrapped__, self.args, self.kwargs = open, args, kwargs
 
     def __call__(self, owner: object) -> Any:
-        def resolve(argument: Any) -> Any:
-            return argument(owner) if _is_lambda(argument) else argument
+        args, kwargs = owner if type(owner) is _Resolved else self._resolved(owner)
+        return self.__wrapped__(*args, **kwargs)
 
-        kwargs = {name: resolve(argument) for name, argument in self.kwargs.items()}
-        return self.__wrapped__(*map(resolve, self.args), **kwargs)
+    def _resolved(self, owner: object) -> _Resolved:
+        kwargs = {name: _resolve(argument, owner) for name, argument in self.kwargs.items()}
+        return _Resolved([_resolve(argument, owner) for argument in self.args], kwargs)
+
+    def _lazyres_resolve(self, owner: object) -> tuple[object, bool]:
+        """What to call it with in the place of the owner, and whether that call may be a wait."""
+        if getattr(self.__wrapped__, "_lazyres_makes_requests", False):
+            with contextlib.suppress(Exception):  # the ordinary build raises it again
+                args, kwargs = resolved = self._resolved(owner)
+                return resolved, kwargs.get("cache") is not None or not is_local(args[0])
+        return owner, False
+
+    def _lazyres_forget_versions(self, owner: object) -> None:
+        """`lazyres.close` calls this, also in a parent that has never opened the field."""
+        if "cache" in self.kwargs:
+            try:
+                distrust(os.fspath(_resolve(self.args[0], owner)))
+            except Exception:  # it may need what only a worker has
+                distrust(None)
+
+
+def makes_requests(open: T) -> T:
+    """Mark an `open` whose first argument is a URL as one that may run beside other samples."""
+    setattr(open, "_lazyres_makes_requests", True)  # noqa: B010
+    return open
 
 
 @overload
@@ -59,3 +81,25 @@ def builtin_field(open: Callable[..., T], /, *args: Any, **kwargs: Any) -> LazyR
 def builtin_field(open: Callable[..., Any], /, *args: Any, **kwargs: Any) -> LazyResource[Any]:
     """A field whose value is `open(*args, **kwargs)`, or what that generator yields."""
     return LazyResource(_Opener(open, args, kwargs))
+
+
+def with_cache(
+    field: LazyResource[T], cache: Argument[CacheSize], cache_dir: Argument[CacheDir]
+) -> LazyResource[T]:
+    """A `builtin_field` whose first argument is a URL, with these two as further arguments."""
+    if cache is None:
+        return field
+    if not _is_lambda(cache):
+        parse_cache_size(cache)
+    opener = cast(_Opener, field.factory)
+    kwargs = {**opener.kwargs, "cache": cache, "cache_dir": cache_dir}
+    return builtin_field(opener.__wrapped__, *opener.args, **kwargs)
+
+
+def with_hedge(options: Argument[Options], hedge: Argument[bool]) -> Argument[Options]:
+    """A file's `storage_options`, with its field's `hedge` among them."""
+    return options if hedge is True else _Opener(_add_hedge, (options, hedge), {})
+
+
+def _add_hedge(options: Options, hedge: bool) -> Options:
+    return options if hedge else {**(options or {}), "hedge": False}

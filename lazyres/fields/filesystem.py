@@ -1,29 +1,36 @@
 """`filesystem`: an fsspec filesystem of this worker's own, with its network waits marked."""
 
-from __future__ import annotations
-
-import contextlib
 import functools
+import sys
+import types
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from lazyres.core.factory import default_close
 from lazyres.core.resource import LazyResource
 from lazyres.core.shared import shared
-from lazyres.core.turns import current_sample, keeping_turn, marked, waiting
+from lazyres.core.state import sole_user
 from lazyres.fields.builtin import Argument, builtin_field
-from lazyres.fields.s3.options import sharing_key
-from lazyres.fields.s3.s3fs import make_s3fs
+from lazyres.scheduling import as_wait, current_sample, no_yield, waiting
+from lazyres.storage.aws.options import sharing_key
+from lazyres.storage.aws.s3fs import make_s3fs
+from lazyres.system.private.fsspec import wrap_fetches, wrap_opened_files
 
 _READS = (
     *("cat", "cat_file", "cat_ranges", "du", "exists", "find", "get", "get_file", "glob", "head"),
     *("info", "isdir", "isfile", "ls", "read_block", "read_text", "size", "sizes", "tail"),
 )
+_SMALL_BYTES = 16 << 20
 
 
 def filesystem(protocol: Argument[str], **storage_options: Any) -> LazyResource[Any]:
-    """A field whose value is an fsspec filesystem, and never fsspec's cached instance."""
+    """A field whose value is an fsspec filesystem, and never fsspec's cached instance.
+
+        fs = lazyres.filesystem("s3", anon=True)
+
+    `protocol` and `storage_options` are those of `fsspec.filesystem`.
+    """
     return builtin_field(_open, protocol, **storage_options)
 
 
@@ -33,23 +40,14 @@ def _open(protocol: str, /, **options: Any) -> Generator[Any, None, None]:
         with shared(key, lambda: _mark_waits(make_s3fs(options))) as fs:
             yield fs
         return
-    import fsspec  # torch depends on it
+    import fsspec
 
+    from lazyres.storage.backends.clouds import prepare_clients
+
+    prepare_clients(protocol)
     fs = fsspec.filesystem(protocol, **{**options, "skip_instance_cache": True})
     try:
         yield _mark_waits(fs)
-    finally:
-        default_close(fs)
-
-
-@contextlib.contextmanager
-def open_url(url: str, options: dict[str, Any]) -> Iterator[tuple[Any, str]]:
-    """A filesystem of its own for an fsspec URL, and the URL's path in it."""
-    import fsspec
-
-    fs, path = fsspec.core.url_to_fs(url, **{**options, "skip_instance_cache": True})
-    try:
-        yield _mark_waits(fs), path
     finally:
         default_close(fs)
 
@@ -58,26 +56,47 @@ def _mark_waits(fs: Any) -> Any:
     # Only the asynchronous filesystems are safe to call from several threads at once.
     if fs.async_impl:
         for name in _READS:
-            setattr(fs, name, marked(getattr(fs, name)))
-        fs.open = _marked_open(fs.open)
+            setattr(fs, name, as_wait(getattr(fs, name)))
+        fs.open = as_wait(fs.open)
+        wrap_opened_files(fs, _mark_fetches)
     return fs
 
 
-def _marked_open(open_file: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(open_file)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        sample = current_sample()
-        opener = weakref.ref(sample) if sample and sample.may_yield else None
-        with waiting():
-            file = open_file(*args, **kwargs)
-        if fetch := getattr(getattr(file, "cache", None), "fetcher", None):
-            file.cache.fetcher = functools.partial(_fetch, fetch, opener)
+def _mark_fetches(file: Any) -> Any:
+    """Let a read give up the turn only where no other sample can come to use the file.
+
+    A dataset may keep the file that one sample has opened, perhaps inside a `ZipFile`. While that
+    sample waited in `read`, the next would move the position, or block on the `ZipFile`'s lock. A
+    file is known to be one sample's in its `with` block, in a pool and in a `per="thread"` field.
+    """
+    if (cache := getattr(file, "cache", None)) is None:
         return file
+    # In `Image.open(fs.open(key))` nothing says so. But the first read would fetch all of a small
+    # file, so that is done now, while `open` waits.
+    reads_ahead = current_sample() and cache.name in ("readahead", "bytes")
+    if reads_ahead and 0 < file.size <= min(cache.blocksize, _SMALL_BYTES):
+        file.read(1)
+        file.seek(0)
+    file.__class__ = _noticing_with(file.__class__)
+    file._lazyres_user = user = types.SimpleNamespace(is_caller=sole_user.get())
+    wrap_fetches(file, lambda fetch: functools.partial(_fetch, fetch, user))
+    return file
 
-    return call
+
+@functools.cache
+def _noticing_with(kind: Any) -> type:
+    def __enter__(self: Any) -> Any:
+        # `ExitStack.enter_context` calls this by name, and may keep the file for later samples.
+        is_statement = "__enter__" not in sys._getframe(1).f_code.co_names
+        if is_statement and (sample := current_sample()) and not self._lazyres_user.is_caller:
+            user = weakref.ref(sample)
+            self._lazyres_user.is_caller = lambda: user() is current_sample()
+        return kind.__enter__(self)
+
+    namespace = {"__enter__": __enter__, "__module__": kind.__module__}
+    return type(kind)(kind.__name__, (kind,), namespace)  # type: ignore[no-any-return]
 
 
-def _fetch(fetch: Callable[..., Any], opener: Callable[[], Any] | None, *span: int) -> Any:
-    # A file that outlives its sample is shared, and another sample would move its position.
-    with waiting() if opener and opener() is current_sample() else keeping_turn():
+def _fetch(fetch: Callable[..., Any], user: Any, *span: int) -> Any:
+    with waiting() if user.is_caller and user.is_caller() else no_yield():
         return fetch(*span)

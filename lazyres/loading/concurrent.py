@@ -1,112 +1,219 @@
 """`Concurrent`: the waits of a batch's samples overlap, with an ordinary `__getitem__`."""
 
-from __future__ import annotations
-
 import functools
 import mmap
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Subset
 
-from lazyres.core.faithful import raise_faithfully
 from lazyres.core.field import close
 from lazyres.core.resource import resource
-from lazyres.core.turns import Turns, current_sample
-from lazyres.core.worker import worker_id
-from lazyres.loading.grad_mode import in_this_grad_mode
-from lazyres.loading.lookahead import Pipeline, Task
+from lazyres.core.sizes import parse_size
+from lazyres.core.worker import in_thread_worker, worker_id
+from lazyres.core.worker_errors import raise_faithfully
+from lazyres.loading.failures import Failures
+from lazyres.loading.lookahead import BatchRequest
+from lazyres.loading.mistakes import Mistakes
 from lazyres.loading.mixin import note_sample
-from lazyres.loading.streams import GlobalStreams, streams_for_worker
+from lazyres.loading.prefetcher import Prefetcher
+from lazyres.loading.reseed import HeldRngState
+from lazyres.loading.rng import GlobalRngState, Seed, SharedRngState
+from lazyres.loading.torch_modes import in_these_modes, settings_for_worker
+from lazyres.scheduling import current_sample
+from lazyres.scheduling.auto import AutoScheduler
+from lazyres.scheduling.scheduler import Scheduler
+from lazyres.scheduling.waits import unscheduled_rng
+from lazyres.scheduling.window import LARGEST
 
 T_co = TypeVar("T_co", covariant=True)
 
 # Hides 20 ms of latency behind one core's worth of work, and stays well inside S3's request rate.
 DEFAULT_CONCURRENCY = 32
+# While a request takes ten times the usual, a worker gets through about this many other samples.
+_AUTO_LOOKAHEAD = 4 * LARGEST
 
 
 class _Flag:
-    """A byte that forked workers share with their parent, and so with the next epoch's."""
+    """Warns once of each thing. In shared memory, so that the next epoch's forked workers know."""
+
+    _KINDS = ("single", "unmarked", "attribute", "batched", "reseed")
 
     def __init__(self) -> None:
-        self.memory = mmap.mmap(-1, 1)
+        self._memory = mmap.mmap(-1, len(self._KINDS))
+
+    def warn(self, kind: str, message: str) -> None:
+        if not worker_id() and not self._memory[position := self._KINDS.index(kind)]:
+            self._memory[position] = 1
+            warnings.warn(message, stacklevel=2)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Flag, ()
 
 
 class Concurrent(Dataset[T_co]):
-    """Wraps a map-style dataset so that up to `concurrency` samples of a batch wait at once.
+    """Wraps a map-style dataset so that many of its samples wait at once.
 
-    Samples take turns, each with its own random stream, so the batches do not depend on
+    Samples take turns, each with its own random state, so the batches do not depend on
     `concurrency`. Wrap the outermost dataset. Other attributes are forwarded to it.
+
+        dataset = lazyres.Concurrent(dataset, "auto")
+        loader = lazyres.DataLoader(dataset, batch_size=64, num_workers=4)
+
+    Args:
+        concurrency: How many samples a worker keeps in flight, with turns in a fixed order. "auto"
+            finds the number, and gives the turn to whichever sample is ready.
+        reseed: Give each sample its own stream in the generators that the dataset holds, too.
+        max_failures: How many distinct samples may raise in a worker. Each is logged and replaced.
+        max_bytes: About how much a worker reads ahead under "auto": bytes, or text like "2GB".
     """
 
     dataset: Any
-    concurrency: int
+    concurrency: int | Literal["auto"]
     _warned: _Flag
     _may_warn = True
+    # Not under their public names, which would hide the wrapped dataset's attributes.
+    _lazyres_reseed, _lazyres_max_failures, _lazyres_max_bytes = False, 0, 512 * 10**6
 
     def __init__(
-        self, dataset: Dataset[T_co] | Sequence[T_co], concurrency: int = DEFAULT_CONCURRENCY
+        self,
+        dataset: Dataset[T_co] | Sequence[T_co],
+        concurrency: int | Literal["auto"] = DEFAULT_CONCURRENCY,
+        *,
+        reseed: bool = False,
+        max_failures: int = 0,
+        max_bytes: int | str = "512MB",
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(type(dataset), "__getitem__"):
             raise TypeError(
                 f"Concurrent needs a map-style dataset, and {type(dataset).__name__} is not one. "
                 "In a stream, fetch side by side with an object store's `read_many`."
             )
-        if not hasattr(concurrency, "__index__") or concurrency < 1:
-            raise ValueError(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
-        vars(self).update(dataset=dataset, concurrency=operator.index(concurrency), _warned=_Flag())
+        if not hasattr(max_failures, "__index__") or max_failures < 0:
+            raise ValueError(
+                f"max_failures must be a whole number from 0 up, not {max_failures!r}."
+            )
+        if max_failures and (inner := own_getitems(dataset)):
+            raise ValueError(
+                f"max_failures cannot tell which sample fails in {inner.__name__}.__getitems__. "
+                "If __getitem__ gives the same samples, set `__getitems__ = None` in the class."
+            )
+        vars(self).update(
+            _lazyres_max_failures=operator.index(max_failures),
+            dataset=dataset,
+            concurrency=_checked(concurrency),
+            _warned=_Flag(),
+            _lazyres_reseed=bool(reseed)
+            or (isinstance(dataset, Concurrent) and dataset._lazyres_reseed),
+            _lazyres_max_bytes=parse_size(max_bytes, "max_bytes"),
+        )
 
+    # For the stock loader, and for any thread that calls `__getitems__` itself.
     @resource(per="thread")
-    def _streams(self) -> GlobalStreams:
-        return streams_for_worker()
+    def _lazyres_scheduler(self) -> Scheduler:
+        return self._lazyres_schedulers()()
 
-    @resource(per="thread")
-    def _turns(self) -> Turns:
-        return Turns(self.concurrency, self._streams)
+    # For `lazyres.DataLoader`. Not per thread: an epoch may go on in another thread than it began.
+    @resource
+    def _lazyres_prefetcher(self) -> Prefetcher:
+        return Prefetcher(self._lazyres_schedulers())
 
     @resource
-    def _pipeline(self) -> Pipeline:
-        return Pipeline(self.concurrency)
+    def _lazyres_mistakes(self) -> Mistakes:
+        return Mistakes(self.dataset, self._warned.warn)
+
+    @resource
+    def _lazyres_failures(self) -> Failures:
+        return Failures(self._lazyres_max_failures)
+
+    def _lazyres_schedulers(self) -> Callable[[], Scheduler]:
+        """Makes schedulers, and does not keep this wrapper alive."""
+        rng: GlobalRngState
+        if in_thread_worker():
+            rng = SharedRngState()
+        else:
+            rng = HeldRngState(self.dataset) if self._lazyres_reseed else GlobalRngState()
+        settings = settings_for_worker()
+        if self.concurrency == "auto":
+            return functools.partial(AutoScheduler, self._lazyres_max_bytes, rng, settings)
+        return functools.partial(Scheduler, self.concurrency, rng, settings)
+
+    @property
+    def _lazyres_lookahead(self) -> int:
+        return _AUTO_LOOKAHEAD if self.concurrency == "auto" else self.concurrency
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> T_co:
-        if current_sample() is not None:  # inside another Concurrent, which takes care of it
-            return self._load(index)
+        if (sample := current_sample()) is not None:  # some Concurrent is running it already
+            if self._lazyres_reseed and type(sample.scheduler.rng) is GlobalRngState:
+                self._warned.warn("reseed", "Give reseed=True to the outermost Concurrent too.")
+            return self._load_or_replace(index, sample.seed)
         if worker_id() == 0:
             self._warn_of_single_samples()
-        streams = self._streams
-        (seed,) = streams.draw(1)
-        own = streams.save()
+        rng = self._lazyres_scheduler.rng
+        (seed,) = rng.draw(1)
+        rng.refresh()
+        callers_rng, token = rng.save(), unscheduled_rng.set(rng if self._lazyres_reseed else None)
         try:
-            streams.start(seed)
-            return self._load(index)
+            rng.start(seed)
+            return self._load_or_replace(index, seed)
         finally:
-            streams.restore(own)
+            unscheduled_rng.reset(token)
+            rng.restore(callers_rng)
 
-    def __getitems__(self, indices: Sequence[Any]) -> list[T_co]:
-        if isinstance(indices, Task):
-            return self._pipeline.fetch(indices, self._loads)
-        if current_sample() is not None:
-            return [self[index] for index in indices]
-        loads = self._loads(indices)
-        # Worker 0 starts with a full batch; another may get only the epoch's remainder.
-        if len(loads) == 1 and not worker_id():
-            self._warn_of_single_samples()
-        self._may_warn = False
-        if self._turns.closed or self._turns.concurrency != self.concurrency:
-            close(self, "_turns")  # an interrupt has ended it, or the user has changed the number
-        return self._turns.finish(self._turns.submit(loads, self._streams.draw(len(loads))))
+    def __getitems__(self, indices: Sequence[Any]) -> Any:
+        is_request = isinstance(indices, BatchRequest)
+        as_one = self._lazyres_loads_whole_batches() and getattr(indices, "batched", True)
+        if current_sample() is not None and not is_request:
+            return self.dataset.__getitems__(indices) if as_one else [self[i] for i in indices]
+        load = in_these_modes(self._load_whole_batch if as_one else self._load_in_batch)
 
-    def _loads(self, indices: Iterable[Any]) -> list[Callable[[], T_co]]:
-        load = in_this_grad_mode(self._load_in_batch)
-        return [functools.partial(load, index) for index in indices]
+        def loads(batch: Sequence[Any]) -> list[Callable[[], Any]]:
+            return [functools.partial(load, index) for index in ([batch] if as_one else batch)]
+
+        if isinstance(indices, BatchRequest):
+            results = self._lazyres_prefetcher.fetch(indices, loads, as_one)
+        else:
+            if len(indices) == 1:  # worker 0, the one that warns, starts with a full batch
+                self._warn_of_single_samples()
+            self._may_warn = False
+            results = self._run_batch(loads(indices))
+        return results[0] if as_one else results
+
+    def _run_batch(self, loads: list[Callable[[], Any]]) -> list[Any]:
+        scheduler = self._lazyres_scheduler
+        if scheduler.closed or scheduler.concurrency != self.concurrency:
+            close(self, "_lazyres_scheduler")  # after an interrupt, or a change of `concurrency`
+            scheduler = self._lazyres_scheduler
+        return scheduler.finish(scheduler.submit(loads, scheduler.rng.draw(len(loads))))
+
+    def _lazyres_loads_whole_batches(self) -> bool:
+        """Whether the dataset has its own `__getitems__`, which the stock loader would call."""
+        if (inner := own_getitems(self.dataset)) is None:
+            return False
+        if type(self).__getitem__ is not Concurrent.__getitem__:
+            name = type(self).__name__
+            problem = f"is not called, since {name} has a __getitem__. Give {name} one too."
+            self._warned.warn("batched", f"{inner.__name__}.__getitems__ {problem}")
+            return False
+        self._warned.warn(
+            "batched",
+            f"{inner.__name__} has a __getitems__, so Concurrent calls that, and the samples "
+            "of a batch do not overlap. If __getitem__ gives the same samples, set `__getitems__ = "
+            "None` in the class. Otherwise fetch side by side in it, as with `store.read_many`.",
+        )
+        return True
+
+    def _load_or_replace(self, index: Any, seed: Seed) -> T_co:
+        # An index past the end is no bad sample: its IndexError ends a `for` over the dataset.
+        if not self._lazyres_max_failures or (type(index) is int and index >= len(self)):
+            return self._load(index)
+        sample: T_co = self._lazyres_failures.load(self.dataset, index, seed[2], self._load)
+        return sample
 
     def _load(self, index: Any) -> T_co:
         try:
@@ -116,21 +223,31 @@ class Concurrent(Dataset[T_co]):
             raise_faithfully(error)
         return sample
 
-    def _load_in_batch(self, index: Any) -> T_co:
+    def _load_whole_batch(self, indices: Sequence[Any]) -> Any:
         try:
-            return self[index]  # not `_load`: a subclass may have its own `__getitem__`
+            return self.dataset.__getitems__(list(indices))
         except StopIteration as error:
-            message = f"Sample {index!r} raised StopIteration, which would end the epoch early."
-            raise RuntimeError(message) from error
+            raise _ends_epoch(indices) from error
+        except Exception as error:
+            raise_faithfully(error)
+
+    def _load_in_batch(self, index: Any) -> Any:
+        # `self[index]`, and not `_load`: a subclass may have its own `__getitem__`.
+        try:
+            mistakes = self._lazyres_mistakes
+            if mistakes.samples_left > 0 and (sample := current_sample()):
+                return mistakes.watch(sample, lambda: self[index])
+            return self[index]
+        except StopIteration as error:
+            raise _ends_epoch(index) from error
 
     def _warn_of_single_samples(self) -> None:
-        if self._may_warn and self.concurrency > 1 and not self._warned.memory[0]:
-            self._warned.memory[0] = 1
-            warnings.warn(
+        if self._may_warn and self.concurrency != 1:
+            self._warned.warn(
+                "single",
                 "Concurrent gets one sample at a time, so nothing overlaps. Wrap the outermost "
                 "dataset, and use a larger batch_size or lazyres.DataLoader, which overlaps "
                 "across batches.",
-                stacklevel=3,
             )
 
     @property
@@ -152,4 +269,27 @@ class Concurrent(Dataset[T_co]):
             super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        return f"Concurrent({self.dataset!r}, concurrency={self.concurrency})"
+        reseed = ", reseed=True" if self._lazyres_reseed else ""
+        return f"Concurrent({self.dataset!r}, concurrency={self.concurrency!r}{reseed})"
+
+
+def own_getitems(dataset: Any) -> type | None:
+    """The class whose `__getitems__` the stock loader would reach, if there is one."""
+    passing_on = Subset.__getitems__, Concurrent.__getitems__
+    while (method := getattr(type(dataset), "__getitems__", None)) in passing_on:
+        dataset = dataset.dataset
+    return None if method is None else type(dataset)
+
+
+def _checked(concurrency: Any) -> int | Literal["auto"]:
+    if isinstance(concurrency, str) and concurrency.strip().lower() == "auto":
+        return "auto"
+    if not hasattr(concurrency, "__index__") or concurrency < 1:
+        raise ValueError(
+            f'concurrency must be "auto" or a whole number from 1 up, not {concurrency!r}.'
+        )
+    return operator.index(concurrency)
+
+
+def _ends_epoch(index: Any) -> RuntimeError:
+    return RuntimeError(f"Sample {index!r} raised StopIteration, which would end the epoch early.")

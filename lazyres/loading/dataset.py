@@ -1,7 +1,5 @@
 """`LazyDataset`. It has a module to itself because `LazyMixin` must not import torch."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 from torch.utils.data import Dataset
@@ -12,4 +10,12 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class LazyDataset(LazyMixin, Dataset[T_co]):
-    """A map-style `Dataset` with faithful errors. For a stream, mix in `LazyMixin`."""
+    """A map-style `Dataset` with `LazyMixin`. For a stream, mix that into an `IterableDataset`.
+
+    Example:
+        class Features(lazyres.LazyDataset):
+            rows = lazyres.h5_array("features.h5", "x")
+
+            def __getitem__(self, i):
+                return self.rows[i]
+    """

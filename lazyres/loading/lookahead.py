@@ -1,48 +1,64 @@
-"""Overlap across batches: each task tells its worker which batches come next.
+"""Overlap across batches: each request for a batch tells its worker which batches come next.
 
-The batches ahead travel with the task instead of being peeked from the worker's queue, so the
-order of turns does not depend on when tasks arrive.
+The worker could peek at its queue instead, but what it found there would depend on timing, and so
+would the order of turns.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from lazyres.core.errors import ResourceError
-from lazyres.core.turns import Batch, Turns
-from lazyres.loading.streams import Seed, streams_for_worker
+from lazyres.loading.rng import Seed
 
 
-class Task(list[Any]):
-    """A batch's indices, and what its worker has yet to hear of."""
+class SeededIndices(list[Any]):
+    """A batch's indices, from a loader with a seed."""
 
+    seeds: list[Seed]
+    #: For a dataset's own `__getitems__`, and for `collate_fn`.
+    batch_seed: Seed
+    collate_seed: Seed
+    #: The samples that the training loop will have taken with this batch.
+    taken: int
+
+
+class BatchRequest(list[Any]):
+    """A batch's indices. torch passes the list on as it is, so `Concurrent` sees its attributes."""
+
+    #: The same indices, as the sampler gave them.
+    indices: Any
     starts_epoch: bool
-    #: The batches to start now, in order: this one too, unless an earlier task announced it.
-    announced: list[list[Any]]
+    #: False for `batch_size=None`, where a request stands for one call of `__getitem__`.
+    batched: bool
+    #: The batches to start now, in order: this one too, unless an earlier request had it.
+    prefetch: list[list[Any]]
 
 
 class Lookahead:
-    """Turns a batch sampler's batches into tasks, for workers that take them in rotation."""
+    """Turns a batch sampler's batches into requests, for workers that take them in rotation.
 
-    def __init__(self, sampler: Any, batched: bool, workers: int, concurrency: int) -> None:
+    Each worker hears of at least `samples` samples beyond the batch that it is asked for.
+    """
+
+    def __init__(self, sampler: Any, batched: bool, workers: int, samples: int) -> None:
         self.sampler, self.batched = sampler, batched
-        self.workers, self.concurrency = workers, concurrency
+        self.workers, self.samples = workers, samples
 
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> Iterator[Task]:
-        return self._tasks(_Reader(self.sampler, self.batched))
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return self._requests(_SamplerReader(self.sampler, self.batched))
 
-    def _tasks(self, reader: _Reader) -> Iterator[Task]:
-        # For each worker: its batches that have been read, those of them that it has not heard of,
-        # and their weight. An empty batch weighs 1, so that reading ahead always ends.
+    def _requests(self, reader: _SamplerReader) -> Iterator[BatchRequest]:
+        # For each worker: its batches that were read ahead, those of them that no request has
+        # listed yet, and their number of samples. An empty batch counts 1, so reading ahead ends.
         queues: list[deque[list[Any]]] = [deque() for _ in range(self.workers)]
-        unannounced: list[list[list[Any]]] = [[] for _ in range(self.workers)]
+        unsent: list[list[list[Any]]] = [[] for _ in range(self.workers)]
         weights = [0] * self.workers
         read = number = 0
 
@@ -52,28 +68,29 @@ class Lookahead:
                 return False
             worker, read = read % self.workers, read + 1
             queues[worker].append(batch)
-            unannounced[worker].append(batch)
+            unsent[worker].append(batch)
             weights[worker] += len(batch) or 1
             return True
 
         while number < read or read_one():
             worker = number % self.workers
-            task = Task(queues[worker].popleft())
-            weights[worker] -= len(task) or 1
-            while weights[worker] < self.concurrency and read_one():
+            request = BatchRequest(indices := queues[worker].popleft())
+            request.indices = indices
+            weights[worker] -= len(request) or 1
+            while weights[worker] < self.samples and read_one():
                 pass
-            task.starts_epoch = number < self.workers
-            task.announced, unannounced[worker] = unannounced[worker], []
+            request.starts_epoch, request.batched = number < self.workers, self.batched
+            request.prefetch, unsent[worker] = unsent[worker], []
             reader.catch_up()
-            yield task
+            yield request
             number += 1
         reader.catch_up()
 
 
-class _Reader:
-    """Reads a sampler ahead of time, and holds back what each read does until it is due.
+class _SamplerReader:
+    """Reads a sampler ahead of time, but delays each read's side effects until its batch is due.
 
-    That is its error, and its draws from the sampler's `generator`: after a `break`, the next
+    Those are its error, and its draws from the sampler's `generator`: after a `break`, the next
     epoch's order would otherwise depend on how far ahead the last one had read.
     """
 
@@ -88,13 +105,17 @@ class _Reader:
     def read(self) -> list[Any] | None:
         if self._source is None:
             return None
-        batch, failure = None, None
+        batch: list[Any] | None = None
+        failure = None
         present = self._generator.get_state()
         before = self._ahead if self._effects and self._ahead is not None else present
         self._generator.set_state(before)
         try:
             indices = next(self._source)
-            batch = list(indices) if self._batched else [indices]
+            if type(indices) is SeededIndices:
+                batch = indices
+            else:
+                batch = list(indices) if self._batched else [indices]
         except Exception as error:
             self._source, failure = None, None if isinstance(error, StopIteration) else error
         self._ahead = self._generator.get_state()
@@ -109,36 +130,3 @@ class _Reader:
             self._generator.set_state(state)
         if failure is not None:
             raise failure
-
-
-class Pipeline:
-    """A worker's side: starts the announced batches and finishes them one task at a time."""
-
-    def __init__(self, concurrency: int) -> None:
-        self._streams = streams_for_worker()
-        self._turns = Turns(concurrency, self._streams)
-        self._batches: deque[Batch] = deque()
-        self._draw: Callable[[int], list[Seed]] | None = None
-
-    def fetch(
-        self, task: Task, loads: Callable[[Iterable[Any]], Sequence[Callable[[], Any]]]
-    ) -> list[Any]:
-        if task.starts_epoch:
-            if self._batches or self._turns.closed:  # the last epoch ended with a `break`
-                self.close()
-                self._turns = Turns(self._turns.concurrency, self._streams)
-            # Seeds come from a copy of the worker's generators. Drawn from the generators
-            # themselves, they would shift `collate_fn`'s numbers by how far ahead we read.
-            self._draw = self._streams.drawing_ahead()
-        if self._draw is None or self._turns.closed:
-            raise ResourceError(
-                "This epoch was interrupted, or its dataset closed. Start a new one."
-            )
-        for indices in task.announced:
-            self._batches.append(self._turns.submit(loads(indices), self._draw(len(indices))))
-        self._streams.draw(len(task))  # as under the stock loader, so the next epoch differs
-        return self._turns.finish(self._batches.popleft())
-
-    def close(self) -> None:
-        self._turns.close()
-        self._batches.clear()

@@ -1,22 +1,26 @@
 """`LazyMixin`: pickling without field values, and faithful errors from a dataset's methods."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lazyres.core.cell import Cell
 from lazyres.core.errors import add_note
-from lazyres.core.faithful import raise_faithfully
+from lazyres.core.state import belongs_in_pickle
 from lazyres.core.worker import worker_info
-from lazyres.loading.shard import news_for_worker
+from lazyres.core.worker_errors import raise_faithfully
+from lazyres.loading.shard import distributed_marker
 
 
 class LazyMixin:
-    """Makes the errors of `__getitem__`, `__getitems__`, `__iter__` and `__next__` faithful."""
+    """For any dataset class: an error in a worker arrives with its own type and attributes.
+
+        class Lines(lazyres.LazyMixin, torch.utils.data.IterableDataset):
+            store = lazyres.object_store("s3://my-bucket/text")
+
+    That covers `__getitem__`, `__getitems__`, `__iter__` and `__next__`.
+    """
 
     __slots__ = ()
 
@@ -30,8 +34,8 @@ class LazyMixin:
         if state is not None and type(state) is not dict:
             return state
         # Always a dict, so that an override can go on to edit it.
-        kept = {name: value for name, value in (state or {}).items() if type(value) is not Cell}
-        return {**kept, **news_for_worker()} if hasattr(type(self), "__iter__") else kept
+        kept = {name: value for name, value in (state or {}).items() if belongs_in_pickle(value)}
+        return {**kept, **distributed_marker()} if hasattr(type(self), "__iter__") else kept
 
 
 def make_faithful(cls: Any) -> None:
@@ -69,6 +73,8 @@ def note_sample(error: BaseException, dataset: object, index: object) -> None:
 def _indexing(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
+            if len(args) == 1 and not kwargs:  # unpacking would be a tenth of a local row's time
+                return method(self, args[0])
             return method(self, *args, **kwargs)
         except Exception as error:
             note_sample(error, self, next(iter((*args, *kwargs.values())), None))

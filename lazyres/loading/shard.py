@@ -1,16 +1,18 @@
 """`shard`: each worker of each rank reads its own share of a stream."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from lazyres.core.worker import worker_info
+from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
 T = TypeVar("T")
+
+#: Each wraps the whole stream before it is split. `check` adds one, to compare workers' orders.
+observers: list[Callable[[Iterable[Any]], Iterable[Any]]] = []
 
 
 def shard(
@@ -21,6 +23,10 @@ def shard(
     even: bool = True,
 ) -> Iterator[T]:
     """Yield this worker's share of `iterable`, whose order must be the same in every worker.
+
+        def __iter__(self):
+            for key in lazyres.shard(self.keys):
+                yield self.store[key]
 
     A distributed run must give `rank` and `world_size`: 0 and 1 under Accelerate, which splits
     streams itself. `even` drops the remainder across ranks, because uneven shares hang DDP.
@@ -37,6 +43,8 @@ def shard(
         raise ValueError(f"rank must be from 0 to world_size - 1, not {rank} of {world_size}.")
     if type(iterable) in (set, frozenset):
         raise TypeError("A set's order differs between processes. Pass sorted(...) to shard().")
+    for observe in observers:
+        iterable = observe(iterable)
     return _share(iterable, rank, world_size, even)
 
 
@@ -53,16 +61,15 @@ def _share(iterable: Iterable[T], rank: int, world_size: int, even: bool) -> Ite
 class _Distributed:
     """Unpickling this tells a spawned worker that its parent is one of several ranks."""
 
-    was_told = False
+    in_parent = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return setattr, (_Distributed, "was_told", True)
+        return setattr, (_Distributed, "in_parent", True)
 
 
-def news_for_worker() -> dict[str, object]:
+def distributed_marker() -> dict[str, object]:
     """What to add to a dataset's state, if that is on its way to a worker of a distributed run."""
-    context = sys.modules.get("multiprocessing.context")
-    if context is not None and context.get_spawning_popen() and _is_distributed():
+    if is_pickling_for_worker() and _is_distributed():
         return {"_lazyres_distributed": _Distributed()}
     return {}
 
@@ -71,5 +78,5 @@ def _is_distributed() -> bool:
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
         return bool(dist.get_world_size() > 1)
-    # A spawned worker has no process group, but it has the launcher's environment, or was told.
-    return _Distributed.was_told or os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")
+    # A spawned worker has no process group, but has the launcher's environment or the marker.
+    return _Distributed.in_parent or os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import functools
 import queue
 import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import _utils
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
+from torch.utils.data import IterableDataset
 
 from lazyres.core.errors import add_note
-from lazyres.core.worker import thread_worker
-from lazyres.loading.grad_mode import in_this_grad_mode
-from lazyres.loading.streams import GlobalStreams
+from lazyres.core.worker import Process, current_process, thread_worker
+from lazyres.loading.prefetcher import end_thread_workers_epoch
+from lazyres.loading.rng import GlobalRngState
+from lazyres.loading.torch_modes import in_these_modes
+from lazyres.scheduling.counts import Traffic, traffic
+from lazyres.system.private.multiprocessing import call_at_exit
+from lazyres.system.private.torch import LoaderIterator
 
-_END = object()  # a stream has no more batches
+_END = object()  # the sampler has no more indices
 
 
 class _Workers:
@@ -27,7 +32,7 @@ class _Workers:
 
     def __init__(self, count: int, make_fetcher: Callable[[], Any]) -> None:
         self.make_fetcher = make_fetcher
-        #: Tasks of any other epoch are skipped. None once the workers are to end.
+        #: Requests of any other epoch are skipped. None once the workers are to end.
         self.epoch: int | None = 0
         self.inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(count)]
         self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -37,12 +42,14 @@ class _Workers:
         for number in range(len(self.inboxes)):
             thread = threading.Thread(
                 target=contextvars.copy_context().run,
-                args=(in_this_grad_mode(self._work), number, init),
+                args=(in_these_modes(self._work), number, init),
                 name=f"lazyres-worker-{number}",
                 daemon=True,
             )
             self.threads.append(thread)
             thread.start()
+        _started.add(self)
+        _join_at_exit(current_process())
 
     def stop(self) -> None:
         self.epoch = None
@@ -50,6 +57,7 @@ class _Workers:
             inbox.put(None)
 
     def _work(self, number: int, init: Callable[[int], None] | None) -> None:
+        traffic.set(Traffic())
         with thread_worker(number):
             if init is not None:
                 self._report(0, number, number, init, number)
@@ -61,10 +69,11 @@ class _Workers:
                     fetchers[epoch] = self.make_fetcher()
                 return fetchers[epoch].fetch(index)
 
-            while (task := self.inboxes[number].get()) is not None:
-                epoch, position, index = task
+            while (request := self.inboxes[number].get()) is not None:
+                epoch, position, index = request
                 if epoch == self.epoch:
                     self._report(epoch, position, number, fetch, epoch, index)
+            end_thread_workers_epoch()
 
     def _report(
         self, epoch: int, position: int, number: int, call: Callable[..., Any], *args: Any
@@ -76,36 +85,57 @@ class _Workers:
             self.results.put((epoch, position, None, error))
 
 
-class ThreadIterator(_BaseDataLoaderIter):
+_started: weakref.WeakSet[_Workers] = weakref.WeakSet()
+
+
+@functools.cache
+def _join_at_exit(process: Process) -> None:
+    call_at_exit(_join_all, priority=2)  # before the fields are released
+
+
+def _join_all() -> None:
+    """Python ends a daemon thread at exit by unwinding it, which aborts inside torch's C++.
+
+    So threads that compute are waited for. Those that only wait, perhaps for good, are not.
+    """
+    for workers in list(_started):
+        workers.stop()
+    for thread in [thread for workers in list(_started) for thread in workers.threads]:
+        while thread.is_alive():
+            cpu = time.process_time()
+            thread.join(1)
+            if thread.is_alive() and time.process_time() - cpu < 0.02:
+                return
+
+
+class ThreadIterator(LoaderIterator):
     """Deals batches to threads in rotation, at most `prefetch_factor` ahead for each."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         if loader.prefetch_factor < 1:
             raise ValueError("prefetch_factor must be at least 1 with workers.")
-        self._is_stream = self._dataset_kind == _DatasetKind.Iterable
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
         # Threads share one dataset object and get no `get_worker_info()` to split a stream by.
-        count = 1 if self._is_stream else self._num_workers
+        count = 1 if self._is_stream else loader.num_workers
         self._ahead = loader.prefetch_factor * count
         self._in_order = getattr(loader, "in_order", True)
-        kind, dataset, collate = self._dataset_kind, self._dataset, self._collate_fn
-        settings = kind, dataset, self._auto_collation, collate, self._drop_last
-        create_fetcher: Callable[..., Any] = _DatasetKind.create_fetcher
-        self._workers = _Workers(count, lambda: create_fetcher(*settings))
+        self._seconds, self._persistent = loader.timeout, loader.persistent_workers
+        self._workers = _Workers(count, self.fetcher_factory())
         self._stop = weakref.finalize(self, self._workers.stop)
         self._start(loader.worker_init_fn)
-        self._reset(loader, first_iter=True)
+        self.reset(loader, first_iter=True)
 
     def _start(self, init: Callable[[int], None] | None) -> None:
         if init is None:
             self._workers.start(None)
             return
-        streams = GlobalStreams()
-        before = streams.save()
+        rng = GlobalRngState()
+        before = rng.save()
         self._workers.start(init)
         errors = [self._receive()[3] for _ in self._workers.threads]
-        if not streams.still(before):
-            streams.restore(before)
+        if not rng.unchanged_since(before):
+            rng.restore(before)
             warnings.warn(
                 "worker_init_fn used the global random generators, which thread workers share with "
                 "the training loop. That was undone, or every epoch would draw the same numbers.",
@@ -116,8 +146,8 @@ class ThreadIterator(_BaseDataLoaderIter):
             add_note(error, "worker_init_fn ran on a thread, where get_worker_info() is None")
             raise error
 
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        super()._reset(loader, first_iter)  # type: ignore[no-untyped-call, unused-ignore]
+    def start_epoch(self, indices: Iterator[Any]) -> None:
+        self._indices = indices
         self._workers.epoch = self._epoch = (self._workers.epoch or 0) + 1
         self._sent = self._received = 0
         self._ready: dict[int, tuple[Any, BaseException | None]] = {}
@@ -125,24 +155,24 @@ class ThreadIterator(_BaseDataLoaderIter):
             self._send()
 
     def _send(self) -> None:
-        if (index := next(self._sampler_iter, _END)) is not _END:
+        if (index := next(self._indices, _END)) is not _END:
             inboxes = self._workers.inboxes
             inboxes[self._sent % len(inboxes)].put((self._epoch, self._sent, index))
             self._sent += 1
 
     def _receive(self, deadline: float | None = None) -> Any:
-        if self._timeout and deadline is None:
-            deadline = time.monotonic() + self._timeout
-        try:
-            left = None if deadline is None else max(deadline - time.monotonic(), 0)
-            return self._workers.results.get(timeout=left)
-        except queue.Empty:
-            raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds") from None
+        if self._seconds and deadline is None:
+            deadline = time.monotonic() + self._seconds
+        while True:  # in steps, since Ctrl-C does not interrupt a wait on Windows
+            with contextlib.suppress(queue.Empty):
+                return self._workers.results.get(timeout=0.1)
+            if deadline is not None and time.monotonic() > deadline:
+                raise RuntimeError(f"DataLoader timed out after {self._seconds} seconds")
 
-    def _next_data(self) -> Any:  # type: ignore[override, unused-ignore]
+    def next_batch(self) -> Any:
         if self._received == self._sent:
             self._finish()
-        deadline = time.monotonic() + self._timeout if self._timeout else None
+        deadline = time.monotonic() + self._seconds if self._seconds else None
         while self._received not in self._ready:
             epoch, position, *outcome = self._receive(deadline)
             if epoch == self._epoch:
@@ -162,13 +192,10 @@ class ThreadIterator(_BaseDataLoaderIter):
                 raise error
             finally:
                 error = outcome = None  # or the traceback would keep the threads alive
-        if self._pin_memory:
-            pin: Callable[..., Any] = _utils.pin_memory.pin_memory
-            data = pin(data, self._pin_memory_device)
         return data
 
     def _finish(self) -> None:
-        if not self._persistent_workers:
+        if not self._persistent:
             self._stop()
             for thread in self._workers.threads:
                 thread.join()  # their fields are closed by the time that the loop ends

@@ -1,8 +1,9 @@
 """`declare` and `adopt`: workers for datasets whose code stays as it is.
 
-A sweep finds an object's handles and puts a link in the place of each: a recipe to reopen it, and
-one lazy field. Links travel as any other attribute does. Descriptors on the class, and subclasses
-of list and dict, hand the class's own code the real handles.
+The `planner` finds an object's handles, and a recipe says how to reopen each. A placeholder, which
+is that recipe and one lazy field, is then stored instead of the handle, and pickles like any other
+attribute. Descriptors on the class, and subclasses of list and dict, give the class's own code the
+real handles.
 """
 
 from lazyres.retrofit.api import adopt, declare

@@ -1,16 +1,18 @@
 """`adopt` for an instance and `declare` for a class."""
 
-from __future__ import annotations
-
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
 from lazyres.core.field import Field
+from lazyres.core.resource import LazyResource
 from lazyres.retrofit import classes
-from lazyres.retrofit.adoption import take_over
+from lazyres.retrofit.adoption import adopt_instance
 from lazyres.retrofit.handles import recipe_for
-from lazyres.retrofit.sweep import can_subclass
+from lazyres.retrofit.no_open import NoOpenResource
+from lazyres.retrofit.stand_in import PerWorker
+from lazyres.system.private.python import can_subclass
 
 T = TypeVar("T")
 C = TypeVar("C", bound=type)
@@ -18,6 +20,8 @@ C = TypeVar("C", bound=type)
 
 def adopt(dataset: T, /, **fields: Field) -> T:
     """Make an existing dataset safe for workers, and return the same object.
+
+        lazyres.adopt(dataset, labels=lazyres.pickle_dict("labels.pkl"))
 
     Each worker reopens its read-only files and builds its own value of each of `fields`. This
     process keeps the handles that it has. A handle that cannot be reopened exactly is a
@@ -35,7 +39,7 @@ def adopt(dataset: T, /, **fields: Field) -> T:
         raise TypeError(
             f"A {kind.__name__} cannot be adopted itself. Adopt the dataset that holds it."
         )
-    take_over(target, classes.own_fields(fields))
+    adopt_instance(target, _own_fields(fields))
     return dataset
 
 
@@ -46,9 +50,13 @@ def declare(**fields: Field) -> Callable[[C], C]: ...
 def declare(cls: Any = None, /, **fields: Field) -> Any:
     """A class decorator that adds `fields`, and adopts each instance when `__init__` returns.
 
-    What `__init__` assigns to a declared name serves that process; workers build their own.
+        @lazyres.declare(client=lazyres.s3_client())
+        class Photos(torch.utils.data.Dataset): ...
+
+    What `__init__` assigns to a declared name serves that process; workers build their own. For a
+    class that you cannot edit, pass it as `cls`.
     """
-    own = classes.own_fields(fields)
+    own = _own_fields(fields)
     if cls is None:
         return functools.partial(declare, **fields)
     if not isinstance(cls, type):
@@ -57,6 +65,31 @@ def declare(cls: Any = None, /, **fields: Field) -> Any:
         type.__setattr__(cls, "__init__", _adopting_init(cls))
     classes.declare_on(cls, own)
     return cls
+
+
+def _own_fields(fields: Mapping[str, Any]) -> dict[str, Field]:
+    """Copies of the user's fields, which may then be given again under other names."""
+    copies: dict[str, Field] = {}
+    for name, field in fields.items():
+        if type(field) is PerWorker:
+            field = field._lazyres_field
+        if not issubclass(type(field), Field):
+            raise TypeError(
+                f"{name}= must be a field, not a {type(field).__name__}. Write it as "
+                f"{name}=lazyres.LazyResource(lambda self: ...)."
+            )
+        if type(field) is LazyResource:
+            copies[name] = NoOpenResource(field.factory, close=field.closer, per=field.per)
+        else:
+            copies[name] = copy.deepcopy(field, {id(v): v for v in _plain_parts(field)})
+        copies[name].name = name
+        copies[name]._bind()
+    return copies
+
+
+def _plain_parts(field: Field) -> list[Any]:
+    """All that a field holds but its own bound methods, which must be bound to the copy."""
+    return [part for part in vars(field).values() if getattr(part, "__self__", None) is not field]
 
 
 def _adopting_init(cls: Any) -> Callable[..., None]:
@@ -68,7 +101,7 @@ def _adopting_init(cls: Any) -> Callable[..., None]:
             # `dataclass` has found this method in the class, and so has not written its own.
             raise TypeError(f"On {cls.__name__}, put @lazyres.declare above @dataclass.")
         (super(cls, self).__init__ if own is None else own.__get__(self))(*args, **kwargs)
-        take_over(self, {}, decorated=True)
+        adopt_instance(self, {}, decorated=True)
 
     vars(__init__)["_lazyres_adopts"] = True
     return __init__

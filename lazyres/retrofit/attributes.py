@@ -1,32 +1,35 @@
-"""An object's attributes as they are stored, and the descriptor that resolves a stand-in there."""
-
-from __future__ import annotations
+"""An object's attributes as they are stored, and the descriptor that resolves a placeholder."""
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import MemberDescriptorType
 from typing import Any
 
-from lazyres.core.cell import Slot
 from lazyres.core.field import Field
 from lazyres.core.inherited import release_inherited_handles
-from lazyres.core.worker import Scope, stamp
-from lazyres.retrofit.links import Derived, Link, link_of, links_in, resolve
+from lazyres.core.state import FieldState
+from lazyres.retrofit.placeholders import (
+    PLACEHOLDERS,
+    LazyHandle,
+    lazy_handle_of,
+    lazy_handles_in,
+    resolve,
+)
 
 _MISSING: Any = NotImplemented  # a sentinel that is itself after a pickle
 
 
 def instance_dict(owner: object) -> dict[str, Any]:
-    try:
+    with contextlib.suppress(AttributeError, TypeError):
         attributes: dict[str, Any] = object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes
+        if issubclass(type(attributes), dict):
+            return attributes
+    return {}
 
 
 def slots_of(kind: type) -> dict[str, Any]:
-    """The member descriptors of a class's `__slots__`, also those that an `Attribute` covers."""
+    """The member descriptors of a class's `__slots__`, also those behind an `Attribute`."""
     slots: dict[str, Any] = {}
     for base in kind.__mro__:
         for name, member in list(vars(base).items()) if "__slots__" in vars(base) else ():
@@ -36,17 +39,18 @@ def slots_of(kind: type) -> dict[str, Any]:
     return slots
 
 
-def slot_values(owner: object, slots: dict[str, Any]) -> dict[str, Any]:
+def slot_values(owner: object) -> dict[str, Any]:
     values = {}
-    for name, member in slots.items():
+    for name, member in slots_of(type(owner)).items():
         with contextlib.suppress(AttributeError):
             values[name] = member.__get__(owner)
     return values
 
 
 def stored(owner: object) -> dict[str, Any]:
-    """Every attribute of the instance, with stand-ins unresolved."""
-    return {**instance_dict(owner), **slot_values(owner, slots_of(type(owner)))}
+    """Every attribute of the instance, with placeholders unresolved."""
+    named = {name: item for name, item in dict.items(instance_dict(owner)) if type(name) is str}
+    return named | slot_values(owner)
 
 
 def discard(owner: object, name: str) -> None:
@@ -55,20 +59,20 @@ def discard(owner: object, name: str) -> None:
         slots_of(type(owner))[name].__delete__(owner)
 
 
-def can_cover(kind: type, name: str) -> bool:
+def can_install_descriptor(kind: type, name: str) -> bool:
     """False where a property of the class's own looks after the attribute."""
     covered = type(inspect.getattr_static(kind, name, None))
     return covered in (Attribute, MemberDescriptorType) or not hasattr(covered, "__set__")
 
 
-def cover(kind: type, name: str) -> None:
+def install_descriptor(kind: type, name: str) -> None:
     covered = inspect.getattr_static(kind, name, _MISSING)
     if type(covered) is not Attribute:
         setattr(kind, name, Attribute(name, covered))
 
 
 class Attribute(Field):
-    """An ordinary attribute, except that a stand-in in it reads as its value.
+    """An ordinary attribute, except that a placeholder in it reads as its value.
 
     It is a field so that `lazyres.close` and `lazyres.stats` find it.
     """
@@ -89,15 +93,7 @@ class Attribute(Field):
                 item = owner.__dict__[name]
             except KeyError:
                 return default(owner)
-            # `resolve`, spelled out: a second call would double the cost of a read.
-            if type(item) is not Link:
-                return item.value if type(item) is Derived else item
-            try:
-                if (cell := item.cell).stamp == stamp.value:
-                    return cell.value
-            except AttributeError:
-                pass
-            return item.value
+            return resolve(item) if type(item) in PLACEHOLDERS else item
 
         return read, self._store, self._delete
 
@@ -111,7 +107,7 @@ class Attribute(Field):
     def _store(self, owner: object, value: Any) -> None:
         # In `self.env = None; self.env = lmdb.open(...)` a child must be rid of the old one.
         release_inherited_handles()
-        value = link_of(value) or value
+        value = lazy_handle_of(value) or value
         if type(self.covered) is MemberDescriptorType:
             self.covered.__set__(owner, value)
         else:
@@ -122,40 +118,24 @@ class Attribute(Field):
         if instance_dict(owner).pop(self.name, _MISSING) is _MISSING:
             raise AttributeError(self.name)
 
-    def find_cell(self, owner: object) -> Any:
-        return _Cells(links_in([stored(owner).get(self.name)]))
+    def states(self, owner: object) -> list[FieldState]:
+        return [state for lazy in self._handles(owner) for state in lazy.states()]
 
-    def _is_open(self, cell: Any) -> bool:
-        return any(link.open_values() for link in cell.links)
+    def states_to_close(self, owner: object) -> list[FieldState]:
+        return [state for lazy in _closing_with(self._handles(owner)) for state in lazy.states()]
 
-
-class _Cells:
-    """The cells of all the links in an attribute, as `close` and `stats` use a single one."""
-
-    def __init__(self, links: Iterable[Link]) -> None:
-        self.links = set(links)
-        cells = [cell for link in self.links if (cell := link.find_cell())]
-        self.builds = sum(cell.builds for cell in cells)
-        self.build_seconds = sum(cell.build_seconds for cell in cells)
-        self._pending: list[Any] = []
-
-    def all_slots(self) -> list[tuple[Scope, Slot]]:
-        self._pending = [cell for link in _closing_with(self.links) if (cell := link.find_cell())]
-        return [slot for cell in self._pending for slot in cell.all_slots()]
-
-    def retract(self) -> None:
-        while self._pending:
-            self._pending.pop().retract()
+    def _handles(self, owner: object) -> set[LazyHandle]:
+        return set(lazy_handles_in([stored(owner).get(self.name)]))
 
 
-def _closing_with(links: set[Link]) -> set[Link]:
-    """These links, those that rest on them, and those that are open only for their sake."""
-    family, pending = set(), list(links)
+def _closing_with(handles: set[LazyHandle]) -> set[LazyHandle]:
+    """These handles, those that rest on them, and those that are open only for their sake."""
+    family, pending = set(), list(handles)
     while pending:
-        if (link := pending.pop()) not in family:
-            family.add(link)
-            pending += link.dependants
-    for base in {base for link in family for base in links_in(link.args)}:
+        if (lazy := pending.pop()) not in family:
+            family.add(lazy)
+            pending += lazy.dependants
+    for base in {base for lazy in family for base in lazy_handles_in(lazy.args)}:
         if base.implied and all(d in family or not d.open_values() for d in base.dependants):
             family.add(base)
     return family

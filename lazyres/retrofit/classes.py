@@ -1,226 +1,222 @@
-"""The class of an adopted object, and how it reaches a process where nobody called `adopt`.
+"""Moving an object to its adopted class, and taking both to a process that never called `adopt`.
 
-`declare` equips the class itself. `adopt` must leave other instances alone, so it makes a subclass
-that has the same name and layout.
+These two depend on each other. An adopted class pickles through `_reduce`, which first adopts the
+handles that were opened late, and that may move further objects to adopted classes.
 """
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import copyreg
 import functools
 import inspect
 import pickle
 import uuid
 import weakref
-from collections.abc import Mapping
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 from lazyres.core.errors import ResourceError
-from lazyres.core.faithful import raise_faithfully
-from lazyres.core.field import Field, fields_of
+from lazyres.core.field import fields_of
 from lazyres.core.resource import LazyResource
+from lazyres.core.state import FieldState, UnsetField
+from lazyres.core.worker import current_process
+from lazyres.core.worker_errors import raise_faithfully
 from lazyres.loading.mixin import make_faithful, note_sample
-from lazyres.retrofit.attributes import Attribute, cover
-from lazyres.retrofit.hooks import install_hooks
-from lazyres.retrofit.quiet import QuietResource
-
-Fields = Mapping[str, Field]
-
-# Attributes of a class: the fields that `declare` gave it, those that `adopt` gave a subclass,
-# and what tells one such subclass from another.
-_DECLARED, _ADDED, _TOKEN, _FAITHFUL = (
-    f"_lazyres_{name}" for name in ("declared", "added", "token", "is_faithful")
+from lazyres.retrofit import subclass
+from lazyres.retrofit.attributes import Attribute, discard, install_descriptor, stored
+from lazyres.retrofit.methods import (
+    HOOKS,
+    PickledState,
+    install_hooks,
+    is_hooked,
+    note_init,
+    replace_handles,
+    unhooked,
 )
+from lazyres.retrofit.no_open import suppress_opening
+from lazyres.retrofit.placeholders import LazyHandle, resolve
+from lazyres.retrofit.planner import Edits, Planner
+from lazyres.retrofit.subclass import DECLARED, TOKEN, Fields, declared_fields, is_declared
+from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
 _subclasses: weakref.WeakValueDictionary[tuple[int, str], type] = weakref.WeakValueDictionary()
-_blueprints: weakref.WeakKeyDictionary[type, Blueprint] = weakref.WeakKeyDictionary()
-_dumping: ContextVar[tuple[int, ...]] = ContextVar("lazyres_dumping", default=())
-
-
-def own_fields(fields: Mapping[str, Any]) -> dict[str, Field]:
-    """Copies of the user's fields, which may then be given again under other names."""
-    copies: dict[str, Field] = {}
-    for name, field in fields.items():
-        if not issubclass(type(field), Field):
-            raise TypeError(
-                f"{name}= must be a field, not a {type(field).__name__}. Write it as "
-                f"{name}=lazyres.LazyResource(lambda self: ...)."
-            )
-        if type(field) is LazyResource:
-            copies[name] = QuietResource(field.factory, close=field.closer, per=field.per)
-        else:
-            copies[name] = copy.deepcopy(field, {id(v): v for v in _plain_parts(field)})
-        copies[name].name = name
-        copies[name]._bind()
-    return copies
-
-
-def _plain_parts(field: Field) -> list[Any]:
-    """All that a field holds but its own bound methods, which must be bound to the copy."""
-    return [part for part in vars(field).values() if getattr(part, "__self__", None) is not field]
-
-
-def is_declared(kind: type) -> bool:
-    return hasattr(kind, _DECLARED)
-
-
-def original_class(kind: type) -> type:
-    return kind.__bases__[0] if _TOKEN in vars(kind) else kind
-
-
-def declared_fields(kind: type) -> dict[str, Field]:
-    layers = (vars(base).get(_DECLARED, {}) for base in reversed(kind.__mro__))
-    return {name: field for layer in layers for name, field in layer.items()}
-
-
-def added_fields(kind: type) -> dict[str, Field]:
-    return dict(vars(kind).get(_ADDED, {}))
+_reducers: weakref.WeakKeyDictionary[type, ClassReducer] = weakref.WeakKeyDictionary()
+# The objects that `adopt` was called on, and their copies. By id: a dataclass has no hash.
+watched: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_FAITHFUL = "_lazyres_is_faithful"
 
 
 def declare_on(kind: type, fields: Fields) -> None:
-    setattr(kind, _DECLARED, {**vars(kind).get(_DECLARED, {}), **fields})
-    _equip(kind, fields)
+    setattr(kind, DECLARED, {**vars(kind).get(DECLARED, {}), **fields})
+    _install_fields(kind, fields)
     set_faithful(kind)
 
 
 def set_faithful(kind: type) -> None:
     if _FAITHFUL not in vars(kind):
         setattr(kind, _FAITHFUL, True)
-        if _TOKEN in vars(kind) and (getitem := _quick_getitem(original_class(kind))):
-            type.__setattr__(kind, "__getitem__", getitem)
+        if TOKEN in vars(kind):
+            _wrap_getitem(kind, subclass.original_class(kind))
         make_faithful(kind)
 
 
-def _quick_getitem(base: Any) -> Any:
-    """`make_faithful`'s wrapper for the usual signature, at a fifth of the general one's cost."""
+def _wrap_getitem(kind: Any, base: Any) -> None:
+    """`make_faithful` wraps an inherited method twice, which adds 2% to a small sample."""
     method = inspect.getattr_static(base, "__getitem__", None)
-    if not inspect.isfunction(method) or hasattr(method, "_lazyres_faithful"):
-        return None
-    spec = inspect.getfullargspec(method)
-    if len(spec.args) != 2 or spec.varargs or spec.varkw or spec.defaults or spec.kwonlyargs:
-        return None
 
-    def __getitem__(self: Any, index: Any) -> Any:
+    def __getitem__(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return base.__getitem__(self, index)
+            if kwargs or len(args) != 1:
+                return base.__getitem__(self, *args, **kwargs)
+            return base.__getitem__(self, args[0])  # Python makes such a call much faster
         except Exception as error:
-            note_sample(error, self, index)
+            note_sample(error, self, next(iter((*args, *kwargs.values())), None))
             raise_faithfully(error)
 
-    # A retry may call it by keyword: `self.__getitem__(idx=other)`.
-    names = ("self", spec.args[1], "error")
-    __getitem__.__code__ = __getitem__.__code__.replace(co_varnames=names)
-    vars(__getitem__)["_lazyres_faithful"] = True
-    return functools.wraps(method)(__getitem__)
+    if inspect.isfunction(method) and not hasattr(method, "_lazyres_faithful"):
+        vars(__getitem__)["_lazyres_faithful"] = True
+        kind.__getitem__ = functools.wraps(method)(__getitem__)
 
 
-def _equip(kind: type, fields: Fields) -> type:
+def _install_fields(kind: type, fields: Fields) -> type:
     for name, field in fields.items():
         setattr(kind, name, field)
-    install_hooks(kind)
+    install_hooks(kind, _dispatch)
     return kind
 
 
-def adopted_class(kind: type, fields: Fields) -> type:
+def _adopted_class(kind: type, fields: Fields) -> type:
     """The class for an instance of `kind`, adopted before or not, that gains these fields."""
     if not fields:
-        is_ready = _TOKEN in vars(kind) or is_declared(kind)
-        return _equip(kind, {}) if is_ready else _subclass(kind, {}, "")
-    added = {**added_fields(kind), **fields}
-    subclass = _subclass(original_class(kind), added, uuid.uuid4().hex)
+        is_ready = TOKEN in vars(kind) or is_declared(kind)
+        return _install_fields(kind, {}) if is_ready else _subclass(kind, {}, "")
+    added = {**subclass.added_fields(kind), **fields}
+    new = _subclass(subclass.original_class(kind), added, uuid.uuid4().hex)
     for name in _covered(kind) - set(added):
-        cover(subclass, name)
-    return subclass
+        install_descriptor(new, name)
+    return new
 
 
 def _covered(kind: type) -> set[str]:
     return {name for name, _ in fields_of(kind) if type(getattr(kind, name)) is Attribute}
 
 
-class _Unannounced:
-    """Comes before the user's class, whose `__init_subclass__` may register each subclass."""
-
-    __slots__ = ()
-
-    def __init_subclass__(cls, **_: Any) -> None:
-        pass
-
-
-# The user's code may loop over `self.__slots__`, and must find its own.
-delattr(_Unannounced, "__slots__")
-
-
-@functools.cache
-def _metaclass(base: Any) -> Any:
-    # As a base class `_Unannounced` would change the layout, and `__class__` could not be set.
-    def mro(kind: type) -> list[type]:
-        order = base.mro(kind)
-        return order if _Unannounced in order else [kind, _Unannounced, *order[1:]]
-
-    meta = type(base.__name__, (base,), {"mro": mro})
-    copyreg.pickle(meta, lambda kind: blueprint(kind).__reduce__())
-    return meta
-
-
 def _subclass(base: type, fields: Fields, token: str) -> type:
     if (kind := _subclasses.get((id(base), token))) is None:
-        names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-        namespace = {**names, "__slots__": (), _ADDED: dict(fields), _TOKEN: token}
-        kind = _metaclass(type(base))(base.__name__, (base,), namespace)
-        delattr(kind, "__slots__")
-        kind = _subclasses.setdefault((id(base), token), _equip(kind, fields))
+        kind = _install_fields(subclass.new_subclass(base, fields, token), fields)
+        copyreg.pickle(type(kind), lambda kind: _class_reducer(kind).__reduce__())
+        kind = _subclasses.setdefault((id(base), token), kind)
     return kind
 
 
-def blueprint(kind: type) -> Blueprint:
+def apply(edits: Edits, root: object = None, fields: Fields | None = None) -> None:
+    """Make a planner's edits, and give `root` these fields."""
+    # Every class is made before any object is changed, since a metaclass may refuse.
+    kinds = [_adopted_class(type(o), fields if fields and o is root else {}) for o, _ in edits]
+    for kind, (owner, attributes) in zip(kinds, edits, strict=True):
+        _change_class(owner, kind)
+        for name, item in attributes.items():
+            install_descriptor(kind, name)
+            object.__setattr__(owner, name, item)
+
+
+def _change_class(owner: Any, kind: type) -> None:
+    """Move `owner` to an adopted class. What it holds under a field's name serves this process."""
+    previous = type(owner)
+    if not is_hooked(previous) or is_declared(previous):
+        note_init(owner, current_process())
+    if previous is kind:
+        return
+    attributes, values = stored(owner), {}
+    for name, field in subclass.added_fields(kind).items():
+        if (old := getattr(previous, name, None)) is field:
+            continue
+        item = attributes.get(name)
+        if isinstance(old, LazyResource) and (held := old.current(owner)):
+            values[name] = held.value
+        elif type(item) not in (FieldState, UnsetField) and (
+            type(item) is not LazyHandle or item.open_values()
+        ):
+            values[name] = resolve(item)
+        discard(owner, name)
+    object.__setattr__(owner, "__class__", kind)
+    for name, value in values.items():
+        if value is not None and isinstance(getattr(kind, name), LazyResource):
+            object.__setattr__(owner, name, value)
+
+
+def watch(owner: object) -> None:
+    with contextlib.suppress(TypeError):  # no weak references
+        watched[id(owner)] = owner
+
+
+def _dispatch(kind: type, name: str, own: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    inner = unhooked(kind, name, own, owner)
+    if type(owner) is not kind:  # a subclass has hooks of its own
+        return inner(*args, **kwargs)
+    return HOOKS.get(name, _reduce)(owner, inner, *args, **kwargs)
+
+
+def _reduce(owner: Any, inner: Callable[[int], Any], protocol: int) -> Any:
+    """The hook for `__reduce_ex__`. It first adopts what `owner` has opened since `adopt`."""
+    if is_watched := id(owner) in watched or not type(owner).__weakrefoffset__:
+        apply(Planner(shallow=True).run(owner).edits)
+    with suppress_opening("pickling"):
+        reduced = inner(max(protocol, 2))
+    if isinstance(reduced, str):
+        return reduced
+    function, args, *rest = reduced
+    state, kind = rest.pop(0) if rest else None, _class_reducer(type(owner))
+    call = [kind if p is type(owner) else replace_handles(owner, p, 0) for p in (function, *args)]
+    if state is not None and not any(rest[2:]):  # else the class has its own way to set it
+        state = PickledState.of(owner, state)
+        if is_watched and is_pickling_for_worker():
+            from lazyres.retrofit.by_value import with_lambdas
+
+            state.state = with_lambdas(state.state, owner)
+    return _rebuild, (kind, is_watched, *call), state, *rest
+
+
+def _rebuild(kind: Any, is_watched: bool, *call: Any) -> Any:
+    # `copy` does not pickle the arguments, so there a `ClassReducer` arrives as itself.
+    parts = (part.kind() if type(part) is ClassReducer else resolve(part) for part in (kind, *call))
+    kind, function, *args = parts
+    owner = function(*args)
+    if type(owner) is subclass.original_class(kind):  # from the class's own `__reduce__`
+        _change_class(owner, kind)
+    ran_init = function not in (vars(copyreg)["__newobj__"], vars(copyreg)["__newobj_ex__"])
+    note_init(owner, current_process() if ran_init else None)
+    if is_watched:
+        watch(owner)
+    return owner
+
+
+def _class_reducer(kind: type) -> ClassReducer:
     """One for each class, so that a pickle of many instances has it once."""
-    return _blueprints.get(kind) or _blueprints.setdefault(kind, Blueprint(kind))
+    return _reducers.get(kind) or _reducers.setdefault(kind, ClassReducer(kind))
 
 
-class Blueprint:
+class ClassReducer:
     """Unpickles as an adopted class, which cannot be imported by its name."""
 
     def __init__(self, kind: type) -> None:
         self.kind: Any = weakref.ref(kind)
 
-    def __deepcopy__(self, memo: Any) -> Blueprint:
+    def __deepcopy__(self, memo: Any) -> ClassReducer:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         kind = self.kind()
-        added = _dump(kind, added_fields(kind))
+        added = subclass.dump_fields(kind, subclass.added_fields(kind))
         try:
             # Needed only if the worker's import of the class does not reach the decorator.
-            spare = _dump(kind, declared_fields(kind))
+            spare = subclass.dump_fields(kind, declared_fields(kind))
         except ResourceError:
             spare = None
-        token = vars(kind).get(_TOKEN) or (f"declared {id(kind)}" if is_declared(kind) else "")
+        token = vars(kind).get(TOKEN) or (f"declared {id(kind)}" if is_declared(kind) else "")
         details = (token, added, spare, sorted(_covered(kind)), _FAITHFUL in vars(kind))
-        return _load_class, (original_class(kind), *details)
-
-
-def _dump(kind: type, fields: Fields) -> bytes | None:
-    import cloudpickle
-
-    if not fields:
-        return b""
-    advice = "A factory should reach what it needs through `self`, not capture it."
-    if id(kind) in _dumping.get():
-        raise ResourceError(f"A field of {kind.__name__} has captured the dataset. {advice}")
-    token = _dumping.set((*_dumping.get(), id(kind)))
-    try:
-        return bytes(cloudpickle.dumps(fields))
-    except ResourceError:
-        raise
-    except Exception as error:
-        names = f"{kind.__name__} ({', '.join(fields)})"
-        raise ResourceError(
-            f"The fields of {names} cannot be pickled: {error}. {advice}"
-        ) from error
-    finally:
-        _dumping.reset(token)
+        return _load_class, (subclass.original_class(kind), *details)
 
 
 def _load_class(
@@ -228,7 +224,7 @@ def _load_class(
 ) -> type:
     if is_declared(base) and not added:
         # cloudpickle leaves out whatever has the name of a slot.
-        kind = _equip(
+        kind = _install_fields(
             base, {n: f for n, f in declared_fields(base).items() if not hasattr(base, n)}
         )
     elif (known := _subclasses.get((id(base), token))) is not None:
@@ -240,12 +236,10 @@ def _load_class(
         )
     else:
         parts = [added] if is_declared(base) else [spare, added]
-        fields = {
-            name: field for part in parts if part for name, field in pickle.loads(part).items()
-        }
+        fields = dict(item for part in parts if part for item in pickle.loads(part).items())
         kind = _subclass(base, fields, token)
     for name in covered:
-        cover(kind, name)
+        install_descriptor(kind, name)
     if faithful:
         set_faithful(kind)
     return kind

@@ -1,17 +1,9 @@
 """Telling which values are handles. No backend is imported, and no `__getattr__` is run."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Callable
-from typing import Any
 
 from lazyres.retrofit.recipes import archives, clients, files, filesystems, hdf5, lmdb, memmaps
-from lazyres.retrofit.recipes.base import Handle
-
-__all__ = ["Handle", "recipe_for", "recognise"]
-
-Recipe = Callable[[Any], Handle | None]
+from lazyres.retrofit.recipes.base import HandleInfo, Recipe
 
 # By "package.Class": the modules in between move from one release of a library to the next.
 _RECIPES: dict[str, Recipe] = {
@@ -25,7 +17,7 @@ _RECIPES: dict[str, Recipe] = {
 }
 
 
-def recognise(value: object) -> Handle | None:
+def recognise(value: object) -> HandleInfo | None:
     """What `value` is, if it is an open handle. Closed ones and standard streams are not."""
     recipe = recipe_for(type(value))
     return None if recipe is None else recipe(value)

@@ -10,7 +10,7 @@ import pytest
 
 import lazyres
 from tests.core.test_resource import Owner
-from tests.helpers import epoch, in_forked_child, loader, run_script
+from tests.helpers import epoch, in_forked_child, linux_only, loader, needs_fork, run_script
 
 
 class Builds(lazyres.LazyDataset):
@@ -44,7 +44,7 @@ def test_each_worker_builds_once_after_use_in_the_parent(tmp_path, quick_start_m
     assert sorted(dataset.log.read_text().split()) == sorted(pids), "each cleans up its own"
 
 
-@pytest.mark.parametrize("fork", [os.fork, ctypes.PyDLL(None).fork], ids=["python", "c"])
+@pytest.mark.parametrize("fork", [None, lambda: ctypes.PyDLL(None).fork()], ids=["python", "c"])
 def test_plain_forked_child_builds_its_own_and_leaves_the_parents_alone(fork):
     owner = Owner()
     parents = [owner.handle, owner.local]
@@ -57,6 +57,25 @@ def test_plain_forked_child_builds_its_own_and_leaves_the_parents_alone(fork):
     assert in_forked_child(child, fork) == (True, [0, 0])
 
 
+@needs_fork
+def test_a_fork_is_noticed_where_the_kernel_wipes_no_page(tmp_path):
+    source = """
+        import ctypes, os, sys
+        sys.platform = "darwin"
+        from lazyres import LazyResource
+
+        class Owner:
+            pid = LazyResource(lambda self: os.getpid())
+
+        (owner := Owner()).pid
+        if ctypes.PyDLL(None).fork() == 0:
+            os._exit(owner.pid != os.getpid())
+        print(os.wait()[1], sys.modules["lazyres.core.worker"]._page)
+    """
+    assert run_script(tmp_path, source).split() == ["0", "None"]
+
+
+@needs_fork
 def test_fork_during_another_threads_build_does_not_hang_the_child():
     started, release, parent = threading.Event(), threading.Event(), os.getpid()
 
@@ -77,6 +96,7 @@ def test_fork_during_another_threads_build_does_not_hang_the_child():
     thread.join()
 
 
+@needs_fork
 def test_child_runs_no_finalizer_of_the_parents_even_at_its_exit(tmp_path):
     printed = run_script(
         tmp_path,
@@ -131,6 +151,7 @@ class Stored(lazyres.LazyDataset):
             return transaction.get(b"key"), int(self.parts["x"][index, 0])
 
 
+@linux_only("fork and /proc")
 def test_child_releases_inherited_lmdb_and_hdf5_handles_before_it_reopens(tmp_path):
     with lmdb.open(str(tmp_path / "db")) as env, env.begin(write=True) as transaction:
         transaction.put(b"key", b"value")
@@ -144,6 +165,7 @@ def test_child_releases_inherited_lmdb_and_hdf5_handles_before_it_reopens(tmp_pa
     gc.collect()
 
 
+@linux_only("fork and /proc")
 def test_child_leaves_the_parents_lmdb_reader_slot_alone(tmp_path):
     lmdb.open(str(tmp_path / "db")).close()
     dataset = Stored(tmp_path)
@@ -152,3 +174,84 @@ def test_child_leaves_the_parents_lmdb_reader_slot_alone(tmp_path):
         assert in_forked_child(lambda: dataset.env.stat()["entries"]) == 0
         assert dataset.env.readers() == readers
     lazyres.close(dataset)
+
+
+@needs_fork
+def test_child_that_cannot_copy_the_reader_table_leaves_the_lmdb_open(
+    tmp_path, monkeypatch, caplog
+):
+    lmdb.open(str(tmp_path / "db")).close()
+    dataset = Stored(tmp_path)
+    monkeypatch.setattr("lazyres.system.memory.mapped_files", list)  # as without /proc
+
+    def child():
+        with pytest.raises(lmdb.Error, match="already open"):
+            dataset.env.stat()
+        return caplog.text
+
+    with dataset.env.begin():
+        readers = dataset.env.readers()
+        assert "cannot safely close" in in_forked_child(child)
+        assert dataset.env.readers() == readers
+    lazyres.close(dataset)
+    dataset.env = lmdb.open(str(tmp_path / "db"), readonly=True, lock=False)
+    assert in_forked_child(lambda: dataset.env.stat()["entries"]) == 0, "it has no table to protect"
+    lazyres.close(dataset)
+
+
+@linux_only("fork and /proc")
+def test_the_rules_for_lmdb_and_hdf5_need_no_other_import(tmp_path):
+    source = """
+        import os, sys, threading, h5py, lmdb
+        from lazyres import resource
+
+        class Owner:
+            env = resource(per="thread")(lambda self: lmdb.open("db"))
+            file = resource(lambda self: h5py.File("f.h5"))
+
+        h5py.File("f.h5", "w").close()
+        owner = Owner()
+        env, file = owner.env, owner.file
+        thread = threading.Thread(target=lambda: print(owner.env is env, flush=True))
+        thread.start(), thread.join()
+        if os.fork() == 0:
+            print(owner.env is not env, not file, bool(owner.file), flush=True)
+            os._exit(0)
+        os.wait()
+        print("lazyres.scheduling" not in sys.modules)
+    """
+    assert run_script(tmp_path, source).split() == ["True"] * 5
+
+
+class Frozen:
+    count = lazyres.LazyResource(lambda self: gc.get_freeze_count())
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return gc.get_freeze_count(), self.count
+
+
+def test_only_a_worker_freezes_its_heap_and_before_its_first_build():
+    gc.unfreeze()  # what conftest has frozen would pass for the worker's doing
+    frozen = gc.get_freeze_count()
+    assert Frozen()[0] == (frozen, frozen)
+    ((before, during),) = epoch(loader(Frozen(), workers=1))
+    assert before <= frozen < during
+
+
+@linux_only("fork and /proc")
+def test_lmdb_with_a_relative_path_is_released_after_a_change_of_folder(tmp_path, monkeypatch):
+    class Reader:
+        path = "db"
+        env = lazyres.LazyResource(lambda self: lmdb.open(self.path))
+
+    monkeypatch.chdir(tmp_path)
+    reader = Reader()
+    with reader.env.begin(write=True) as writing:
+        writing.put(b"key", b"value")
+    kept, reader.path = reader.env.begin(), str(tmp_path / "db")
+    monkeypatch.chdir("/")
+    assert in_forked_child(lambda: reader.env.begin().get(b"key")) == kept.get(b"key") == b"value"
+    assert str(os.getpid()) in reader.env.readers()

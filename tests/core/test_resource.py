@@ -255,6 +255,8 @@ def test_factory_that_cannot_take_the_owner_is_refused_when_declared(factory):
 def test_field_on_an_instance_says_where_it_belongs():
     with pytest.raises(AttributeError, match="Declare it in the class body"):
         lazyres.s3_client().get_object  # noqa: B018
+    with pytest.raises(TypeError, match="Declare it in the class body"):
+        lazyres.object_store("s3://bucket")["key"]
 
 
 def test_dataclass_does_not_see_the_field():

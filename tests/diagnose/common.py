@@ -1,23 +1,29 @@
 """Datasets and tools for the tests of `check`."""
 
 import functools
-import importlib
+import gc
 import multiprocessing
-import pickle
+import os
 import random
-import socket
-import sqlite3
 import textwrap
-import threading
 
 import numpy as np
+import psutil
+import pytest
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
 import lazyres
+from tests.helpers import LINUX, linux_only
 
 inspect_only = functools.partial(lazyres.check, start_methods=[])
-under_fork = functools.partial(lazyres.check, start_methods=["fork"])
+needs_forking_check = linux_only("a check that forks")
+
+
+def under_fork(dataset, **options):
+    if not LINUX:
+        pytest.skip("needs a check that forks")
+    return lazyres.check(dataset, **{"start_methods": ["fork"], **options})
 
 
 class Holder(Dataset):
@@ -58,11 +64,29 @@ def found(report):
     return [(finding.code, finding.path) for finding in report.findings]
 
 
+def global_state():
+    return (
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+        torch.get_rng_state().tolist(),
+        torch.get_num_threads(),
+        multiprocessing.get_start_method(allow_none=True),
+        dict(os.environ),
+        gc.get_freeze_count(),
+    )
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def paste(fix, **names):
-    """Run a fix in a namespace that has the usual imports. Returns that namespace."""
-    modules = (functools, importlib, lazyres, multiprocessing, pickle, random, socket, sqlite3)
-    namespace = {module.__name__: module for module in (*modules, threading, torch)}
-    namespace.update(np=np, numpy=np, **names)
+    """Run a fix with these names and `lazyres` alone. Returns that namespace."""
+    namespace = {"lazyres": lazyres, **names}
     exec(fix, namespace)
     return namespace
 
@@ -70,3 +94,13 @@ def paste(fix, **names):
 def pasted_into(source, fix, indent):
     """`source`, with a fix in the place of its `#FIX` line."""
     return textwrap.dedent(source).replace("#FIX", "\n" + textwrap.indent(fix, " " * indent))
+
+
+def says_none_is_known(fix):
+    is_only_words = all(line.startswith("#") for line in fix.splitlines())
+    return is_only_words and fix.startswith("# No safe fix is known.")
+
+
+def example_in(fix):
+    """The code that such a comment shows."""
+    return "\n".join(line[6:] for line in fix.splitlines() if line.startswith("#     "))

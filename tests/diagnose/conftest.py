@@ -5,6 +5,20 @@ import uuid
 
 import pytest
 
+from lazyres.diagnose import checkup
+
+
+@pytest.fixture
+def without_fork(monkeypatch):
+    monkeypatch.setattr(checkup, "FORKS", False)
+
+
+@pytest.fixture(params=[True, False] if checkup.FORKS else [False], ids="forks={}".format)
+def either_way(request, monkeypatch):
+    """Each way in which `check` can work on this system."""
+    monkeypatch.setattr(checkup, "FORKS", request.param)
+    return request.param
+
 
 @pytest.fixture
 def module(tmp_path, monkeypatch):
@@ -12,9 +26,8 @@ def module(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     names = []
 
-    def make(source):
+    def make(source, header="import functools, os, sqlite3, torch, lazyres\n"):
         names.append(f"user_{uuid.uuid4().hex}")
-        header = "import functools, os, sqlite3, torch, lazyres\n"
         (tmp_path / f"{names[-1]}.py").write_text(header + textwrap.dedent(source))
         importlib.invalidate_caches()
         return importlib.import_module(names[-1])

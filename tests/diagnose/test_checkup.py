@@ -3,9 +3,7 @@
 import gc
 import json
 import math
-import multiprocessing
 import os
-import random
 import shutil
 import threading
 from multiprocessing.shared_memory import SharedMemory
@@ -13,10 +11,17 @@ from multiprocessing.shared_memory import SharedMemory
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 import lazyres
-from tests.diagnose.common import Holder, forked, inspect_only, reading, under_fork
+from tests.diagnose.common import (
+    Holder,
+    forked,
+    global_state,
+    inspect_only,
+    needs_forking_check,
+    reading,
+    under_fork,
+)
 from tests.helpers import run_script
 
 
@@ -39,20 +44,8 @@ class Watched(lazyres.LazyDataset):
         return super().__getstate__()
 
 
-def global_state():
-    return (
-        random.getstate(),
-        np.random.get_state()[1].tolist(),
-        np.random.get_state()[2],
-        torch.get_rng_state().tolist(),
-        torch.get_num_threads(),
-        multiprocessing.get_start_method(allow_none=True),
-        dict(os.environ),
-        gc.get_freeze_count(),
-    )
-
-
 def test_dataset_and_global_state_are_unchanged():
+    gc.unfreeze()  # what conftest has frozen dies bit by bit, which would change the count
     dataset, before = Watched(), global_state()
     assert under_fork(dataset).start_methods == ["fork"]
     assert global_state() == before
@@ -62,6 +55,7 @@ def test_dataset_and_global_state_are_unchanged():
     assert next(dataset.numbers) == 0
 
 
+@needs_forking_check
 def test_position_of_a_descriptor_that_inspection_cannot_see_is_unchanged(data_file):
     with data_file.open("rb", buffering=0) as file:
         file.seek(5)
@@ -77,6 +71,7 @@ class Scratch:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
+@needs_forking_check
 def test_no_copy_runs_its_finalizer_or_unlinks_shared_memory(tmp_path):
     memory = SharedMemory(create=True, size=16)
     try:
@@ -127,7 +122,6 @@ def test_report_shows_raises_and_converts():
     ("dataset", "options", "words"),
     [
         (Holder, {}, "not its class"),
-        (DataLoader([1]), {}, "loader.dataset"),
         (None, {}, "NoneType is not one"),
         ([1], {"start_methods": ["thread"]}, "not 'thread'"),
         ([1], {"ignore": "large"}, "not 'large'"),

@@ -1,4 +1,4 @@
-"""Workers that raise, crash or hang. `check` reports each once, ends, and leaves nothing."""
+"""Forked children that raise, crash or hang. `check` reports each once and leaves nothing."""
 
 import ctypes
 import itertools
@@ -17,14 +17,18 @@ from torch.utils.data import Dataset, get_worker_info
 import lazyres
 from tests.diagnose.common import (
     Holder,
+    example_in,
     forked,
     found,
     inspect_only,
+    needs_forking_check,
     paste,
-    pasted_into,
     reading,
+    says_none_is_known,
     under_fork,
 )
+
+pytestmark = needs_forking_check
 
 SHORT = 3
 
@@ -33,7 +37,7 @@ def off_by_one(self, index):
     return list(range(19))[index]
 
 
-def test_one_error_is_one_finding_under_several_start_methods_and_the_fix_reproduces_it():
+def test_one_error_is_one_finding_under_several_start_methods_with_the_line_to_debug():
     dataset = Holder(off_by_one)
     (finding,) = lazyres.check(dataset, start_methods=["fork", "forkserver"]).findings
     assert finding.code == "worker-error"
@@ -41,8 +45,9 @@ def test_one_error_is_one_finding_under_several_start_methods_and_the_fix_reprod
     assert "sample 19" in finding.message
     assert "return list(range(19))[index]" in finding.message
     assert "without workers" in finding.message
+    assert says_none_is_known(finding.fix)
     with pytest.raises(IndexError):
-        paste(finding.fix, dataset=dataset)
+        paste(example_in(finding.fix), dataset=dataset)
 
 
 def test_error_that_would_hang_the_stock_loader_is_shown():
@@ -87,35 +92,18 @@ class Keyed(Dataset):
         return {"a": 1}[key]
 
 
+class Pairs(Holder):
+    def __getitem__(self, index):
+        number, size = index
+        return number * size
+
+
 def test_dataset_with_keys_of_its_own_or_no_samples_is_healthy():
-    assert "no __len__" in under_fork(Keyed()).notes[0]
-    assert under_fork(Keyed()).ok
+    for dataset in (Keyed(), Pairs()):
+        report = under_fork(dataset)
+        assert report.ok
+        assert "Check the loader" in report.notes[0]
     assert under_fork(Holder(length=0)).ok
-
-
-def test_inherited_thread_pool_hangs_and_the_fix_clears_it(module):
-    source = """
-        from concurrent.futures import ThreadPoolExecutor
-
-        class Rows(torch.utils.data.Dataset):
-            client = ThreadPoolExecutor(1)#FIX
-
-            def __len__(self):
-                return self.client.submit(int, 4).result()
-
-            def __getitem__(self, index):
-                return index
-    """
-    dataset = module(source).Rows()
-    assert len(dataset) == 4
-    (finding,) = under_fork(dataset, timeout=SHORT).findings
-    assert finding.code == "worker-hang"
-    assert "self.client.submit(int, 4).result()" in finding.message
-    assert "without workers" not in finding.message
-    fix = finding.fix.replace("...", "ThreadPoolExecutor(1)")
-    fixed = module(pasted_into(source, fix, 4)).Rows()
-    assert len(fixed) == 4
-    assert under_fork(fixed).ok
 
 
 def stubborn(self, index):

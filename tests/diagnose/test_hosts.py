@@ -1,4 +1,4 @@
-"""`check` in the places that it is called from."""
+"""A `check` that forks, in the places that it is called from."""
 
 import bdb
 import json
@@ -14,8 +14,20 @@ import pytest
 import torch
 
 import lazyres
-from tests.diagnose.common import Holder, forked, found, inspect_only, paste, reading, under_fork
+from tests.diagnose.common import (
+    Holder,
+    forked,
+    found,
+    inspect_only,
+    is_alive,
+    needs_forking_check,
+    paste,
+    reading,
+    under_fork,
+)
 from tests.helpers import ROOT, eventually, in_forked_child, run_script
+
+pytestmark = needs_forking_check
 
 ROWS = """
     import json, multiprocessing, os, psutil, torch, lazyres
@@ -161,7 +173,7 @@ def test_shared_memory_is_weighed_against_what_the_dataset_needs(monkeypatch):
     assert under_fork(Holder()).ok
     images = forked(reading(lambda self, index: torch.zeros(3, 224, 224)))
     assert found(images) == [("unsafe-host", "dataset")]
-    assert "67 MB free" in images.findings[0].message
+    assert "67.1 MB free" in images.findings[0].message
     assert found(inspect_only(Holder(rows=torch.empty(20_000_000)))) == found(images)
 
 
@@ -173,31 +185,20 @@ def test_caller_that_ignores_sigchld_gets_its_report():
     assert in_forked_child(ignoring) == lazyres.Report([], [], ["fork"])
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_caller_that_is_stopped_leaves_no_process(tmp_path, number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_caller_that_is_stopped_leaves_no_process(tmp_path, name):
     def hang(self, index):
         (tmp_path / str(psutil.Process().pid)).touch()
         subprocess.run(["sleep", "600"])
 
-    def call():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        forked(reading(hang))
-
-    caller = multiprocessing.get_context("fork").Process(target=call)
+    caller = multiprocessing.get_context("fork").Process(target=lambda: forked(reading(hang)))
     caller.start()
     try:
         eventually(lambda: len(list(tmp_path.iterdir())) == 3, 60)
-        family = psutil.Process(caller.pid).children(recursive=True)
-        psutil.Process(caller.pid).send_signal(number)
+        family = [child.pid for child in psutil.Process(caller.pid).children(recursive=True)]
+        psutil.Process(caller.pid).send_signal(signal.Signals[name])
         caller.join()
     finally:
         caller.kill()
     eventually(lambda: not any(map(is_alive, family)))
     assert len(family) >= 6
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -9,11 +9,12 @@ import numpy as np
 import PIL.Image
 
 import lazyres
-from tests.diagnose.common import Holder, forked
+from tests.diagnose.common import Holder, forked, needs_forking_check
 from tests.helpers import ROOT, run_script
 from tests.test_docs import BLOCK
 
 
+@needs_forking_check
 def test_every_dataset_on_the_troubleshooting_page_has_no_findings(tmp_path, moto_url, moto_bucket):
     client, bucket = moto_bucket
     for number in range(8):
@@ -50,6 +51,7 @@ def test_datasets_of_the_examples_have_no_findings(tmp_path):
         assert forked(dataset) == lazyres.Report([], [], ["fork"])
 
 
+@needs_forking_check
 def test_diagnosis_page_shows_the_report_as_it_is_printed(data_file):
     (shown,) = re.findall(r"```text\n(.*?)\n```", (ROOT / "docs/diagnosis.md").read_text(), re.S)
     with data_file.open("rb") as file:

@@ -7,6 +7,7 @@ import os
 import random
 import time
 
+import netCDF4
 import numpy as np
 import PIL.Image
 import pytest
@@ -16,12 +17,15 @@ from torch.utils.data import ConcatDataset, Subset, get_worker_info
 import lazyres
 from tests.diagnose.common import (
     Holder,
+    example_in,
     forked,
     found,
     inspect_only,
+    needs_forking_check,
     paste,
     pasted_into,
     reading,
+    says_none_is_known,
     under_fork,
 )
 from tests.helpers import epoch, loader
@@ -61,12 +65,15 @@ class Mixed(lazyres.LazyDataset):
         }
 
 
+@needs_forking_check
 def test_healthy_dataset_has_no_findings_under_any_start_method(data_file):
     inner = Mixed(data_file)
     assert inner[0]["byte"]  # its fields are now built in this process
-    report = lazyres.check(lazyres.Concurrent(ConcatDataset([Subset(inner, [3, 4]), inner]), 4))
+    report = lazyres.check(
+        lazyres.Concurrent(ConcatDataset([Subset(inner, [3, 4]), inner]), "auto")
+    )
     assert report.findings == []
-    assert report.notes == []
+    assert [note for note in report.notes if "collate_fn" not in note] == []
     assert report.start_methods == ["fork", "spawn", "forkserver"]
 
 
@@ -98,7 +105,25 @@ def shuffled_then_split(self):
     return lazyres.shard(items)
 
 
+def rarely_seeded_by_hand(self, index):
+    return seeded_by_hand(self, index) if random.random() < 0.05 else 0
+
+
+def through_a_buffer(self, choose):
+    buffer = []
+    for item in range(10**6):
+        buffer.append(item)
+        if len(buffer) > 20:
+            yield buffer.pop(choose(len(buffer)))
+
+
 HEALTHY = {
+    "rare generator seeded by hand": rarely_seeded_by_hand,
+    "buffer, then split": lambda self: lazyres.shard(through_a_buffer(self, self.rng.randrange)),
+    "augmented, then split": lambda self: lazyres.shard(torch.rand(2) for _ in range(900)),
+    "split, then shuffled": lambda self: sorted(
+        lazyres.shard(range(9)), key=lambda _: torch.rand(1)
+    ),
     "rare": lambda self, i: -i if random.random() < 0.01 else i,
     "rare from the system": lambda self, i: -i if random.SystemRandom().random() < 0.01 else i,
     "unseeded": lambda self, i: np.random.default_rng().random(),
@@ -131,26 +156,46 @@ def test_healthy_randomness_and_streams_have_no_findings(name):
         lambda self: [1],
         lambda self: itertools.count(),
         lambda self: itertools.cycle(range(10)),
-        lambda self: random.sample(range(50), 50),
         lambda self: ((torch.rand(2), i) for i in itertools.count()),
     ],
-    ids=["one item", "endless", "cycling", "shuffled", "augmented"],
+    ids=["one item", "endless", "cycling", "augmented"],
 )
 def test_stream_that_is_not_split_has_duplicates(items):
     assert found(forked(reading(items))) == [("duplicate-samples", "dataset")]
 
 
-def test_fix_for_duplicates_gives_each_sample_once(module):
-    source = """
-        class Lines(torch.utils.data.IterableDataset):
-            def __iter__(self):
-                yield from range(10)
-        #FIX
-    """
-    (finding,) = under_fork(module(source).Lines()).findings
-    fixed = module(pasted_into(source.replace("__iter__", "_samples"), finding.fix, 4)).Lines()
-    assert under_fork(fixed).ok
-    assert sorted(epoch(loader(fixed))) == list(range(10))
+@pytest.mark.parametrize(
+    "items",
+    [
+        lambda self: lazyres.shard(random.sample(range(100), 100)),
+        lambda self: lazyres.shard(f"key {i}" for i in np.random.permutation(10**6)),
+        lambda self: lazyres.shard((torch.rand(2), i) for i in torch.randperm(50).tolist()),
+        lambda self: lazyres.shard(through_a_buffer(self, random.randrange)),
+        lambda self: (torch.rand(1) for _ in lazyres.shard(random.sample(range(99), 99))),
+    ],
+    ids=["short", "long", "augmented", "buffer", "hidden by what follows"],
+)
+def test_shard_over_an_order_that_differs_between_workers_is_found(items):
+    (finding,) = forked(reading(items)).findings
+    assert (finding.code, finding.path) == ("duplicate-samples", "dataset")
+    assert "another order" in finding.message
+    assert says_none_is_known(finding.fix)
+
+
+class OwnIterator(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        self.items = iter(range(10))
+        return self
+
+    def __next__(self):
+        return next(self.items)
+
+
+def test_shard_is_not_advised_where_it_would_lose_samples_or_never_end():
+    for dataset in (reading(lambda self: random.sample(range(50), 50)), OwnIterator()):
+        (finding,) = forked(dataset).findings
+        assert finding.code == "duplicate-samples"
+        assert says_none_is_known(finding.fix)
 
 
 def test_stream_may_be_split_by_worker_init_fn():
@@ -171,16 +216,34 @@ class Noisy(Holder):
 @pytest.mark.parametrize(
     "make", [np.random.default_rng, np.random.RandomState, random.Random, torch.Generator]
 )
-def test_held_generator_repeats_and_its_fix_clears_it(make):
+def test_held_generator_repeats_until_it_is_seeded_in_each_worker(make):
     dataset = Subset(Noisy(rng=make()), range(8))
     report = under_fork(dataset, ignore=["unpicklable"])
     assert found(report) == [("repeated-randomness", "dataset.dataset.rng")]
-    assert inspect_only(dataset, ignore=["unpicklable"]).findings == report.findings
-    paste(report.findings[0].fix, dataset=dataset)
+    rng = lazyres.LazyResource(lambda self: np.random.default_rng([torch.initial_seed(), 1]))
+    lazyres.adopt(dataset.dataset, rng=rng)
     assert under_fork(dataset).ok
     assert len(set(epoch(loader(dataset)))) == 8
 
 
+class Rare(Holder):
+    def __getitem__(self, index):
+        return self.rng.random() if random.random() < 0.15 else 0
+
+
+def test_rarely_used_generator_is_a_finding_only_until_it_is_seeded_in_each_worker():
+    dataset = Rare(rng=random.Random())
+    assert found(under_fork(dataset)) == [("repeated-randomness", "dataset.rng")]
+    rng = lazyres.LazyResource(lambda self: random.Random(torch.initial_seed()))
+    assert under_fork(lazyres.adopt(dataset, rng=rng)).ok
+
+
+def test_generator_behind_a_stand_in_is_seen():
+    dataset = reading(lambda s, i: s.rng.random(), rng=lazyres.per_worker(lambda: random.Random(0)))
+    assert found(forked(dataset)) == [("repeated-randomness", "dataset.rng")]
+
+
+@needs_forking_check
 def test_torch_generator_is_one_problem_with_one_fix_where_workers_cannot_receive_it():
     dataset = Noisy(rng=torch.Generator())
     report = lazyres.check(dataset, start_methods=["fork", "forkserver"])
@@ -192,9 +255,8 @@ class FixedSeed(Noisy):
     rng = lazyres.LazyResource(lambda self: random.Random(0))
 
 
-def test_field_with_a_fixed_seed_is_one_finding_under_several_start_methods():
-    report = lazyres.check(FixedSeed(), start_methods=["fork", "forkserver"])
-    assert found(report) == [("repeated-randomness", "dataset.rng")]
+def test_field_with_a_fixed_seed_is_found():
+    assert found(under_fork(FixedSeed())) == [("repeated-randomness", "dataset.rng")]
 
 
 def test_stream_drawn_from_a_held_generator_is_one_finding():
@@ -202,8 +264,10 @@ def test_stream_drawn_from_a_held_generator_is_one_finding():
     assert found(forked(stream)) == [("repeated-randomness", "dataset.rng")]
 
 
-def test_generator_used_only_in_init_is_no_suspect_without_workers(data_file):
-    assert inspect_only(Mixed(data_file)).ok
+def test_without_workers_a_generator_gets_a_note_and_is_no_finding(data_file):
+    report = inspect_only(Mixed(data_file))
+    assert report.ok
+    assert "dataset.split_rng may repeat its numbers" in report.notes[0]
 
 
 def test_mismatch_names_the_part_even_beside_an_augmented_one():
@@ -232,6 +296,7 @@ def test_mismatch_now_and_then_is_found():
     assert found(forked(dataset)) == [("sample-mismatch", "dataset")]
 
 
+@needs_forking_check
 def test_global_set_after_import_differs_only_where_workers_import(module):
     user = module(
         """
@@ -249,8 +314,44 @@ def test_global_set_after_import_differs_only_where_workers_import(module):
     (finding,) = lazyres.check(dataset, start_methods=["fork", "forkserver"]).findings
     assert finding.code == "sample-mismatch"
     assert finding.message.endswith("under forkserver.")
-    paste(finding.fix, self=dataset, SETTING=user.SETTING, labels=[])
-    assert lazyres.check(dataset, start_methods=["forkserver"]).ok
+    paste(example_in(finding.fix), self=dataset, SETTING=user.SETTING, labels=[])
+    assert epoch(loader(dataset, "forkserver")) == [0, 2, 4, 6, 8]
+
+
+def test_field_is_compared_with_the_attribute_that_it_replaced(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("n", 20)
+        file.createVariable("t", "i2", ("n",)).scale_factor = 0.01
+        file["t"][:] = np.arange(20)
+
+    def open_raw(_=None):
+        file = netCDF4.Dataset(path)
+        file.set_auto_maskandscale(False)
+        return file
+
+    def adopted(factory):
+        dataset = reading(lambda self, index: float(self.nc["t"][index]), nc=open_raw())
+        return lazyres.adopt(dataset, nc=lazyres.LazyResource(factory))
+
+    assert forked(adopted(open_raw)) == lazyres.Report([], [], ["fork"])
+    dataset = adopted(lambda self: netCDF4.Dataset(path))
+    assert found(forked(dataset)) == [("sample-mismatch", "dataset.nc")]
+    assert dataset[3] == 300
+
+
+@pytest.mark.parametrize(
+    ("read", "rows", "words"),
+    [
+        (lambda self: lazyres.shard(self.rows), "abd", "item 2 differs"),
+        (lambda self, index: self.rows[index].upper(), [1, 2, 3], "AttributeError"),
+    ],
+    ids=["stream", "error"],
+)
+def test_field_that_differs_is_one_finding_whatever_its_effect(read, rows, words):
+    field = lazyres.LazyResource(lambda self: rows)
+    (finding,) = forked(lazyres.adopt(reading(read, rows="abc", length=3), rows=field)).findings
+    assert (finding.code, finding.path) == ("sample-mismatch", "dataset.rows")
+    assert words in finding.message
 
 
 SCRATCH = """
@@ -275,5 +376,5 @@ def test_state_kept_across_a_wait_differs_under_concurrent_and_the_fix_clears_it
     (finding,) = under_fork(wrap(module(SCRATCH).Rows())).findings
     assert finding.code == "sample-mismatch"
     assert "under Concurrent" in finding.message
-    fixed = module(pasted_into(SCRATCH, finding.fix.replace("...", "[]"), 4))
+    fixed = module(pasted_into(SCRATCH, example_in(finding.fix).replace("...", "[]"), 4))
     assert under_fork(wrap(fixed.Rows())).ok

@@ -9,19 +9,26 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import lazyres
-from tests.diagnose.common import Holder, found, inspect_only, paste, pasted_into, under_fork
+from tests.diagnose.common import (
+    Holder,
+    found,
+    inspect_only,
+    paste,
+    says_none_is_known,
+)
 from tests.helpers import epoch, loader
+
+pytestmark = pytest.mark.usefixtures("either_way")
 
 CONFIG = """
     class Config:
         def __init__(self):
             self.values = {{"size": 3}}
 
-        def __getattr__(self, key):#FIX
+        def __getattr__(self, key):
             return {}
 """
 
@@ -36,15 +43,16 @@ CONFIG = """
 )
 def test_config_is_named_and_its_fix_clears_it(module, lookup, behaviour):
     source = CONFIG.format(lookup)
-    report = inspect_only(ConcatDataset([Holder(), Holder(cfg=module(source).Config())]))
+    config = module(source).Config()
+    report = inspect_only(ConcatDataset([Holder(), Holder(cfg=config)]))
     assert found(report) == [("unpicklable", "dataset.datasets[1].cfg")]
     (finding,) = report.findings
     assert f"Config.__getattr__ {behaviour}" in finding.message
     assert "raise AttributeError" in finding.fix
 
-    fixed = module(pasted_into(source, finding.fix, 8)).Config()
-    assert inspect_only(Holder(cfg=fixed)).ok
-    assert pickle.loads(pickle.dumps(fixed)).size == 3
+    paste(finding.fix)
+    assert inspect_only(Holder(cfg=config)).ok
+    assert pickle.loads(pickle.dumps(config)).size == 3
 
 
 def test_config_with_sections_is_one_finding(module):
@@ -52,22 +60,6 @@ def test_config_with_sections_is_one_finding(module):
     config = user.Config()
     config.values.update({name: user.Config() for name in "abcdef"})
     assert found(inspect_only(Holder(cfg=config))) == [("unpicklable", "dataset.cfg")]
-
-
-def test_dict_get_as_getattr_gets_a_whole_method_as_its_fix(module):
-    source = """
-        class Config(dict):
-            def __init__(self, **values):
-                super().__init__(values)
-                self.name = "run"
-
-            __getattr__ = dict.get
-        #FIX
-    """
-    (finding,) = inspect_only(Holder(cfg=module(source).Config(size=3))).findings
-    fixed = module(pasted_into(source, finding.fix, 4)).Config(size=3)
-    assert inspect_only(Holder(cfg=fixed)).ok
-    assert (fixed.size, fixed.unknown) == (3, None)
 
 
 @dataclasses.dataclass(slots=True)
@@ -106,7 +98,6 @@ def in_a_cycle(bad):
         (lambda bad: Holder(a={**dict.fromkeys(range(5000)), "z": bad}), "dataset.a['z']"),
         (lambda bad: DropsItsLock(lock=threading.Lock(), a=bad), "dataset.a"),
         (lambda bad: Holder(a=bad, b=Holder(again=bad)), "dataset.a"),
-        (lambda bad: Holder(a=[FailsToLoad()]), "dataset.a[0]"),
         (lambda bad: Holder(a=threading.Event()), "dataset.a"),
         (in_a_cycle, "dataset.helper.bad"),
     ],
@@ -115,14 +106,20 @@ def test_only_the_deepest_attribute_is_named(build, path):
     assert found(inspect_only(build(lambda: 0))) == [("unpicklable", path)]
 
 
+def test_object_that_fails_to_load_is_named_unless_that_would_be_in_the_caller(either_way):
+    report = inspect_only(Holder(a=[FailsToLoad()]))
+    assert found(report) == [("unpicklable", "dataset.a[0]")] * either_way
+    assert ("not unpickled" in str(report)) != either_way
+
+
 @pytest.mark.parametrize(
     "make",
     [
         threading.Lock,
         threading.Event,
         lambda: np,
-        lambda: (i for i in range(3)),
-        lambda: torch.ones(2, requires_grad=True) * 2,
+        threading.RLock,
+        threading.Condition,
     ],
 )
 def test_pasting_the_fix_clears_the_finding(make):
@@ -133,27 +130,18 @@ def test_pasting_the_fix_clears_the_finding(make):
     assert inspect_only(dataset).ok
 
 
-def test_lambda_is_rewritten_as_a_function_that_does_the_same(module):
-    scale = 3
-    dataset = Holder(transform=lambda x, shift=1: x * scale + shift)
-    (finding,) = inspect_only(dataset).findings
-    user = module("")
-    vars(user).update(dataset=dataset, scale=scale)
-    exec(finding.fix, vars(user))
-    assert inspect_only(dataset).ok
-    assert dataset.transform(2) == 7
+def test_generator_is_not_turned_into_a_list_behind_the_back_of_code_that_calls_next():
+    (finding,) = inspect_only(Holder(items=(i for i in range(3)))).findings
+    assert says_none_is_known(finding.fix)
 
 
-def test_local_class_is_reported_beside_its_attributes_and_the_fix_loads_it():
+def test_local_class_is_reported_beside_its_attributes():
     class Local(Holder):
         pass
 
     report = inspect_only(Local(lock=threading.Lock()))
     assert found(report) == [("unpicklable", "dataset.lock"), ("unpicklable", "dataset")]
     assert "Local is defined inside a function" in report.findings[1].message
-    fixed = paste(report.findings[1].fix, dataset=Local(length=4))["loader"]
-    fixed.multiprocessing_context = "forkserver"
-    assert [int(sample) for sample in fixed] == [0, 1, 2, 3]
 
 
 def test_class_from_a_module_off_the_path_is_reported(tmp_path, monkeypatch):
@@ -162,25 +150,28 @@ def test_class_from_a_module_off_the_path_is_reported(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "stray", importlib.util.module_from_spec(spec))
     spec.loader.exec_module(sys.modules["stray"])
     dataset = Holder(part=sys.modules["stray"].Stray())
-    assert found(inspect_only(dataset)) == [("unpicklable", "dataset.part")]
+    (finding,) = inspect_only(dataset).findings
+    assert (finding.code, finding.path) == ("unpicklable", "dataset.part")
+    assert says_none_is_known(finding.fix)  # no loader can send it
     monkeypatch.syspath_prepend(tmp_path)
     assert inspect_only(dataset).ok
 
 
-def test_class_that_only_a_real_worker_misses_is_one_finding(module):
+def test_class_that_only_a_real_worker_misses_is_one_finding(module, either_way):
     user = module("def define():\n    global Late\n    class Late: pass")
     user.define()
-    report = lazyres.check(Holder(part=user.Late()), start_methods=["fork", "forkserver"])
+    method = "forkserver" if either_way else "spawn"
+    report = lazyres.check(Holder(part=user.Late()), start_methods=["fork", method], timeout=300)
     assert found(report) == [("unpicklable", "dataset")]
-    assert "Under forkserver" in report.findings[0].message
+    assert f"Under {method}" in report.findings[0].message
     assert "Late" in report.findings[0].message
 
 
-def test_no_worker_is_started_to_repeat_a_pickling_failure():
+def test_no_worker_is_started_to_repeat_a_pickling_failure(either_way):
     report = lazyres.check(Holder(lock=threading.Lock()))
     assert found(report) == [("unpicklable", "dataset.lock")]
-    assert report.start_methods == ["fork"]
-    assert "spawn and forkserver" in report.notes[0]
+    assert report.start_methods == ["fork"] * either_way
+    assert ("spawn and forkserver:" if either_way else "spawn:") in report.notes[0]
 
 
 def test_objects_of_multiprocessing_may_travel_to_a_starting_worker():
@@ -198,13 +189,13 @@ def test_a_thousand_parts_with_one_fault_give_a_short_report():
 
 def test_chain_too_long_to_pickle_is_named_at_its_start():
     chain = None
-    for _ in range(5000):
+    for _ in range(50_000):  # from Python 3.14, the size of the stack is the limit
         chain = Slotted(chain)
     assert found(inspect_only(Holder(chain=chain))) == [("unpicklable", "dataset.chain")]
 
 
 def test_worker_init_fn_must_pickle_too():
-    report = under_fork(Holder(), worker_init_fn=lambda worker_id: None)
+    report = lazyres.check(Holder(), start_methods=["fork"], worker_init_fn=lambda worker_id: None)
     assert found(report) == [("unpicklable", "worker_init_fn")]
 
 

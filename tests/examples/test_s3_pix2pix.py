@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import lazyres
-from tests.helpers import ROOT, epoch, loader
+from tests.helpers import ROOT, epoch, loader, not_under_wine
 
 EXAMPLE = ROOT / "examples/s3_pix2pix"
 
@@ -26,11 +26,14 @@ def assert_learnt(done, folder):
     first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+\d)", done.stdout).groups())
     assert last < 0.9 * first
     assert re.search(r"samples/s.*waiting for data \d+%", done.stderr)
+    assert "The training loop waited" in done.stdout
     assert Image.open(folder / "copy/out/pix2pix.png").size == (6 * 128, 3 * 128)
 
 
+@not_under_wine("moto answers only five requests a second")
 def test_copied_example_learns_from_the_embedded_bucket(tmp_path):
-    assert_learnt(train(tmp_path, "--epochs", "2"), tmp_path)
+    assert_learnt(done := train(tmp_path, "--epochs", "2", "--cache", "50MB"), tmp_path)
+    assert re.search(r"epoch 2/2.* [1-9]\d* cache hits, 0 requests", done.stderr)
 
 
 @pytest.fixture
@@ -57,10 +60,13 @@ def test_folder_without_exactly_one_pair_is_named(tmp_path, upload):
     assert "Traceback" not in done.stderr
 
 
-def test_one_augmentation_serves_both_images(upload):
+def test_one_augmentation_serves_both_images_which_are_cached(upload, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAZYRES_CACHE_DIR", str(tmp_path))
     Pairs = runpy.run_path(EXAMPLE / "dataset.py")["Pairs"]
-    pairs = Pairs(upload("P/a_target.png", "P/b.JPG", "P/.DS_Store", "README.txt"))
+    pairs = Pairs(upload("P/a_target.png", "P/b.JPG", "P/.DS_Store", "README.txt"), cache="1MB")
     assert pairs.pairs == [("P/b.JPG", "P/a_target.png")]
-    samples = epoch(loader(lazyres.Concurrent(pairs), sampler=[0] * 16))
+    # The stock loader could not send a class from `run_path` to a spawned worker.
+    samples = epoch(loader(lazyres.Concurrent(pairs), kind=lazyres.DataLoader, sampler=[0] * 16))
     assert all(torch.equal(source, target) for source, target in samples)
     assert len({source.sum().item() for source, _ in samples}) > 8
+    assert next(tmp_path.glob("reads-1/*.data")).stat().st_size > 2 * 80 * 90 * 3

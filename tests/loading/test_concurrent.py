@@ -1,6 +1,6 @@
 import contextlib
+import contextvars
 import copy
-import fcntl
 import gc
 import os
 import random
@@ -12,15 +12,24 @@ import threading
 import time
 import warnings
 
-import filelock
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import lazyres
-from lazyres.core import deadlock
-from tests.helpers import ROOT, epoch, eventually, loader
+from lazyres.scheduling import cancellable_sleep
+from lazyres.scheduling.sample import Cancelled
+from tests.helpers import (
+    ROOT,
+    WINDOWS,
+    epoch,
+    eventually,
+    loader,
+    needs_fork,
+    posix_only,
+    run_script,
+)
 from tests.loading.test_shard import Numbers
 
 jitter = random.SystemRandom()
@@ -66,7 +75,7 @@ class Noisy(lazyres.LazyDataset):
         return index, (*numbers, draws())
 
 
-def lanes():
+def library_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("lazyres-")]
 
 
@@ -111,7 +120,7 @@ def test_batches_are_the_same_under_every_start_method(start_method):
         torch.manual_seed(0)
         return epoch(loader(lazyres.Concurrent(Noisy()), method))
 
-    assert run(start_method) == run("fork")
+    assert run(start_method) == run("spawn" if WINDOWS else "fork")
 
 
 def test_reseeding_around_two_reads_stays_aligned():
@@ -122,7 +131,18 @@ def test_reseeding_around_two_reads_stays_aligned():
     assert all(image == mask for image, mask in batch(load, 32, 32))
 
 
-def test_streams_work_with_another_global_bit_generator():
+def test_draws_are_the_same_where_the_generators_memory_cannot_be_read(monkeypatch):
+    def run():
+        seed_all(0)
+        return batch(Noisy().__getitem__, 12, 4), draws()
+
+    usual = run()
+    monkeypatch.setattr("lazyres.loading.rng.random_memory", lambda: None)
+    monkeypatch.setattr("lazyres.loading.rng.bit_generator_memory", lambda generator: None)
+    assert run() == usual
+
+
+def test_draws_repeat_with_another_global_bit_generator():
     usual = np.random.get_bit_generator()
     np.random.set_bit_generator(np.random.PCG64())
     try:
@@ -174,16 +194,17 @@ def test_thread_bound_handles_are_reused_and_closed_with_the_dataset():
             wait()
             return cursor.fetchone()[0]
 
-    closed, rows, before = [], Rows(), set(lanes())
+    closed, rows, before = [], Rows(), set(library_threads())
     dataset = lazyres.Concurrent(rows, 4)
     assert epoch(loader(dataset, workers=0, batch_size=8, sampler=range(24))) == list(range(24))
     assert lazyres.stats(dataset)["db"].builds == 4
     del dataset
     gc.collect()
-    eventually(lambda: set(lanes()) <= before and len(closed) == 4)
+    eventually(lambda: set(library_threads()) <= before and len(closed) == 4)
 
 
-def test_lanes_of_the_parent_do_not_hang_forked_workers():
+@needs_fork
+def test_sample_threads_of_the_parent_do_not_hang_forked_workers():
     dataset = lazyres.Concurrent(Function(lambda index: wait() or index))
     assert epoch(loader(dataset, workers=0)) == epoch(loader(dataset)) == list(range(24))
 
@@ -200,42 +221,31 @@ def test_concat_subset_and_nesting_overlap_too():
     assert epoch(loader(lazyres.Concurrent(ConcatDataset(parts)), workers=0)) == [5, 6, 0, 1]
 
 
-def test_lock_held_across_a_wait_is_an_error_and_not_a_hang(monkeypatch):
-    monkeypatch.setattr(deadlock, "LOCK_SECONDS", 0.1)
-    lock = threading.Lock()
+def test_threads_in_a_cancelled_samples_context_stop_sleeping():
+    def sleep():
+        try:
+            cancellable_sleep(600)
+        except Cancelled:
+            stopped.append(True)
 
     def load(index):
-        with lock:
+        if index == 0:
+            contexts.append(contextvars.copy_context())
             wait()
+            raise ValueError("first")
+        with lazyres.waiting():
+            for _ in range(3):
+                threading.Thread(
+                    target=contextvars.copy_context().run, args=(sleep,), daemon=True
+                ).start()
+            cancellable_sleep(600)
 
-    with pytest.raises(lazyres.ResourceError, match=r"(?s)deadlocked.*with lock:"):
-        batch(load)
-    assert batch(lambda i: (wait(), time.sleep(1.2 if i == 0 else 0)), 2) == [(None, None)] * 2
-
-
-@pytest.mark.parametrize("kind", ["FileLock", "flock", "Event", "taken inside a wait"])
-def test_other_ways_to_wait_for_a_queueing_sample_are_errors_too(kind, monkeypatch, tmp_path):
-    monkeypatch.setattr(deadlock, "LOCK_SECONDS", 0.1)
-    monkeypatch.setattr(deadlock, "OTHER_SECONDS", 0.1)
-    done, lock = threading.Event(), threading.Lock()
-
-    def load(index):
-        with open(tmp_path / "lock", "w") as file, contextlib.ExitStack() as held:
-            if kind == "FileLock":
-                held.enter_context(filelock.FileLock(tmp_path / "other"))
-            elif kind == "flock":
-                fcntl.flock(file, fcntl.LOCK_EX)
-            elif kind == "Event":
-                done.wait() if index else held.callback(done.set)
-            else:
-                with lazyres.waiting():
-                    time.sleep(0.2 * index)
-                    lock.acquire()
-                    held.callback(lock.release)
-            wait()
-
-    with pytest.raises(lazyres.ResourceError, match="deadlocked"):
-        batch(load, 2)
+    stopped, contexts, dataset = [], [], lazyres.Concurrent(Function(load))
+    with pytest.raises(ValueError, match="first"):
+        dataset.__getitems__([0, 1])
+    eventually(lambda: len(stopped) == 3)
+    lazyres.close(dataset)
+    contexts[0].run(cancellable_sleep, 0)  # that sample ended by itself, and is never cancelled
 
 
 def test_retry_loop_with_a_bare_except_does_not_spin_when_it_is_cancelled():
@@ -286,6 +296,19 @@ def test_streams_and_bad_numbers_are_refused():
         lazyres.Concurrent([], 0)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="threads cannot inherit a context yet")
+def test_a_dropped_dataset_ends_its_threads_where_they_inherit_the_context(tmp_path):
+    source = """
+        import gc, threading, lazyres
+        from tests.helpers import eventually
+        from tests.loading.test_concurrent import batch, wait
+
+        batch(lambda index: wait())
+        eventually(lambda: gc.collect() >= 0 and threading.active_count() == 1)
+    """
+    run_script(tmp_path, source, env={"PYTHON_THREAD_INHERIT_CONTEXT": "1"})
+
+
 STUCK = """
 import sys, time, lazyres, torch
 
@@ -303,11 +326,10 @@ list(torch.utils.data.DataLoader(dataset, 4, sampler=range(8), num_workers=int(s
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
+@posix_only("process groups")
 def test_ctrl_c_does_not_sit_out_the_waits(workers):
-    # A shell's background job inherits an ignored SIGINT.
-    source = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){STUCK}"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-c", source, workers]
+    command = [sys.executable, "-c", STUCK, workers]
     with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as process:
         try:
             assert process.stdout.readline() == "waiting\n"

@@ -11,7 +11,7 @@ from botocore.exceptions import ClientError
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 import lazyres
-from tests.helpers import epoch, loader, shown, stop
+from tests.helpers import QUICKEST, epoch, loader, shown, stop
 
 
 class Rich(Exception):
@@ -80,7 +80,7 @@ class Catching(Dataset):
             return str(error)
 
 
-def check_all(dataset, method="fork", **options):
+def check_all(dataset, method=QUICKEST, **options):
     batches = iter(loader(dataset, method, workers=1, batch_size=1, **options))
     for index, (make, kind, attributes) in enumerate(ERRORS):
         with pytest.raises(kind) as arrived:

@@ -3,6 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from testbed import gunicorn
+from tests.helpers import needs_fork
+
+pytestmark = needs_fork
 
 
 @pytest.mark.parametrize("preload", [False, True])

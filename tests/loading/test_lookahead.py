@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,8 +14,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import lazyres
 from lazyres.loading.lookahead import Lookahead
-from tests.helpers import epoch, eventually, loader
-from tests.loading.test_concurrent import Function, Noisy, lanes, seed_all, wait
+from tests.helpers import WINDOWS, epoch, eventually, loader
+from tests.loading.test_concurrent import Function, Noisy, library_threads, seed_all, wait
 
 
 def ours(dataset, concurrency=8, **options):
@@ -24,7 +25,11 @@ def ours(dataset, concurrency=8, **options):
 @pytest.mark.parametrize("batch_size", [1, None])
 @pytest.mark.parametrize(
     "options",
-    [{"workers": 0}, {"workers": 2}, {"worker_type": "thread", "multiprocessing_context": None}],
+    [
+        {"workers": 0},
+        {"method": "fork"},
+        {"worker_type": "thread", "multiprocessing_context": None},
+    ],
     ids=["inline", "processes", "threads"],
 )
 def test_samples_of_different_batches_wait_together(batch_size, options):
@@ -43,7 +48,6 @@ def test_samples_of_different_batches_wait_together(batch_size, options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"workers": 0, "batch_size": 5, "shuffle": True},
         {"batch_size": 1, "shuffle": True},
         {"batch_size": 5, "drop_last": True, "persistent_workers": True, "shuffle": True},
         {"batch_size": 1, "batch_sampler": [[3, 3, 1], [], [0], list(range(20))], "workers": 3},
@@ -57,6 +61,31 @@ def test_batches_are_the_stock_loaders_at_any_concurrency(options):
 
     stock = two_epochs(DataLoader, 4)
     assert two_epochs(lazyres.DataLoader, 1) == two_epochs(lazyres.DataLoader, 16) == stock
+    assert two_epochs(lazyres.DataLoader, "auto") == two_epochs(DataLoader, "auto") == stock
+
+
+def test_without_workers_the_order_is_the_stock_loaders_and_draws_repeat():
+    def two_epochs(kind, concurrency):
+        seed_all(3)
+        batches = loader(lazyres.Concurrent(Noisy(), concurrency), None, 0, 5, kind, shuffle=True)
+        return epoch(batches) + epoch(batches)
+
+    samples = two_epochs(lazyres.DataLoader, 1)
+    assert samples == two_epochs(lazyres.DataLoader, 16) == two_epochs(lazyres.DataLoader, "auto")
+    assert [index for index, _ in samples] == [index for index, _ in two_epochs(DataLoader, 4)]
+
+
+@pytest.mark.parametrize("other", [DataLoader, lazyres.DataLoader])
+def test_two_loaders_share_no_random_stream(other):
+    def exact():
+        return torch.rand((), dtype=torch.float64).item()
+
+    dataset = lazyres.Concurrent(
+        Function(lambda _: (random.random(), np.random.rand(), exact()), 64)
+    )
+    loaders = [loader(dataset, workers=0, kind=kind) for kind in (lazyres.DataLoader, other)]
+    samples = [sample for pair in zip(*loaders, strict=True) for batch in pair for sample in batch]
+    assert [len(set(column)) for column in zip(*samples, strict=True)] == [128] * 3
 
 
 def test_pickled_dataset_looks_ahead_too(start_method):
@@ -64,7 +93,7 @@ def test_pickled_dataset_looks_ahead_too(start_method):
         torch.manual_seed(0)
         return list(ours(Noisy(), method=method, batch_size=1))
 
-    assert run(start_method) == run("fork")
+    assert run(start_method) == run("spawn" if WINDOWS else "fork")
 
 
 def test_random_collate_does_not_depend_on_concurrency():
@@ -81,21 +110,21 @@ def test_each_worker_hears_of_its_own_batches_in_time_and_within_a_bound(sizes, 
     heard = [[] for _ in range(workers)]
     for number, task in enumerate(Lookahead(batches, True, workers, ahead)):
         mine = heard[number % workers]
-        mine += task.announced
+        mine += task.prefetch
         assert mine.pop(0) == task == batches[number]
         weight = sum(len(batch) or 1 for batch in mine)
         assert weight < ahead + 6
         assert weight >= ahead or mine == batches[number + workers :: workers]
 
 
-def test_endless_sampler_is_read_within_a_bound_and_a_break_ends_the_lanes():
-    started, before = [], set(lanes())
+def test_endless_sampler_is_read_within_a_bound_and_a_break_ends_the_threads():
+    started, before = [], set(library_threads())
     dataset = Function(lambda index: started.append(index) or wait())
     for _ in ours(dataset, workers=0, batch_size=2, sampler=iter(int, 1)):
         break
     assert len(started) == 2 + 8
     gc.collect()
-    eventually(lambda: set(lanes()) <= before)
+    eventually(lambda: set(library_threads()) <= before)
 
 
 def test_persistent_workers_start_afresh_after_a_break():

@@ -10,8 +10,8 @@ import torch
 
 import lazyres
 from tests.core.test_resource import Handle
-from tests.helpers import as_list, epoch, eventually, loader, shown
-from tests.loading.test_concurrent import Function, Noisy, lanes, wait
+from tests.helpers import as_list, available, epoch, eventually, loader, shown
+from tests.loading.test_concurrent import Function, Noisy, library_threads, wait
 from tests.loading.test_errors import Failing, Rich, Stopping
 from tests.loading.test_shard import Numbers
 
@@ -48,14 +48,14 @@ def test_each_thread_has_field_values_of_its_own_which_end_with_it():
 
 
 def test_prefetch_is_bounded_and_threads_end_when_the_iterator_is_dropped():
-    loaded, before = [], set(lanes())
+    loaded, before = [], set(library_threads())
     batches = iter(threaded(Function(loaded.append, 1000), prefetch_factor=2))
     next(batches)
     eventually(lambda: len(loaded) == 14)
     time.sleep(0.1)
     assert len(loaded) == 14
     del batches
-    eventually(lambda: set(lanes()) <= before)
+    eventually(lambda: set(library_threads()) <= before)
 
 
 def test_timeout_is_honoured():
@@ -65,6 +65,7 @@ def test_timeout_is_honoured():
     release.set()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no in_order")
 def test_out_of_order_delivery_does_not_wait_for_a_slow_batch():
     release = threading.Event()
     dataset = Function(lambda index: index or (release.wait(60) and 0), 2)
@@ -122,7 +123,7 @@ def test_daemonic_process_gets_threads_and_is_told_once():
         batches = lazyres.DataLoader(range(6), 2, num_workers=2, collate_fn=as_list)
         sender.send((epoch(batches) + epoch(batches), said))
 
-    context, said = multiprocessing.get_context("fork"), []
+    context, said = multiprocessing.get_context(available("fork")), []
     receiver, sender = context.Pipe()
     process = context.Process(target=task, daemon=True)
     process.start()

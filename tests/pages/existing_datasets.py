@@ -1,3 +1,4 @@
+import json
 import sqlite3
 
 import h5py
@@ -15,3 +16,6 @@ db.close()
 with lmdb.open("records") as env, env.begin(write=True) as txn:
     txn.put(b"0", b"a")
     txn.put(b"1", b"b")
+
+with open("instances.json", "w") as file:
+    json.dump({"annotations": [{"id": i, "bbox": [i, i, 10, 10]} for i in range(5000)]}, file)

@@ -5,6 +5,8 @@ import h5py
 import numpy as np
 import torch
 
+__all__ = ["TheirDataset"]
+
 with h5py.File("features.h5", "w") as made:
     made["x"] = np.arange(8)
 np.savez("arrays.npz", *np.eye(8))

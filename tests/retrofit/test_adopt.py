@@ -1,8 +1,10 @@
 """What `adopt` promises about the object, its class and its errors."""
 
 import abc
+import ast
 import copy
 import gc
+import graphlib
 import logging
 import multiprocessing
 import os
@@ -26,7 +28,7 @@ from torch.utils.data import IterableDataset
 import lazyres
 from lazyres import LazyResource, ResourceError
 from lazyres.retrofit.attributes import stored
-from tests.helpers import epoch, in_forked_child, loader, run_script, shown
+from tests.helpers import ROOT, epoch, in_forked_child, loader, needs_fork, run_script, shown
 from tests.retrofit import shapes
 from tests.retrofit.shapes import COUNT, ROWS, H5File, Lmdb, Rows, Zip, read_all, write_files
 
@@ -182,9 +184,28 @@ def test_a_handle_that_is_opened_by_hand_after_the_adoption_is_not_shared(data):
     assert not in_forked_child(lambda: dataset.archive is parents)
 
 
-@pytest.mark.parametrize(
+each_format = pytest.mark.parametrize(
     "shape", [H5File, Zip, shapes.Npz, shapes.Binary, shapes.SlicedMemmap, Lmdb]
 )
+
+
+@each_format
+def test_a_file_that_was_moved_or_replaced_while_closed_is_an_error(shape, tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    write_files(folder)
+    twin = travelled(lazyres.adopt(shape(folder)))
+    gc.collect()
+    folder.rename(tmp_path / "old")
+    with pytest.raises(FileNotFoundError, match="deleted or moved"):
+        twin[0]
+    folder.mkdir()
+    write_files(folder, salt=1)
+    with pytest.raises(ResourceError, match="changed or replaced"):
+        twin[0]
+
+
+@needs_fork
+@each_format
 def test_a_deleted_or_replaced_file_is_an_error_that_names_it(shape, data):
     dataset = lazyres.adopt(shape(data))
 
@@ -369,6 +390,7 @@ def test_one_handle_is_found_deep_in_a_long_list(wrap, unwrap, data):
     items = [wrap(np.zeros(1)) for _ in range(9_000)]
     items[8_500] = wrap(np.asarray(np.load(data / "rows.npy", mmap_mode="r"))[3])
     twin = travelled(lazyres.adopt(Holds(items=items)))
+    del items  # Windows removes no file that is mapped
     os.remove(data / "rows.npy")
     with pytest.raises(FileNotFoundError):  # so it was not pickled by value
         unwrap(twin.items[8_500])
@@ -509,3 +531,15 @@ def test_the_loader_ships_an_adopted_class_that_was_defined_in_a_function(data):
         [lazyres.adopt(Local(data)), Declared(data), Bare(data)]
     )
     assert epoch(loader(dataset, "forkserver", kind=lazyres.DataLoader)) == ROWS * 3
+
+
+def test_the_modules_of_adopt_and_check_import_each_other_in_no_circle():
+    imports = {}
+    for file in [*ROOT.glob("lazyres/retrofit/**/*.py"), *ROOT.glob("lazyres/diagnose/**/*.py")]:
+        # Also the imports inside functions. A name is a module only if it turns up as a key.
+        statements = [n for n in ast.walk(ast.parse(file.read_text())) if type(n) is ast.ImportFrom]
+        imports[".".join(file.relative_to(ROOT).with_suffix("").parts)] = {
+            name for n in statements for a in n.names for name in (n.module, f"{n.module}.{a.name}")
+        }
+    assert "lazyres.retrofit.classes" in imports["lazyres.retrofit.api"]
+    graphlib.TopologicalSorter(imports).prepare()

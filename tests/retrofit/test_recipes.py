@@ -22,6 +22,7 @@ from hypothesis.extra.numpy import basic_indices
 
 import lazyres
 from lazyres import ResourceError
+from lazyres.retrofit.fixes import field_for
 from lazyres.retrofit.handles import recognise
 from tests.helpers import in_forked_child, run_script
 from tests.retrofit.shapes import ROWS, open_db
@@ -35,12 +36,23 @@ def reopened(value):
 
 
 def test_an_hdf5_file_keeps_its_options(data):
-    options = {"driver": "core", "rdcc_nbytes": 4321, "rdcc_nslots": 11, "locking": False}
+    options = {"driver": "core", "rdcc_nbytes": 4321, "rdcc_nslots": 11}
     file = reopened(h5py.File(data / "rows.h5", "r", libver="latest", **options))
     plist = file.id.get_access_plist()
     assert (file.driver, file.mode, plist.get_cache()[1:3]) == ("core", "r", (11, 4321))
-    assert plist.get_file_locking()[0] == 0
     assert file.libver[0] != "earliest"
+
+
+@pytest.mark.parametrize("locking", [False, True, "best-effort"])
+def test_an_hdf5_file_keeps_its_locking(data, locking):
+    """Old versions of HDF5 do not report it, and all refuse to open the file with another."""
+    with h5py.File(data / "rows.h5", "r", locking=locking) as file:
+        pickled = pickle.dumps(lazyres.adopt(Holds(value=file)))
+        assert pickle.loads(pickled).value["group/rows"][0].tobytes() == ROWS[0]
+    alone = pickle.loads(pickled)
+    assert alone.value
+    with pytest.raises(OSError, match="locking"):
+        h5py.File(data / "rows.h5", "r", locking=not locking)
 
 
 def test_an_hdf5_file_that_is_read_beside_its_writer_may_grow(tmp_path):
@@ -171,7 +183,7 @@ def test_a_temporary_file_is_found_inside_its_wrapper():
 
 def test_the_field_for_a_writable_file_does_not_truncate_it(data):
     with (data / "log.txt").open("w") as file:
-        assert "'a'" in recognise(file).field
+        assert "'a'" in field_for(recognise(file))
 
 
 def test_fields_hold_no_secrets():
@@ -179,7 +191,7 @@ def test_fields_hold_no_secrets():
     keys = {"aws_access_key_id": "hush", "aws_secret_access_key": "hush"}
     client = boto3.Session().client("s3", endpoint_url=url, **keys)
     filesystem = fsspec.filesystem("s3", secret="hush", client_kwargs={"endpoint_url": url, **keys})
-    for field in (recognise(client).field, recognise(filesystem).field):
+    for field in (field_for(recognise(client)), field_for(recognise(filesystem))):
         assert ENDPOINT in field
         assert "hush" not in field
 
@@ -187,7 +199,7 @@ def test_fields_hold_no_secrets():
 def test_the_field_for_an_unsigned_client_is_anonymous():
     config = botocore.config.Config(signature_version=botocore.UNSIGNED)
     client = boto3.Session().client("s3", endpoint_url=ENDPOINT, config=config)
-    assert recognise(client).field.startswith("lazyres.s3_client(anonymous=True")
+    assert field_for(recognise(client)).startswith("lazyres.s3_client(anonymous=True")
 
 
 def test_recognising_runs_none_of_a_values_own_code(data):
@@ -212,3 +224,18 @@ def test_adopting_imports_no_backend(tmp_path):
         print({"torch", "numpy", "h5py", "lmdb", "boto3", "fsspec"} & set(sys.modules))
     """
     assert run_script(tmp_path, script).strip() == "set()"
+
+
+def test_a_transaction_of_an_unknown_lmdb_is_refused_with_the_field_to_declare(data, monkeypatch):
+    monkeypatch.setattr(lmdb, "__version__", "4.0.0")
+    with pytest.raises(ResourceError, match=r"txn=lazyres\.LazyResource.*lmdb\.open.*\.begin\(\)"):
+        lazyres.adopt(Holds(txn=open_db(data).begin()))
+
+
+def test_a_file_whose_buffer_size_is_unknown_is_refused_with_the_field_to_declare(
+    data, monkeypatch
+):
+    monkeypatch.setattr("lazyres.retrofit.recipes.files.buffer_size", lambda file: None)
+    refusal = pytest.raises(ResourceError, match=r"file=lazyres\.LazyResource.*open\(.*'rb'\)")
+    with (data / "rows.bin").open("rb") as file, refusal:
+        lazyres.adopt(Holds(file=file))

@@ -1,6 +1,7 @@
 """Every shape of class gives the same samples after one line, however it travels."""
 
 import copy
+import itertools
 import os
 import pickle
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from torch.utils.data import ConcatDataset
 
 import lazyres
-from tests.helpers import epoch, in_forked_child, loader
+from tests.helpers import LINUX, PICKLING, epoch, in_forked_child, loader
 from tests.retrofit.shapes import ROWS, SHAPES, read_all, write_files
 
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
@@ -76,19 +77,42 @@ def test_a_forked_child_and_its_own_child_read_on_their_own(shape, data):
 
 # These open their files themselves, by the relative path, after the change of folder.
 BY_HAND = {"OpensByHand", "CachesByHand", "StateDropsMoreThanTheHandle", "OwnReduce"}
+# These tell neither a descriptor nor a whole path. Without /proc, only their name is known.
+BY_NAME = {"OnlyTheH5Dataset", "Lmdb", "two_on_one_lmdb", "OnlyTheTransaction"}
+BY_NAME |= {"NamedDatabases", "Closes"}
 
 
-@pytest.mark.parametrize("adopted", ["before", "after"])
-def test_a_relative_path_outlives_a_change_of_folder(adopted, tmp_path, monkeypatch):
-    for shape in (shape for shape in SHAPES if shape.__name__ not in BY_HAND):
-        home, decoys = tmp_path / shape.__name__ / "home", tmp_path / shape.__name__ / "decoys"
-        for folder, salt in ((home, 0), (decoys, 1)):
-            folder.mkdir(parents=True)
-            write_files(folder, salt)
-        monkeypatch.chdir(home)
-        dataset = shape(Path())
-        if adopted == "before":
-            lazyres.adopt(dataset)
-        os.chdir(decoys)
-        pickled = pickle.dumps(lazyres.adopt(dataset) if adopted == "after" else dataset)
-        assert in_forked_child(lambda: read_all(pickle.loads(pickled))) == ROWS, shape  # noqa: B023
+def adopted_and_pickled(shape, is_early, folder):
+    """Beside `folder` is another with other rows under the same names, which becomes current."""
+    for each, salt in ((folder / "home", 0), (folder / "decoys", 1)):
+        each.mkdir(parents=True)
+        write_files(each, salt)
+    os.chdir(folder / "home")
+    dataset = lazyres.adopt(shape(Path())) if is_early else shape(Path())
+    os.chdir(folder / "decoys")
+    return pickle.dumps(dataset if is_early else lazyres.adopt(dataset))
+
+
+def read_in(folder_and_pickle):
+    os.chdir(folder_and_pickle[0][0])
+    return [read_all(pickle.loads(folder_and_pickle[0][1]))]
+
+
+@pytest.mark.parametrize("has_proc", [True, False] if LINUX else [False])
+def test_a_relative_path_outlives_a_change_of_folder(has_proc, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if not has_proc:
+        monkeypatch.setattr("lazyres.retrofit.recipes.file_identity._PROC", None)
+    sent, refusals = [], []
+    for shape, is_early in itertools.product(SHAPES, (True, False)):
+        may_be_lost = not (is_early or has_proc)
+        if shape.__name__ in BY_HAND or (may_be_lost and shape.__name__ in BY_NAME):
+            continue
+        folder = tmp_path / f"{shape.__name__}-{is_early}"
+        try:
+            sent.append((folder / "decoys", adopted_and_pickled(shape, is_early, folder)))
+        except lazyres.ResourceError as error:
+            refusals.append((may_be_lost, "its file has no name" in str(error)))
+    assert set(refusals) == (set() if has_proc else {(True, True)})
+    read = epoch(loader(sent, PICKLING, workers=1, batch_size=1, collate_fn=read_in))
+    assert [folder for (folder, _), rows in zip(sent, read, strict=True) if rows != ROWS] == []

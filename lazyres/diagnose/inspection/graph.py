@@ -1,166 +1,156 @@
-"""The objects that a dataset can reach, each with its path.
-
-Types and raw storage are used throughout. A property, a `__getattr__` or a container's own
-`__iter__` might build a field, consume a stream or never return.
-"""
-
-from __future__ import annotations
+"""The objects that a dataset can reach, each with its path. None of their code is run."""
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import gc
 import itertools
-import logging
 import operator
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 
-from lazyres.diagnose.inspection import code
+from lazyres.core.field import StandIn
+from lazyres.core.state import FieldState
+from lazyres.core.worker import ManagedValue, current_process
+from lazyres.diagnose.processes.isolation import callers_stdio
+from lazyres.loading import code
+from lazyres.retrofit import objects
+from lazyres.retrofit.attributes import stored
+from lazyres.retrofit.handles import recognise
+from lazyres.retrofit.objects import ATOMS, Node, container_type, is_dataset, items, values
+from lazyres.retrofit.recipes.base import HandleInfo
+from lazyres.system.private.python import CACHED_FUNCTION
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
-_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
-# A logger's handlers are meant to be shared.
-_OPAQUE = (types.ModuleType, logging.Logger, logging.Handler)
-# Fields, their cells and what `adopt` leaves behind: the values in them never leave their process.
-_OURS = ("lazyres.core.", "lazyres.fields.", "lazyres.retrofit.")
-
+MOST_OBJECTS = 200_000  # a second or two
 # Items of one type in one container are much alike. An odd one out has a type of its own.
 _ITEMS_OF_A_TYPE = 256
+# Attributes that are neither in a `__dict__` nor in `__slots__`.
+_MEMBERS = {
+    functools.partial: ("func", "args", "keywords"),
+    collections.defaultdict: ("default_factory",),
+    types.MethodType: ("__func__", "__self__"),
+}
 
-Place = Literal["root", "attribute", "item", "class", "variable"]
+_is_opaque = functools.cache(objects.is_opaque)
+is_opaque: Callable[[Any], bool] = _is_opaque
 
 
-@dataclasses.dataclass(eq=False, repr=False, slots=True)
-class Node:
-    """An object and the way to it. `key` is a name, or an item's index."""
+def clear_caches() -> None:
+    """For a process that lives on after the inspection, and whose modules may change."""
+    _is_opaque.cache_clear()
+    _globals.cache_clear()
 
-    value: Any
-    key: Any = "dataset"
-    place: Place = "root"
-    parent: Node | None = None
 
-    def lineage(self) -> list[Node]:
-        """The nodes that the path is made of, outermost first."""
-        nodes = [self]
-        while nodes[-1].parent and nodes[-1].place != "variable":
-            nodes.append(nodes[-1].parent)
-        return nodes[::-1]
+def handle_of(value: object) -> HandleInfo | None:
+    if not any(value is file for file in callers_stdio):
+        with contextlib.suppress(Exception):  # half built, or a mock that has only the class
+            return recognise(value)
+    return None
 
-    @property
-    def path(self) -> str:
-        first, *rest = self.lineage()
-        return str(first.key) + "".join(node._step() for node in rest)
 
-    def _step(self) -> str:
-        if self.place != "item":
-            return f".{self.key}"
-        parts = self.key if type(self.key) is tuple else [self.key]
-        return f"[{self.key!r:.60}]" if all(type(p) in ATOMS for p in parts) else "[...]"
-
-    def public(self) -> Node:
-        """This node, or the library's object in whose private parts it lies."""
-        for holder, node in itertools.pairwise(self.lineage()):
-            if node.place == "attribute" and is_private(holder.value, node.key):
-                return holder
-        return self
-
-    def anchor(self) -> Node:
-        """This node, or the attribute that holds the container it is in."""
-        return next(node for node in reversed(self.lineage()) if node.place != "item")
+def public(node: Node) -> Node:
+    """This node, or the library's object in whose private attributes it lies."""
+    for holder, inner in itertools.pairwise(node.lineage()):
+        if inner.edge == "attribute" and is_private(holder.value, inner.key):
+            return holder
+    return node
 
 
 def is_private(holder: object, name: str) -> bool:
     import torch
 
     kind = type(holder)
-    is_open = code.own_bases(kind) or code.is_dataset(kind) or issubclass(kind, torch.nn.Module)
+    is_open = code.own_bases(kind) or is_dataset(kind) or issubclass(kind, torch.nn.Module)
     return name.startswith("_") and not is_open
 
 
-def container_type(value: object) -> Any:
-    return next((base for base in _CONTAINERS if issubclass(type(value), base)), None)
+def attributes(value: Any) -> dict[str, Any]:
+    found = stored(value)
+    if issubclass(type(value), threading.local):  # it has a dict for each thread
+        found |= threading.local.__getattribute__(value, "__dict__")
+    for base, names in _MEMBERS.items():
+        if issubclass(type(value), base):
+            found |= {name: vars(base)[name].__get__(value) for name in names}
+    return found
 
 
-def values(container: Any) -> Iterator[Any]:
-    base = container_type(container)
-    return iter(dict.values(container) if base is dict else base.__iter__(container))
+def attribute_nodes(node: Node) -> list[Node]:
+    return [Node(item, name, "attribute", node) for name, item in attributes(node.value).items()]
 
 
-def items(container: Any) -> Iterator[tuple[Any, Any]]:
-    is_dict = container_type(container) is dict
-    return iter(dict.items(container)) if is_dict else enumerate(values(container))
+def field_values(node: Node) -> Iterator[tuple[Node, ManagedValue[Any]]]:
+    """What an object's fields hold, in this process or in the one that it was forked from."""
+    owner = node.value._lazyres_inner if is_stand_in(node.value) else node.value
+    for name, state in attributes(owner).items():
+        for _, entry in state.all_entries() if type(state) is FieldState else ():
+            if (held := entry.current) and owner is node.value:
+                yield Node(held.value, name, "attribute", node), held
+            elif held:
+                yield Node(held.value, node.key, node.edge, node.parent), held
 
 
-def attributes(value: Any) -> Iterator[tuple[str, Any]]:
-    kind: type = type(value)
-    # `object` knows nothing of the dict that a thread-local keeps for the current thread.
-    base: Any = threading.local if issubclass(kind, threading.local) else object
-    with contextlib.suppress(AttributeError, TypeError):
-        stored = base.__getattribute__(value, "__dict__")
-        yield from [(name, item) for name, item in dict.items(stored) if type(name) is str]
-    for name, slot in _slots(kind):
-        with contextlib.suppress(AttributeError):
-            yield name, slot.__get__(value)
-
-
-@functools.cache
-def _slots(kind: type) -> list[tuple[str, Any]]:
-    with_members = (functools.partial, collections.defaultdict, types.MethodType)
-    return [
-        (name, member)
-        for base in kind.__mro__
-        if "__slots__" in vars(base) or base in with_members
-        for name, member in vars(base).items()
-        if type(member) is types.MemberDescriptorType
-        and (not name.startswith("__") or name in ("__self__", "__func__"))
-    ]
-
-
-def is_opaque(value: object) -> bool:
-    kind: type = type(value)
-    return _is_opaque_type(kind)
-
-
-@functools.cache
-def _is_opaque_type(kind: type) -> bool:
-    is_ours = str(kind.__module__).startswith(_OURS) and not issubclass(kind, _CONTAINERS)
-    return kind in ATOMS or issubclass(kind, _OPAQUE) or (is_ours and not code.is_dataset(kind))
+def is_stand_in(value: object) -> bool:
+    return issubclass(type(value), StandIn)
 
 
 def walk(
-    dataset: object, limit: int, is_leaf: Callable[[Any], object], width: int | None = None
+    root: Node,
+    limit: int,
+    is_leaf: Callable[[Any], object],
+    width: int | None = None,
+    built: bool = True,
 ) -> Iterator[Node]:
     """Up to `limit` objects, each once and by its shortest path.
 
-    With `width`, only that many of a container's first items are looked at.
+    With `built`, the values that fields have in this process are among them. With `width`, only
+    that many of a container's first items are looked at.
     """
-    queue, seen = collections.deque([Node(dataset)]), {id(dataset): dataset}
+    queue, seen = collections.deque([root]), {id(root.value): root.value}
     classes: set[type] = set()
+    process = current_process() if built else None
     while queue:
         node = queue.popleft()
         yield node
         if len(seen) < limit and not is_leaf(node.value):
-            for child in _children(node, classes, width):
-                if id(child.value) not in seen and not is_opaque(child.value):
+            own = [value for value, held in field_values(node) if held.process is process]
+            for child in itertools.chain(own, _children(node, classes, width)):
+                is_skipped = is_opaque(type(child.value)) and not is_stand_in(child.value)
+                if id(child.value) not in seen and not is_skipped and not _is_librarys_own(child):
                     seen[id(child.value)] = child.value
                     queue.append(child)
+
+
+def _is_librarys_own(node: Node) -> bool:
+    """Whether a library's object only refers to a global of that library.
+
+    Each xarray file refers to xarray's one cache of open files, most of which are not its own.
+    """
+    if node.edge != "attribute" or node.parent is None:
+        return False
+    holder = node.parent.value
+    return id(node.value) in _globals(str(type(holder).__module__)) and is_private(holder, node.key)
+
+
+@functools.cache
+def _globals(module: str) -> set[int]:
+    return set(map(id, getattr(sys.modules.get(module), "__dict__", {}).values()))
 
 
 def _children(node: Node, classes: set[type], width: int | None) -> Iterator[Node]:
     value = node.value
     kind: Any = type(value)
-    if kind is types.FunctionType or kind is functools._lru_cache_wrapper:
+    if is_stand_in(value):
+        return
+    if kind is types.FunctionType or kind is CACHED_FUNCTION:
         yield from _of_function(node, value)
         return
     if issubclass(kind, type):
         kind = value
     else:
-        yield from (Node(item, name, "attribute", node) for name, item in attributes(value))
+        yield from attribute_nodes(node)
         if container_type(value):
             some = itertools.islice(items(value), width) if width else _some_items(value)
             yield from (Node(item, key, "item", node) for key, item in some)
@@ -170,7 +160,7 @@ def _children(node: Node, classes: set[type], width: int | None) -> Iterator[Nod
             for name, member in vars(base).items():
                 if not name.startswith("__") and not hasattr(type(member), "__get__"):
                     yield Node(member, name, "class", node)
-        for _, function in code.methods(kind):
+        for function in code.methods(kind):
             yield from _variables(node, function)
 
 
@@ -200,6 +190,6 @@ def _some_items(container: Any) -> Iterable[tuple[Any, Any]]:
     # These passes run in C: ten million items take a fraction of a second.
     for kind in sorted(set(map(type, values(container))) - ATOMS, key=type.__repr__):
         matches = map(operator.is_, map(type, values(container)), itertools.repeat(kind))
-        count = sys.maxsize if code.is_dataset(kind) else _ITEMS_OF_A_TYPE
+        count = sys.maxsize if is_dataset(kind) else _ITEMS_OF_A_TYPE
         found += itertools.islice(itertools.compress(items(container), matches), count)
     return found

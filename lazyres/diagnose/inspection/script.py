@@ -6,11 +6,15 @@ import ast
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import sys
 import tokenize
 import traceback
 from collections.abc import Iterator
+from typing import Any
+
+from lazyres.system.private.python import thread_frames
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Script:
         lines = {n for g in guards for n in range(g.lineno, (g.body[-1].end_lineno or 0) + 1)}
         running = [
             line
-            for top in (sys._getframe(), *sys._current_frames().values())
+            for top in (inspect.currentframe(), *thread_frames().values())
             for frame, line in traceback.walk_stack(top)
             if frame.f_code.co_name == "<module>" and frame.f_globals.get("__file__") == file
         ]
@@ -53,26 +57,22 @@ class Script:
     def would_run_again(self) -> bool:
         return self.is_imported and not self.is_guarded
 
-    def obstacle(self, thing: type | object) -> str | None:
+    def obstacle(self, thing: Any) -> str | None:
         """Why a worker could not import this class or function, though pickle finds it here."""
-        module, name = (
-            str(getattr(thing, "__module__", "")),
-            str(getattr(thing, "__qualname__", "")),
-        )
+        module, name = str(thing.__module__), thing.__qualname__
         if module in ("__main__", "__mp_main__"):
             if not self.is_imported:
                 return "is defined in a notebook, or in another __main__ that workers do not import"
             if name.partition(".")[0] in self.hidden:
                 return 'is defined under `if __name__ == "__main__":`, which workers skip'
-        elif module in sys.modules and not _can_find(module.partition(".")[0]):
+        elif module in sys.modules and not can_find(module.partition(".")[0]):
             return f"is from the module {module}, which cannot be found through sys.path"
         return None
 
 
 def _is_guard(node: ast.If) -> bool:
-    return "__name__ == '__main__'" in ast.unparse(node.test) or (
-        "'__main__' == __name__" in ast.unparse(node.test)
-    )
+    test = ast.unparse(node.test)
+    return "__name__ == '__main__'" in test or "'__main__' == __name__" in test
 
 
 def _definitions(node: ast.AST) -> Iterator[tuple[str, int]]:
@@ -84,7 +84,7 @@ def _definitions(node: ast.AST) -> Iterator[tuple[str, int]]:
 
 
 @functools.cache
-def _can_find(package: str) -> bool:
+def can_find(package: str) -> bool:
     # importlib.util.find_spec would answer from sys.modules.
     for finder in sys.meta_path:
         with contextlib.suppress(Exception):

@@ -1,1 +1,1 @@
-"""One module for each code of a finding."""
+"""One module for each code of a finding. Its `find` is a `Rule`."""

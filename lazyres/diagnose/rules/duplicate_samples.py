@@ -1,32 +1,103 @@
-"""`duplicate-samples`: a stream that yields the same samples in every worker."""
-
-from __future__ import annotations
+"""`duplicate-samples`: workers that yield the same samples, or shares that overlap."""
 
 from collections.abc import Iterator
 
-from lazyres.diagnose.fixes import comment
-from lazyres.diagnose.reading.fingerprint import Fingerprint
-from lazyres.diagnose.reading.outcome import Trials
-from lazyres.diagnose.reading.reader import Reading
-from lazyres.diagnose.report import Finding
+from lazyres.diagnose import replacing
+from lazyres.diagnose.advice import Advice, Fix, no_fix
+from lazyres.diagnose.evidence import Evidence
+from lazyres.diagnose.inspection import methods
+from lazyres.diagnose.report import Finding, finding
+from lazyres.diagnose.rules import repeated_randomness
+from lazyres.diagnose.worker_runs.fingerprint import Fingerprint
+from lazyres.diagnose.worker_runs.plan import Reading, Source
+from lazyres.loading import code
+from lazyres.retrofit.objects import Node
 
-_FIX = (
-    comment("Rename the present __iter__ to _samples, whose order must not be random, and add:")
-    + "\ndef __iter__(self):\n    return lazyres.shard(self._samples())"
+_UNSPLIT = (
+    "Every worker yields the same samples, so an epoch has each sample once for each worker. An "
+    "IterableDataset must split its stream itself."
+)
+_REORDERED = (
+    "What it gives to `shard` comes in another order in each worker. So their shares overlap: an "
+    "epoch repeats some samples, and loses others."
+)
+_OVERLAPPING = (
+    "The workers' shares overlap, so an epoch repeats samples that one process yields only once. "
+    "Either a part of the stream is not split, or it is split in another order in each worker."
+)
+_COUNTED = (
+    "changes with each read, and does so alike in every worker. It follows something that each "
+    "worker has a copy of, such as an iterator, a position in a file or a library's own generator."
+)
+_BY_INDEX = no_fix(
+    "Make the sample depend on its index, change no stored data in place, and draw from the "
+    "global generators. What can only be read in order belongs in an IterableDataset, with "
+    "lazyres.shard."
+)
+_SPLITTING = {"get_worker_info", "shard", "split_by_worker"}
+_SPLIT_BY_HAND = no_fix(
+    "Pass the items through lazyres.shard while their order is still the same in every worker, and "
+    "shuffle after that. Or shuffle first with a generator that all workers seed alike, such as "
+    "random.Random(self.epoch). Sort what comes from a set."
 )
 
 
-def find(trials: Trials, has_repeated_randomness: bool) -> Iterator[Finding]:
-    for readings in trials.readings().values():
-        if len(readings) > 1 and all(reading.streams for reading in readings):
-            # Samples that are alike only because their generators are have another fix.
-            alike = not has_repeated_randomness and _are_alike(readings, None)
-            if alike or (trials.expected and _all_read_everything(readings, trials.expected)):
-                message = (
-                    "Every worker yields the same samples, so an epoch has each sample once for "
-                    "each worker. An IterableDataset must split its stream itself."
-                )
-                yield Finding("duplicate-samples", "dataset", message, _FIX)
+def find(evidence: Evidence) -> Iterator[Finding]:
+    trials, has_repeated_randomness = evidence.trials, repeated_randomness.repeated(evidence)
+    every = [r for r in trials.readings().values() if len(r) > 1 and all(x.streams for x in r)]
+    for readings in every:
+        pairs = zip(readings[0].sources, readings[1].sources, strict=False)
+        if any(_is_reordered(*pair) for pair in pairs):
+            yield finding("duplicate-samples", "dataset", _REORDERED, _SPLIT_BY_HAND)
+            return
+    for readings in every:
+        # A stream of random draws is alike in all workers if its generator is. That is the other
+        # rule's finding, and splitting the stream would not cure it.
+        alike = not has_repeated_randomness and _are_alike(readings, None)
+        if alike or (trials.expected and _all_read_everything(readings, trials.expected)):
+            yield finding("duplicate-samples", "dataset", _UNSPLIT, _fix(evidence, every))
+            return
+    if trials.expected and any(_overlap(readings, trials.expected) for readings in every):
+        yield finding("duplicate-samples", "dataset", _OVERLAPPING, _SPLIT_BY_HAND)
+    elif where := next(filter(None, map(_changes_alike, trials.readings().values())), None):
+        yield finding("duplicate-samples", "dataset", f"{where} {_COUNTED}", _BY_INDEX)
+
+
+def knows_workers(node: Node) -> bool:
+    functions = [*methods.reached(type(node.value), ("__iter__",)), *code.functions_in(node.value)]
+    return any(_SPLITTING & names for f in functions for names in code.names_in(f.__code__))
+
+
+def _fix(evidence: Evidence, every: list[list[Reading]]) -> Advice:
+    kind = type(evidence.dataset)
+    name = replacing.class_name(kind, Node(evidence.dataset))
+    # Shares of orders that differ would lose samples. And the `__iter__` of a dataset that is its
+    # own iterator gives the dataset back, which `shard` would then split again without end.
+    streams = [[reading.streams[0] for reading in readings[:2]] for readings in every]
+    # Of two chained streams, the second may split itself. Another split would lose half of it.
+    can_split = not hasattr(kind, "__next__") and not evidence.inventory.knows_workers
+    if name and can_split and all(_have_one_order(*two) for two in streams):
+        return Fix.SHARD(name=f"Sharded{kind.__name__}", kind=name)
+    return _SPLIT_BY_HAND
+
+
+def _have_one_order(first: list[Fingerprint], second: list[Fingerprint]) -> bool:
+    """Whether a part that is not constant is equal, item for item. The others may be augmented."""
+    count = min(len(first), len(second))
+    columns = [(_column(first[:count], p), _column(second[:count], p)) for p in _parts(first)]
+    return first[:count] == second[:count] or any(a == b and len(set(a)) > 1 for a, b in columns)
+
+
+def _is_reordered(first: Source, second: Source) -> bool:
+    if _have_one_order(first.items, second.items):
+        return False
+    # Augmented items differ even in one order. But then none turns up elsewhere in the other.
+    for part in _parts(first.items):
+        ours, theirs = _column(first.items, part), _column(second.items, part)
+        moved = {other for own, other in zip(ours, theirs, strict=False) if own != other}
+        if _varies(first.items, part) and not moved.isdisjoint(ours):
+            return True
+    return not first.is_augmented
 
 
 def _all_read_everything(readings: list[Reading], expected: Reading) -> bool:
@@ -35,17 +106,48 @@ def _all_read_everything(readings: list[Reading], expected: Reading) -> bool:
     if expected.stream_ended and all(reading.stream_ended for reading in readings):
         streams = [second, *(reading.streams[0] for reading in readings)]
         fixed = [p for p in _parts(first) if _column(first, p, True) == _column(second, p, True)]
-        # A constant beside random data does not show that the data repeats.
+        # If only a constant label is equal, beside random data, that shows no repetition.
         telling = len(fixed) == len(_parts(first)) or any(_varies(first, part) for part in fixed)
         same = all(_column(s, p, True) == _column(first, p, True) for s in streams for p in fixed)
         return bool(first) and telling and same
     count = min(len(first), len(second))
     fixed = [p for p in _parts(first) if _column(first[:count], p) == _column(second[:count], p)]
-    # Few values tell enough when whole samples come in the very order of an unsplit stream.
+    # A stream may cycle through a few values, too few for `_varies`. It is still not split if
+    # every worker yields them in the very order of the single process.
     cycles = first[:count] == second[:count] and any(item != first[0] for item in first[:count])
     if cycles and all(reading.streams[0][:count] == first[:count] for reading in readings):
         return True
     return _are_alike([*readings, expected], fixed)
+
+
+def _overlap(readings: list[Reading], expected: Reading) -> bool:
+    """Whether samples that a single process yields once each come from several workers."""
+    if not all(reading.stream_ended for reading in (expected, *readings)):
+        return False
+    first, second = expected.streams
+    for part in _parts(first):
+        once = set(_column(first, part))
+        read = [digest for reading in readings for digest in _column(reading.streams[0], part)]
+        is_key = len(once) == len(first) and once == set(_column(second, part))
+        # A few repeats may be padding, which makes the shares equally long.
+        are_many = len(read) - len(set(read)) > len(once) // 10 + len(readings)
+        if is_key and are_many and once.issuperset(read):
+            return True
+    return False
+
+
+def _changes_alike(readings: list[Reading]) -> str | None:
+    """A part of a map-style sample that follows the count of reads, as `next(self.rows)` does."""
+    first, *others = readings
+    if not others or any(len(states) > 1 for states in first.states.values()):
+        return None  # a generator that the dataset holds has a rule of its own
+    for index, reads in first.samples.items():
+        for part in _parts(reads):
+            # A slower worker has made fewer passes. Eight equal draws are no chance.
+            columns = [_column(each.samples.get(index, [])[:8], part) for each in readings]
+            if len(set(columns[0])) == 8 and all(column == columns[0] for column in columns):
+                return f"dataset[{index}]{part}"
+    return None
 
 
 def _are_alike(readings: list[Reading], parts: list[str] | None) -> bool:

@@ -1,138 +1,144 @@
-"""`large-object`: a container or array that each worker would copy."""
+"""`large-object`: containers, arrays and tables that each worker would copy."""
 
-from __future__ import annotations
-
-import itertools
+import collections
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from lazyres.diagnose import fixes
-from lazyres.diagnose.inspection import code, graph
-from lazyres.diagnose.inspection.graph import Node
-from lazyres.diagnose.inspection.handles import handle_of
-from lazyres.diagnose.report import Finding
+from lazyres.core.sizes import format_size
+from lazyres.diagnose import replacing
+from lazyres.diagnose.advice import Advice, Fix, no_fix
+from lazyres.diagnose.evidence import Evidence
+from lazyres.diagnose.inspection import graph, methods, sizes
+from lazyres.diagnose.inspection.graph import handle_of
+from lazyres.diagnose.inspection.sizes import LARGE, Scales
+from lazyres.diagnose.report import Finding, finding, listed
+from lazyres.diagnose.rules import shared_handle
+from lazyres.loading import code
+from lazyres.retrofit.objects import ATOMS, Node, packages_of
 
-LARGE = 100 * 10**6
-
-_SAMPLE = 2000  # items measured of a container, and of all the containers in it together
-_FEWEST = 16
-_DEPTH = 50
-# An item's references while it is measured: its container's, three here, and a few to spare.
-_UNSHARED_REFERENCES = 8
-
-
-def find(dataset: Any, pickled: dict[int, Any] | None, with_pickling: bool) -> Iterator[Finding]:
-    """`pickled` is the bulk that pickling carried, by id, or None if it failed part of the way."""
-    scale = _Scale(pickled, with_pickling)
-    scale.weigh(Node(dataset), _SAMPLE, is_carried=False)
-    for node, size in scale.large:
-        yield Finding("large-object", node.path, _message(node, size), _fix(node))
+# Any other subclass would lose its methods and attributes.
+_SHAREABLE = (list, tuple, dict, collections.OrderedDict, collections.defaultdict)
+_MOST_LINES = 12
+_COPIED = (
+    "each worker gets a copy: by pickle under spawn and forkserver, and page by page under fork, "
+    "as reading changes reference counts."
+)
+_BY_HAND = no_fix(
+    "Where the data is loaded, keep it in a form that workers share: lists and dicts in "
+    'lazyres.share, a table as lazyres.share(frame.to_dict("records")), numbers in a tensor or a '
+    "memmap. What is shared is read-only. Loading it in each worker saves nothing."
+)
 
 
-class _Scale:
-    """Estimates sizes from a sample of each container's items."""
+def find(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.uses_threads:
+        return
+    seen: set[int] = set()
+    roots = [node for node in evidence.nodes if node.edge in ("root", "variable", "class")]
+    # By id, all the names of each piece: ImageFolder's `samples` is also its `imgs`.
+    names: dict[int, list[Node]] = collections.defaultdict(list)
+    for root in roots:
+        for piece in sizes.pieces(root, seen):
+            names[id(piece.value)].append(piece)
 
-    def __init__(self, pickled: dict[int, Any] | None, with_pickling: bool) -> None:
-        self.pickled, self.with_pickling = pickled, with_pickling
-        self.seen: dict[int, Any] = {}
-        self.large: list[tuple[Node, float]] = []
+    def is_copied(array: Any, node: Node) -> bool:
+        return _is_pickled(evidence, array, node)
 
-    def weigh(self, node: Node, budget: int, is_carried: bool, depth: int = _DEPTH) -> float:
-        """The bytes below `node`, without those that have been reported."""
-        value, numpy = node.value, sys.modules["numpy"]
-        if id(value) in self.seen or not depth or issubclass(type(value), type):
-            return 0
-        self.seen[id(value)] = value
-        if graph.is_opaque(value) and type(value) not in graph.ATOMS:
-            return 0
-        is_carried = is_carried or self.pickled is None or id(value) in self.pickled
-        if issubclass(type(value), numpy.ndarray):
-            size = self._array(node, budget, is_carried, depth)
-        elif type(value) in graph.ATOMS:
-            size = sys.getsizeof(value)
-        elif base := graph.container_type(value):
-            size, count = base.__sizeof__(value), base.__len__(value)
-            size += self._items(node, graph.items(value), count, budget, is_carried, depth)
+    budget, together, rest, total = sizes.budget_for(len(names)), Scales(is_copied), [], 0.0
+    for aliases in names.values():
+        # On its own, too: a list and an index of the same rows each keep all of them alive.
+        size = Scales(is_copied).weigh(aliases[0], budget)
+        if size >= LARGE:
+            fix = _fix([aliases], evidence)
+            yield finding("large-object", aliases[0].path, _message(aliases[0], size), fix)
         else:
-            # A tensor adds nothing: workers share its memory under every start method.
-            size = 64 + sum(
-                self.weigh(Node(item, name, "attribute", node), budget, is_carried, depth - 1)
-                for name, item in graph.attributes(value)
-            )
-            if code.is_dataset(type(value)) or code.own_bases(type(value)) or not node.parent:
-                return size
-        if size < LARGE or node.public() is not node:
-            return size
-        self.large.append((node, size))
-        return 0
-
-    def _array(self, node: Node, budget: int, is_carried: bool, depth: int) -> float:
-        array = node.value
-        if array.dtype.hasobject and array.dtype.names is None:
-            items = enumerate(array.flat)
-            return int(array.nbytes) + self._items(node, items, array.size, budget, True, depth)
-        # Forked workers share an array's pages. A memmap was meant not to be in memory at all.
-        is_copied = is_carried and (self.with_pickling or _is_memmap(array))
-        return array.nbytes if is_copied else 0
-
-    def _items(
-        self, node: Node, items: Any, count: int, budget: int, is_carried: bool, depth: int
-    ) -> float:
-        stride = max(1, count // max(budget, _FEWEST)) | 1  # odd, for lists of alternating parts
-        budget = budget * stride // max(1, count) if count > _FEWEST else budget
-        is_dict, total = graph.container_type(node.value) is dict, 0.0
-        for key, item in itertools.islice(items, 0, None, stride):
-            for part in (key, item) if is_dict else (item,):
-                references = sys.getrefcount(part)
-                size = self.weigh(Node(part, key, "item", node), budget, is_carried, depth - 1)
-                # One item stands for `stride` others, unless those are the very same object.
-                shared = references > _UNSHARED_REFERENCES
-                total += size * (max(1, stride / references) if shared else stride)
-        return total
+            total += together.weigh(aliases[0], budget)
+            rest.append((size, aliases))
+    if total >= LARGE:
+        yield _in_total(total, sorted(rest, key=lambda pair: -pair[0]), evidence)
+    yield from _of_fields(sizes.of_fields(evidence.nodes))
 
 
-def _is_memmap(value: Any) -> bool:
-    return issubclass(type(value), sys.modules["numpy"].memmap)
+def find_in_fields(evidence: Evidence) -> Iterator[Finding]:
+    workers = [reading for each in evidence.trials.readings().values() for reading in each]
+    yield from _of_fields({path: size for r in workers for path, size in r.large_fields.items()})
+
+
+def _of_fields(large: dict[str, float]) -> Iterator[Finding]:
+    for path, size in large.items():
+        message = f"This field's value takes about {format_size(size)}, and each worker builds one."
+        yield finding("large-object", path, message, _BY_HAND)
+
+
+def _is_pickled(evidence: Evidence, array: Any, node: Node) -> bool:
+    # A memmap counts even in a check of fork alone, since any pickle would read the whole file.
+    is_memmap = issubclass(type(array), sys.modules["numpy"].memmap) and evidence.loader is None
+    if not (evidence.with_pickling or is_memmap) or not replacing.is_on_instance(node):
+        return False
+    tester = evidence.tester
+    if id(evidence.dataset) in tester.failed or "polars" in packages_of(type(array)):
+        return True
+    return any(id(step.value) in tester.bulk for step in node.lineage())
 
 
 def _message(node: Node, size: float) -> str:
-    start = f"This {type(node.value).__name__} takes about {fixes.size(size)}"
-    if _is_memmap(node.value):
+    kind = type(node.value)
+    start = f"This {kind.__name__} takes about {format_size(size)}"
+    if issubclass(kind, sys.modules["numpy"].memmap):
         return f"{start}. It pickles its contents, so each spawn or forkserver worker gets a copy."
-    if hasattr(type(node.value), "__array_interface__") or type(node.value) in graph.ATOMS:
+    is_numbers = hasattr(kind, "__array_interface__") and node.value.dtype != object
+    if is_numbers or kind in ATOMS or "polars" in packages_of(kind):
         return f"{start}, and each spawn or forkserver worker gets a copy."
-    return (
-        f"{start}, and each worker gets a copy: by pickle under spawn and forkserver, and page by "
-        "page under fork, as reading it changes reference counts."
+    return f"{start}, and {_COPIED}"
+
+
+def _in_total(total: float, parts: list[tuple[float, list[Node]]], evidence: Evidence) -> Finding:
+    parts = [(size, aliases) for size, aliases in parts if size >= parts[0][0] / 20]
+    largest = listed(f"{aliases[0].path} ({format_size(size)})" for size, aliases in parts[:3])
+    message = (
+        f"Its parts take about {format_size(total)} together, and {_COPIED} The largest are "
+        f"{largest}."
     )
+    lineages = zip(*(aliases[0].lineage() for _, aliases in parts), strict=False)
+    common = [first.path for first, *others in lineages if all(n is first for n in others)]
+    fix = _fix([aliases for _, aliases in parts], evidence)
+    return finding("large-object", common[-1] if common else "dataset", message, fix)
 
 
-def _fix(node: Node) -> str:
-    value, base = node.value, graph.container_type(node.value)
-    handle = handle_of(value)
-    if handle and handle.reopenable:
-        return f"{fixes.comment('Let each worker map the file itself:')}\nlazyres.adopt(dataset)"
-    name = str(node.anchor().key).strip("_")
-    advice = "Let all workers map that one file:"
-    if base and any(code.is_dataset(type(v)) for v in itertools.islice(graph.values(value), 1)):
-        advice = "The parts add up. In their class, keep each one's table in a file:"
-        return f"{fixes.comment(advice)}\ntable = lazyres.pickle_dict(lambda self: self.table_path)"
-    if node.anchor() is not node or node.parent is None:
-        return fixes.declare(node, f'lazyres.pickle_dict("{name}.pkl")', advice)
-    if issubclass(type(value), sys.modules["numpy"].ndarray) and not value.dtype.hasobject:
-        save = f'np.save("{name}.npy", {node.path})'
-        field = fixes.lazily(f'np.load("{name}.npy", mmap_mode="r")')
-    elif base in (dict, list, tuple, set, frozenset):
-        form = {dict: "dict({})", list: "dict(enumerate({}))", tuple: "dict(enumerate({}))"}
-        mapping = form.get(base, "dict.fromkeys({})").format(node.path)
-        save = f'with open("{name}.pkl", "wb") as file:\n    pickle.dump({mapping}, file)'
-        field = f'lazyres.pickle_dict("{name}.pkl")'
-        if base in (list, tuple):
-            advice = (
-                "Let all workers map it. Indexing and len work as before; a loop needs .values():"
-            )
-    else:
-        advice = "Keep it in a file that each worker maps or reads in parts. Fill in the dots:"
-        return fixes.declare(node, fixes.lazily(fixes.UNKNOWN), advice)
-    return f"{fixes.comment('Save it once:')}\n{save}\n{fixes.declare(node, field, advice)}"
+def _fix(pieces: list[list[Node]], evidence: Evidence) -> Advice:
+    handles = [(aliases[0], handle_of(aliases[0].value)) for aliases in pieces]
+    if all(handle and handle.reopenable for _, handle in handles) and (first := handles[0][1]):
+        return shared_handle.fix_for(handles[0][0], first)
+    if len(pieces) > _MOST_LINES or not all(
+        _can_share(n, evidence) for each in pieces for n in each
+    ):
+        return _BY_HAND
+    lines = []
+    for aliases in pieces:
+        targets = [str(replacing.target(node)) for node in aliases]
+        lines.append(f"{' = '.join(targets)} = lazyres.share({targets[0]})")
+    return Fix.SHARE(assignments="\n".join(lines))
+
+
+def _can_share(node: Node, evidence: Evidence) -> bool:
+    if type(node.value) not in _SHAREABLE or id(node.value) in evidence.tester.failed:
+        return False
+    anchor = node.anchor()
+    owner: type = type(anchor.parent.value) if anchor.parent else object
+    # What fills it for `__init__` has run by now. A `shuffle` for between epochs has not.
+    later = set(code.methods(owner)) - set(methods.reached(owner, code.PARENT_ONLY))
+    run = [*later, *methods.reached(owner, (*methods.ENTRIES, "set_epoch"))]
+    is_changed = any(methods.changes_in_place(method, anchor.name) for method in run)
+    return not is_changed and replacing.target(node) is not None
+
+
+def most_tensors(evidence: Evidence) -> tuple[str, Advice] | None:
+    """The attribute with the most tensors, each of which a spawned worker gets as a descriptor."""
+    tensor = sys.modules["torch"].Tensor
+    held = [node for node in evidence.nodes if issubclass(type(node.value), tensor)]
+    anchors = collections.Counter(graph.public(node).anchor() for node in held)
+    for anchor, count in anchors.most_common(1):
+        if count > _MOST_LINES:
+            return anchor.path, _fix([[anchor]], evidence)
+    return None

@@ -1,47 +1,101 @@
-"""`repeated-randomness`: a held generator that gives every worker the same numbers."""
+"""`repeated-randomness`: generators that give every worker the same numbers."""
 
-from __future__ import annotations
-
+import itertools
 from collections.abc import Iterator
 
-from lazyres.diagnose.inspection import code
-from lazyres.diagnose.inspection.graph import Node
-from lazyres.diagnose.reading import generators
-from lazyres.diagnose.reading.outcome import Trials
-from lazyres.diagnose.reading.reader import Reading
-from lazyres.diagnose.report import Finding
+from lazyres.diagnose import loaders
+from lazyres.diagnose.advice import Advice, Fix, no_fix
+from lazyres.diagnose.evidence import Evidence
+from lazyres.diagnose.report import ALIKE, Finding, finding, listed
+from lazyres.diagnose.rules import sample_mismatch
+from lazyres.diagnose.worker_runs.plan import Reading
 
 _MESSAGE = (
-    "Every worker draws the same numbers from this generator, and again in each epoch. The loader "
-    "seeds only the global generators of random, NumPy and torch."
+    "Every worker draws the same numbers from this generator{others}, and again in each epoch. The "
+    "loader seeds only the global generators of random, NumPy and torch."
 )
-_ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"}
-_RESEEDING = {"seed", "manual_seed", "initial_seed", "get_worker_info", "shard", "set_state"}
+# Code that seeded each generator from `torch.initial_seed()` would make them all draw alike.
+SEED_IN_WORKER = no_fix(
+    "Build the generator in each worker, in a field. Make its seed from torch.initial_seed() and "
+    "from a number that no other generator is given: two with the same seed draw the same numbers, "
+    "and the global ones have torch.initial_seed() itself. But leave alone a generator that "
+    "orders a stream before it is split: that one must be alike in all workers."
+)
+_SEEDED_ALIKE = (
+    "It leaves a global generator in the same state in every worker, so they all draw the same "
+    "numbers, and again in each epoch."
+)
+_DO_NOT_SEED = no_fix(
+    "Take the seeding out of it. The loader has already seeded random, NumPy and torch, for each "
+    "worker and epoch. To repeat a run, call torch.manual_seed in the main process."
+)
 
 
-def find(trials: Trials) -> Iterator[Finding]:
-    """From the states that real workers went through."""
-    for readings in trials.readings().values():
-        for path, fix in readings[0].fixes.items() if len(readings) > 1 else ():
-            common = set.intersection(*(set(r.states.get(path, ())) for r in readings))
-            if _is_repeated(common, path, readings[0]):
-                yield Finding("repeated-randomness", path, _MESSAGE, fix)
+def find(evidence: Evidence) -> Iterator[Finding]:
+    every = repeated(evidence)
+    for of_loader in (False, True):
+        if paths := [path for path in every if path.startswith("loader.") is of_loader]:
+            others = f" and from {listed(paths[1 : ALIKE + 1])}" if paths[1:] else ""
+            fix = SEED_IN_WORKER if of_loader else _fix(evidence)
+            yield finding("repeated-randomness", paths[0], _MESSAGE.format(others=others), fix)
+    can_matter = evidence.plan.worker_init_fn and loaders.seed_of(evidence.loader) is None
+    if can_matter and any(map(_start_alike, evidence.trials.readings().values())):
+        path = evidence.worker_init_fn.path
+        yield finding("repeated-randomness", path, _SEEDED_ALIKE, _DO_NOT_SEED)
 
 
-def _is_repeated(common: set[str], path: str, reading: Reading) -> bool:
-    if reading.streams:
-        # One draw at the start is the shuffle that all workers must agree on before they split.
-        return len(common) > 1
-    # One that is unused, or seeded from the index, ends every pass in the same state.
-    return bool(common) and len(set(reading.final_states.get(path, ()))) > 1
+def _start_alike(readings: list[Reading]) -> bool:
+    """Later passes have other seeds. If they give the same samples, each sample seeds itself."""
+    first, *others = readings
+    is_random = any(read != reads[0] for reads in first.samples.values() for read in reads)
+    return is_random and any(first.first_states & other.first_states for other in others)
 
 
-def suspect(nodes: list[Node]) -> Iterator[Finding]:
-    """From the code alone, for when no workers run: it is used for samples and never reseeded."""
-    held = [node for node in nodes if generators.seeded_by_worker(node.value)]
-    names = code.names_reached({type(node.value) for node in nodes} if held else set(), _ENTRIES)
-    if _RESEEDING.isdisjoint(names.loaded | names.globals):
-        for node in held:
-            name = str(node.anchor().key).rpartition(".")[2]
-            if name in (names.loaded | names.globals) - names.stored:
-                yield Finding("repeated-randomness", node.path, _MESSAGE, generators.fix(node))
+def repeated(evidence: Evidence) -> list[str]:
+    is_seeded = loaders.seed_of(evidence.loader) is not None
+    found = [
+        path
+        for readings in evidence.trials.readings().values()
+        for path in (readings[0].states if len(readings) > 1 else ())
+        if _is_repeated(path, readings)
+        # A loader with a seed reseeds the generators of a map-style dataset itself.
+        and (not is_seeded or readings[0].streams or path.startswith("loader."))
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _is_repeated(path: str, readings: list[Reading]) -> bool:
+    # What comes before `shard` has to be alike in all workers.
+    if any(path in source.generators for source in readings[0].sources):
+        return False
+    histories = [reading.states.get(path, []) for reading in readings]
+    # One that comes back to an earlier state is seeded for each sample, from the index say.
+    if any(len(set(states)) < len(states) for states in histories):
+        return False
+    # One common step is a stream's shuffle before it is split, or a rare seeding by chance.
+    return len(set.intersection(*(set(itertools.pairwise(each)) for each in histories))) > 1
+
+
+def _fix(evidence: Evidence) -> Advice:
+    from torch.utils.data import IterableDataset
+
+    from lazyres.loading.concurrent import Concurrent
+
+    dataset, loader, expected = evidence.dataset, evidence.loader, evidence.trials.expected
+    if isinstance(dataset, IterableDataset) or not loaders.is_plain(loader):
+        return SEED_IN_WORKER
+    if evidence.inventory.torch_generators and evidence.with_pickling:
+        return SEED_IN_WORKER  # a torch.Generator does not even reach such workers
+    if isinstance(dataset, Concurrent):
+        if type(dataset) is not Concurrent or dataset._lazyres_reseed:
+            return SEED_IN_WORKER
+        arguments = f"dataset.dataset, {dataset.concurrency!r}"
+        for name in ("max_failures", "max_bytes"):
+            value = getattr(dataset, f"_lazyres_{name}")
+            arguments += f", {name}={value}" * (value != getattr(Concurrent, f"_lazyres_{name}"))
+    elif expected and sample_mismatch.can_overlap(expected):
+        arguments = "dataset"
+    else:
+        arguments = "dataset, 1"  # one sample at a time, as now
+    line = "" if loader is None else f"\nloader = lazyres.DataLoader({loaders.arguments(loader)})"
+    return Fix.RESEED(arguments=f"{arguments}, reseed=True", loader=line)

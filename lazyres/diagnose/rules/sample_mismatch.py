@@ -5,33 +5,93 @@ But augmentation does not care where it runs. So the test is how unlikely it is 
 reads happened in workers by chance.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
-from lazyres.diagnose.fixes import comment
-from lazyres.diagnose.reading.outcome import Trials
-from lazyres.diagnose.reading.reader import Reading, Reads
-from lazyres.diagnose.report import Finding, listed
+from lazyres.diagnose.advice import no_fix
+from lazyres.diagnose.evidence import Evidence
+from lazyres.diagnose.processes.events import Outcome
+from lazyres.diagnose.report import Finding, finding, listed
+from lazyres.diagnose.worker_runs.plan import Reading, Reads
+from lazyres.diagnose.worker_runs.results import TrialResults
+from lazyres.retrofit.fixes import lazy_field
 
 _CHANCE = 1e-7
 
-_WORKER_FIX = comment(
+_WORKER_FIX = no_fix(
     "Make the sample depend on the index and the dataset's attributes alone. Spawned workers do "
     "not see globals or class attributes that were set after import, and their sets have another "
-    "order. So in __init__:"
-) + ("\nself.setting = SETTING\nself.classes = sorted(set(labels))")
-_CONCURRENT_FIX = comment(
-    "Other samples run during a wait. Keep a sample's state in local variables, not on self, and "
-    "give each sample in flight its own cursor, file or buffer:"
-) + ('\nbuffer = lazyres.LazyResource(lambda self: ..., per="thread")')
+    "order. So in __init__, write something like:",
+    "self.setting = SETTING\nself.classes = sorted(set(labels))",
+)
+_CONCURRENT_FIX = no_fix(
+    "Other samples run during a wait. Keep a sample's state in local variables, not on self, or "
+    "give each sample in flight its own cursor, file or buffer:",
+    f"buffer = {lazy_field(per='thread')}",
+)
+_FIELD_FIX = no_fix(
+    "Make the field's function do all that your code did to the value that it replaced: the same "
+    "file, the same options, and whatever was set or read afterwards."
+)
 
-# For each part of a sample and each index, whether each read was an odd one.
-_Odd = dict[str, dict[int, list[bool]]]
+# For each part of a sample and each index: was each read odd, that is, unlike the reference's?
+_Odd = dict[str, dict[str, list[bool]]]
 
 
-def find(trials: Trials) -> Iterator[Finding]:
+def find(evidence: Evidence) -> Iterator[Finding]:
+    if harm := field_difference(evidence.trials):
+        first, *others = paths = evidence.inventory.assigned
+        message = (
+            f"This process still uses the value that the field {' or '.join(paths[:3])} replaced. "
+            f"With the value that the field builds in workers, {harm}."
+        )
+        yield finding("sample-mismatch", "dataset" if others else first, message, _FIELD_FIX)
+    yield from _mismatches(evidence.trials)
+    yield from _mismatches(evidence.retrial)
+
+
+def field_difference(trials: TrialResults) -> str | None:
+    own = trials.as_caller.last(Reading) if trials.as_caller else None
+    return difference(own, trials.reference) if own and trials.reference else None
+
+
+def difference(expected: Reading, outcome: Outcome) -> str | None:
+    """How another process's samples differ, as a clause. Both read without workers."""
+    if (reading := outcome.last(Reading)) is None:
+        if failure := outcome.failure:
+            return f"reading fails with {str(failure).splitlines()[0].strip():.120}"
+        return None
+    if expected.streams and reading.streams:
+        found = _in_streams(expected, reading)
+    elif reading.samples.keys() != expected.samples.keys():
+        found = "len(dataset)"
+    else:
+        found = _mismatch(expected, [reading.samples], set())
+    return found and f"{found} differs"
+
+
+def _in_streams(expected: Reading, reading: Reading) -> str | None:
+    """A part that repeats in both passes of each process, and differs between the two."""
+    ours, theirs = expected.streams[0], reading.streams[0]
+    for part in sorted({part for item in ours + theirs for part in item}):
+        passes = [zip(*each.streams, strict=False) for each in (expected, reading)]
+        if all(first.get(part) == second.get(part) for pairs in passes for first, second in pairs):
+            for number, (own, other) in enumerate(zip(ours, theirs, strict=False)):
+                if own.get(part) != other.get(part):
+                    return f"item {number}{part}"
+        # A stream over one open file goes on in its second pass, so nothing repeats. But if its
+        # header was skipped and now is not, the same items come later.
+        start, later = ([item.get(part) for item in stream] for stream in (ours[:8], theirs))
+        if len(set(start)) == 8 and any(later[n : n + 8] == start for n in range(1, len(later))):
+            return f"item 0{part}"
+    return None
+
+
+def can_overlap(expected: Reading) -> bool:
+    return bool(expected.overlapped) and not _mismatch(expected, [expected.overlapped], set())
+
+
+def _mismatches(trials: TrialResults) -> Iterator[Finding]:
     if not (expected := trials.expected):
         return
     wrong = {
@@ -44,15 +104,15 @@ def find(trials: Trials) -> Iterator[Finding]:
             f"{next(iter(wrong.values()))} is the same at every read without workers, but differs "
             f"in a worker under {listed(wrong)}."
         )
-        yield Finding("sample-mismatch", "dataset", message, _WORKER_FIX)
+        yield finding("sample-mismatch", "dataset", message, _WORKER_FIX)
     if expected.overlapped and (found := _mismatch(expected, [expected.overlapped], set())):
         message = f"{found} is the same at every read on its own, but differs under Concurrent."
-        yield Finding("sample-mismatch", "dataset", message, _CONCURRENT_FIX)
+        yield finding("sample-mismatch", "dataset", message, _CONCURRENT_FIX)
 
 
-def doubt(trials: Trials) -> tuple[str, int] | None:
+def doubt(trials: TrialResults) -> tuple[str, str] | None:
     """A start method and an index that look wrong, on too few reads to be sure."""
-    if expected := trials.expected:
+    if (expected := trials.expected) and not any(_mismatches(trials)):
         for method, readings in trials.readings().items():
             for reading in readings:
                 for by_index in _odd_reads(expected, reading.samples, _seeded(trials)).values():
@@ -62,7 +122,7 @@ def doubt(trials: Trials) -> tuple[str, int] | None:
     return None
 
 
-def _seeded(trials: Trials) -> set[str]:
+def _seeded(trials: TrialResults) -> set[str]:
     return {part for each in trials.readings().values() for r in each for part in r.seeded}
 
 
@@ -100,6 +160,6 @@ def _odd_reads(expected: Reading, reads: Reads, seeded: set[str]) -> _Odd:
 
 
 def _chance(odd: list[bool], reference_reads: int) -> float:
-    """That so many odd reads all miss the reference, were they as likely there (Fisher's test)."""
+    """The chance that no odd read falls to the reference, if all are alike (Fisher's test)."""
     count = sum(odd)
     return math.comb(len(odd), count) / math.comb(len(odd) + reference_reads, count)

@@ -1,53 +1,112 @@
 """`shared-handle`: an open file, socket or client that forked workers would share."""
 
-from __future__ import annotations
-
+import contextlib
+import dis
+import io
+import socket
+import sys
 from collections.abc import Iterator
+from typing import Any
 
-from lazyres.diagnose import fixes
-from lazyres.diagnose.inspection import code
-from lazyres.diagnose.inspection.graph import Node
-from lazyres.diagnose.inspection.handles import Handle, handle_of
-from lazyres.diagnose.report import Finding
+from lazyres.diagnose import loaders, replacing
+from lazyres.diagnose.advice import Advice, Fix, no_fix
+from lazyres.diagnose.evidence import Evidence
+from lazyres.diagnose.inspection import graph, methods
+from lazyres.diagnose.inspection.graph import handle_of
+from lazyres.diagnose.report import Finding, finding
+from lazyres.diagnose.worker_runs.holders import Shared
+from lazyres.loading import code
+from lazyres.retrofit.objects import Node, packages_of
+from lazyres.retrofit.recipes.base import HandleInfo
+from lazyres.system.private.python import can_subclass
 
-_PLACES = {"class": ", kept on the class", "variable": ", which the dataset's code names"}
+_EDGES = {"class": ", kept on the class", "variable": ", which the dataset's code names"}
+_HARM = "would all use this very one, and can get errors or each other's bytes from it."
 
 
-def find(nodes: list[Node]) -> Iterator[Finding]:
-    for node in nodes:
+def find(evidence: Evidence) -> Iterator[Finding]:
+    """By type. That needs no sample, and holds also for a client that has not connected yet."""
+    for node in evidence.nodes:
         handle = handle_of(node.value)
-        if handle is None or not handle.shared or _is_reopened_by_hand(node):
+        if not (handle and handle.shared and _is_shared(evidence, node.value, handle)):
             continue
-        holder = node.public()
+        if _is_reopened_by_hand(node, evidence.plan.worker_init_fn) and not evidence.uses_threads:
+            continue
+        holder = graph.public(node)
         what = handle.kind
         if holder is not node:
             what = f"a {type(holder.value).__name__} with {handle.kind} inside"
+        workers = "Thread workers" if evidence.uses_threads else "Forked workers"
+        message = f"It is {what}{_EDGES.get(holder.anchor().edge, '')}. {workers} {_HARM}"
+        yield finding("shared-handle", holder.path, message, fix_for(node, handle))
+
+
+def _is_shared(evidence: Evidence, value: Any, handle: HandleInfo) -> bool:
+    if _is_sqlite_in_memory(value):
+        return False
+    if evidence.uses_threads:  # h5py, zipfile and most clients have locks of their own
+        return handle.per == "thread" or issubclass(type(value), io.IOBase)
+    # Of all handles, only a socket arrives in a spawned worker as the very same one.
+    is_forked = not evidence.methods or "fork" in evidence.methods
+    return is_forked or issubclass(type(value), socket.socket)
+
+
+def _is_sqlite_in_memory(value: Any) -> bool:
+    """A fork copies such a database, and no field could build it again."""
+    with contextlib.suppress(Exception):  # a connection may refuse any thread but its own
+        if "sqlite3" in packages_of(type(value)):
+            # A plain cursor, since the connection's own may have a `row_factory`.
+            cursor = sys.modules["sqlite3"].Cursor(getattr(value, "connection", value))
+            return not any(path for *_, path in cursor.execute("PRAGMA database_list"))
+    return False
+
+
+def find_touched(evidence: Evidence) -> Iterator[Finding]:
+    """By what a forked worker's reads did, for handles of no known type."""
+    forked = evidence.trials.workers.get("fork", ())
+    by_path = {each.path: each for outcome in forked for each in outcome.all(Shared)}
+    for path, shared in by_path.items():
+        what = "sends on a connection to" if shared.touched.is_socket else "moves the position in"
         message = (
-            f"It is {what}{_PLACES.get(holder.anchor().place, '')}. Forked workers would all use "
-            "this very one, and can get errors or each other's bytes from it."
+            f"Reading a sample {what} {shared.touched.name}, which this process has open. "
+            f"Forked workers {_HARM}"
         )
-        yield Finding("shared-handle", holder.path, message, fix(node, handle))
+        if evidence.can_spawn and not shared.is_number:
+            fix = loaders.with_spawn(evidence.loader)
+        else:
+            fix = shared.fix or no_fix("Open it in a field, or close it before workers start.")
+        yield finding("shared-handle", path, message, fix)
 
 
-def fix(node: Node, handle: Handle) -> str:
-    holder = node.public()
+def fix_for(node: Node, handle: HandleInfo) -> Advice:
+    holder, root = graph.public(node), node.lineage()[0]
     if holder is not node:
-        advice = "Build it in each worker. Fill in the dots with the code that makes it:"
-        return fixes.declare(holder, fixes.lazily(fixes.UNKNOWN), advice)
-    if handle.reopenable and all(n.place not in _PLACES for n in node.lineage()):
-        return f"{fixes.comment('Let each worker open its own:')}\nlazyres.adopt(dataset)"
-    return fixes.declare(node, handle.field, "Let each worker open its own:")
+        return replacing.per_worker(holder, replacing.UNKNOWN)
+    can_adopt = replacing.is_on_instance(node) and can_subclass(type(root.value))
+    if (
+        handle.reopenable
+        and can_adopt
+        and root is not node
+        and (owner := replacing.expression(root))
+    ):
+        return Fix.ADOPT(owner=owner)
+    return replacing.per_worker(node, handle)
 
 
-def _is_reopened_by_hand(node: Node) -> bool:
-    """Whether a function of its holder both compares the pid and names it."""
-    anchor = node.public().anchor()
+def _is_reopened_by_hand(node: Node, worker_init_fn: object) -> bool:
+    """Whether `worker_init_fn` assigns it, or a method names both it and `getpid`.
+
+    If workers read through the inherited one all the same, `find_touched` sees that.
+    """
+    anchor = graph.public(node).anchor()
     if anchor.parent is None:
         return False
-    name, holder = str(anchor.key).rpartition(".")[2], anchor.parent.value
+    name, holder = anchor.name, anchor.parent.value
     kind: type = type(holder)
-    methods = [function for _, function in code.methods(kind)]
-    for function in (*methods, *code.functions_in(holder)):
-        if {"getpid", name} <= set().union(*code.names_in(function.__code__)):
-            return True
-    return False
+    at_start = list(code.functions_in(worker_init_fn))
+    at_start += methods.reached(kind, [n for f in at_start for n in code.names_in(f.__code__)[1]])
+    steps = (step for function in at_start for step in dis.get_instructions(function))
+    if any(s.opname in ("STORE_ATTR", "STORE_GLOBAL") and s.argval == name for s in steps):
+        return True
+    functions = [*code.methods(kind), *code.functions_in(holder)]
+    return any({"getpid", name} <= set().union(*code.names_in(f.__code__)) for f in functions)

@@ -1,45 +1,64 @@
 """`unpicklable`: the deepest attribute that fails to dump or to load."""
 
-from __future__ import annotations
-
 import copyreg
 import itertools
 import pickle
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from lazyres.diagnose.evidence import Evidence
 from lazyres.diagnose.inspection import graph
-from lazyres.diagnose.inspection.graph import Node
-from lazyres.diagnose.inspection.handles import handle_of
-from lazyres.diagnose.inspection.pickling import Courier, Refusal
-from lazyres.diagnose.report import ALIKE, Finding
+from lazyres.diagnose.inspection.graph import handle_of
+from lazyres.diagnose.inspection.pickling import PickleFailure, PickleTester
+from lazyres.diagnose.report import ALIKE, Finding, finding
 from lazyres.diagnose.rules.pickle_advice import answer_to_dunder, explain
-from lazyres.retrofit.hooks import own_state
+from lazyres.retrofit.methods import own_state
+from lazyres.retrofit.objects import Node, container_type
 
 _DEPTH = 40
 _FINDINGS = 50
+_NEARBY = 200
 
 _Trusted = dict[int, Any]
 
 
-def find(root: Node, courier: Courier) -> Iterator[Finding]:
-    if refusal := courier.send(root.value):
-        for node, cause in itertools.islice(_blame(root, refusal, courier, {}), _FINDINGS):
-            if len(links := node.lineage()) >= _DEPTH:
-                # A chain that is too long for pickle fails at every link. Name its first.
-                kinds = {type(link.value) for link in links[_DEPTH // 2 :]}
-                first = next(link for link in links if type(link.value) in kinds)
-                yield Finding("unpicklable", first.path, *explain(first, cause))
+def find(evidence: Evidence) -> Iterator[Finding]:
+    yield from _find_below(Node(evidence.dataset), evidence)
+    yield from _find_below(Node(evidence.plan.collate_fn, "loader.collate_fn"), evidence)
+    yield from _find_below(evidence.worker_init_fn, evidence)
+
+
+def _find_below(root: Node, evidence: Evidence) -> Iterator[Finding]:
+    tester = evidence.tester
+    if failed := tester.send(root.value):
+        for node, cause in itertools.islice(_blame(root, failed, tester, {}), _FINDINGS):
+            if len(steps := node.lineage()) >= _DEPTH:
+                # A chain that is too long for pickle fails at every step. Name its first.
+                kinds = {type(step.value) for step in steps[_DEPTH // 2 :]}
+                first = next(step for step in steps if type(step.value) in kinds)
+                yield finding("unpicklable", first.path, *explain(first, cause, evidence))
                 return
-            if answer_to_dunder(kind := type(node.value)):  # a config's sections are configs too
-                node = next(link for link in links if type(link.value) is kind)
-            yield Finding("unpicklable", node.path, *explain(node, cause))
+            # A config object with a bad `__getattr__` often nests others. Name the outermost.
+            if answer_to_dunder(kind := type(node.value)):
+                node = next(step for step in steps if type(step.value) is kind)
+            elif not cause.at_dump and _holds_handle(node):
+                continue
+            yield finding("unpicklable", node.path, *explain(node, cause, evidence))
+
+
+def _holds_handle(node: Node) -> bool:
+    """If so, it reopens that as it is loaded, which lmdb refuses here, where it is open already.
+
+    Only a real worker can tell whether such an object loads.
+    """
+    return any(handle_of(part.value) for part in graph.walk(node, _NEARBY, handle_of))
 
 
 def _blame(
-    node: Node, refusal: Refusal, courier: Courier, trusted: _Trusted
-) -> Iterator[tuple[Node, Refusal]]:
+    node: Node, failed: PickleFailure, tester: PickleTester, trusted: _Trusted
+) -> Iterator[tuple[Node, PickleFailure]]:
     """The parts of `node` that fail on their own, then `node` if it still fails without them.
 
     `trusted` holds the objects above, to which a cycle may lead back, and those already blamed.
@@ -47,32 +66,34 @@ def _blame(
     value, blamed, items = node.value, False, 0
     trusted[id(value)] = value
     if not handle_of(value) and len(node.lineage()) < _DEPTH:
-        for run in _parts(node, courier):
-            if len(run) > 1 and not courier.send([part.value for part in run], trusted):
+        for run in _parts(node, tester):
+            if len(run) > 1 and not tester.send([part.value for part in run], trusted):
                 continue
             for part in run:
-                if cause := courier.send(part.value, trusted):
-                    blamed, items = True, items + (part.place == "item")
-                    yield from _blame(part, cause, courier, trusted)
+                if cause := tester.send(part.value, trusted):
+                    blamed, items = True, items + (part.edge == "item")
+                    yield from _blame(part, cause, tester, trusted)
                     if items > ALIKE:
                         return
     if blamed or len(trusted) > len(node.lineage()):
         del trusted[id(value)]
-        still = courier.send(value, trusted)
+        still = tester.send(value, trusted)
         trusted[id(value)] = value
         if still is None:
             return
-        refusal = still
-    yield node, refusal
+        failed = still
+    yield node, failed
 
 
-def _parts(node: Node, courier: Courier) -> Iterator[list[Node]]:
+def _parts(node: Node, tester: PickleTester) -> Iterator[list[Node]]:
     """What pickle would take from an object, in runs that can be tested at once."""
     value = node.value
     if issubclass(type(value), type | types.FunctionType | types.ModuleType):
         return  # these travel by name
-    if graph.container_type(value):
-        for chunk in courier.doubtful(value):
+    if type(value) is threading.Condition:
+        return  # its `acquire` and `release` are only its lock again
+    if container_type(value):
+        for chunk in tester.untested_items(value):
             yield [Node(item, key, "item", node) for key, item in chunk]
     if type(value).__name__ == "ndarray" and value.dtype.hasobject and value.ndim == 1:
         yield [Node(item, index, "item", node) for index, item in enumerate(value)]
@@ -85,7 +106,7 @@ def _parts(node: Node, courier: Courier) -> Iterator[list[Node]]:
 
 def _state(value: Any) -> dict[str, Any]:
     """The attributes that travel, which the class's own `__getstate__` may have chosen."""
-    stored = dict(graph.attributes(value))
+    stored = graph.attributes(value)
     try:
         reduce = copyreg.dispatch_table.get(type(value))
         recipe: Any = reduce(value) if reduce else value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)

@@ -1,47 +1,45 @@
 """`unsafe-host`: a process or machine in which worker processes fail, whatever the dataset."""
 
-from __future__ import annotations
-
 import multiprocessing
 import shutil
 import sys
 from collections.abc import Iterator
 
-from lazyres.diagnose import fixes
-from lazyres.diagnose.report import Finding
-from lazyres.diagnose.sandbox.isolation import is_gevent_patched
+from lazyres.core.sizes import format_size
+from lazyres.diagnose import loaders
+from lazyres.diagnose.evidence import Evidence
+from lazyres.diagnose.report import Finding, finding
+from lazyres.system import gevent
 
 _SHARED_MEMORY = "/dev/shm"
 _LEAST = 32 * 2**20
 # Two batches of 32 are in flight for each worker. Huge samples come in smaller batches.
 _IN_FLIGHT, _MOST_IN_FLIGHT = 2 * 32, 2**30
 
-_THREADS = 'loader = lazyres.DataLoader(dataset, num_workers=2, worker_type="thread")'
 
-
-def find() -> Iterator[Finding]:
-    """About the calling process, so this runs there."""
-    auto = fixes.comment("This loader uses threads here:")
-    auto += "\nloader = lazyres.DataLoader(dataset, num_workers=2)"
-    if is_gevent_patched(["socket"]):
+def find(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.uses_threads:
+        return
+    fix = loaders.with_threads(evidence.loader)
+    if gevent.is_patched("socket"):
         message = (
             "gevent has patched this process. Its sockets do not block, so the stock DataLoader "
             "fails with BlockingIOError when a worker passes it a tensor."
         )
-        yield Finding("unsafe-host", "dataset", message, auto)
+        yield finding("unsafe-host", "dataset", message, fix)
     if multiprocessing.current_process().daemon:
         message = (
             "This process is daemonic, as a Celery or multiprocessing.Pool worker is, and may not "
             "have children. The stock DataLoader cannot start its workers."
         )
-        yield Finding("unsafe-host", "dataset", message, auto)
+        yield finding("unsafe-host", "dataset", message, fix)
     if debugger := _debugger():
         message = (
             f"A debugger ({debugger}) is attached. Workers may stall as it attaches to them, and "
             "a breakpoint in one has no terminal."
         )
-        fix = f"{fixes.comment('While you debug, use threads:')}\n{_THREADS}"
-        yield Finding("unsafe-host", "dataset", message, fix)
+        yield finding("unsafe-host", "dataset", message, fix)
+    yield from _shared_memory(evidence)
 
 
 def _debugger() -> str | None:
@@ -63,15 +61,15 @@ def free_shared_memory() -> float:
         return float("inf")  # not Linux
 
 
-def shared_memory(held_bytes: int, sample_bytes: int, num_workers: int) -> Iterator[Finding]:
-    """`held_bytes` are the dataset's own tensors, which move there when it is pickled."""
-    in_flight = min(_MOST_IN_FLIGHT, sample_bytes * _IN_FLIGHT * num_workers)
+def _shared_memory(evidence: Evidence) -> Iterator[Finding]:
+    held_bytes = evidence.inventory.tensor_bytes if evidence.with_pickling else 0
+    sizes = [r.sample_bytes for each in evidence.trials.readings().values() for r in each]
+    in_flight = min(_MOST_IN_FLIGHT, max(sizes, default=0) * _IN_FLIGHT * evidence.plan.num_workers)
     need, free = max(_LEAST, held_bytes + in_flight), free_shared_memory()
     if free < need:
         message = (
-            f"{_SHARED_MEMORY} has {fixes.size(free)} free, and workers need about "
-            f"{fixes.size(need)} of shared memory for their tensors. When it runs out they die "
-            "of a bus error."
+            f"{_SHARED_MEMORY} has {format_size(free)} free, and workers need about "
+            f"{format_size(need)} of shared memory for their tensors. When it runs out they die "
+            "of a bus error. Give the container more, as with docker run --shm-size=8g."
         )
-        advice = "Give the container more (docker run --shm-size=8g), or use threads:"
-        yield Finding("unsafe-host", "dataset", message, f"{fixes.comment(advice)}\n{_THREADS}")
+        yield finding("unsafe-host", "dataset", message, loaders.with_threads(evidence.loader))

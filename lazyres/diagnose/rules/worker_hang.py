@@ -1,51 +1,55 @@
 """`worker-hang`: a process that was still busy when the time was up, and its stack."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
-from lazyres.diagnose.fixes import comment
-from lazyres.diagnose.reading.outcome import STARTING, Outcome, Trials
-from lazyres.diagnose.report import Finding, listed
-from lazyres.diagnose.rules.worker_error import BUILD_IN_WORKER
-from lazyres.diagnose.sandbox import stacks
+from lazyres.diagnose import loaders
+from lazyres.diagnose.advice import Advice, no_fix
+from lazyres.diagnose.evidence import Evidence
+from lazyres.diagnose.processes import stacks
+from lazyres.diagnose.processes.events import STARTING, Outcome
+from lazyres.diagnose.report import Finding, finding, listed
+
+_INHERITED = (
+    "Unless that line is only slow, it waits for a thread or a lock of the main process. A forked "
+    "worker has none of those threads, and a pool such as polars' or tokenizers' belongs to the "
+    "whole process, so no field can rebuild it."
+)
 
 
-def find(trials: Trials, timeout: float) -> Iterator[Finding]:
-    stuck = [outcome for outcome in trials.outcomes() if outcome.is_stuck]
-    # A worker that a short timeout caught on its way adds nothing to one that is stuck in earnest.
-    stuck = [outcome for outcome in stuck if stacks.users(outcome.stack)] or stuck
+def find(evidence: Evidence) -> Iterator[Finding]:
+    trials, timeout = evidence.trials, evidence.timeout
+    if evidence.inspection and evidence.inspection.is_stuck:
+        message = f"The check was {_still(evidence.inspection, timeout)}"
+        advice = "Pickling and the sampler must not wait for a lock, a thread or the network."
+        yield finding("worker-hang", "dataset", message, _longer_timeout(advice, timeout))
+    stuck = [(method, outcome) for method, outcome in trials.outcomes() if outcome.is_stuck]
+    # After a short timeout some may still be starting. Those in the user's code say more.
+    stuck = [(method, outcome) for method, outcome in stuck if stacks.users(outcome.stack)] or stuck
     if not stuck:
         return
-    first = next((outcome for outcome in stuck if outcome.stack), stuck[0])
-    methods = listed(dict.fromkeys(outcome.method for outcome in stuck))
-    message = f"Under {methods}, a worker was still {first.step} after {timeout:g} s{_where(first)}"
+    first = next((outcome for _, outcome in stuck if outcome.stack), stuck[0][1])
+    methods = list(dict(stuck))
+    message = f"Under {listed(methods)}, a worker was {_still(first, timeout)}"
     if first.step == STARTING:
-        fix = _be_patient("Workers import the main script, which may be slow.", timeout)
-    # The reference is a forked child too, so it shares any hang that fork causes.
-    elif trials.reference and trials.reference.is_stuck and {o.method for o in stuck} != {"fork"}:
+        remedy = _longer_timeout("Workers import the main script, which may be slow.", timeout)
+    elif trials.reference and trials.reference.is_stuck and methods != [trials.reference_method]:
         message += "\nThe same happens without workers."
-        fix = _be_patient("Give the call on that line a timeout.", timeout)
+        remedy = _longer_timeout("Give the call on that line a timeout.", timeout)
+    elif methods == ["fork"]:
+        message += f"\n{_INHERITED}"
+        cure = loaders.with_spawn if evidence.can_spawn else loaders.with_threads
+        remedy = cure(evidence.loader)
     else:
-        advice = (
-            "If the line is only slow, raise `timeout`. Else: a worker has none of the main "
-            "process's threads, and a lock that one of them held stays locked. Build pools, locks "
-            "and clients in each worker. In the class body:"
-        )
-        fix = f"{comment(advice)}\n{BUILD_IN_WORKER}"
-    yield Finding("worker-hang", "dataset", message, fix)
+        advice = "A worker has none of the main process's threads. Build pools in fields."
+        remedy = _longer_timeout(advice, timeout)
+    yield finding("worker-hang", "dataset", message, remedy)
 
 
-def of_inspection(outcome: Outcome, timeout: float) -> Finding:
-    message = f"The check was still {outcome.step} after {timeout:g} s{_where(outcome)}"
-    fix = _be_patient("Pickling must not wait for a lock, a thread or the network.", timeout)
-    return Finding("worker-hang", "dataset", message, fix)
+def _still(outcome: Outcome, timeout: float) -> str:
+    where = f":\n{stacks.show(outcome.stack)}" if outcome.stack else "."
+    return f"still {outcome.step.text} after {timeout:g} s{where}"
 
 
-def _where(outcome: Outcome) -> str:
-    return f":\n{stacks.show(outcome.stack)}" if outcome.stack else "."
-
-
-def _be_patient(advice: str, timeout: float) -> str:
+def _longer_timeout(advice: str, timeout: float) -> Advice:
     more = max(60, timeout * 5)
-    return f"{comment(f'{advice} If it is only slow:')}\nlazyres.check(dataset, timeout={more:g})"
+    return no_fix(f"{advice} If it is only slow:", f"lazyres.check(dataset, timeout={more:g})")

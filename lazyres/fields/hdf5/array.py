@@ -10,28 +10,31 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lazyres.core.turns import keeping_turn
-from lazyres.fields.builtin import require
-from lazyres.fields.hdf5.direct import DirectReader
-from lazyres.fields.hdf5.handles import Slot
-from lazyres.fields.hdf5.layout import find_layout
-from lazyres.fields.hdf5.library import LinkedReader, SourceReader
-from lazyres.fields.hdf5.opening import explained, open_stream
-from lazyres.fields.hdf5.reentry import exclusive
+from lazyres.fields.builtin import CacheDir, CacheSize, makes_requests
+from lazyres.fields.hdf5.direct import NO_PLAIN_ROWS, DirectReader
+from lazyres.fields.hdf5.file_object import OtherFileNeeded
+from lazyres.fields.hdf5.h5py_reader import Attributes, H5pyReader, LinkedReader
 from lazyres.fields.hdf5.selection import first_if_whole_rows, select
-from lazyres.fields.hdf5.stream import OtherFileNeeded, Stream
-from lazyres.fields.hdf5.virtual import find_self_contained
-from lazyres.fields.remote import ChangedError
-from lazyres.fields.sources import Source, is_local, local_path, open_source
+from lazyres.scheduling import no_yield
+from lazyres.storage.backend import Version
+from lazyres.storage.cache.opening import Cache, open_file
+from lazyres.storage.file import File
+from lazyres.storage.open_files import ReopenableFile
+from lazyres.storage.urls import is_local, local_path
+from lazyres.system.extras import require
 
 _INTEGERS = (int, np.integer)
 
 
+@makes_requests
 class H5Array:
-    """One version of one HDF5 dataset, indexed as in h5py. Thread-safe.
+    """The value of an `h5_array` field: one version of one dataset, indexed as in h5py.
 
-    Results are fresh and writable. Files open and close as needed, so thousands of arrays fit
-    under the descriptor limit.
+        row = self.features[i]
+        count, attributes = len(self.features), self.features.attrs
+
+    Threads may share it, and results are fresh and writable. Files open and close as needed, so
+    thousands of arrays fit under the descriptor limit.
     """
 
     shape: tuple[int, ...]
@@ -42,44 +45,48 @@ class H5Array:
         path_or_url: str | os.PathLike[str],
         name: str,
         storage_options: Mapping[str, Any] | None = None,
+        cache: CacheSize = None,
+        cache_dir: CacheDir = None,
     ) -> None:
         if not isinstance(name, (str, bytes)):
             raise TypeError(f"The dataset's name must be a string, not {name!r}.")
         require("h5py", "hdf5")
         # Absolute, because the file may be reopened after the working directory has changed.
         path = local_path(path_or_url) if is_local(path_or_url) else None
-        # A remote source holds no descriptor of its own, and reopening it would cost a request.
-        self._source = Slot(_SameVersion(path or path_or_url, storage_options), 1 if path else 0)
+        # A remote or cached file holds no descriptor itself, and reopening may cost a request.
+        opener = _SameVersion(path or path_or_url, storage_options, Cache.of(cache, cache_dir))
+        self._file = ReopenableFile(opener, descriptors=1 if path and cache is None else 0)
         self._direct: DirectReader | None = None
-        self._library: SourceReader | LinkedReader
-        handle = self._source.get()
-        self._label = f"{name!r} in {handle.value.name}"
+        opened = self._file.get()
+        self._label = f"{name!r} in {opened.value.name}"
+        reader = H5pyReader(self._file, name)
+        self._h5py: H5pyReader | LinkedReader = reader
+        linked_path = None
         try:
-            with keeping_turn(), exclusive(is_remote=not path):
-                self._inspect(Stream(handle.value, is_remote=not path), name)
+            with no_yield():
+                self.shape, self.dtype, layout = reader.inspect(name)
+            if layout is not None:
+                self._direct = DirectReader(layout, opened.value.is_remote, self._label)
+                reader.close()
         except OtherFileNeeded:
-            self._source.close()
+            self.close()
             if not path:
                 raise
-            self._library = linked = LinkedReader(path, name, self._label)
-            self.shape, self.dtype = linked.shape, linked.dtype
+            linked_path = path
         except BaseException:
-            self._source.close()
+            self.close()
             raise
+        # Not in the handler: the open file would keep its exception, whose frames keep the owner.
+        if linked_path:
+            self._h5py = linked = LinkedReader(linked_path, name, self._label)
+            self.shape, self.dtype = linked.shape, linked.dtype
         self._rows = self.shape[0] if self._direct and self._direct.has_quick_rows else 0
+        self._plain_rows = self._direct.plain_rows() if self._direct else NO_PLAIN_ROWS
 
-    def _inspect(self, stream: Stream, name: str) -> None:
-        file_name = stream.source.name
-        with stream.reading_ahead(), open_stream(stream) as file:
-            try:
-                dataset = find_self_contained(file, name, file_name)
-                self.shape, self.dtype = dataset.shape, dataset.dtype
-                layout = find_layout(dataset, stream, name)
-            except (OSError, RuntimeError) as error:
-                raise explained(error, file_name) from error.__cause__
-        if layout is not None:
-            self._direct = DirectReader(layout, stream.is_remote, self._label)
-        self._library = SourceReader(self._source, name, file_name, stream.is_remote)
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """The dataset's attributes, as h5py gives them."""
+        return Attributes(self._h5py)
 
     @property
     def ndim(self) -> int:
@@ -98,19 +105,24 @@ class H5Array:
         return True  # as in h5py, also for a scalar or an empty dataset
 
     def __getitem__(self, index: Any) -> Any:
+        # A small local row takes two system calls, so each Python call on the way to it shows.
+        count, start, size, shape = self._plain_rows
+        if type(index) is int and 0 <= index < count:
+            opened, row = self._file.get(), np.empty(shape, self.dtype)
+            opened.value.readinto(row, start + index * size)
+            return row
         if (direct := self._direct) is not None:
+            opened = self._file.get()
             first = first_if_whole_rows(index, len(self.shape)) if type(index) is tuple else index
             if isinstance(first, _INTEGERS) and 0 <= first < self._rows:
-                handle = self._source.get()
-                return direct.row(handle.value, int(first))
+                return direct.row(opened.value, int(first))
             if type(first) is slice and self._rows:
-                handle = self._source.get()
-                if (rows := direct.rows(handle.value, range(self._rows)[first])) is not None:
+                rows = direct.rows(opened.value, range(self._rows)[first])
+                if rows is not None:
                     return rows
             if (selection := select(index, self.shape)) is not None:
-                handle = self._source.get()
-                return direct.read(handle.value, selection)
-        return self._library.read(index)
+                return direct.read(opened.value, selection)
+        return self._h5py.read(index)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -122,8 +134,8 @@ class H5Array:
 
     def close(self) -> None:
         """Let go of the open files. A later read reopens them."""
-        self._library.close()
-        self._source.close()
+        self._h5py.close()
+        self._file.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -136,18 +148,20 @@ class H5Array:
 
 
 class _SameVersion:
-    """Opens a source, and insists on the version that it first saw: offsets hold for no other."""
+    """Opens a file, and insists on the version that it first saw: offsets hold for no other."""
 
     def __init__(
-        self, path_or_url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
+        self,
+        path_or_url: str | os.PathLike[str],
+        storage_options: Mapping[str, Any] | None,
+        cache: Cache | None,
     ) -> None:
-        self._arguments = path_or_url, storage_options
-        self._version: str | None = None
+        self._arguments = path_or_url, storage_options, cache
+        self._version: Version | None = None
 
     @contextlib.contextmanager
-    def __call__(self) -> Iterator[Source]:
-        with open_source(*self._arguments) as source:
-            if self._version not in (None, source.version):
-                raise ChangedError.of(source.name)
-            self._version = source.version
-            yield source
+    def __call__(self) -> Iterator[File]:
+        with open_file(*self._arguments) as file:
+            file.require_version(self._version)
+            self._version = file.version
+            yield file

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from lazyres.core.turns import waiting
-from lazyres.fields.hdf5.chunk_cache import chunk_cache
 from lazyres.fields.hdf5.chunk_index import UNWRITTEN
 from lazyres.fields.hdf5.filters import decode
 from lazyres.fields.hdf5.layout import Layout
-from lazyres.fields.hdf5.ranges import read_ranges
 from lazyres.fields.hdf5.selection import Block, Selection, blocks, neighbours
-from lazyres.fields.sources import Source
+from lazyres.scheduling import order_is_fixed, waiting
+from lazyres.storage.chunk_cache import chunk_cache
+from lazyres.storage.file import File
+from lazyres.storage.ranges import read_ranges
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
@@ -34,6 +34,7 @@ _ROUND_BYTES = 32 << 20
 _ROUND_PIECES = 4096
 # Joining a row's tiles takes two axes for each of its own, and older NumPy allows 32.
 _MAX_TILED_AXES = 16
+NO_PLAIN_ROWS = (0, 0, 0, ())
 
 
 class _Span(NamedTuple):
@@ -69,16 +70,23 @@ class DirectReader:
             and len(self._row_shape) <= _MAX_TILED_AXES
         )
 
-    def row(self, source: Source, number: int) -> Any:
+    def plain_rows(self) -> tuple[int, int, int, tuple[int, ...]]:
+        """If all rows are arrays that lie one after another: their count, start, size and shape."""
+        count, start = self._layout.shape[0], self._offset_of(0)
+        if self.rows_per_chunk < count or start == UNWRITTEN or not self._row_shape:
+            return NO_PLAIN_ROWS
+        return count, start, self._strides[0], self._row_shape
+
+    def row(self, file: File, number: int) -> Any:
         """The common case, in one read and no copy where the layout allows."""
         if not self.rows_per_chunk:
-            return self._tiled_row(source, number)
+            return self._tiled_row(file, number)
         row = np.empty(self._row_shape, self._dtype)
         chunk, inside = divmod(number, self.rows_per_chunk)
-        self._read_whole(source, self._offset_of(chunk), inside, row)
+        self._read_whole(file, self._offset_of(chunk), inside, row)
         return row if self._row_shape else row[()]
 
-    def _tiled_row(self, source: Source, number: int) -> Array:
+    def _tiled_row(self, file: File, number: int) -> Array:
         """A row that has a tile in each of several chunks: one read for each, and one join."""
         layout, axes = self._layout, len(self._row_shape)
         grid, tile_shape = layout.grid[1:], layout.chunk_shape[1:]
@@ -86,54 +94,57 @@ class DirectReader:
         offsets = layout.index["offset"][band * self._tiles : (band + 1) * self._tiles]
         tiles = np.empty((self._tiles, *tile_shape), self._dtype)
         for tile, offset in zip(tiles, offsets.tolist(), strict=True):
-            self._read_whole(source, offset, inside, tile)
+            self._read_whole(file, offset, inside, tile)
         order = [axis + half for axis in range(axes) for half in (0, axes)]
         padded = tiles.reshape(*grid, *tile_shape).transpose(order)
         padded = padded.reshape([n * size for n, size in zip(grid, tile_shape, strict=True)])
         return np.ascontiguousarray(padded[tuple(map(slice, self._row_shape))])
 
-    def rows(self, source: Source, numbers: range) -> Array | None:
+    def rows(self, file: File, numbers: range) -> Array | None:
         """Neighbouring rows, in one read for each chunk; None where `read` must do it."""
         if not self.rows_per_chunk or numbers.step != 1 or not numbers:
             return None
         if self._is_remote and len(numbers) > self._rows_at_once(numbers.start):
             return None  # several requests, which must go side by side
         rows = np.empty((len(numbers), *self._row_shape), self._dtype)
-        self._read_rows(source, numbers.start, rows)
+        self._read_rows(file, numbers.start, rows)
         return rows
 
     def _rows_at_once(self, first: int) -> int:
         left_in_chunk = self.rows_per_chunk - first % self.rows_per_chunk
         return min(left_in_chunk, _SPAN_BYTES // self._strides[0])
 
-    def _read_rows(self, source: Source, first: int, rows: Array) -> None:
+    def _read_rows(self, file: File, first: int, rows: Array) -> None:
         done = 0
         while done < len(rows):
             chunk, inside = divmod(first + done, self.rows_per_chunk)
             part = rows[done : done + (self._rows_at_once(inside) or 1)]
-            self._read_whole(source, self._offset_of(chunk), inside, part)
+            self._read_whole(file, self._offset_of(chunk), inside, part)
             done += len(part)
 
-    def _read_whole(self, source: Source, offset: int, first: int, target: Array) -> None:
+    def _read_whole(self, file: File, offset: int, first: int, target: Array) -> None:
         """Fill `target` from the chunk at `offset`, starting at that chunk's row `first`."""
         if offset == UNWRITTEN:
             target[...] = self._layout.fill
         else:
-            source.readinto(target, offset + first * self._strides[0])
+            file.readinto(target, offset + first * self._strides[0])
 
-    def read(self, source: Source, selection: Selection) -> Any:
+    def read(self, file: File, selection: Selection) -> Any:
         result = np.empty(selection.counts, self._dtype)
-        read = self._read_filtered if self._layout.filters else self._read_plain
-        if self._is_remote:
-            with waiting():  # exactly one, whatever is cached or retried
-                read(source, self._written(selection, result), result)
-        elif len(selection.runs[0]) > 1 and result.size and not self._layout.filters:
-            self._read_listed(source, selection, result)
+        filters = self._layout.filters
+        read = self._read_filtered if filters else self._read_plain
+        # One wait in all, or a fixed order of turns would depend on what is cached. And a sample
+        # that needs a chunk which another is unpacking must not keep the turn from that one.
+        if self._is_remote and (filters or order_is_fixed()):
+            with waiting():
+                read(file, self._written(selection, result), result)
+        elif len(selection.runs[0]) > 1 and result.size and not (filters or self._is_remote):
+            self._read_listed(file, selection, result)
         else:
-            read(source, self._written(selection, result), result)
+            read(file, self._written(selection, result), result)
         return result.reshape(selection.shape) if selection.shape else result.ravel()[0]
 
-    def _read_listed(self, source: Source, selection: Selection, result: Array) -> None:
+    def _read_listed(self, file: File, selection: Selection, result: Array) -> None:
         """A local list of rows. Those that lie close are read as one range, and picked from it."""
         runs, *others = selection.runs
         row_shape = result.shape[1:]
@@ -146,10 +157,10 @@ class DirectReader:
             else:
                 rows = np.empty((len(whole), *row_shape), self._dtype)
             if self.rows_per_chunk and row_shape == self._row_shape:
-                self._read_rows(source, whole.start, rows)
+                self._read_rows(file, whole.start, rows)
             else:
                 part = Selection([[whole], *others], rows.shape, rows.shape)
-                self._read_plain(source, self._written(part, rows), rows)
+                self._read_plain(file, self._written(part, rows), rows)
             if len(group) > 1:
                 rows = rows[[number - whole.start for run in group for number in run]]
                 result[done : done + len(rows)] = rows
@@ -163,7 +174,7 @@ class DirectReader:
             else:
                 yield block
 
-    def _read_plain(self, source: Source, blocks: Iterator[Block], result: Array) -> None:
+    def _read_plain(self, file: File, blocks: Iterator[Block], result: Array) -> None:
         pending: list[_Span] = []
         size, gap = 0, _REMOTE_GAP if self._is_remote else _LOCAL_GAP
         for chunk, inside, target in blocks:
@@ -174,37 +185,37 @@ class DirectReader:
             for span in _spans(start, tuple(strides), result[target], gap):
                 is_dense = span.stop - span.start == span.target.nbytes
                 if is_dense and not self._is_remote and span.target.flags.c_contiguous:
-                    source.readinto(span.target, span.start)
+                    file.readinto(span.target, span.start)
                     continue
                 pending.append(span)
                 size += span.stop - span.start
                 if size >= _ROUND_BYTES or len(pending) >= _ROUND_PIECES:
-                    self._copy(source, pending)
+                    self._copy(file, pending)
                     pending, size = [], 0
-        self._copy(source, pending)
+        self._copy(file, pending)
 
-    def _copy(self, source: Source, spans: list[_Span]) -> None:
-        parts = self._fetch(source, [(span.start, span.stop) for span in spans])
+    def _copy(self, file: File, spans: list[_Span]) -> None:
+        parts = self._fetch(file, [(span.start, span.stop) for span in spans])
         for (_, _, strides, target), part in zip(spans, parts, strict=True):
             target[...] = np.ndarray(target.shape, self._dtype, part, strides=strides)
 
-    def _read_filtered(self, source: Source, blocks: Iterator[Block], result: Array) -> None:
-        load = functools.partial(self._load_chunks, source)
+    def _read_filtered(self, file: File, blocks: Iterator[Block], result: Array) -> None:
+        load = functools.partial(self._load_chunks, file)
         at_once = min(max(_ROUND_BYTES // self._chunk_bytes, 1), _ROUND_PIECES)
         while batch := list(itertools.islice(blocks, at_once)):
             numbers = list({block.chunk: None for block in batch})
             if self._layout.chunk_shape[0] > 1:
-                loaded = chunk_cache().get(self._cache_key, numbers, self._chunk_bytes, load)
+                loaded = chunk_cache().get(self._cache_key, numbers, load)
             else:  # no other row would gain from it
                 loaded = load(numbers)
             chunks = dict(zip(numbers, loaded, strict=True))
             for chunk, inside, target in batch:
                 result[target] = chunks[chunk][inside]
 
-    def _load_chunks(self, source: Source, numbers: list[int]) -> list[Array]:
+    def _load_chunks(self, file: File, numbers: list[int]) -> list[Array]:
         layout, chunks = self._layout, []
         entries = [layout.index.item(number) for number in numbers]
-        parts = self._fetch(source, [(offset, offset + size) for offset, size, _ in entries])
+        parts = self._fetch(file, [(offset, offset + size) for offset, size, _ in entries])
         for (offset, _, skipped), part in zip(entries, parts, strict=True):
             try:
                 data = decode(
@@ -216,10 +227,10 @@ class DirectReader:
             chunks.append(np.ndarray(layout.chunk_shape, self._dtype, data))
         return chunks
 
-    def _fetch(self, source: Source, ranges: list[tuple[int, int]]) -> Sequence[Any]:
+    def _fetch(self, file: File, ranges: list[tuple[int, int]]) -> Sequence[Any]:
         if self._is_remote:
-            return read_ranges(source, ranges)
-        return [source.read(start, stop) for start, stop in ranges]
+            return read_ranges(file, ranges)
+        return [file.read(start, stop) for start, stop in ranges]
 
 
 def _spans(start: int, strides: tuple[int, ...], target: Array, gap: int) -> Iterator[_Span]:

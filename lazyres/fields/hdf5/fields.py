@@ -7,11 +7,20 @@ from collections.abc import Generator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lazyres.core.resource import LazyResource
-from lazyres.fields.builtin import Argument, builtin_field
+from lazyres.fields.builtin import (
+    Argument,
+    CacheDir,
+    CacheSize,
+    builtin_field,
+    makes_requests,
+    with_cache,
+    with_hedge,
+)
 from lazyres.fields.hdf5.array import H5Array
-from lazyres.fields.hdf5.opening import load_plugins, open_path, open_stream
-from lazyres.fields.hdf5.stream import Stream
-from lazyres.fields.sources import is_local, local_path, open_source
+from lazyres.fields.hdf5.opening import load_plugins, open_path
+from lazyres.storage.cache.opening import Cache, open_file
+from lazyres.storage.file import File
+from lazyres.storage.urls import is_local, local_path
 
 if TYPE_CHECKING:
     import h5py
@@ -21,15 +30,25 @@ def h5_file(
     path_or_url: Argument[str | os.PathLike[str]],
     *,
     storage_options: Argument[Mapping[str, Any] | None] = None,
+    cache: Argument[CacheSize] = None,
+    cache_dir: Argument[CacheDir] = None,
+    hedge: Argument[bool] = True,
     **h5py_kwargs: Any,
 ) -> LazyResource[h5py.File]:
     """A field whose value is a read-only `h5py.File`, on disk or behind a URL.
 
-    h5py reads one thing at a time. For remote rows that overlap, use `h5_array`.
+        file = lazyres.h5_file(lambda self: self.path)
+
+    Remote reads of groups, attributes and datasets overlap under `Concurrent`. `cache`, `cache_dir`
+    and `hedge` are as for `object_store`. `path_or_url` is the file, and `storage_options` are the
+    options of `object_store` for a URL. `h5py_kwargs` go to `h5py.File`.
     """
     if not callable(mode := h5py_kwargs.get("mode", "r")):
         _refuse_writing(mode)
-    return builtin_field(_open_file, path_or_url, storage_options, **h5py_kwargs)
+    field = builtin_field(
+        _open_file, path_or_url, with_hedge(storage_options, hedge), **h5py_kwargs
+    )
+    return with_cache(field, cache, cache_dir)
 
 
 def h5_array(
@@ -37,13 +56,28 @@ def h5_array(
     name: Argument[str],
     *,
     storage_options: Argument[Mapping[str, Any] | None] = None,
+    cache: Argument[CacheSize] = None,
+    cache_dir: Argument[CacheDir] = None,
+    hedge: Argument[bool] = True,
 ) -> LazyResource[H5Array]:
     """A field whose value is the dataset `name` of an HDF5 file, indexed as in h5py.
 
-    Rows are read straight from their offsets where the layout allows. Remote reads then overlap
-    under `Concurrent`.
+        features = lazyres.h5_array("s3://my-bucket/train.h5", "features", cache="20GB")
+
+    Rows are read straight from their offsets where the layout allows. Remote reads overlap under
+    `Concurrent`. `cache`, `cache_dir` and `hedge` are as for `object_store`. `path_or_url` is the
+    file, and `storage_options` are the options of `object_store` for a URL.
     """
-    return builtin_field(H5Array, path_or_url, name, storage_options)
+    field = builtin_field(H5Array, path_or_url, name, with_hedge(storage_options, hedge))
+    return with_cache(field, cache, cache_dir)
+
+
+def open_h5py(file: File, **h5py_kwargs: Any) -> h5py.File:
+    """A read-only `h5py.File` whose reads overlap. It need not be closed, but `file` must last."""
+    load_plugins()
+    from lazyres.fields.hdf5 import objects
+
+    return objects.File(file, **h5py_kwargs)
 
 
 def _refuse_writing(mode: object) -> None:
@@ -54,20 +88,26 @@ def _refuse_writing(mode: object) -> None:
         )
 
 
+@makes_requests
 def _open_file(
     path_or_url: str | os.PathLike[str],
     storage_options: Mapping[str, Any] | None,
     mode: str = "r",
+    cache: CacheSize = None,
+    cache_dir: CacheDir = None,
     **h5py_kwargs: Any,
 ) -> Generator[h5py.File, None, None]:
     _refuse_writing(mode)
     load_plugins()
-    if is_local(path_or_url):
-        with open_path(local_path(path_or_url), **h5py_kwargs) as file:
-            yield file
-    else:
-        with (
-            open_source(path_or_url, storage_options) as source,
-            open_stream(Stream(source, is_remote=True), **h5py_kwargs) as file,
-        ):
-            yield file
+    if cache is not None or not is_local(path_or_url):
+        with open_file(path_or_url, storage_options, Cache.of(cache, cache_dir)) as file:
+            file.require_version()
+            with open_h5py(file, **h5py_kwargs) as h5:
+                yield h5
+        return
+    with open_path(path := local_path(path_or_url), **h5py_kwargs) as h5:
+        # SWMR is for a file that grows while it is read. Some drivers take a pattern for a path.
+        if not h5.swmr_mode and os.path.isfile(path):
+            with open_file(path, None, None) as file:
+                file.require_version()
+        yield h5

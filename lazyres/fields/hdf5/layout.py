@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lazyres.fields.builtin import require
 from lazyres.fields.hdf5.chunk_index import ENTRY, UNWRITTEN, chunk_index
+from lazyres.fields.hdf5.file_object import FileObject
 from lazyres.fields.hdf5.filters import GZIP, SHUFFLE
-from lazyres.fields.hdf5.stream import Stream
+from lazyres.system.extras import require
 
 if TYPE_CHECKING:
     import h5py
@@ -35,24 +35,24 @@ class Layout:
     fill: Any = None
 
 
-def find_layout(dataset: h5py.Dataset, stream: Stream, name: str) -> Layout | None:
+def find_layout(dataset: h5py.Dataset, file_object: FileObject, name: str) -> Layout | None:
     """The dataset's layout, or None if only h5py can be trusted to read it."""
     h5d = require("h5py", "hdf5").h5d
     if not dataset.shape or not dataset.size or not _is_stored_as_in_memory(dataset):
         return None
     kind = dataset.id.get_create_plist().get_layout()
     if kind == h5d.CHUNKED:
-        layout = _chunked(dataset, stream, name)
+        layout = _chunked(dataset, file_object, name)
     # Behind a user block, `get_offset` gives a wrong number instead of None for unwritten data.
     elif kind == h5d.CONTIGUOUS and dataset.id.get_storage_size() == dataset.nbytes:
         index = np.array([(dataset.id.get_offset(), 0, 0)], ENTRY)
         layout = Layout(dataset.shape, dataset.dtype, dataset.shape, (1,) * dataset.ndim, index)
     else:
         return None
-    if layout is not None and _end(layout) > stream.source.size:
+    if layout is not None and _end(layout) > (file := file_object.file).size:
         raise OSError(
-            f"{stream.source.name} is cut off: it has {stream.source.size} bytes, and {name!r} "
-            f"ends at byte {_end(layout)}. Copy or write it again."
+            f"{file.name} is cut off: it has {file.size} bytes, and {name!r} ends "
+            f"at byte {_end(layout)}. Copy or write it again."
         )
     return layout
 
@@ -65,13 +65,13 @@ def _is_stored_as_in_memory(dataset: h5py.Dataset) -> bool:
     return bool(dataset.id.get_type() == require("h5py", "hdf5").h5t.py_create(dtype, logical=True))
 
 
-def _chunked(dataset: h5py.Dataset, stream: Stream, name: str) -> Layout | None:
+def _chunked(dataset: h5py.Dataset, file_object: FileObject, name: str) -> Layout | None:
     shape, dtype, chunk_shape = dataset.shape, dataset.dtype, dataset.chunks
     grid = tuple(-(-length // size) for length, size in zip(shape, chunk_shape, strict=True))
     filters = _filters(dataset)
     if filters is None or math.prod(grid) > _MAX_CHUNKS or not _lists_chunks_rightly(dataset):
         return None
-    index = chunk_index(dataset, grid, stream, name)
+    index = chunk_index(dataset, grid, file_object, name)
     layout = Layout(shape, dtype, chunk_shape, grid, index, filters, _fill(dataset))
     return None if filters and _edges_may_be_unfiltered(layout) else layout
 

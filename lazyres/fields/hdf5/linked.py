@@ -6,6 +6,7 @@ files are found beforehand, and checked after each read.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -14,12 +15,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from lazyres.fields.hdf5.opening import find_dataset, open_path
 from lazyres.fields.hdf5.selection import Selection
 from lazyres.fields.hdf5.virtual import DEEPEST, find_source, mappings
+from lazyres.storage.backend import ChangedError, Version
+from lazyres.storage.opening import open_file
 
 if TYPE_CHECKING:
     import h5py
 
 
-class _Part(NamedTuple):
+class _Dependency(NamedTuple):
     """A file, and the first and last row that may depend on it."""
 
     path: str
@@ -37,58 +40,53 @@ class LinkedFiles:
 
     def __init__(self, dataset: h5py.Dataset, path: str, label: str) -> None:
         self._label = label
-        self._parts = list(dict.fromkeys([_Part(path), *_parts(dataset, label, DEEPEST)]))
-        self._stamps = {part.path: _stamp(part.path) for part in self._parts}
+        self._files = list(
+            dict.fromkeys([_Dependency(path), *_dependencies(dataset, label, DEEPEST)])
+        )
+        self._versions = {file.path: _version(file.path) for file in self._files}
+        #: The files that lead to the dataset itself, and so to its attributes.
+        self.of_header = {path, os.path.abspath(dataset.file.filename)}
 
     def behind(self, selection: Selection | None) -> set[str]:
         """The files that a selection may read; all of them for None."""
         runs = selection.runs[0] if selection and selection.runs else []
         if not runs or not runs[0]:
-            return set(self._stamps)
+            return set(self._versions)
         first, last = runs[0][0], runs[-1][-1]
-        return {part.path for part in self._parts if part.first <= last and first <= part.last}
+        return {file.path for file in self._files if file.first <= last and first <= file.last}
 
     def check(self, paths: set[str]) -> None:
         for path in paths:
             try:
-                is_same = _stamp(path) == self._stamps[path]
+                _version(path, self._versions[path])
+            except ChangedError:
+                message = f"{path}, which {self._label} needs, has changed since it was opened."
+                raise ChangedError(message) from None
             except OSError as error:
                 message = f"{self._label} needs {path}: {error.strerror}"
                 raise OSError(error.errno, message) from None
-            if not is_same:
-                raise OSError(
-                    f"{path}, which {self._label} needs, has changed since it was opened."
-                )
 
 
-def _stamp(path: str) -> tuple[int, int, int]:
+def _version(path: str, known: Version | None = None) -> Version:
     # Opened, not only looked at: if HDF5 has just run out of descriptors, so does this.
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        status = os.fstat(descriptor)
-    finally:
-        os.close(descriptor)
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    with open_file(path) as file:
+        file.require_version(known)
+        return file.version
 
 
-def _parts(dataset: h5py.Dataset, label: str, depth: int) -> Iterator[_Part]:
+def _dependencies(dataset: h5py.Dataset, label: str, depth: int) -> Iterator[_Dependency]:
     if not depth:
         raise OSError(f"{label} is a virtual dataset whose sources lead in a circle.")
-    yield _Part(os.path.abspath(dataset.file.filename))
-    yield from _external_parts(dataset, label)
+    yield _Dependency(os.path.abspath(dataset.file.filename))
+    yield from _external_files(dataset, label)
     sources: dict[tuple[str, str], _Source] = {}
     for mapping in mappings(dataset):
         key = mapping.file_name, mapping.name
-        try:
-            if key not in sources:
-                sources[key] = _inspect_source(dataset, *key, label, depth)
+        if key not in sources:
+            sources[key] = _inspect_source(dataset, *key, label, depth)
+        with _blaming_source(label):
             mapping.require_fit(sources[key].shape, mapping.file_name)
-        except (KeyError, OSError) as error:
-            if str(error).startswith(label):
-                raise
-            problem = error.args[0] if isinstance(error, KeyError) else error
-            raise OSError(f"{label} is a virtual dataset with a faulty source: {problem}") from None
-        yield from (_Part(path, *mapping.rows) for path in sources[key].paths)
+        yield from (_Dependency(path, *mapping.rows) for path in sources[key].paths)
 
 
 def _inspect_source(
@@ -100,13 +98,26 @@ def _inspect_source(
             f"{label} is a virtual dataset, and its source {file_name} is missing. Put it beside "
             "the virtual file, or name its folder in HDF5_VDS_PREFIX."
         )
-    with open_path(path) as file:
-        source = find_dataset(file, name, path)
-        paths = {os.path.abspath(path), *(part.path for part in _parts(source, label, depth - 1))}
+    with contextlib.ExitStack() as stack:
+        with _blaming_source(label):
+            source = find_dataset(stack.enter_context(open_path(path)), name, path)
+        paths = {
+            os.path.abspath(path),
+            *(file.path for file in _dependencies(source, label, depth - 1)),
+        }
         return _Source(source.shape or (), paths)
 
 
-def _external_parts(dataset: h5py.Dataset, label: str) -> Iterator[_Part]:
+@contextlib.contextmanager
+def _blaming_source(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, OSError) as error:
+        problem = error.args[0] if isinstance(error, KeyError) else error
+        raise OSError(f"{label} is a virtual dataset with a faulty source: {problem}") from None
+
+
+def _external_files(dataset: h5py.Dataset, label: str) -> Iterator[_Dependency]:
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
     left = dataset.nbytes
     for file_name, offset, size in dataset.external or ():
@@ -118,4 +129,4 @@ def _external_parts(dataset: h5py.Dataset, label: str) -> Iterator[_Part]:
         if os.path.getsize(path) < offset + min(size, left):
             raise OSError(f"{label} keeps its data in {path}, which is cut off.")
         left -= size
-        yield _Part(path)
+        yield _Dependency(path)

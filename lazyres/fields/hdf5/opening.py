@@ -14,8 +14,9 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from lazyres.core.worker import logger
-from lazyres.fields.builtin import require
-from lazyres.fields.hdf5.stream import Stream
+from lazyres.fields.hdf5.file_object import AHEAD, FileObject
+from lazyres.system.extras import require
+from lazyres.system.private.h5py import guard_lock_at_fork
 
 if TYPE_CHECKING:
     import h5py
@@ -32,22 +33,32 @@ def load_plugins() -> None:
         importlib.import_module("hdf5plugin")
 
 
-def open_stream(stream: Stream, **h5py_kwargs: Any) -> h5py.File:
+def open_file_object(file_object: FileObject, ahead: int = 0, /, **h5py_kwargs: Any) -> h5py.File:
+    """h5py's own `File`, whose reads overlap only inside `file_object.run`.
+
+    It is best left to close with its last reference: `close` scans all of the process's objects.
+    """
+    open_file = require("h5py", "hdf5").File
+    guard_lock_at_fork()
+
+    def attempt() -> h5py.File:
+        file_object.head()  # a miss here costs less than one inside HDF5
+        return open_file(file_object, "r", **h5py_kwargs)
+
     try:
-        with stream.reading_ahead():
-            file = require("h5py", "hdf5").File(stream, "r", **h5py_kwargs)
+        file = file_object.run(attempt, AHEAD if file_object.file.size <= AHEAD else ahead)
     except OSError as error:
-        raise explained(error, stream.source.name) from error.__cause__
-    stream.is_open = True
+        raise explained(error, file_object.file.name) from error.__cause__
+    file_object.is_open = True
     # HDF5 closes what is left after Python has ended, and crashes on a file object. That would be
     # the fate of a forked child, which keeps its parent's values.
-    weakref.finalize(file, _close_if_alive, weakref.ref(file))  # also runs at exit
+    weakref.finalize(file.id, _close_if_alive, weakref.ref(file.id))  # also runs at exit
     return file
 
 
-def _close_if_alive(reference: weakref.ref[h5py.File]) -> None:
-    if (file := reference()) is not None:
-        file.close()
+def _close_if_alive(reference: weakref.ref[h5py.h5f.FileID]) -> None:
+    if identifier := reference():
+        require("h5py", "hdf5").File(identifier).close()
 
 
 def open_path(path: str, **h5py_kwargs: Any) -> h5py.File:
@@ -87,7 +98,7 @@ def explained(error: Exception, file_name: str) -> Exception:
 
 
 def _is_from_hdf5(error: Exception) -> bool:
-    """As opposed to an error of the source, which passed through h5py and names the file."""
+    """As opposed to an error of lazyres's `File`, which passed through h5py and names the file."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return bool(frame.f_globals.get("__name__", "").startswith("h5py."))
 
@@ -106,12 +117,22 @@ def find_dataset(file: h5py.File, name: str, file_name: str) -> h5py.Dataset:
     return found
 
 
+def load_names(group: h5py.h5g.GroupID, path: bytes = b".") -> None:
+    """Have HDF5 read a group's list of names, so that listing them will find it in memory.
+
+    The listing itself must not miss: it sorts the names, and HDF5 1.14 crashes if it fails midway.
+    """
+    unsorted = require("h5py", "hdf5").h5.ITER_NATIVE
+    group.links.iterate(lambda name: None, order=unsorted, obj_name=path)
+
+
 def _contents(file: h5py.File) -> str:
     h5py = require("h5py", "hdf5")
     names: list[str] = []
     groups = deque([("", file)])
     while groups and len(names) <= _LISTED:
         prefix, group = groups.popleft()
+        load_names(group.id)
         for key in itertools.islice(group, _LISTED + 1 - len(names)):
             names.append(f"{prefix}{key}")
             with contextlib.suppress(KeyError, OSError, RuntimeError):

@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from lazyres.fields.builtin import require
+from lazyres.fields.hdf5.file_object import OtherFileNeeded
 from lazyres.fields.hdf5.opening import find_dataset
-from lazyres.fields.hdf5.stream import OtherFileNeeded
+from lazyres.system.extras import require
 
 if TYPE_CHECKING:
     import h5py

@@ -1,42 +1,36 @@
 """Running a job in a child process, so that the memory it needs goes back to the system.
 
 It is a bare fork. multiprocessing refuses to start a child from a DataLoader worker, and a new
-interpreter would not know the classes of the user's script or notebook.
+interpreter would not know the classes of the user's script or notebook. So it is for Linux only:
+Windows has no fork, and macOS's own libraries may abort or hang in a forked child.
 """
 
-from __future__ import annotations
-
 import contextlib
-import ctypes
 import gc
-import importlib
 import mmap
 import os
 import pickle
-import posix
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
 
 from lazyres.core.errors import add_note
 from lazyres.core.worker import logger
+from lazyres.fields.pickles.in_process import RECURSION_LIMIT, STACK_BYTES, run_here
+from lazyres.fields.pickles.refusals import ChildDied
+from lazyres.system import forking, processes
+from lazyres.system.gevent import unpatched
+
+assert sys.platform == "linux"
 
 #: A child that sleeps this long without a break waits for a lock that the fork left locked.
 STUCK_SECONDS = 15.0
 
 _POLL_SECONDS = 0.01
 _REPORT_BYTES = 1 << 20
-_PR_SET_PDEATHSIG = 1
-# Dumping a value recurses where loading it did not. The stack is only reserved, not used.
-_STACK_BYTES, _RECURSION_LIMIT = 256 << 20, 100_000
-
-
-class ChildDied(Exception):
-    """The child ended without a report. The text says how."""
 
 
 def run_in_child(job: Callable[[], None], while_waiting: Callable[[], None]) -> None:
@@ -51,12 +45,10 @@ def run_in_child(job: Callable[[], None], while_waiting: Callable[[], None]) -> 
                 stream.flush()
         parent = os.getpid()
         try:
-            pid = posix.fork()  # gevent replaces the `os` versions with ones that need its loop
+            pid = forking.fork(lambda: _be_child(job, report, parent))
         except OSError as error:
             logger.warning("Converting in this process, which cannot fork: %s", error)
-            return job()
-        if pid == 0:
-            _be_child(job, report, parent)
+            return run_here(job)
         ending = _wait(pid, while_waiting)
         if report[0]:
             if failure := pickle.loads(report[1:]):
@@ -65,7 +57,7 @@ def run_in_child(job: Callable[[], None], while_waiting: Callable[[], None]) -> 
     if ending is not None:
         raise ChildDied(ending)
     logger.warning("Converting in this process, because its child was stuck.")
-    return job()
+    return run_here(job)
 
 
 def _wait(pid: int, while_waiting: Callable[[], None]) -> str | None:
@@ -86,70 +78,49 @@ def _wait(pid: int, while_waiting: Callable[[], None]) -> str | None:
 
 def _ending(pid: int) -> str | None:
     try:
-        ended, status = posix.waitpid(pid, os.WNOHANG)
+        code = forking.reap(pid)
     except ChildProcessError:  # the host reaps all children, as gevent and gunicorn do
         return "ended"
-    if not ended:
+    if code is None:
         return None
-    code = os.waitstatus_to_exitcode(status)
     return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
 
 def _kill(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError, ChildProcessError):
         os.kill(pid, signal.SIGKILL)
-        posix.waitpid(pid, 0)
+        unpatched("posix", "waitpid")(pid, 0)
 
 
 def _ticks_if_asleep(pid: int) -> list[list[bytes]] | None:
     """The CPU time of each thread, if all sleep. Waiting for a disk is another state."""
     try:
-        files = Path(f"/proc/{pid}/task").glob("*/stat")
-        threads = [file.read_bytes().rpartition(b")")[2].split() for file in files]
+        threads = list(map(processes.stat_fields, Path(f"/proc/{pid}/task").iterdir()))
     except OSError:
         return None
     asleep = all(fields[:1] == [b"S"] for fields in threads)
     return [fields[11:13] for fields in threads] if asleep else None
 
 
-def _be_child(job: Callable[[], None], report: mmap.mmap, parent: int) -> NoReturn:
+def _be_child(job: Callable[[], None], report: mmap.mmap, parent: int) -> None:
+    gc.disable()  # it would finalize the parent's garbage, and it slows unpickling severalfold
+    forking.prctl(forking.PR_SET_PDEATHSIG, signal.SIGKILL)
+    forking.reset_signals(signal.SIG_IGN)  # the parent acts on them, and ends this child if so
+    if os.getppid() == parent:
+        unpatched("_thread", "stack_size")(STACK_BYTES)
+        sys.setrecursionlimit(RECURSION_LIMIT)
+        # A new thread also starts without this one's OpenMP pool, whose threads the fork has lost.
+        forking.continue_on_new_thread(lambda: _work(job, report))
+
+
+def _work(job: Callable[[], None], report: mmap.mmap) -> None:
+    failure = None
     try:
-        gc.disable()  # it would finalize the parent's garbage, and it slows unpickling severalfold
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        for number in signal.valid_signals():
-            if callable(signal.getsignal(number)):  # the parent acts on these, and ends us if so
-                action = signal.SIG_DFL if number == signal.SIGCHLD else signal.SIG_IGN
-                _unpatched("signal", "signal")(number, action)
-        if os.getppid() == parent:
-            # This thread has the parent's greenlets, which must not run here too, and its OpenMP
-            # pool, whose threads are gone. A new one has neither.
-            _unpatched("_thread", "stack_size")(_STACK_BYTES)
-            sys.setrecursionlimit(_RECURSION_LIMIT)
-            _unpatched("_thread", "start_new_thread")(_work, (job, report))
-            while True:
-                signal.pause()
-    finally:
-        os._exit(1)
-
-
-def _work(job: Callable[[], None], report: mmap.mmap) -> NoReturn:
-    try:
-        failure = None
-        try:
-            job()
-        except Exception as error:
-            failure = error
-            trace = "".join(traceback.format_exception(error.__cause__ or error, limit=-20))
-            add_note(error, f"In the converting process:\n{trace[-_REPORT_BYTES // 16 :]}")
-        report.seek(1)
-        report.write(pickle.dumps(failure))
-        report[0] = 1
-    finally:
-        os._exit(0)
-
-
-def _unpatched(module: str, name: str) -> Any:
-    if monkey := sys.modules.get("gevent.monkey"):
-        return monkey.get_original(module, name)
-    return getattr(importlib.import_module(module), name)
+        job()
+    except Exception as error:
+        failure = error
+        trace = "".join(traceback.format_exception(error.__cause__ or error, limit=-20))
+        add_note(error, f"In the converting process:\n{trace[-_REPORT_BYTES // 16 :]}")
+    report.seek(1)
+    report.write(pickle.dumps(failure))
+    report[0] = 1

@@ -1,164 +1,227 @@
 """From a source to its cache file: converted once, whoever else is asking."""
 
-from __future__ import annotations
-
 import contextlib
-import errno
+import functools
 import hashlib
 import io
+import mmap
 import os
+import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lazyres.core.errors import ResourceError
-from lazyres.fields.cache import cache_folder, locked, published
-from lazyres.fields.pickles.child import ChildDied, run_in_child
-from lazyres.fields.pickles.formats import Unusable, load
+from lazyres.core.log import warn_once
+from lazyres.fields.pickles.formats import load_dict, may_hold_several
+from lazyres.fields.pickles.in_process import run_here
 from lazyres.fields.pickles.progress import Counted, Progress
+from lazyres.fields.pickles.records import MachineRecord, MachineRecords, digest
+from lazyres.fields.pickles.refusals import explaining_loading, explaining_machine
 from lazyres.fields.pickles.table import Table, open_table
 from lazyres.fields.pickles.writer import write_table
-from lazyres.fields.sources import Source, is_local, open_source
+from lazyres.storage.backend import ChangedError, Version, changed
+from lazyres.storage.cache_folder import atomic_write, cache_folder, file_lock
+from lazyres.storage.file import File
+from lazyres.storage.opening import open_file
+from lazyres.system.files import fstat, open_descriptor, pread
 
 _ATTEMPTS = 3
-_DOWNLOAD_BYTES = 32 << 20  # large enough that a request's latency does not count
-_READERS = ("joblib", "lz4")
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-class _Changed(Exception):
-    """The source is no longer the version that the conversion began with."""
+_HASH_STEP_MB = 32  # between two looks at the converting child
 
 
 def converted(
     path_or_url: str | os.PathLike[str],
     cache_dir: str | os.PathLike[str] | None,
     storage_options: Mapping[str, Any] | None,
+    versions: dict[str, Version] | None = None,
 ) -> Table:
-    """The table for the source as it is now."""
-
-    def current_stamp() -> bytes:
-        with open_source(path_or_url, storage_options) as source:
-            return _stamp(source)
-
+    """The table for the source's version in `versions`, or else its current one, which is added."""
+    versions, place = {} if versions is None else versions, os.fspath(path_or_url)
+    expected = versions.get(place)
+    reopen = functools.partial(open_file, path_or_url, storage_options)
     for _ in range(_ATTEMPTS):
-        with open_source(path_or_url, storage_options) as source:
-            # One name for all versions of a source, so that publishing removes the older one.
-            path = cache_folder(cache_dir) / f"{_digest(source.identity).hex()[:32]}.lazydict"
-            if table := open_table(path, _stamp(source), source.name):
-                return table
-            with contextlib.suppress(_Changed), _explaining(source, path), locked(path):
-                if table := open_table(path, _stamp(source), source.name):
-                    return table
-                with published(path) as output, _unchanged(source, current_stamp):
-                    _convert(source, is_local(path_or_url), output)
-                if table := open_table(path, _stamp(source), source.name):
-                    return table
+        with reopen() as source, contextlib.ExitStack() as stack:
+            folder = cache_folder(cache_dir)
+            conversion = _Conversion(source, reopen, folder, stack)
+            try:
+                with explaining_machine(source, folder):
+                    table, record = conversion.open(expected)
+            except ChangedError:
+                if expected:
+                    raise
+                continue
+        versions[place] = conversion.version
+        if record.has_more and not expected:
+            warn_once(
+                f"{source.name} goes on after its first pickle, and pickle_dict reads only that "
+                "one, as pickle.load does. If you need the rest, call pickle.load until EOFError, "
+                "and save all entries as one dict."
+            )
+        return table
     raise OSError(
         f"{source.name} changed each of the {_ATTEMPTS} times that it was converted. "
         "Try again when it has been written."
     )
 
 
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest()
+class _Conversion:
+    """One attempt to find or make a source's conversion. Raises `ChangedError` if it changes."""
 
+    def __init__(
+        self, source: File, reopen: Callable[[], Any], folder: Path, stack: contextlib.ExitStack
+    ) -> None:
+        self.version, self._source, self._reopen = source.version, source, reopen
+        self._records, self._stack = MachineRecords(folder, source.identity), stack
+        self._progress = stack.enter_context(Progress(source.name))
+        self._opened: Any = None
+        self._hash, self._hashed = hashlib.sha256(), 0
+        #: An ETag or the like means the same on every machine, so it can stand for the content.
+        self._needs_hash = not (source.is_remote and source.version.tag)
 
-def _stamp(source: Source) -> bytes:
-    return _digest(f"{source.size} {source.version}")
+    def open(self, expected: Version | None) -> tuple[Table, MachineRecord]:
+        if expected and (found := self._recorded(expected)):
+            self.version = expected
+            return found
+        if not self.version.tag:  # the server states no version, so only the bytes can tell
+            self.version = self.version._replace(changed=self._content())
+            if expected and expected != self.version:
+                raise changed(self._source.name)
+        elif expected:
+            self._source.require_version(expected)
+        while not (found := self._recorded(self.version) or self._equal() or self._unrecorded()):
+            known = self._records.all()
+            with file_lock(self._records.folder / self._records.stem):
+                # If another process has converted meanwhile, compare outside the lock: hundreds of
+                # nodes may each have to hash their copy.
+                if self._records.all() == known and not self._equal():
+                    return self._convert()
+        return found
 
+    def _open(self, record: MachineRecord) -> tuple[Table, MachineRecord] | None:
+        path = self._records.folder / record.file_name
+        table = open_table(path, digest(record.made_from), self._source.name)
+        return None if table is None else (table, record)
 
-@contextlib.contextmanager
-def _unchanged(source: Source, current_stamp: Callable[[], bytes]) -> Iterator[None]:
-    def check() -> None:
-        if current_stamp() != _stamp(source):
-            raise _Changed
+    def _recorded(self, version: Version) -> tuple[Table, MachineRecord] | None:
+        record = self._records.own()
+        if record and record.version == _as_text(version):
+            return self._open(record)
+        # The very same file, down to its change time, is on a disk that the machines share.
+        for record in self._records.all().values():
+            if record.version == _as_text(version) and (found := self._open(record)):
+                self._records.keep(record)
+                return found
+        return None
 
-    check()  # the wait for the lock may have been long
-    try:
-        yield
-    except Exception:
-        check()  # a file that is being rewritten looks cut off
-        raise
-    check()
+    def _equal(self) -> tuple[Table, MachineRecord] | None:
+        """A conversion of the same bytes, made on another machine or before a `touch`."""
+        for record in self._records.all().values():
+            may_match = record.content.startswith(f"{self._source.size} ")
+            if may_match and record.content == self._content() and (found := self._open(record)):
+                self._check_unchanged()
+                self._records.keep(record._replace(version=_as_text(self.version)))
+                return found
+        return None
 
+    def _unrecorded(self) -> tuple[Table, MachineRecord] | None:
+        """A conversion by lazyres 0.1.0, which kept no records, if it is provably current."""
+        size, tag, changed_at = self.version
+        # That release's text for a version. For fsspec it was a list that began with the size.
+        made_from = f"{size} [{size}, {tag[1:]}" if tag[:1] == "[" else f"{size} {size}:{tag}"
+        name = f"{self._records.stem}.lazydict"
+        record = MachineRecord(_as_text(self.version), "", name, made_from, has_more=False)
+        # It missed a change within the second of a Last-Modified, and one that only ctime shows.
+        if tag in ("", changed_at) or not (found := self._open(record)):
+            return None
+        if not self._source.is_remote and (
+            fstat(self._file.fileno()).st_ctime_ns >= found[0].written_ns
+            or may_hold_several(self._file)
+        ):
+            return None
+        self._records.keep(record)
+        return found
 
-@contextlib.contextmanager
-def _explaining(source: Source, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ChildDied as death:
-        raise ResourceError(
-            f"The process that was converting {source.name} {death}. It may have run out of "
-            "memory: the whole dict must fit once, while it is converted."
-        ) from None
-    except OSError as error:
-        if error.errno in _NO_ROOM or path.name in str(error.filename):
-            raise OSError(
-                error.errno,
-                f"Cannot write the converted copy of {source.name} ({source.size:,} bytes) to "
-                f"{path.parent}: {os.strerror(error.errno or 0)}. Choose another folder with "
-                "cache_dir= or LAZYRES_CACHE_DIR.",
-            ) from None
-        raise
+    def _convert(self) -> tuple[Table, MachineRecord]:
+        def job() -> None:
+            with explaining_loading(self._source.name):
+                file.seek(0)
+                data, has_more[0] = load_dict(io.BufferedReader(Counted(file, progress), 1 << 20))
+                write_table(output, data, digest(made_from), progress)
 
+        def while_waiting() -> None:
+            progress.draw()
+            self._hash_some()
 
-def _convert(source: Source, local: bool, output: Path) -> None:
-    def job() -> None:
-        with _naming(source.name):
-            file.seek(0)
-            data = load(io.BufferedReader(Counted(file, progress), 1 << 20))
-            if not isinstance(data, Mapping):
-                raise Unusable(f"it holds an object of type {type(data).__name__}, not a dict")
-            write_table(output, data, _stamp(source), progress)
+        records, progress, version = self._records, self._progress, _as_text(self.version)
+        made_from = f"{records.machine} {version}"
+        path = records.folder / f"{records.stem}.{digest(made_from).hex()[:16]}.lazydict"
+        has_more = mmap.mmap(-1, 1)  # shared with the child
+        self._check_unchanged()  # the wait for the lock may have been long
+        with atomic_write(path) as output:
+            try:
+                file = self._file
+                progress.start("reading", self._source.size)
+                _run(job, while_waiting)
+                record = MachineRecord(
+                    version, self._content(), path.name, made_from, bool(has_more[0])
+                )
+            except Exception:
+                self._check_unchanged()  # a file that is being rewritten looks cut off
+                raise
+            self._check_unchanged()
+        records.keep(record)
+        if not (found := self._open(record)):  # someone has emptied the folder just now
+            raise changed(str(path))
+        return found
 
-    progress, outcome = Progress(source.name), "stopped"
-    try:
-        # The child cannot use this process's connections, and torch's files need seeking.
-        with source.stream() if local else _downloaded(source, output.parent, progress) as file:
-            progress.start("reading", source.size)
-            run_in_child(job, progress.draw)
-        outcome = "done"
-    finally:
-        progress.finish(outcome)
+    def _check_unchanged(self) -> None:
+        with self._reopen() as current:
+            current.require_version(self._source.version)
 
+    def _content(self) -> str:
+        while self._hash_some():
+            pass
+        proof = self._hash.hexdigest() if self._needs_hash else self.version.tag
+        return f"{self._source.size} {proof}"
 
-@contextlib.contextmanager
-def _downloaded(source: Source, folder: Path, progress: Progress) -> Iterator[Any]:
-    progress.start("downloading", source.size)
-    # The file has no name, so a kill leaves nothing behind.
-    with tempfile.TemporaryFile(dir=folder) as file, source.stream(whole=True) as remote:
-        while file.write(remote.read(_DOWNLOAD_BYTES)):
-            progress.reach(file.tell())
+    def _hash_some(self) -> bool:
+        """Whether more is left. It reads by position, since the child shares the file's offset."""
+        for _ in range(_HASH_STEP_MB):
+            data = self._needs_hash and pread(self._file.fileno(), 1 << 20, self._hashed)
+            if not data:
+                return False
+            self._hash.update(data)
+            self._hashed += len(data)
+        return True
+
+    @property
+    def _file(self) -> Any:
+        self._opened = self._opened or self._open_locally()
+        return self._opened
+
+    def _open_locally(self) -> Any:
+        """A local file: the child cannot use our connections, and torch's files need seeking."""
+        if not self._source.is_remote:
+            return self._stack.enter_context(io.FileIO(self._source.name, opener=open_descriptor))
+        self._progress.start("downloading", self._source.size)
+        # It has no name, so a kill leaves nothing behind.
+        file = self._stack.enter_context(tempfile.TemporaryFile(dir=self._records.folder))  # noqa: SIM115
+        for piece in self._source.pieces():
+            file.write(piece)
+            self._progress.reach(file.tell())
         file.flush()
-        yield file
+        return file
 
 
-@contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
-    """Turn whatever a pickle's code raises into an error that names the file, and can travel."""
-    start = f"Cannot convert {name}"
-    try:
-        yield
-    except MemoryError as error:
-        raise MemoryError(f"{start}: the whole dict must fit in memory once.") from error
-    except (ImportError, AttributeError) as error:
-        package = (error.name or "").partition(".")[0]
-        if isinstance(error, ModuleNotFoundError) and package in _READERS:
-            raise ModuleNotFoundError(
-                f"{start}: it was saved with {package}. Run: pip install {package}", name=package
-            ) from error
-        raise ResourceError(
-            f"{start}: {type(error).__name__}: {error}. The packages and classes that it was "
-            "saved with must be importable here."
-        ) from error
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:  # gzip and bz2 report bad data without one
-            raise OSError(error.errno, f"{start}: {error.strerror}", error.filename) from error
-        if type(error) is Unusable:
-            raise ValueError(f"{start}: {error}.") from error
-        raise ValueError(
-            f"{start}: it may be cut off, or not be a pickle, joblib or torch.save file. "
-            f"Loading it raised {type(error).__name__}: {error}"
-        ) from error
+def _run(job: Callable[[], None], while_waiting: Callable[[], None]) -> None:
+    if sys.platform == "linux":
+        from lazyres.fields.pickles.child import run_in_child
+
+        run_in_child(job, while_waiting)
+    else:
+        run_here(job)
+
+
+def _as_text(version: Version) -> str:
+    return " ".join(map(str, version))

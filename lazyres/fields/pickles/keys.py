@@ -1,14 +1,15 @@
 """Finding keys in a file as a dict would find them.
 
 Neither `hash` nor a pickle can do it: hashes differ between processes, and equal keys, such as 1
-and 1.0, pickle differently. So a key of a built-in kind gets a *name*: bytes that are equal exactly
-when the keys are. Any other key is filed under a *guess*, and confirmed with its own `==`.
+and 1.0, pickle differently. So the file indexes each key by an *index key*, of one of two kinds:
 
-Names and guesses are part of the cache file's format. Each starts with a byte that occurs nowhere
-else in it, so that none is the tail of another.
+- For a key of a built-in type, its *canonical bytes*, which are equal exactly when the keys are.
+- For a *custom* key, which has an `__eq__` of its own, a *fallback hash* of its pickle. A match is
+  then confirmed with `==`.
+
+Both are part of the cache file's format. Each starts with a byte that occurs nowhere else in it, so
+that none is the tail of another.
 """
-
-from __future__ import annotations
 
 import io
 import pickle
@@ -22,30 +23,30 @@ import numpy as np
 
 from lazyres.fields.pickles import values
 
-#: The first byte of a stored key that is text, and of one that no copy of it equals.
+#: The first byte of a stored key that is a `str`, and of one that equals only itself, as NaN does.
 TEXT, UNIQUE = 0xFF, 0xFC
 
 # Decimal("1e999999999") is short, but its digits are not.
 _LARGEST_EXPONENT = 400
 
 
-class _Unnamed(Exception):
+class _NotCanonical(Exception):
     """The key, or a part of it, has an equality of its own."""
 
 
-def name_of(key: Any) -> bytes | None:
-    """The key's name, or None if it has none."""
+def canonical(key: Any) -> bytes | None:
+    """The key's canonical bytes, or None for a custom key."""
     try:
-        spell = _SPELLINGS.get(type(key)) or _inherited_spelling(type(key))
-        if spell is _text:
+        encode = _ENCODERS.get(type(key)) or _inherited_encoder(type(key))
+        if encode is _text:
             return b"\xff" + str.encode(key, "utf-8", "surrogatepass")
-        return b"\xfe" + spell(key)
-    except _Unnamed:
+        return b"\xfe" + encode(key)
+    except _NotCanonical:
         return None
 
 
-def guess_name(key: Any) -> bytes | None:
-    """Where a key without a name is filed. Equal keys usually get the same guess, not always."""
+def fallback_hash(key: Any) -> bytes | None:
+    """A custom key's index key. Equal keys usually get the same one, but not always."""
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer, 3)
     pickler.fast = True  # no memo, which would tell equal parts from identical ones
@@ -58,13 +59,13 @@ def guess_name(key: Any) -> bytes | None:
 
 
 def dump(key: Any) -> tuple[bytes, bytes, bool]:
-    """The key as it is stored, what it is filed under if anything, and whether that is a name."""
-    name = name_of(key)
-    if name:
-        return (name if type(key) is str else values.dump(key)), name, True
+    """The key as it is stored, its index key if it has one, and whether that is canonical."""
+    index_key = canonical(key)
+    if index_key:
+        return (index_key if type(key) is str else values.dump(key)), index_key, True
     stored = values.dump(key)
     if values.load(stored) in {key}:
-        return stored, guess_name(key) or b"", False
+        return stored, fallback_hash(key) or b"", False
     return bytes([UNIQUE]) + stored, b"", False
 
 
@@ -74,8 +75,8 @@ def load(stored: bytes) -> Any:
     return values.load(stored[1:] if stored[0] == UNIQUE else stored)
 
 
-def _spell(key: Any) -> bytes:
-    return (_SPELLINGS.get(type(key)) or _inherited_spelling(type(key)))(key)
+def _encode(key: Any) -> bytes:
+    return (_ENCODERS.get(type(key)) or _inherited_encoder(type(key)))(key)
 
 
 def _text(key: str) -> bytes:
@@ -97,13 +98,13 @@ def _ratio(key: Any) -> bytes:
     except OverflowError:
         return b"inf" if key > 0 else b"-inf"
     except ValueError:  # NaN
-        raise _Unnamed from None
+        raise _NotCanonical from None
     return b"%x" % numerator if denominator == 1 else b"%x/%x" % (numerator, denominator)
 
 
 def _decimal(key: Decimal) -> bytes:
     if abs(key.adjusted()) > _LARGEST_EXPONENT:
-        raise _Unnamed
+        raise _NotCanonical
     return _ratio(key)
 
 
@@ -112,14 +113,14 @@ def _complex(key: Any) -> bytes:
 
 
 def _tuple(key: tuple[Any, ...]) -> bytes:
-    return b"(%b)" % b",".join(map(_spell, tuple.__iter__(key)))
+    return b"(%b)" % b",".join(map(_encode, tuple.__iter__(key)))
 
 
 def _frozenset(key: frozenset[Any]) -> bytes:
-    return b"{%b}" % b",".join(sorted(map(_spell, frozenset.__iter__(key))))
+    return b"{%b}" % b",".join(sorted(map(_encode, frozenset.__iter__(key))))
 
 
-_SPELLINGS: dict[type, Callable[[Any], bytes]] = {
+_ENCODERS: dict[type, Callable[[Any], bytes]] = {
     type(None): lambda _: b"none",
     np.bool_: lambda key: b"1" if key else b"0",
     **dict.fromkeys([str, np.str_], _text),
@@ -133,9 +134,9 @@ _SPELLINGS: dict[type, Callable[[Any], bytes]] = {
 }
 
 
-def _inherited_spelling(kind: Any) -> Callable[[Any], bytes]:
-    """A subclass, such as a named tuple or an IntEnum, is spelled as the base it compares like."""
+def _inherited_encoder(kind: Any) -> Callable[[Any], bytes]:
+    """A subclass, such as a named tuple or an IntEnum, is encoded as the base it compares like."""
     for base in kind.__mro__:
-        if base in _SPELLINGS and kind.__eq__ is base.__eq__ and kind.__hash__ is base.__hash__:
-            return _SPELLINGS[base]
-    raise _Unnamed
+        if base in _ENCODERS and kind.__eq__ is base.__eq__ and kind.__hash__ is base.__hash__:
+            return _ENCODERS[base]
+    raise _NotCanonical

@@ -14,11 +14,12 @@ import numpy as np
 MAGIC = b"lazydict"
 VERSION = 1
 
-#: Before each record: where it ends, the CRC of its name, its checksum and its position. A CRC of
-#: those follows. It lies there, not in an index, to save each lookup a miss in the CPU's cache.
-LABEL = struct.Struct("=QIII")
-LABEL_SIZE = LABEL.size + 4
-#: For each position: where its label and its stored key start, and that key's CRC.
+#: A record is a stored value followed by its index key. Before it stand: where it ends, the CRC of
+#: the index key, the record's checksum, its position in the dict, and a CRC of those four. Kept in
+#: an index instead, they would cost each lookup another miss in the CPU's cache.
+RECORD_HEADER = struct.Struct("=QIII")
+RECORD_HEADER_SIZE = RECORD_HEADER.size + 4
+#: For each position: where its record header and its stored key start, and that key's CRC.
 ENTRY = struct.Struct("=QQI")
 #: The same, and from the next entry where the stored key ends.
 ENTRY_AND_END = struct.Struct("=QQI8xQ")
@@ -35,8 +36,8 @@ HEADER_SIZE = 128
 
 
 class Header(NamedTuple):
-    has_unnamed_keys: int
-    stamp: bytes
+    has_custom_keys: int
+    source_digest: bytes
     entry_count: int
     modulus: int
     # Where each part starts. The records come first, right after the header.
@@ -47,7 +48,7 @@ class Header(NamedTuple):
     size: int
 
     def pack(self) -> bytes:
-        return sealed(_HEADER.pack(MAGIC, VERSION, *self).ljust(HEADER_SIZE - CRC.size, b"\0"))
+        return with_crc(_HEADER.pack(MAGIC, VERSION, *self).ljust(HEADER_SIZE - CRC.size, b"\0"))
 
     @classmethod
     def unpack(cls, data: bytes) -> Header | None:
@@ -58,12 +59,12 @@ class Header(NamedTuple):
         return header if header.pack() == data else None
 
 
-def sealed(data: bytes) -> bytes:
+def with_crc(data: bytes) -> bytes:
     return data + CRC.pack(zlib.crc32(data))
 
 
 def bucket_type(end_of_records: int) -> Literal["I", "Q"]:
-    """A bucket holds the offset of a label, in four bytes where that will do."""
+    """A bucket holds the offset of a record header, in four bytes where that will do."""
     return "I" if end_of_records < 1 << 32 else "Q"
 
 

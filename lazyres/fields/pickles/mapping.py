@@ -1,13 +1,12 @@
 """The value of a `pickle_dict` field."""
 
-from __future__ import annotations
-
 import marshal
 import operator
 import os
 import pickle
 import reprlib
 import struct
+from collections import Counter
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 from zlib import adler32, crc32
@@ -15,18 +14,28 @@ from zlib import adler32, crc32
 import numpy as np
 
 from lazyres.core.errors import ResourceError
+from lazyres.core.log import warn_once
+from lazyres.core.state import opened_versions
 from lazyres.fields.pickles import keys, values
 from lazyres.fields.pickles.convert import converted
-from lazyres.fields.pickles.layout import LABEL, LABEL_SIZE, LARGE, checksum
+from lazyres.fields.pickles.layout import LARGE, RECORD_HEADER, RECORD_HEADER_SIZE, checksum
 from lazyres.fields.pickles.values import PICKLED
-from lazyres.fields.sources import is_local, local_path
+from lazyres.storage.urls import is_local, local_path
+from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
-_unpack_label = struct.Struct(LABEL.format[:-1]).unpack_from  # without the position
-_NO_NAME = b"\xfe"  # nothing is filed under it
+_unpack_record_header = struct.Struct(RECORD_HEADER.format[:-1]).unpack_from  # without the position
+_HUGE_BYTES, _HUGE_LOOKUPS = 1 << 20, 3
+_NEVER_INDEXED = b"\xfe"  # stands in for a custom key, so that the hot path misses
 
 
 class PickleDict(Mapping[Any, Any]):
-    """A read-only dict in a memory-mapped file. Each lookup unpickles a fresh value."""
+    """The value of a `pickle_dict` field: a read-only dict in a memory-mapped file.
+
+        key = self.labels.key_at(i)  # the i-th key, so a dataset needs no list of keys
+        label = self.labels[key]
+
+    Each lookup unpickles a fresh value, and changing that changes nothing in the mapping.
+    """
 
     def __init__(
         self,
@@ -40,31 +49,41 @@ class PickleDict(Mapping[Any, Any]):
             cache_dir and local_path(cache_dir),
             storage_options,
         )
-        self._table = converted(*self._arguments)
-        self._pinned: dict[int, Any] = {}
+        self._versions = opened_versions()
+        self._table = converted(*self._arguments, self._versions)
+        self._huge_lookups: Counter[bytes] = Counter()
+        self._unique_keys: dict[int, Any] = {}
         self._hashes: tuple[Any, Any] | None = None
 
     def __len__(self) -> int:
         return self._table.count
 
     def __getitem__(self, key: Any) -> Any:
-        # The hot path, where each call would cost a tenth of the lookup. So it spells out the usual
-        # names and `values.load`, and takes buckets and labels on trust: a record with the right
-        # name and checksum proves itself, however it was reached. The rest is left to `_find`.
+        # The hot path, where each function call would cost a tenth of the lookup. So it inlines
+        # `keys.canonical` and `values.load`, and skips the CRCs of buckets and record headers: a
+        # record with the right index key and checksum is right, however it was reached. Misses,
+        # damage and custom keys are left to `_find`, which checks everything.
         table = self._table
         try:
             if type(key) is str:
-                name = b"\xff" + key.encode()
+                index_key = b"\xff" + key.encode()
+            elif type(key) is int:
+                index_key = b"\xfe%x" % key
             else:
-                name = b"\xfe%x" % key if type(key) is int else keys.name_of(key) or _NO_NAME
-            digest = crc32(name)
-            bucket = digest % table.modulus
+                index_key = keys.canonical(key) or _NEVER_INDEXED
+            key_crc = crc32(index_key)
+            bucket = key_crc % table.modulus
             while start := table.buckets[bucket]:
-                stop, filed, check = _unpack_label(table.memory, start)
-                if filed == digest:
-                    record = table.memory[start + LABEL_SIZE : stop]
-                    actual = adler32(record) if len(record) < LARGE else checksum(record)
-                    if actual == check and record.endswith(name):
+                stop, stored_crc, check = _unpack_record_header(table.memory, start)
+                if stored_crc == key_crc:
+                    record = table.memory[start + RECORD_HEADER_SIZE : stop]
+                    if len(record) < LARGE:
+                        actual = adler32(record)
+                    else:
+                        actual = checksum(record)
+                        if len(record) >= _HUGE_BYTES:
+                            self._warn_if_huge(key, index_key, len(record))
+                    if actual == check and record.endswith(index_key):
                         return (pickle.loads if record[0] == PICKLED else marshal.loads)(record)
                 bucket += 1
         except Exception:
@@ -100,7 +119,20 @@ class PickleDict(Mapping[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A dataset may keep `self.labels.keys()`, say. A worker then maps the file for itself.
-        return type(self), self._arguments
+        if is_pickling_for_worker():
+            return _InWorker, (self._arguments, self._versions)
+        return PickleDict, self._arguments
+
+    def _warn_if_huge(self, key: object, index_key: bytes, size: int) -> None:
+        # As in {"meta": ..., "infos": [...]}. In a dict of many large samples none stands out.
+        if size >= len(self._table.memory) // 20:
+            self._huge_lookups[index_key] += 1
+            if self._huge_lookups[index_key] == _HUGE_LOOKUPS:
+                warn_once(
+                    f"Each lookup of {reprlib.repr(key)} in {self._table.source} unpickles all its "
+                    f"{size / 1e6:,.0f} MB again. Save its parts as a dict of their own, such as "
+                    "dict(enumerate(value)), or look it up once and keep the value."
+                )
 
     def _key(self, position: int) -> Any:
         stored = self._table.key(position)
@@ -108,8 +140,8 @@ class PickleDict(Mapping[Any, Any]):
             key = keys.load(stored)
         except Exception as error:
             raise self._unloadable(f"key number {position}", error) from error
-        # Such a key equals nothing but itself, so every caller must get the same object.
-        return self._pinned.setdefault(position, key) if stored[0] == keys.UNIQUE else key
+        # A key such as NaN equals nothing but itself, so every caller must get the same object.
+        return self._unique_keys.setdefault(position, key) if stored[0] == keys.UNIQUE else key
 
     def _values(self) -> Iterator[Any]:
         for position in range(len(self)):
@@ -122,20 +154,20 @@ class PickleDict(Mapping[Any, Any]):
             raise self._unloadable(f"{what} {reprlib.repr(which)}", error) from error
 
     def _find(self, key: object) -> bytes | None:
-        name = keys.name_of(key)
-        if name and ((record := self._table.find(name)) or not self._table.has_unnamed_keys):
+        table, index_key = self._table, keys.canonical(key)
+        if index_key and ((record := table.find(index_key)) or not table.has_custom_keys):
             return record
         # Either this key or a stored one has a `__hash__` and `__eq__` of its own: let them decide.
         wanted = hash(key)
-        for position in self._candidates(key, name, wanted):
+        for position in self._candidates(key, index_key, wanted):
             stored = self._key(position)
             if stored is key or (hash(stored) == wanted and stored == key):
-                return self._table.record(position)
+                return table.record(position)
         return None
 
-    def _candidates(self, key: object, name: bytes | None, wanted: int) -> Iterator[int]:
-        if not name and self._table.has_unnamed_keys and (guess := keys.guess_name(key)):
-            yield from self._table.positions(guess)
+    def _candidates(self, key: object, index_key: bytes | None, wanted: int) -> Iterator[int]:
+        if not index_key and self._table.has_custom_keys and (fallback := keys.fallback_hash(key)):
+            yield from self._table.positions(fallback)
         # Only this process can say what `hash` gives here. Arrays keep it to 16 bytes a key.
         if self._hashes is None:
             hashes = np.fromiter(map(hash, self), np.int64, len(self))
@@ -152,6 +184,20 @@ class PickleDict(Mapping[Any, Any]):
             "Its classes must be importable in this process. If they have changed since the file "
             f"was converted, delete {self._table.path}."
         )
+
+
+class _InWorker(PickleDict):
+    """Opens at first use: a `ChangedError` while a worker starts would not reach the main loop."""
+
+    def __init__(self, arguments: Any, versions: dict[str, Any]) -> None:
+        self._arguments, self._versions = arguments, versions
+        self._huge_lookups, self._unique_keys, self._hashes = Counter(), {}, None
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_table":
+            raise AttributeError(name)
+        self._table = converted(*self._arguments, self._versions)
+        return self._table
 
 
 class _Values(ValuesView[Any]):

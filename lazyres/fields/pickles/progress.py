@@ -19,9 +19,8 @@ class Progress:
     """One line on standard error, if that is a terminal."""
 
     def __init__(self, name: str) -> None:
-        self._title = (
-            f"Converting {os.path.basename(name)[-40:]}"  # a wrapped line cannot be redrawn
-        )
+        # Kept short, since a wrapped line cannot be redrawn.
+        self._title = f"Converting {os.path.basename(name)[-40:]}"
         self._shared = mmap.mmap(-1, _STATE.size)
         self._stage, self._total = b"", 0
         self._pid, self._drawn_at, self._width = os.getpid(), 0.0, 0
@@ -40,8 +39,12 @@ class Progress:
             stage, done, total = _STATE.unpack(self._shared[:])
             self._show(f"{stage.strip(bytes(1)).decode()} {min(done / (total or 1), 1):.0%}")
 
-    def finish(self, outcome: str) -> None:
-        self._show(outcome, end="\n")
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._stage:
+            self._show("stopped" if failure else "done", end="\n")
 
     def _show(self, state: str, end: str = "") -> None:
         line = f"{self._title}: {state}".ljust(self._width)

@@ -1,12 +1,12 @@
-"""Reading a cache file. Nothing is returned, and nothing is called missing, unchecked."""
+"""Reading a cache file. Every answer, also that a key is missing, rests on checked bytes."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from zlib import crc32
@@ -14,38 +14,35 @@ from zlib import crc32
 import numpy as np
 
 from lazyres.fields.pickles import layout
-from lazyres.fields.pickles.layout import BLOCK, CRC, LABEL, LABEL_SIZE, Header, checksum
+from lazyres.fields.pickles.layout import BLOCK, CRC, RECORD_HEADER, RECORD_HEADER_SIZE, Header
+from lazyres.system import files
+from lazyres.system.memory import map_over
 
-_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs; the mmap module has no name for it
 
-
-def open_table(path: Path, stamp: bytes, source: str) -> Table | None:
+def open_table(path: Path, source_digest: bytes, source: str) -> Table | None:
     """None if the file is missing, visibly damaged, or made from another version of the source."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = files.open_descriptor(path)
     except FileNotFoundError:
         return None
     try:
         header = Header.unpack(os.read(descriptor, layout.HEADER_SIZE))
         status = os.fstat(descriptor)
-        if header is None or header.stamp != stamp or header.size != status.st_size:
+        if header is None or header.source_digest != source_digest or header.size != status.st_size:
             return None
-        return Table(_map(descriptor, header.size, path), header, path, status, source)
+        return Table(_map(descriptor, header.size), header, path, status, source)
     finally:
         os.close(descriptor)
 
 
-def _map(descriptor: int, size: int, path: Path) -> mmap.mmap:
+def _map(descriptor: int, size: int) -> mmap.mmap:
+    if sys.platform == "win32":  # it keeps a handle, of which there is no shortage
+        return mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
     # Python's mmap keeps a descriptor for each file until 3.13, and thousands of datasets would use
     # them up. An anonymous map has none, so the file is mapped over one.
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     address = np.frombuffer(memory, np.uint8).ctypes.data
-    call = ctypes.CDLL(None, use_errno=True).mmap
-    call.restype = ctypes.c_void_p
-    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    if call(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
-        code = ctypes.get_errno()
-        raise OSError(code, f"Cannot map {path} into memory: {os.strerror(code)}")
+    map_over(address, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor)
     return memory
 
 
@@ -56,36 +53,34 @@ class Table:
         self, memory: mmap.mmap, header: Header, path: Path, status: os.stat_result, source: str
     ) -> None:
         self.path, self.source = path, source
-        self.count, self.has_unnamed_keys = header.entry_count, bool(header.has_unnamed_keys)
+        self.count, self.has_custom_keys = header.entry_count, bool(header.has_custom_keys)
         self.memory, self._header, self._status = memory, header, status
         buckets = memoryview(memory)[header.buckets : header.block_checks]
-        self.buckets, self.modulus = (
-            buckets.cast(layout.bucket_type(header.buckets)),
-            header.modulus,
-        )
+        self.buckets = buckets.cast(layout.bucket_type(header.buckets))
+        self.modulus, self.written_ns = header.modulus, status.st_mtime_ns
 
-    def find(self, name: bytes) -> bytes | None:
-        """The record with this name: the stored value, and after its end the name."""
-        for position in self.positions(name):
-            if (record := self.record(position)).endswith(name):
+    def find(self, index_key: bytes) -> bytes | None:
+        """The record of the key with these canonical bytes."""
+        for position in self.positions(index_key):
+            if (record := self.record(position)).endswith(index_key):
                 return record
         return None
 
-    def positions(self, name: bytes) -> Iterator[int]:
-        """The entries whose names have the same CRC as this one."""
-        digest = crc32(name)
-        bucket = digest % self.modulus
+    def positions(self, index_key: bytes) -> Iterator[int]:
+        """The entries whose index keys have the same CRC as this one."""
+        key_crc = crc32(index_key)
+        bucket = key_crc % self.modulus
         while start := self._bucket(bucket):
-            _, filed, _, position = self._label(start)
-            if filed == digest:
+            _, stored_crc, _, position = self._record_header(start)
+            if stored_crc == key_crc:
                 yield position
             bucket += 1
 
     def record(self, position: int) -> bytes:
         start = self._entry(position)[0]
-        stop, _, check, found = self._label(start)
-        record = self.memory[start + LABEL_SIZE : stop]
-        if found != position or checksum(record) != check:
+        stop, _, check, found = self._record_header(start)
+        record = self.memory[start + RECORD_HEADER_SIZE : stop]
+        if found != position or layout.checksum(record) != check:
             raise self._damaged()
         return record
 
@@ -100,11 +95,12 @@ class Table:
         at = self._header.entries + position * layout.ENTRY.size
         return layout.ENTRY_AND_END.unpack_from(self.memory, at)
 
-    def _label(self, start: int) -> tuple[int, ...]:
-        label = self.memory[start : start + LABEL_SIZE]
-        if len(label) != LABEL_SIZE or layout.sealed(label[: LABEL.size]) != label:
+    def _record_header(self, start: int) -> tuple[int, ...]:
+        header = self.memory[start : start + RECORD_HEADER_SIZE]
+        fields = header[: RECORD_HEADER.size]
+        if len(header) != RECORD_HEADER_SIZE or layout.with_crc(fields) != header:
             raise self._damaged()
-        return LABEL.unpack_from(label)
+        return RECORD_HEADER.unpack_from(header)
 
     def _bucket(self, bucket: int) -> int:
         each = BLOCK // self.buckets.itemsize
@@ -117,7 +113,7 @@ class Table:
     def _damaged(self) -> OSError:
         with contextlib.suppress(OSError):
             if os.path.samestat(self.path.stat(), self._status):  # not a newer conversion
-                self.path.unlink()
+                files.remove(self.path)
         return OSError(
             errno.EIO,
             f"{self.path}, the converted copy of {self.source}, is damaged and has been discarded. "

@@ -3,9 +3,8 @@
 Its pickle names only NumPy, torch and the value's own classes, never anything of lazyres.
 """
 
-from __future__ import annotations
-
 import contextlib
+import copy
 import io
 import marshal
 import pickle
@@ -17,7 +16,7 @@ import numpy as np
 #: The first byte of a pickle. Nothing that marshal writes starts with it.
 PICKLED = 0x80
 
-_PROTOCOL, _MARSHAL_VERSION = 5, 4
+PROTOCOL, _MARSHAL_VERSION = 5, 4
 _SMALL = 4096
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
 _ATOMS = frozenset([str, bytes, int, float, bool, type(None)])
@@ -27,6 +26,10 @@ def dump(value: Any) -> bytes:
     pickled = _dumps(value)
     if len(pickled) < _SMALL and (marshalled := _marshal(value, pickled)):
         return marshalled
+    return without_frame(pickled)
+
+
+def without_frame(pickled: bytes) -> bytes:
     # A frame only helps a reader of streams, and its nine bytes add up over small values.
     return pickled[:2] + pickled[11:] if pickled[2:3] == pickle.FRAME else pickled
 
@@ -41,7 +44,7 @@ def _marshal(value: Any, pickled: bytes) -> bytes | None:
     try:
         marshalled = marshal.dumps(value, _MARSHAL_VERSION)
         # marshal turns any buffer, such as an array, into bytes without a word.
-        is_exact = pickle.dumps(marshal.loads(marshalled), _PROTOCOL) == pickled
+        is_exact = pickle.dumps(marshal.loads(marshalled), PROTOCOL) == pickled
     except (ValueError, TypeError, RecursionError):
         return None
     return marshalled if is_exact and len(marshalled) <= len(pickled) else None
@@ -49,19 +52,19 @@ def _marshal(value: Any, pickled: bytes) -> bytes | None:
 
 def _dumps(value: Any) -> bytes:
     if type(value) in _ATOMS:
-        return pickle.dumps(value, _PROTOCOL)
+        return pickle.dumps(value, PROTOCOL)
     buffer = io.BytesIO()
     try:
-        _Pickler(buffer, _PROTOCOL).dump(value)
+        Pickler(buffer, PROTOCOL).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         # What cloudpickle or dill saved, such as a lambda, loads with pickle but does not dump.
         import cloudpickle
 
-        return bytes(cloudpickle.dumps(value, _PROTOCOL))
+        return bytes(cloudpickle.dumps(value, PROTOCOL))
     return buffer.getvalue()
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             return _reduce_array(value)
@@ -90,5 +93,7 @@ def _reduce_tensor(torch: Any, tensor: Any) -> Any:
     # A view's pickle would carry all that it was cut from. An expanded dimension stays one.
     core = tensor.data[tuple(slice(None if stride else 1) for stride in tensor.stride())]
     if core.numel() * core.element_size() < tensor.untyped_storage().nbytes():
-        tensor.data = core.clone().expand(tensor.shape)
+        compact = copy.copy(tensor)  # the user's own tensor must stay a view
+        compact.data = core.clone().expand(tensor.shape)
+        return compact.__reduce_ex__(PROTOCOL)
     return NotImplemented

@@ -10,11 +10,17 @@ from lazyres.core.field import close
 from lazyres.core.resource import LazyResource
 from lazyres.core.shared import shared
 from lazyres.fields.builtin import Argument, builtin_field
-from lazyres.fields.rpc.channel import parse_address
-from lazyres.fields.rpc.client import Client, parse_timeout
-from lazyres.fields.rpc.handshake import resolve_key
 from lazyres.fields.rpc.proxy import Proxy
-from lazyres.fields.rpc.relay import RelayClient, RelayedObject, Ticket, issue_ticket
+from lazyres.fields.rpc.rref_relay import (
+    RelayClient,
+    RelayedObject,
+    RRefHandle,
+    register_rref,
+    require_torch_rpc,
+)
+from lazyres.rpc.channel import parse_address
+from lazyres.rpc.client import Client, parse_timeout
+from lazyres.rpc.handshake import resolve_key
 
 DEFAULT_TIMEOUT = 60  # as in torch RPC; also enough for a server or a tunnel to be restarted
 
@@ -26,6 +32,8 @@ def rpc_ref(
     timeout: Argument[float | None] = DEFAULT_TIMEOUT,
 ) -> LazyResource[Proxy]:
     """A field that stands for the object served at `address`, which is "host:port".
+
+        table = lazyres.rpc_ref("data-host:7000")
 
     The key is `authkey` or `LAZYRES_AUTHKEY`. A call is repeated after a lost connection, until
     `timeout` seconds have passed since it began.
@@ -57,15 +65,23 @@ def _open_served(
 def torch_rref(*, timeout: Argument[float | None] = DEFAULT_TIMEOUT) -> _TorchRRef:
     """A field that `__init__` assigns a `torch.distributed.rpc` RRef to, and that workers can call.
 
-    Their calls are relayed through the assigning process, and may take `timeout` seconds.
+        class Rows(lazyres.LazyDataset):
+            table = lazyres.torch_rref()
+
+            def __init__(self):
+                self.table = torch.distributed.rpc.remote("owner", Table)
+
+    Their calls are relayed through the assigning process, and may take `timeout` seconds. torch has
+    no RPC on Windows, so using the field there raises `ResourceError`.
     """
     return _TorchRRef(timeout)
 
 
 class _TorchRRef(LazyResource[Proxy]):
-    """Keeps a `Ticket` in the owner's `__dict__` under its own name, as ordinary state.
+    """Keeps an `RRefHandle` in the owner's `__dict__` under its own name, as ordinary state.
 
-    So the ticket travels however the class pickles or copies itself, and the cell moves aside.
+    So the handle reaches workers however the class pickles or copies itself. The field's own state,
+    which would have that name, is kept under another.
     """
 
     def __init__(self, timeout: Argument[float | None]) -> None:
@@ -81,25 +97,26 @@ class _TorchRRef(LazyResource[Proxy]):
         return f"{super()._key(owner)}@proxy"
 
     def _assign(self, owner: object, value: Any) -> None:
-        if not hasattr(type(value), "rpc_sync") and type(value) is not Ticket:
+        if not hasattr(type(value), "rpc_sync") and type(value) is not RRefHandle:
             return super()._assign(owner, value)  # a fake, for this process only
         self._key(owner)  # finds the name of a field that was attached with setattr
         if not hasattr(owner, "__dict__"):
             raise TypeError(f"{self.label(owner)} needs a __dict__. Add '__dict__' to __slots__.")
-        travels = value if type(value) in (Ticket, Proxy) else issue_ticket(value)
+        handle = value if type(value) in (RRefHandle, Proxy) else register_rref(value)
         close(owner, self.name)
-        vars(owner)[self.name] = travels
+        vars(owner)[self.name] = handle
         return None
 
     def _open(self, owner: object) -> Generator[Proxy, None, None]:
-        ticket = getattr(owner, "__dict__", {}).get(self.name)
-        if type(ticket) is Proxy:  # from another dataset's field, or from a __getstate__
-            yield ticket
-        elif type(ticket) is Ticket:
+        require_torch_rpc()
+        handle = getattr(owner, "__dict__", {}).get(self.name)
+        if type(handle) is Proxy:  # from another dataset's field, or from a __getstate__
+            yield handle
+        elif type(handle) is RRefHandle:
             timeout = parse_timeout(self.timeout(owner) if callable(self.timeout) else self.timeout)
-            path, key = ticket.path, ticket.key
+            path, key = handle.path, handle.key
             with shared((RelayClient, path), lambda: RelayClient(path, key)) as client:
-                yield Proxy(RelayedObject(ticket, client), timeout)
+                yield Proxy(RelayedObject(handle, client), timeout)
         else:
             raise ResourceError(
                 f"{self.label(owner)} has no RRef. Assign one in __init__, as in "

@@ -1,26 +1,31 @@
 """What `lazyres serve file.h5` serves."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lazyres.fields.builtin import require
 from lazyres.fields.hdf5 import H5Array
 from lazyres.fields.hdf5.selection import select
-from lazyres.fields.rpc.client import MAX_MESSAGE_BYTES
+from lazyres.fields.rpc.folder import ServedFolder
+from lazyres.rpc.client import MAX_MESSAGE_BYTES
+from lazyres.system.extras import require
 
 
-class ServedFile:
-    """The datasets of one HDF5 file, read-only. Every public method here is open to clients."""
+class ServedFile(ServedFolder):
+    """One HDF5 file, read-only: its datasets, and its bytes as the only file of a folder.
+
+    Every public method here is open to clients.
+    """
 
     def __init__(self, path: str) -> None:
         if not require("h5py", "hdf5").is_hdf5(path):
-            raise OSError(f"{path} is not an HDF5 file.")
+            raise OSError(f"{path} is not an HDF5 file. Serve the folder that holds it.")
+        self._name, self._file = os.path.basename(path), Path(path).resolve()
+        super().__init__(str(self._file.parent))
         # Through H5Array, since h5py would run one read at a time, under its global lock.
         self._array = functools.lru_cache(4096)(functools.partial(H5Array, os.path.abspath(path)))
 
@@ -42,3 +47,12 @@ class ServedFile:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._array(name).shape
+
+    def list_file_page(self, prefix: str, after: str, listing: str) -> Any:
+        if "/" in prefix:
+            return None
+        found = self._name.startswith(prefix) and self.get_file_range(self._name, 0, 0)
+        return {self._name: found[1:]} if found else {}, ""
+
+    def _locate(self, path: str) -> Path | None:
+        return self._file if path == self._name else None

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from lazyres.core.faithful import raise_faithfully
-from lazyres.fields.rpc.client import parse_timeout
+from lazyres.core.worker_errors import raise_faithfully
+from lazyres.rpc.client import parse_timeout
 
 
 class Remote(Protocol):

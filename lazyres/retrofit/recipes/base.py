@@ -1,22 +1,24 @@
 """What a recipe says about a handle."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from lazyres.core.resource import Per
+
 
 @dataclasses.dataclass(frozen=True)
-class Handle:
+class HandleInfo:
     """An open handle: what it is, and either how to reopen it or why that cannot be done."""
 
     #: In plain words: "a boto3 client".
     kind: str
-    #: Source text of a field that would replace it. It holds no secret.
-    field: str
+    #: Source text that opens one like it, for the field that a fix shows. It holds no secret.
+    source: str
     #: Why it cannot be reopened, as a clause that follows "because".
     why: str = ""
+    #: That field's `per`. None if `source` is itself a field, such as `lazyres.h5_file(...)`.
+    per: Per | None = "worker"
     #: False if a forked child can use it safely, so that only pickling is a problem.
     shared: bool = True
     #: `reopen(*args)` gives an equal handle. Handles among `args` are reopened first.
@@ -28,9 +30,11 @@ class Handle:
     #: The last of `args` is a position, to be brought up to date from `tell()`.
     seeks: bool = False
     #: Other owners may use the same value in this process, so `lazyres.close` only lets go of it.
-    communal: bool = False
+    shared_in_process: bool = False
     #: It may become reopenable once the handle that it belongs to has been described.
-    orphan: bool = False
+    needs_parent: bool = False
+    #: Forked workers can share some of its kind, so `adopt` warns where it would otherwise refuse.
+    only_warn: bool = False
 
     @property
     def reopenable(self) -> bool:
@@ -38,22 +42,10 @@ class Handle:
         return self.reopen is not None and not self.why
 
 
+#: Describes a value of one type, or gives None if it is no open handle.
+Recipe = Callable[[Any], HandleInfo | None]
+
 WRITABLE = "it is open for writing"
 LOST = "its file has no name, or was deleted or replaced"
+REMOTE = "the remote file may have changed"
 SUBCLASS = "its class adds state of its own"
-
-
-def call(function: str, *args: object, **options: object) -> str:
-    """Source text of a call. An argument that is not known is `...`."""
-    parts = [*map(_source, args), *(f"{name}={_source(value)}" for name, value in options.items())]
-    return f"{function}({', '.join(parts)})"
-
-
-def lazy(expression: str, *, per_thread: bool = False) -> str:
-    """Source text of a field whose value is `expression`."""
-    per = ', per="thread"' if per_thread else ""
-    return f"lazyres.LazyResource(lambda self: {expression}{per})"
-
-
-def _source(value: object) -> str:
-    return "..." if value is ... else repr(value)

@@ -1,14 +1,14 @@
 """Clients, connections and native readers. None can be reopened; each has a field to declare."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
-from lazyres.fields.remote import without_secrets
-from lazyres.retrofit.recipes.base import Handle, call, lazy
+from lazyres.core.resource import Per
+from lazyres.retrofit.fixes import call
+from lazyres.retrofit.recipes.base import HandleInfo, Recipe
+from lazyres.storage.urls import without_secrets
+from lazyres.system.private.xarray import has_open_file
 
 _CREDENTIALS = "its credentials would be lost"
 _SESSION = "its settings and session would be lost"
@@ -21,24 +21,23 @@ def _aws_options(client: Any) -> dict[str, Any]:
     return options if region in (None, "aws-global") else {**options, "region_name": region}
 
 
-def _describe_boto3_client(client: Any) -> Handle:
+def _describe_boto3_client(client: Any) -> HandleInfo:
     service, options = client.meta.service_model.service_name, _aws_options(client)
     if service != "s3":
-        field = lazy(call("boto3.Session().client", service, **options))
-    elif client.meta.config.signature_version is sys.modules["botocore"].UNSIGNED:
-        field = call("lazyres.s3_client", anonymous=True, **options)
-    else:
-        field = call("lazyres.s3_client", **options)
-    return Handle("a boto3 client", field, _CREDENTIALS)
+        source = call("boto3.Session().client", service, **options)
+        return HandleInfo("a boto3 client", source, _CREDENTIALS)
+    if client.meta.config.signature_version is sys.modules["botocore"].UNSIGNED:
+        options = {"anonymous": True, **options}
+    return HandleInfo("a boto3 client", call("lazyres.s3_client", **options), _CREDENTIALS, None)
 
 
-def _describe_boto3_resource(resource: Any) -> Handle:
+def _describe_boto3_resource(resource: Any) -> HandleInfo:
     meta = resource.meta
     source = call("boto3.Session().resource", meta.service_name, **_aws_options(meta.client))
     if meta.identifiers:
         names = (getattr(resource, name) for name in meta.identifiers)
         source += "." + call(meta.resource_model.name, *names)
-    return Handle("a boto3 resource", lazy(source), _CREDENTIALS)
+    return HandleInfo("a boto3 resource", source, _CREDENTIALS)
 
 
 def _sqlite_source(connection: Any) -> str | None:
@@ -53,51 +52,63 @@ def _sqlite_source(connection: Any) -> str | None:
     return call("sqlite3.connect", path)
 
 
-def _describe_sqlite(connection: Any) -> Handle | None:
+def _describe_sqlite(connection: Any) -> HandleInfo | None:
     if source := _sqlite_source(connection):
-        return Handle("an sqlite connection", lazy(source, per_thread=True), _SESSION)
+        return HandleInfo("an sqlite connection", source, _SESSION, "thread")
     return None
 
 
-def _describe_sqlite_cursor(cursor: Any) -> Handle | None:
+def _describe_sqlite_cursor(cursor: Any) -> HandleInfo | None:
     if source := _sqlite_source(cursor.connection):
-        return Handle("an sqlite cursor", lazy(f"{source}.cursor()", per_thread=True), _SESSION)
+        return HandleInfo("an sqlite cursor", f"{source}.cursor()", _SESSION, "thread")
     return None
 
 
-def _describe_socket(socket: Any) -> Handle | None:
+def _describe_socket(socket: Any) -> HandleInfo | None:
     if socket.fileno() < 0:
         return None
     address: object = ...
     with contextlib.suppress(OSError):
         address = peer[:2] if isinstance(peer := socket.getpeername(), tuple) else ...
-    field = lazy(call("socket.create_connection", address), per_thread=True)
-    return Handle("a socket", field, "what was said on it would be lost")
+    source = call("socket.create_connection", address)
+    return HandleInfo("a socket", source, "what was said on it would be lost", "thread")
 
 
-def _describe_rref(_: Any) -> Handle:
-    return Handle("a torch RRef", "lazyres.torch_rref()", "workers have no RPC agent")
+def _describe_rref(_: Any) -> HandleInfo:
+    return HandleInfo("a torch RRef", "lazyres.torch_rref()", "workers have no RPC agent", None)
 
 
-def _known(kind: str, source: str, why: str, **options: bool) -> Callable[[Any], Handle | None]:
-    def describe(value: Any) -> Handle | None:
+def _describe_netcdf_variable(variable: Any) -> HandleInfo | None:
+    if not variable.group().isopen():
+        return None
+    source = f"netCDF4.Dataset(...)[{variable.name!r}]"
+    return HandleInfo("a netCDF variable", source, _NATIVE, only_warn=True)
+
+
+def _describe_xarray_file(manager: Any) -> HandleInfo | None:
+    why = "xarray opened it. After the xarray object's `close()`, each worker opens its own"
+    return HandleInfo("an open file", "...", why) if has_open_file(manager) else None
+
+
+def _known(kind: str, source: str, why: str, per: Per = "worker") -> Recipe:
+    def describe(value: Any) -> HandleInfo | None:
         with contextlib.suppress(Exception):
             if object.__getattribute__(value, "closed") in (True, 1):
                 return None
-        return Handle(kind, lazy(source, **options), why)
+        return HandleInfo(kind, source, why, per)
 
     return describe
 
 
-def _database(source: str) -> Callable[[Any], Handle | None]:
-    return _known("a database connection", source, _CREDENTIALS, per_thread=True)
+def _database(source: str) -> Recipe:
+    return _known("a database connection", source, _CREDENTIALS, "thread")
 
 
-def _reader(kind: str, source: str) -> Callable[[Any], Handle | None]:
-    return _known(kind, source, _NATIVE, per_thread=True)
+def _reader(kind: str, source: str) -> Recipe:
+    return _known(kind, source, _NATIVE, "thread")
 
 
-RECIPES: dict[str, Callable[[Any], Handle | None]] = {
+RECIPES: dict[str, Recipe] = {
     "botocore.BaseClient": _describe_boto3_client,
     "boto3.ServiceResource": _describe_boto3_resource,
     "boto3.Session": _known("a boto3 session", "boto3.Session()", _CREDENTIALS),
@@ -124,6 +135,8 @@ RECIPES: dict[str, Callable[[Any], Handle | None]] = {
     "cv2.VideoCapture": _reader("a video reader", "cv2.VideoCapture(...)"),
     "decord.VideoReader": _reader("a video reader", "decord.VideoReader(...)"),
     "netCDF4.Dataset": _reader("a netCDF file", "netCDF4.Dataset(...)"),
+    "netCDF4.Variable": _describe_netcdf_variable,
+    "xarray.CachingFileManager": _describe_xarray_file,
     "tables.File": _reader("a PyTables file", "tables.open_file(...)"),
     "rasterio.DatasetReader": _reader("a raster file", "rasterio.open(...)"),
     "soundfile.SoundFile": _reader("a sound file", "soundfile.SoundFile(...)"),

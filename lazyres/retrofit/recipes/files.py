@@ -1,22 +1,29 @@
 """File objects. Only a read-only binary one is reopened: at its position, with its buffer size."""
 
-from __future__ import annotations
-
 import io
+import os
 import sys
 from typing import Any
 
-from lazyres.fields.remote import without_secrets
-from lazyres.retrofit.recipes.base import LOST, WRITABLE, Handle, call, lazy
-from lazyres.retrofit.recipes.pinned import Pinned, by_descriptor
+from lazyres.retrofit.fixes import call
+from lazyres.retrofit.recipes.base import LOST, REMOTE, WRITABLE, HandleInfo
+from lazyres.retrofit.recipes.file_identity import FileIdentity, by_descriptor
+from lazyres.storage.object_file import ObjectFile
+from lazyres.storage.urls import without_secrets
+from lazyres.system.private.python import buffer_size
 
 _STANDARD = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
 _COMPRESSED = {"GzipFile": "gzip", "BZ2File": "bz2", "LZMAFile": "lzma"}
 
 
-def _describe(file: Any) -> Handle | None:
+def _describe(file: Any) -> HandleInfo | None:
     if any(file is getattr(sys, name, None) for name in _STANDARD):
         return None
+    if remote := remote_file_in(file):  # whose `fileno` would fetch all of it
+        opener = "gzip.open" if type(file).__name__ == "GzipFile" else "open"
+        options = {"encoding": file.encoding} if issubclass(type(file), io.TextIOBase) else {}
+        source = call(opener, mounted_path(remote), "r" if options else "rb", **options)
+        return None if file.closed else HandleInfo("a remote file", source, REMOTE, shared=False)
     try:
         descriptor = file.fileno()
         writable = file.writable()
@@ -24,31 +31,39 @@ def _describe(file: Any) -> Handle | None:
         return None
     if descriptor <= 2:
         return None
-    pinned = by_descriptor(descriptor, _peek(file, "name"))
-    path = pinned.path if pinned else ...
+    file_id = by_descriptor(descriptor, _peek(file, "name"))
+    path = file_id.path if file_id else ...
     if module := _COMPRESSED.get(type(file).__name__):
-        field = lazy(call(f"{module}.open", path, "ab" if writable else "rb"))
+        source = call(f"{module}.open", path, "ab" if writable else "rb")
         why = WRITABLE if writable else "its decompressor's state cannot be copied"
-        return Handle("a compressed file", field, why)
+        return HandleInfo("a compressed file", source, why)
     text = issubclass(type(file), io.TextIOBase)
     options = {"encoding": file.encoding} if text else {}
     mode = _safe_mode(str(_peek(file, "mode"))) if writable else "r"
-    field = lazy(call("open", path, mode + ("" if text else "b"), **options))
+    source = call("open", path, mode + ("" if text else "b"), **options)
     if writable:
-        return Handle("a writable file", field, "workers would write over each other")
+        return HandleInfo("a writable file", source, "workers would write over each other")
     if text:
-        return Handle("a text file", field, "Python does not tell how it translates newlines")
-    if (
-        type(file) not in (io.BufferedReader, io.FileIO)
-        or type(_peek(file, "raw", file)) is not io.FileIO
-    ):
-        return Handle("an open file", field, "it reads through another object")
-    if pinned is None:
-        return Handle("an open file", field, LOST)
-    # A reader tells its buffer's size in no other way.
-    buffering = 0 if type(file) is io.FileIO else file.__sizeof__() - type(file).__basicsize__
-    args = (pinned, buffering, file.tell())
-    return Handle("an open file", field, reopen=_reopen, args=args, seeks=True)
+        return HandleInfo("a text file", source, "Python does not tell how it translates newlines")
+    if type(file.raw if type(file) is io.BufferedReader else file) is not io.FileIO:
+        return HandleInfo("an open file", source, "it reads through another object")
+    if file_id is None:
+        return HandleInfo("an open file", source, LOST)
+    if (buffering := 0 if type(file) is io.FileIO else buffer_size(file)) is None:
+        return HandleInfo("an open file", source, "this Python does not tell its buffer's size")
+    args = (file_id, buffering, file.tell())
+    return HandleInfo("an open file", source, reopen=_reopen, args=args, seeks=True)
+
+
+def remote_file_in(file: Any) -> ObjectFile | None:
+    """The file of a store or a mount that this is, or reads. It is safe in a forked child."""
+    while file is not None and type(file) is not ObjectFile:
+        file = _peek(file, "buffer") or _peek(file, "fileobj")
+    return file
+
+
+def mounted_path(file: ObjectFile) -> Any:
+    return os.fsdecode(file.name) if os.path.isfile(file.name) else ...
 
 
 def _safe_mode(mode: str) -> str:
@@ -56,27 +71,27 @@ def _safe_mode(mode: str) -> str:
     return "r+" if "+" in mode and "a" not in mode else "a+" if "+" in mode else "a"
 
 
-def _peek(file: object, name: str, default: object = None) -> Any:
+def _peek(file: object, name: str) -> Any:
     try:
         return object.__getattribute__(file, name)
     except AttributeError:
-        return default
+        return None
 
 
-def _reopen(pinned: Pinned, buffering: int, position: int) -> Any:
-    with pinned.opening() as path:
+def _reopen(file_id: FileIdentity, buffering: int, position: int) -> Any:
+    with file_id.opening() as path:
         raw = io.FileIO(path)
     raw.seek(position)
     return io.BufferedReader(raw, buffering) if buffering else raw
 
 
-def _describe_remote(file: Any) -> Handle | None:
+def _describe_remote(file: Any) -> HandleInfo | None:
     if file.closed:
         return None
     protocol = file.fs.protocol if isinstance(file.fs.protocol, str) else file.fs.protocol[0]
     url = file.path if "://" in str(file.path) else f"{protocol}://{file.path}"
     opened = call("fsspec.open", without_secrets(url), file.mode, skip_instance_cache=True)
-    return Handle("an fsspec file", lazy(f"{opened}.open()"), "the remote file may have changed")
+    return HandleInfo("an fsspec file", f"{opened}.open()", REMOTE)
 
 
 RECIPES = {"_io._IOBase": _describe, "fsspec.AbstractBufferedFile": _describe_remote}

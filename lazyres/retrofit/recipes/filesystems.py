@@ -1,32 +1,33 @@
 """fsspec filesystems, which remember the arguments that they were made with."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from lazyres.fields.remote import without_secrets
-from lazyres.retrofit.recipes.base import Handle, call
+from lazyres.retrofit.fixes import call
+from lazyres.retrofit.recipes.base import HandleInfo
+from lazyres.storage.urls import without_secrets
 
 _KIND = "an fsspec filesystem"
 _WITHOUT_CONNECTIONS = {"file", "local", "memory"}
 _PUBLIC_TEXT = {"endpoint_url", "profile", "region_name", "project", "host", "target_protocol"}
 
 
-def _describe(filesystem: Any) -> Handle | None:
+def _describe(filesystem: Any) -> HandleInfo | None:
     attributes = vars(filesystem)
     args, options = attributes.get("storage_args", ()), dict(attributes.get("storage_options", {}))
     protocol = filesystem.protocol
     protocol = protocol if isinstance(protocol, str) else protocol[0]
-    field = call("lazyres.filesystem", protocol, **_public(options))
+    source = call("lazyres.filesystem", protocol, **_public(options))
     if options.get("asynchronous") or options.get("loop"):
-        return Handle(_KIND, field, "it belongs to an event loop of this process")
+        return HandleInfo(_KIND, source, "it belongs to an event loop of this process", per=None)
     inner = attributes.get("fs")  # of a wrapper, such as a cache
     shared = protocol not in _WITHOUT_CONNECTIONS and (inner is None or _is_shared(inner))
     if path := _resolved_path(attributes, protocol):
         args = (path, *args[1:]) if args else args
         options.update({name: path for name in ("path", "fo") if options.get(name)})
     args = (type(filesystem), args, options)
-    return Handle(_KIND, field, shared=shared, reopen=_reopen, args=args, communal=True)
+    return HandleInfo(
+        _KIND, source, per=None, shared=shared, reopen=_reopen, args=args, shared_in_process=True
+    )
 
 
 def _resolved_path(attributes: dict[str, Any], protocol: str) -> Any:

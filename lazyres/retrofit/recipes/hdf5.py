@@ -1,39 +1,66 @@
 """h5py files, and the groups, datasets and attributes in them."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import importlib
 import operator
 import sys
+import uuid
 from typing import Any
 
-from lazyres.retrofit.recipes.base import LOST, SUBCLASS, WRITABLE, Handle, call, lazy
-from lazyres.retrofit.recipes.pinned import Pinned, by_descriptor, by_name, by_open_name
+from lazyres.retrofit.fixes import call
+from lazyres.retrofit.recipes.base import LOST, SUBCLASS, WRITABLE, HandleInfo
+from lazyres.retrofit.recipes.file_identity import (
+    FileIdentity,
+    by_descriptor,
+    by_name,
+    by_open_name,
+)
+from lazyres.system.private import h5py as private
 
 # Importing one of these registers compression filters, which a spawned worker would lack.
 _PLUGINS = ("hdf5plugin", "bitshuffle.h5")
+_CACHE_OPTIONS = ("rdcc_nslots", "rdcc_nbytes", "rdcc_w0")
+_PAGE_OPTIONS = ("page_buf_size", "min_meta_keep", "min_raw_keep")
+# A forked child has the same, as it has the same HDF5 identifiers. A spawned one has neither.
+_PROGRAM = uuid.uuid4().hex
 _LOCKING = {(0, 0): False, (1, 0): True, (1, 1): "best-effort"}
+# Before this version of HDF5, an open file reports the default locking, whatever it was given.
+_TELLS_LOCKING = (1, 14, 5)
+_DEFAULT_DRIVERS = ("sec2", "windows")
 
 
-def _locate(file: Any) -> tuple[Pinned | None, str]:
+def _locate(file: Any) -> tuple[FileIdentity | None, str]:
     """The file on disk, and what stands in the way of reopening it."""
     driver = file.driver
-    if driver == "sec2":
+    if driver in _DEFAULT_DRIVERS:
         # HDF5 looks for linked files beside the name it was given, which may be a symbolic link.
-        pinned = by_descriptor(file.id.get_vfd_handle(), file.filename, prefer_name=True)
+        file_id = by_descriptor(file.id.get_vfd_handle(), file.filename, prefer_name=True)
     elif driver == "stdio":
-        pinned = by_open_name(file.filename)
+        file_id = by_open_name(file.filename)
     elif driver == "core":  # read whole and closed, so the size is all that can be compared
-        pinned = by_name(file.filename)
-        if pinned and pinned.version and pinned.version[0] != file.id.get_filesize():
-            pinned = None
+        file_id = by_name(file.filename)
+        if file_id and file_id.version and file_id.version[0] != file.id.get_filesize():
+            file_id = None
     else:
         return None, f"it reads through HDF5's {driver} driver"
-    return pinned, WRITABLE if file.mode != "r" else "" if pinned else LOST
+    return file_id, WRITABLE if file.mode != "r" else "" if file_id else LOST
 
 
-def _options(file: Any) -> dict[str, Any]:
+def _is_in_memory(file: Any) -> bool:
+    """Whether a forked child can use the file as it is, having no descriptor to share."""
+    if file.driver == "core":
+        return file.mode == "r" or not file.id.get_access_plist().get_fapl_core()[1]
+    is_mounted = _path(file, None) is not ...
+    return file.driver == "fileobj" and (is_mounted or "BytesIO object" in file.filename)
+
+
+def _path(file: Any, file_id: FileIdentity | None) -> Any:
+    """For the text of a fix."""
+    return file_id.path if file_id else vars(file).get("_lazyres_mounted", ...)
+
+
+def _options(file: Any, path: str) -> dict[str, Any]:
     """The arguments of the original open, where they differ from the defaults."""
     h5py = sys.modules["h5py"]
     given = _settings(file.id.get_access_plist())
@@ -43,86 +70,112 @@ def _options(file: Any) -> dict[str, Any]:
         options["libver"] = file.libver
     if file.swmr_mode:
         options["swmr"] = True
-    if file.driver != "sec2":
+    if file.driver not in _DEFAULT_DRIVERS:
         options["driver"] = file.driver
+    if h5py.version.hdf5_version_tuple < _TELLS_LOCKING and file.driver != "core":
+        options |= _locking(path, options)
     return options
 
 
+def _locking(path: str, options: dict[str, Any]) -> dict[str, Any]:
+    """HDF5 refuses to open a file again with other locking, so the one that works is the file's."""
+    for locking in [{}, *({"locking": each} for each in _LOCKING.values())]:
+        with contextlib.suppress(OSError, ValueError):
+            sys.modules["h5py"].File(path, "r", **options | locking)
+            return locking
+    return {}
+
+
 def _settings(plist: Any) -> dict[str, Any]:
-    names = [
-        "rdcc_nslots",
-        "rdcc_nbytes",
-        "rdcc_w0",
-        "page_buf_size",
-        "min_meta_keep",
-        "min_raw_keep",
-    ]
-    settings = dict(
-        zip(names, (*plist.get_cache()[1:], *plist.get_page_buffer_size()), strict=True)
-    )
+    settings = dict(zip(_CACHE_OPTIONS, plist.get_cache()[1:], strict=True))
+    settings.update(zip(_PAGE_OPTIONS, plist.get_page_buffer_size(), strict=True))
     with contextlib.suppress(AttributeError):  # from HDF5 1.12.1
         settings["locking"] = _LOCKING.get(tuple(plist.get_file_locking()))
     return settings
 
 
-def _describe_file(file: Any) -> Handle | None:
+def _describe_file(file: Any) -> HandleInfo | None:
     if not file.id.valid:
         return None
-    pinned, why = _locate(file)
-    options = _options(file) if pinned else {}
-    field = call("lazyres.h5_file", pinned.path if pinned else ..., **options)
-    if why or pinned is None or type(file) is not sys.modules["h5py"].File:
-        return Handle("an HDF5 file", field, why or SUBCLASS)
+    file_id, why = _locate(file)
+    options = _options(file, file_id.path) if file_id else {}
+    source = call("lazyres.h5_file", _path(file, file_id), **options)
+    shared = not _is_in_memory(file)
+    describe = functools.partial(HandleInfo, "an HDF5 file", source, per=None, shared=shared)
+    if why or file_id is None or type(file) is not sys.modules["h5py"].File:
+        return describe(why or SUBCLASS)
     plugins = [name for name in _PLUGINS if name in sys.modules]
-    args = (pinned.growing() if file.swmr_mode else pinned, options, plugins)
+    args = (file_id.ignoring_changes() if file.swmr_mode else file_id, options, plugins)
     # `dataset.file` is a new object each time, around the same identifier.
-    return Handle("an HDF5 file", field, reopen=_reopen, args=args, identity=("h5", file.id.id))
+    describe = functools.partial(describe, identity=("h5", file.id.id))
+    if shared:
+        return describe(reopen=_reopen, args=args)
+    return describe(reopen=_reuse_image, args=(_token(file.id), *args), shared_in_process=True)
 
 
-def _reopen(pinned: Pinned, options: dict[str, Any], plugins: list[str]) -> Any:
+def _reuse_image(token: str, *args: Any) -> Any:
+    """A forked worker has its parent's image of the file. To reopen it would load another."""
+    h5py = importlib.import_module("h5py")
+    for opened in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
+        if _token(opened) == token:
+            return h5py.File(opened)
+    return _reopen(*args)
+
+
+def _token(identifier: Any) -> str:
+    return f"{_PROGRAM} {identifier.id} {identifier.name!r}"
+
+
+def _reopen(file_id: FileIdentity, options: dict[str, Any], plugins: list[str]) -> Any:
     for plugin in plugins:
         importlib.import_module(plugin)
-    with pinned.opening() as path:
+    with file_id.opening() as path:
         return importlib.import_module("h5py").File(path, "r", **options)
 
 
-def _describe_member(member: Any) -> Handle | None:
+def _describe_member(member: Any) -> HandleInfo | None:
     if not member.id.valid:
         return None
     h5py, file, name = sys.modules["h5py"], member.file, member.name
-    pinned, why = _locate(file)
-    path = pinned.path if pinned else ...
+    file_id, why = _locate(file)
+    path = _path(file, file_id)
     if issubclass(type(member), h5py.Dataset):
-        kind, field = "an HDF5 dataset", call("lazyres.h5_array", path, name or ...)
+        source = call("lazyres.h5_array", path, name or ...)
+        describe = functools.partial(HandleInfo, "an HDF5 dataset", source, per=None)
     else:
-        kind, field = "an HDF5 group", lazy(f"{call('h5py.File', path, 'r')}[{name!r}]")
+        source = f"{call('h5py.File', path, 'r')}[{name!r}]"
+        describe = functools.partial(HandleInfo, "an HDF5 group", source)
+    describe = functools.partial(describe, shared=not _is_in_memory(file))
     if not (name and file.get(name) == member):
-        return Handle(kind, field, why or "no path in its file leads to it")
+        return describe(why or "no path in its file leads to it")
     if type(member) not in (h5py.Dataset, h5py.Group, h5py.Datatype):
-        return Handle(kind, field, SUBCLASS)
-    return Handle(kind, field, why, reopen=operator.getitem, args=(file, name))
+        return describe(SUBCLASS)
+    return describe(why, reopen=operator.getitem, args=(file, name))
 
 
-def _describe_attributes(attributes: Any) -> Handle | None:
-    if not (identifier := attributes._id).valid:
+def _describe_attributes(attributes: Any) -> HandleInfo | None:
+    if not (identifier := private.attributes_owner(attributes)).valid:
         return None
     h5py = sys.modules["h5py"]
     file, name = h5py.File(identifier), h5py.h5i.get_name(identifier)
-    pinned, why = _locate(file)
-    field = lazy(f"{call('h5py.File', pinned.path if pinned else ..., 'r')}[{name!r}].attrs")
+    file_id, why = _locate(file)
+    source = f"{call('h5py.File', file_id.path if file_id else ..., 'r')}[{name!r}].attrs"
+    describe = functools.partial(
+        HandleInfo, "HDF5 attributes", source, shared=not _is_in_memory(file)
+    )
     if not name:
-        return Handle("HDF5 attributes", field, why or "no path in their file leads to them")
-    return Handle("HDF5 attributes", field, why, reopen=_reopen_attributes, args=(file, name))
+        return describe(why or "no path in their file leads to them")
+    return describe(why, reopen=_reopen_attributes, args=(file, name))
 
 
 def _reopen_attributes(file: Any, name: bytes) -> Any:
     return file[name].attrs
 
 
-def _describe_identifier(identifier: Any) -> Handle | None:
+def _describe_identifier(identifier: Any) -> HandleInfo | None:
     if not identifier.valid:
         return None
-    return Handle("a low-level HDF5 identifier", lazy("..."), "only h5py's own objects are known")
+    return HandleInfo("a low-level HDF5 identifier", "...", "only h5py's own objects are known")
 
 
 RECIPES = {

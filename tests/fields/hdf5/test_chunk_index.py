@@ -36,7 +36,8 @@ def test_scattered_index_is_fetched_side_by_side_without_the_data(serve_s3, tmp_
     path.parent.mkdir()
     with h5py.File(path, "w", userblock_size=512) as file:
         file.create_dataset("x", data=(data := numbers(5000, 256)), chunks=(1, 256))
-    server = serve_s3(tmp_path, delay_ms=50)
+    server = serve_s3(tmp_path)
+    server.hold(8, after=6)
     assert_same(on_s3(server, path)[4321], data[4321])
     stats = server.stats()
     assert stats["peak_in_flight"] >= 8

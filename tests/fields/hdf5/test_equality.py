@@ -12,7 +12,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyres.fields.hdf5 import direct, ranges
+from lazyres.fields.hdf5 import direct
+from lazyres.storage import ranges
+from lazyres.storage.file import LocalFile
 from tests.fields.hdf5.tools import Rows, assert_same, numbers, on_s3, without_h5py_reads, write
 
 PLAIN_TYPES = [
@@ -178,8 +180,8 @@ def test_lists_slices_and_rows_across_written_and_unwritten_chunks(
 def test_close_rows_of_a_local_list_share_a_read(tmp_path, monkeypatch):
     rows, reads = Rows(write(tmp_path / "a.h5", data := numbers(30_000))), []
     assert len(rows.x) == 30_000
-    preadv = os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: reads.append(args) or preadv(*args))
+    read = LocalFile.readinto
+    monkeypatch.setattr(LocalFile, "readinto", lambda *args: reads.append(args) or read(*args))
     index = [*range(0, 3000, 3), 29_000]
     assert_same(rows.x[index], data[index])
     assert len(reads) == 2
@@ -216,7 +218,9 @@ def test_edge_chunks_that_are_exempt_from_the_filters(tmp_path):
     plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     plist.set_chunk((4,))
     plist.set_shuffle()
-    library = ctypes.CDLL(h5py.h5p.__file__)  # h5py has no name for this option
+    library = ctypes.CDLL(
+        "hdf5.dll" if os.name == "nt" else h5py.h5p.__file__
+    )  # h5py has no name for this option
     assert library.H5Pset_chunk_opts(ctypes.c_int64(plist.id), 2) == 0
     path = create_with(tmp_path / "a.h5", plist, h5py.h5t.NATIVE_FLOAT, numbers(7))
     assert_same(Rows(path).x[:], numbers(7))

@@ -8,6 +8,7 @@ import h5py
 import pytest
 
 import lazyres
+from lazyres.system.files import replace
 from tests.fields.hdf5.tools import (
     FileRows,
     Rows,
@@ -125,7 +126,7 @@ def test_local_file_that_changes_while_open(tmp_path, options, change):
 def test_replaced_local_file_is_never_mixed_with_the_old_one(tmp_path, options):
     rows = Rows(path := write(tmp_path / "a.h5", old := numbers(50, 64), **options))
     rows[0]
-    write(tmp_path / "b.h5", new := -numbers(60, 64), chunks=(7, 7)).replace(path)
+    replace(write(tmp_path / "b.h5", new := -numbers(60, 64), chunks=(7, 7)), path)
     assert_same(rows[49], old[49])
     rows.x.close()  # as when other arrays push its descriptor out
     with pytest.raises(OSError, match=r"a\.h5 changed.*lazyres\.close"):
@@ -178,3 +179,20 @@ def test_declaring_imports_no_backend_and_a_missing_one_is_named(tmp_path):
                 print(error)
     """
     assert run_script(tmp_path, script).count("lazyres[hdf5]") == 2
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("damage", ["two more entries", "overlap", "in the header", "far away"])
+def test_impossible_chunk_index_is_an_error(tmp_path, compression, damage):
+    path = write(tmp_path / "a.h5", numbers(20, 6), chunks=(1, 6), compression=compression)
+    raw = bytearray(path.read_bytes())
+    node = raw.index(b"TREE\x01")
+    first = node + 24 + 32  # past the node's header and the first key: the first chunk's address
+    if damage == "two more entries":
+        raw[node + 6] ^= 2
+    else:
+        address = {"overlap": raw[first + 40 : first + 48], "in the header": bytes(8)}
+        raw[first : first + 8] = address.get(damage, b"\0" * 7 + b"\x80")
+    path.write_bytes(raw)
+    with pytest.raises(OSError, match=r"a\.h5.* (damaged|cut off)"):
+        Rows(path)[0]

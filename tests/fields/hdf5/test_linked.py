@@ -1,12 +1,14 @@
 """Virtual datasets, external links and external storage."""
 
+import gc
 import os
+import weakref
 
 import h5py
 import pytest
 
 from tests.fields.hdf5.tools import FileRows, Rows, assert_same, numbers, on_s3, write
-from tests.helpers import run_script
+from tests.helpers import posix_only, run_script
 
 DATA = numbers(6, 4)
 
@@ -32,6 +34,15 @@ def test_virtual_dataset_reads_its_sources(whole):
     rows = Rows(whole)
     for index in (5, slice(1, 4), ..., slice(0)):
         assert_same(rows[index], DATA[index])
+
+
+def test_sources_close_with_the_owner(whole):
+    owner = weakref.ref(rows := Rows(whole))
+    rows[:]
+    del rows
+    gc.collect()
+    assert owner() is None
+    h5py.File(whole.with_name("part1.h5"), "w").close()  # which HDF5 refuses for an open file
 
 
 def test_rows_that_no_source_covers_read_as_the_fill_value(whole):
@@ -109,6 +120,7 @@ def test_missing_source_of_a_source(whole):
     with h5py.File(outer := whole.with_name("outer.h5"), "w") as file:
         file.create_virtual_dataset("x", layout)
     assert_same(Rows(outer)[:], DATA)
+    gc.collect()  # Windows deletes no open file
     whole.with_name("part1.h5").unlink()
     with pytest.raises(FileNotFoundError, match=r"outer\.h5.*part1\.h5 is missing"):
         Rows(outer)[0]
@@ -164,11 +176,17 @@ def test_faulty_local_references(linking):
     ("kind", "name"),
     [(Rows, "virtual"), (Rows, "link"), (Rows, "raw"), (FileRows, "virtual"), (FileRows, "link")],
 )
-def test_remote_reference_is_an_error_and_not_the_wrong_dataset(server, linking, kind, name):
+@pytest.mark.parametrize("has_local_namesake", [False, True])
+def test_remote_reference_is_an_error_and_not_the_wrong_dataset(
+    server, linking, kind, name, has_local_namesake, monkeypatch
+):
+    if has_local_namesake:
+        monkeypatch.chdir(linking.parent)
     with pytest.raises(OSError, match=r"a\.h5 refers to another file"):
         on_s3(server, linking, name=name, kind=kind)[1]
 
 
+@posix_only("a limit on descriptors")
 def test_more_sources_than_descriptors(tmp_path):
     script = """
         import resource, h5py, lazyres

@@ -12,7 +12,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import lazyres
-from lazyres.core import turns
+from lazyres.scheduling import scheduler
 from tests.fields.hdf5.tools import FileRows, Rows, assert_same, numbers, on_s3, write
 from tests.helpers import epoch, loader, run_script
 
@@ -49,8 +49,10 @@ def test_a_column_of_narrow_rows_is_one_request(server, bucket):
 
 @every_layout
 def test_rows_overlap_under_concurrent(serve_s3, tmp_path, options):
-    server = serve_s3(tmp_path, delay_ms=60)
+    server = serve_s3(tmp_path)
     rows = on_s3(server, write(tmp_path / "data" / "a.h5", NOISE, **options), 32)
+    assert rows.x.shape == NOISE.shape
+    server.hold(8)
     samples = epoch(loader(lazyres.Concurrent(rows, 32), workers=0, batch_size=32))
     assert_same(np.stack(samples), NOISE[:32])
     assert server.stats()["peak_in_flight"] >= 8
@@ -58,14 +60,17 @@ def test_rows_overlap_under_concurrent(serve_s3, tmp_path, options):
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_the_chunks_of_one_row_are_fetched_side_by_side(serve_s3, tmp_path, compression):
-    server = serve_s3(tmp_path, delay_ms=60)
+    server = serve_s3(tmp_path)
     path = tmp_path / "data" / "a.h5"
     path.parent.mkdir()
     with h5py.File(path, "w", rdcc_nbytes=0) as file:
         x = file.create_dataset("x", (4, 8, 128), "f4", chunks=(1, 1, 128), compression=compression)
         for column in range(8):  # so that a row's chunks lie apart
             x[:, column] = NOISE[:4, column]
-    assert_same(on_s3(server, path)[2], NOISE[2])
+    rows = on_s3(server, path)
+    assert rows.x.shape == (4, 8, 128)
+    server.hold(4)
+    assert_same(rows[2], NOISE[2])
     assert server.stats()["peak_in_flight"] >= 4
 
 
@@ -119,17 +124,21 @@ def test_faults_and_concurrency_change_neither_samples_nor_turns(
     options = LAYOUTS.get(layout, {"chunks": (4, 2, 128), "compression": "gzip"})
     path = write(bucket / "a.h5", NOISE, **options)
     faulty = serve_s3(root, faults={"503": 0.04, "reset": 0.04, "truncate": 0.04}, seed=1)
-    waits, give_up = [], turns.Turns._give_up_turn
-    monkeypatch.setattr(turns.Turns, "_give_up_turn", lambda *a: waits.append(1) or give_up(*a))
+    waits, give_up = [], scheduler.Scheduler._give_up_turn
+    monkeypatch.setattr(
+        scheduler.Scheduler, "_give_up_turn", lambda *a: waits.append(1) or give_up(*a)
+    )
     draws = []
     for endpoint, concurrency in ((server, 1), (faulty, 8)):
+        waits.clear()
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         dataset = lazyres.Concurrent(on_s3(endpoint, path, 16, kind=Mixed), concurrency)
         samples = epoch(loader(dataset, workers=0, batch_size=16))
         assert all((rows == NOISE[i]).all() for i, (rows, _) in enumerate(samples))
         draws.append([numbers for _, numbers in samples])
+        # Four calls a sample, and the first samples in flight wait for the two fields to open.
+        assert len(waits) == 4 * 16 + 2 * concurrency
     assert draws[0] == draws[1]
-    assert len(waits) == 2 * 16
     assert any(name.startswith("fault") for name in faulty.stats())
 
 
@@ -186,17 +195,18 @@ def test_s3_and_http_need_neither_s3fs_nor_aiohttp_and_exit_cleanly(server, buck
                 file, x = lazyres.h5_file(url), lazyres.h5_array(url, "x")
             kept.append(data := Data())
             assert data.file["x"][3, 1] == data.x[3, 1] == 7
-        if os.fork():
+        if hasattr(os, "fork") and os.fork():
             assert os.wait()[1] == 0
     """
     run_script(tmp_path, script, bucket.name, server.url, env={"AWS_ENDPOINT_URL": server.url})
 
 
 def test_greenlets_do_not_get_in_each_others_way_inside_hdf5(serve_s3, tmp_path):
-    write(tmp_path / "data" / "a.h5", numbers(64, 4), chunks=(1, 4), compression="lzf")
+    data = numbers(64, 2048)  # large, so that few rows come along with the metadata
+    write(tmp_path / "data" / "a.h5", data, chunks=(1, 2048), compression="lzf")
     script = """
         from gevent import monkey; monkey.patch_all()
-        import sys, gevent, lazyres
+        import sys, gevent, h5py, lazyres
 
         class Data:
             file, x = lazyres.h5_file(sys.argv[1]), lazyres.h5_array(sys.argv[1], "x")
@@ -204,7 +214,7 @@ def test_greenlets_do_not_get_in_each_others_way_inside_hdf5(serve_s3, tmp_path)
         def request(open_array, first):
             array = open_array()
             for i in range(first, 64, 8):
-                assert array[i].tolist() == list(range(4 * i, 4 * i + 4))
+                assert array[i].tolist() == list(range(2048 * i, 2048 * (i + 1)))
 
         def serve(open_array):
             jobs = [gevent.spawn(request, open_array, first) for first in range(8)]
@@ -215,7 +225,10 @@ def test_greenlets_do_not_get_in_each_others_way_inside_hdf5(serve_s3, tmp_path)
         serve(lambda: Data().x)
         serve(lambda: shared.x)
         serve(lambda each=iter(owners): next(each).file["x"])
-        serve(lambda dataset=shared.file["x"]: dataset)
+        serve(lambda dataset=(fresh := Data()).file["x"]: dataset)
+        owners = [Data() for _ in range(9)]  # h5py's own datasets read in place
+        serve(lambda each=iter(owners): h5py.Dataset(next(each).file["x"].id))
+        serve(lambda dataset=h5py.Dataset(owners[8].file["x"].id): dataset)
     """
     printed = run_script(tmp_path, script, f"{serve_s3(tmp_path, delay_ms=1).url}/data/a.h5")
-    assert printed.splitlines() == ["[]", "[]", "[]", "['Two greenlets']"]
+    assert printed.splitlines() == [*["[]"] * 5, "['Two greenlets']"]

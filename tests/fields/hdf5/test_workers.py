@@ -1,6 +1,5 @@
 """Local files in workers: start methods, plugins, locks and descriptors."""
 
-import fcntl
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +11,9 @@ import psutil
 import pytest
 
 import lazyres
-from lazyres.fields.hdf5 import handles
 from tests.fields.hdf5.tools import FileRows, Rows, assert_same, numbers, write
-from tests.helpers import epoch, loader, run_script
+from tests.helpers import epoch, loader, needs_fork, posix_only, run_script
+from tests.storage.servers import WORKERS
 
 DATA = numbers(64, 16)
 
@@ -65,7 +64,8 @@ PLUGIN_SCRIPT = """
 """
 
 
-def test_plugin_filters_work_in_spawned_workers_and_a_missing_one_is_named(tmp_path):
+def test_plugin_filters_work_in_spawned_workers_and_a_missing_one_is_named(tmp_path, monkeypatch):
+    monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # netCDF4 sets it as it is imported
     write(tmp_path / "a.h5", DATA, chunks=(32, 16), **hdf5plugin.Zstd())
     results, error = run_script(tmp_path, PLUGIN_SCRIPT).splitlines()
     assert results == "[1023.0, 1023.0]"
@@ -78,13 +78,18 @@ def test_read_only_folder_stays_untouched(tmp_path):
     path.chmod(0o444)
     path.parent.chmod(0o555)
     try:
-        assert_same(np.stack(epoch(loader(Both(path, 600), batch_size=100))), 2 * data)
+        assert_same(
+            np.stack(epoch(loader(Both(path, 600), workers=WORKERS, batch_size=100))), 2 * data
+        )
         assert os.listdir(path.parent) == ["a.h5"]
     finally:
         path.parent.chmod(0o755)
 
 
+@posix_only("flock")
 def test_file_that_cannot_be_locked(tmp_path):
+    import fcntl
+
     with write(tmp_path / "a.h5", DATA).open("rb") as holder:
         fcntl.flock(holder, fcntl.LOCK_EX)
         with pytest.raises(OSError, match="lock"):
@@ -133,7 +138,7 @@ def test_files_close_with_the_field_and_with_the_owner(tmp_path, compression):
 
 @pytest.mark.parametrize("limit", [1, 2, 3])
 def test_eviction_never_closes_a_file_under_a_reading_thread(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(handles, "MAX_OPEN", limit)
+    monkeypatch.setattr("lazyres.storage.open_files.MAX_OPEN", limit)
     shards = [
         Rows(write(tmp_path / f"{i}.h5", DATA + i, compression=(None, "gzip", "lzf")[i % 3]))
         for i in range(6)
@@ -183,5 +188,6 @@ SHARDS_SCRIPT = """
 """
 
 
+@needs_fork
 def test_3000_files_under_a_limit_of_256_descriptors(tmp_path):
     run_script(tmp_path, SHARDS_SCRIPT)

@@ -45,7 +45,8 @@ def write(path, data, libver=None, **options):
 
 def on_s3(server, path, length=0, name="x", kind=Rows):
     """The file's folder is the bucket."""
-    return kind(f"s3://{path.parent.name}/{path.name}", length, name, {"endpoint_url": server.url})
+    options = {"endpoint_url": server.url, "hedge": False}  # tests count the requests
+    return kind(f"s3://{path.parent.name}/{path.name}", length, name, options)
 
 
 def assert_same(ours, theirs):

@@ -36,7 +36,9 @@ def through_cache(folder, data):
 
 
 def cached_files(folder):
-    return sorted((folder / "cache").iterdir())
+    """All but the machines' records, and what Windows deletes as soon as nothing maps it."""
+    paths = (folder / "cache").iterdir()
+    return sorted(path for path in paths if path.suffix not in (".json", ".removed"))
 
 
 class OnLoad:

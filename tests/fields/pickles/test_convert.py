@@ -1,15 +1,15 @@
 import errno
 import functools
+import gc
 import http.server
 import multiprocessing
 import os
 import pickle
-import posix
-import resource
 import signal
 import sys
 import threading
 import time
+import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +17,9 @@ import psutil
 import pytest
 
 import lazyres
-from lazyres.fields.pickles import child
+from lazyres.fields.pickles import convert
+from lazyres.fields.pickles.in_process import run_here
+from lazyres.system import files
 from tests.fields.pickles.support import (
     Labels,
     OnLoad,
@@ -27,8 +29,24 @@ from tests.fields.pickles.support import (
     saved,
     through_cache,
 )
-from tests.helpers import epoch, eventually, in_forked_child, loader, run_script
+from tests.helpers import (
+    LINUX,
+    WINDOWS,
+    epoch,
+    eventually,
+    in_forked_child,
+    linux_only,
+    loader,
+    needs_fork,
+    posix_only,
+    run_script,
+)
 
+if not WINDOWS:
+    import posix
+    import resource
+
+needs_child = linux_only("a converting child")
 DATA = {f"key {i}": [i] for i in range(12)}
 
 
@@ -40,7 +58,7 @@ def logging_source(folder, seconds=0.0):
 def test_racing_workers_convert_once_and_later_epochs_not_at_all(tmp_path, start_method):
     path, log = logging_source(tmp_path, seconds=0.3)
     assert epoch(loader(Labels(path), start_method)) == list(DATA.items())
-    assert epoch(loader(lazyres.Concurrent(Labels(path), 4))) == list(DATA.items())
+    assert epoch(loader(lazyres.Concurrent(Labels(path), 4), start_method, 1)) == list(DATA.items())
     assert (len(logged(log)), len(cached_files(tmp_path))) == (1, 1)
 
 
@@ -50,15 +68,33 @@ def test_workers_read_after_use_in_the_parent(tmp_path, quick_start_method):
     assert epoch(loader(dataset, quick_start_method)) == list(DATA.items())
 
 
-def test_racing_threads_convert_once_and_not_in_this_process(tmp_path):
+def test_racing_threads_convert_once_and_on_linux_in_a_child(tmp_path):
     path, log = logging_source(tmp_path, seconds=0.1)
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(lambda i: Labels(path)[i], range(12))) == list(DATA.items())
     (pid,) = logged(log)
-    assert pid != os.getpid()
-    assert not psutil.pid_exists(pid)
+    assert not psutil.pid_exists(pid) if LINUX else pid == os.getpid()
 
 
+def test_conversion_in_this_process_keeps_nothing_and_restores_its_settings(tmp_path, monkeypatch):
+    def settings():
+        return gc.isenabled(), sys.getrecursionlimit(), threading.stack_size()
+
+    monkeypatch.setattr(convert, "_run", lambda job, _: run_here(job))
+    before, depth = settings(), sys.getrecursionlimit() + 100
+    nested = b"]" * (depth + 1) + b"a" * depth
+    tracemalloc.start()
+    try:
+        labels = through_cache(tmp_path, {"big": OnLoad(bytes, 60_000_000), "small": 1})
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (labels["small"], held < 10_000_000, peak > 60_000_000) == (1, True, True)
+    assert len(through_cache(tmp_path, {0: OnLoad(pickle.loads, nested + b".")})[0]) == 1
+    assert settings() == before
+
+
+@needs_child
 def test_dict_never_enters_the_memory_of_this_process(tmp_path):
     path = saved(tmp_path, {"big": OnLoad(bytes.ljust, b"", 60_000_000), "small": 1})
 
@@ -81,14 +117,17 @@ def test_changed_source_is_converted_anew_and_only_its_old_copy_goes(tmp_path, c
     path = saved(tmp_path, {"a": value})
     os.utime(path, ns=(before, before + later))
     assert (Labels(path).labels["a"], old["a"], other["b"]) == (value, "old", 0)
-    assert (cached_files(tmp_path), len(files)) == (files, 3)
+    assert (len(cached_files(tmp_path)), len({*files} & {*cached_files(tmp_path)})) == (3, 2)
+    del old
+    assert not list((tmp_path / "cache").glob("*.removed"))
 
 
 def test_relative_path_and_link_share_the_conversion(tmp_path, monkeypatch):
     path, log = logging_source(tmp_path)
-    (tmp_path / "link.pkl").symlink_to(path)
+    if not WINDOWS:
+        (tmp_path / "link.pkl").symlink_to(path)
     monkeypatch.chdir(tmp_path)
-    for name in (path, "labels.pkl", "link.pkl", f"file://{path}"):
+    for name in (path, "labels.pkl", "LABELS.PKL" if WINDOWS else "link.pkl", path.as_uri()):
         assert Labels(name, "cache")[0] == ("key 0", [0])
     assert len(logged(log)) == 1
 
@@ -96,7 +135,8 @@ def test_relative_path_and_link_share_the_conversion(tmp_path, monkeypatch):
 def rewrite(path, content, in_place):
     target = path if in_place else path.with_suffix(".new")
     target.write_bytes(content)
-    target.replace(path)
+    if not in_place:
+        files.replace(target, path)
 
 
 @pytest.mark.parametrize("in_place", [True, False])
@@ -127,31 +167,31 @@ def is_gone(pid):
         return True
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", ["kill"] if WINDOWS else ["kill", "interrupt"])
 def test_killed_conversion_takes_its_child_along_and_the_next_one_cleans_up(tmp_path, how):
     log = tmp_path / "log"
     dataset = Labels(saved(tmp_path, {**DATA, "spy": OnLoad(stall_once, log)}))
 
-    def first_use():
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-        len(dataset.labels)
-
-    victim = multiprocessing.get_context("fork").Process(target=first_use)
+    context = multiprocessing.get_context("fork" if LINUX else "spawn")
+    victim = context.Process(target=dataset.__getitem__, args=[0])
     victim.start()
-    eventually(lambda: logged(log))
-    os.kill(victim.pid, how)
-    eventually(lambda: is_gone(logged(log)[0]))
+    eventually(lambda: logged(log), 90)
+    victim.kill() if how == "kill" else os.kill(victim.pid, signal.SIGINT)
     victim.join()
+    eventually(lambda: not LINUX or is_gone(logged(log)[0]))
     assert dataset[3] == ("key 3", [3])
     assert len(cached_files(tmp_path)) == 1
 
 
+@needs_child
 def test_child_that_is_killed_is_an_error_that_suggests_memory(tmp_path):
     with pytest.raises(lazyres.ResourceError, match=r"labels\.pkl was killed by signal 9.*memory"):
         through_cache(tmp_path, {"a": OnLoad(signal.raise_signal, signal.SIGKILL)})
     assert cached_files(tmp_path) == []
 
 
+@posix_only("a limit on the size of files")
+@needs_fork
 def test_full_disk_is_a_clear_error_in_the_training_loop_and_leaves_nothing(tmp_path):
     dataset = Labels(saved(tmp_path, {"a": bytes(3 << 20)}), length=1)
     limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
@@ -169,6 +209,7 @@ def needs_the_lock():
         return "loaded"
 
 
+@needs_child
 def test_lock_held_at_the_fork_does_not_hang_the_conversion(tmp_path, monkeypatch, caplog):
     def fork_while_held(fork=posix.fork):
         LOCK.acquire()
@@ -177,11 +218,12 @@ def test_lock_held_at_the_fork_does_not_hang_the_conversion(tmp_path, monkeypatc
         return pid
 
     monkeypatch.setattr(posix, "fork", fork_while_held)
-    monkeypatch.setattr(child, "STUCK_SECONDS", 0.2)
+    monkeypatch.setattr("lazyres.fields.pickles.child.STUCK_SECONDS", 0.2)
     assert through_cache(tmp_path, {"a": OnLoad(needs_the_lock)})["a"] == "loaded"
     assert "stuck" in caplog.text
 
 
+@needs_child
 def test_converts_where_fork_is_refused(tmp_path, monkeypatch, caplog):
     def refuse():
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
@@ -191,6 +233,7 @@ def test_converts_where_fork_is_refused(tmp_path, monkeypatch, caplog):
     assert "cannot fork" in caplog.text
 
 
+@needs_child
 def test_converts_where_children_are_reaped_by_others(tmp_path):
     def convert():
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -202,15 +245,12 @@ def test_converts_where_children_are_reaped_by_others(tmp_path):
 def test_progress_shows_on_a_terminal_and_nowhere_else(tmp_path, monkeypatch, capfd):
     through_cache(tmp_path, DATA)
     assert capfd.readouterr() == ("", "")
-    screen, terminal = os.openpty()
-    with open(terminal, "w") as stderr, open(screen, "rb", buffering=0) as output:
-        monkeypatch.setattr(sys, "stderr", stderr)
-        through_cache(tmp_path, {"a": OnLoad(time.sleep, 0.3)})
-        text = b""
-        while not text.endswith(b"\n"):
-            text += output.read(4096)
-    assert text.startswith(b"\rConverting labels.pkl: reading 0%")
-    assert text.split(b"\r")[-2].strip() == b"Converting labels.pkl: done"
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    through_cache(tmp_path, {"a": OnLoad(time.sleep, 0.3)})
+    text = capfd.readouterr().err
+    assert text.startswith("\rConverting labels.pkl: reading 0%")
+    assert text.rstrip().endswith("\rConverting labels.pkl: done")
+    assert (text.count("\n"), text[-1]) == (1, "\n")
 
 
 def test_classes_of_the_script_and_its_private_path_work_in_spawned_workers(tmp_path):
@@ -243,6 +283,7 @@ def test_classes_of_the_script_and_its_private_path_work_in_spawned_workers(tmp_
     assert run_script(tmp_path, source) == "True True\n" * 2
 
 
+@needs_child
 def test_under_gevent_other_greenlets_run_meanwhile_and_only_in_the_parent(tmp_path):
     source = """
         from gevent import monkey; monkey.patch_all()
@@ -286,7 +327,7 @@ def test_remote_source_is_downloaded_once_until_its_etag_changes(tmp_path, serve
         dataset = Labels("s3://bucket/labels.pkl", tmp_path / "cache", {"endpoint_url": server.url})
     else:
         dataset = Labels(f"{server.url}/bucket/labels.pkl", tmp_path / "cache")
-    assert epoch(loader(dataset)) == list(DATA.items())
+    assert epoch(loader(dataset, "spawn" if WINDOWS else "fork")) == list(DATA.items())
     assert dataset[0] == ("key 0", [0])
     assert size <= server.stats()["bytes"] < 1.1 * size
     saved(bucket, {"new": 1})

@@ -1,11 +1,17 @@
 import bz2
 import collections
+import contextlib
+import errno
 import functools
+import gc
 import gzip
 import io
 import lzma
+import os
 import pickle
 import sys
+import tarfile
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -15,8 +21,9 @@ import pytest
 import torch
 
 import lazyres
-from tests.fields.pickles.support import Labels, cached_files, through_cache
-from tests.helpers import shown
+from lazyres.core.log import warn_once
+from tests.fields.pickles.support import Labels, OnLoad, cached_files, saved, through_cache
+from tests.helpers import in_forked_child, shown
 
 DATA = {f"key {i}": {"row": np.arange(5.0) + i, "label": "é" * i} for i in range(30)}
 
@@ -105,7 +112,7 @@ BAD_FILES = {
     "a NumPy .npz file": bytes_of(lambda data, file: np.savez(file, **data), {"a": 1}),
     "JSON": b'{"a": 1}',
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
-    "not be a pickle": b"image,label\n1,cat\n",
+    "not a pickle": b"image,label\n1,cat\n",
     "CRC check failed": with_wrong_checksum(gzip.compress(pickle.dumps(DATA))),
 }
 
@@ -138,3 +145,76 @@ def test_missing_package_is_named_with_what_to_install(tmp_path, monkeypatch, pa
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(ModuleNotFoundError, match=rf"labels\.pkl.*pip install {package}"):
         through_cache(tmp_path, content)
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_several_pickles_get_a_warning_in_every_run_and_one_gets_none(tmp_path, save, caplog):
+    assert list(through_cache(tmp_path, save(DATA))) == list(DATA)
+    assert not caplog.text
+    path = saved(tmp_path, save(DATA) * 2)
+    for _ in range(2):
+        warn_once.cache_clear()
+        assert list(Labels(path).labels) == list(DATA)
+    assert caplog.text.count("labels.pkl goes on after its first pickle") == 2
+
+
+def archive_of(open_archive, add):
+    with open_archive(buffer := io.BytesIO()) as archive:
+        add(archive)
+    return buffer.getvalue()
+
+
+OTHER_KINDS = {
+    "JSON list": b'[{"id": 1}]',
+    "CSV": b"class,file\ncat,1\ndog,2\n",
+    "CSV that starts like zlib": b"x,y\n1,2\n",
+    "gzipped text": gzip.compress(b"The cat sat.\n"),
+    "parquet": b"PAR1\x15\x04" + bytes(50) + b"PAR1",
+    "sqlite": b"SQLite format 3\0" + bytes(100),
+    "safetensors": (640).to_bytes(8, "little") + b"{}".ljust(640),
+    "zip": archive_of(
+        lambda file: zipfile.ZipFile(file, "w"), lambda z: z.writestr("a.pkl", pickle.dumps({}))
+    ),
+    "tar": archive_of(
+        lambda file: tarfile.TarFile(fileobj=file, mode="w"),
+        lambda tar: tar.addfile(tarfile.TarInfo("dict.pkl")),
+    ),
+    "pickle whose code fails": pickle.dumps({"a": OnLoad(int, "one")}),
+    "old pickle whose code fails": pickle.dumps({"a": OnLoad(int, "one")}, 2),
+}
+
+
+@pytest.mark.parametrize("content", OTHER_KINDS.values(), ids=OTHER_KINDS)
+def test_intact_file_is_not_called_cut_off(tmp_path, content):
+    with pytest.raises(ValueError, match=r"pkl: it is .*\. (Load|Unpack|Check) ") as caught:
+        through_cache(tmp_path, content)
+    assert "cut off" not in str(caught.value)
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_lack_of_memory_is_named(tmp_path, allocate):
+    with pytest.raises(MemoryError, match=r"labels\.pkl: memory has run out"):
+        through_cache(tmp_path, {"a": OnLoad(allocate, 1 << 58)})
+
+
+def test_lack_of_descriptors_is_never_blamed_on_the_file_or_the_folder(tmp_path):
+    def errors():
+        import resource
+
+        seen, kept = set(), []
+        # The first build would release inherited files, and the collector earlier tests' garbage.
+        through_cache(tmp_path, {}), gc.disable()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 20,) * 2)
+        with contextlib.suppress(OSError):
+            while True:
+                kept.append(os.dup(0))
+        while True:
+            try:
+                return seen, len(Labels(path).labels)
+            except OSError as error:
+                seen.add((error.errno, "another folder" in str(error)))
+                os.close(kept.pop())
+
+    (tmp_path / "data").mkdir()
+    path = saved(tmp_path / "data", DATA)
+    assert in_forked_child(errors) == ({(errno.EMFILE, False)}, 30)

@@ -76,7 +76,7 @@ def assert_like_the_dict(folder, stored, asked):
 
 @pytest.mark.parametrize("pool", [ATOMS, DECIMALS + PYTHON_NUMBERS], ids=["atoms", "decimals"])
 def test_every_key_finds_exactly_what_it_finds_in_a_dict(tmp_path_factory, pool):
-    for stored in (pool, pool[::-1], pool[::2], pool[1::3], [k for k in pool if keys.name_of(k)]):
+    for stored in (pool, pool[::-1], pool[::2], pool[1::3], [k for k in pool if keys.canonical(k)]):
         assert_like_the_dict(tmp_path_factory.mktemp("keys"), stored, [*pool, memoryview(b"a")])
 
 
@@ -123,7 +123,7 @@ def test_key_that_equals_only_itself_is_found_when_it_came_from_the_dict(tmp_pat
 
 
 def test_keys_whose_names_share_a_crc_are_told_apart(tmp_path):
-    assert zlib.crc32(keys.name_of("plumless")) == zlib.crc32(keys.name_of("buckeroo"))
+    assert zlib.crc32(keys.canonical("plumless")) == zlib.crc32(keys.canonical("buckeroo"))
     assert "buckeroo" not in Labels(saved(tmp_path, {"plumless": 1}, "one.pkl")).labels
     both = {"plumless": 1, "buckeroo": bytes(100_000)}
     assert dict(through_cache(tmp_path, both)) == both

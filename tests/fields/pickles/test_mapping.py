@@ -1,7 +1,6 @@
 import collections
 import os
 import pickle
-import resource
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 
 import lazyres
 from tests.fields.pickles.support import Labels, saved, through_cache
-from tests.helpers import in_forked_child, run_script
+from tests.helpers import in_forked_child, linux_only, run_script
 
 DATA = {"b": [1], "a": None, 3: {"x": 2.5}, "": b""}
 
@@ -81,13 +80,16 @@ def test_thousands_of_dicts_stay_under_the_descriptor_limit(tmp_path):
     path = saved(tmp_path, DATA)
 
     def read_all():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 50,) * 2)
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 50,) * 2)
         datasets = [Labels(path) for _ in range(2000)]
         return sum(dataset.labels["b"][0] for dataset in datasets)
 
     assert in_forked_child(read_all) == 2000
 
 
+@linux_only("/proc")
 def test_close_unmaps_the_file(tmp_path):
     def is_mapped():
         with open("/proc/self/maps") as maps:
@@ -132,3 +134,15 @@ def test_plain_dict_needs_no_backend(tmp_path):
         print(Holder().labels["b"], {"torch", "boto3", "fsspec", "joblib"} & set(sys.modules))
     """
     assert run_script(tmp_path, source, saved(tmp_path, DATA)) == "[1] set()\n"
+
+
+def test_huge_value_that_is_looked_up_again_and_again_gets_one_warning(tmp_path, caplog):
+    samples = through_cache(tmp_path, {i: bytes(1 << 20) for i in range(25)})
+    labels = through_cache(tmp_path, {"meta": 1, "infos": bytes(2_000_000)})
+    assert labels["infos"]
+    assert all(samples[0] and labels["meta"] for _ in range(5))
+    assert not caplog.text
+    assert all(labels["infos"] for _ in range(5))
+    (warning,) = caplog.messages
+    assert "'infos'" in warning
+    assert "all its 2 MB again. Save its parts" in warning

@@ -15,7 +15,9 @@ from lazyres.fields.pickles import layout, mapping, writer
 from lazyres.fields.pickles.layout import HEADER_SIZE, LARGE
 from lazyres.fields.pickles.progress import Progress
 from lazyres.fields.pickles.table import open_table
+from lazyres.system import files
 from tests.fields.pickles.support import Labels, cached_files, saved, through_cache
+from tests.helpers import posix_only
 
 # What data/version-1.lazydict holds. Neither may ever change.
 VERSION_1 = {
@@ -32,12 +34,12 @@ VERSION_1 = {
 
 def test_version_1_file_still_opens(monkeypatch):
     path = Path(__file__).parent / "data" / "version-1.lazydict"
-    monkeypatch.setattr(Path, "unlink", None)  # a failure must not discard the fixture
+    monkeypatch.setattr(files, "remove", None)  # a failure must not discard the fixture
     monkeypatch.setattr(mapping, "converted", lambda *_: open_table(path, bytes(32), "fixture"))
     labels = mapping.PickleDict("fixture")
     assert list(labels) == [*VERSION_1, labels.key_at(-1)]
     assert [repr(labels[key]) for key in VERSION_1] == list(map(repr, VERSION_1.values()))
-    assert labels._hashes is None  # so the names and the guess are still the same
+    assert labels._hashes is None  # so the index keys are still the same
     assert labels[labels.key_at(-1)] == "unique"
     assert (Fraction(3, 4) in labels, "absent" in labels) == (True, False)
 
@@ -99,15 +101,15 @@ def test_damage_at_any_byte_gives_the_truth_or_an_error(tmp_path, damage, unname
     ]
     (path,) = cached_files(tmp_path)
     content, noticed = path.read_bytes(), 0
-    with path.open("r+b") as file:  # kept open, since noticing the damage unlinks it
+    with open(path, "r+b", opener=files.open_descriptor) as file:  # noticing the damage removes it
         for at in range(HEADER_SIZE, len(content)):
-            os.pwrite(file.fileno(), damage(content[at : at + 40]), at)
+            files.pwrite(file.fileno(), damage(content[at : at + 40]), at)
             labels._hashes = None
             for ask in questions:
                 answer = outcome(lambda ask=ask: ask(labels))
                 assert answer in (ask(data), "damaged"), at
                 noticed += answer == "damaged"
-            os.pwrite(file.fileno(), content, 0)
+            files.pwrite(file.fileno(), content, 0)
     assert noticed > len(content) / 2
 
 
@@ -134,6 +136,7 @@ def test_reader_of_a_damaged_file_does_not_discard_its_replacement(tmp_path):
     assert len(cached_files(tmp_path)) == 1
 
 
+@posix_only("files with holes")
 def test_offsets_beyond_four_gigabytes(tmp_path, monkeypatch):
     # The records start after a hole, which takes no room on the disk.
     path, data = tmp_path / "table", {f"key {i}": i for i in range(100)}

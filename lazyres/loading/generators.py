@@ -1,0 +1,135 @@
+"""Finding the random generators that a dataset holds or names. None of its code is run."""
+
+import collections
+import contextlib
+import functools
+import inspect
+import itertools
+import random
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from lazyres.core.field import StandIn
+from lazyres.core.pool import OwnerEntries
+from lazyres.core.state import FieldState
+from lazyres.loading import code
+from lazyres.system.private.numpy import global_random_state
+from lazyres.system.private.python import global_random
+
+#: The way from the dataset to an object: the way to its holder, and a name or a position.
+Path = tuple[Any, ...]
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+_CONTAINERS = (list, tuple, set, frozenset, collections.deque)
+_LEAVES = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, torch.Tensor)
+_NOT_THE_DATASETS = {"logging", "multiprocessing", "threading", "asyncio", "botocore", "tempfile"}
+# A table of rows is not searched to its end. It is taken to hold no generator if its first rows do
+# not: so many of them, or at least a few that have so many objects in all.
+_ROWS, _FEW_ROWS, _OBJECTS = 1024, 32, 2048
+
+
+def find_generators(dataset: Any) -> tuple[list[tuple[Any, Path]], int]:
+    """Each generator once, and the number of objects that were looked at.
+
+    The global ones are left out, since every sample has its own state of those anyway.
+    """
+    seeded = global_random(), global_random_state(), torch.default_generator
+    seen = {id(value): value for value in (*seeded, vars(np.random)["get_bit_generator"]())}
+    return _search((), dataset, seen), len(seen)
+
+
+def _search(path: Path, value: Any, seen: dict[int, Any]) -> list[tuple[Any, Path]]:
+    found, queue = [], collections.deque([(path, value)])
+    while queue:
+        path, value = queue.popleft()
+        kind: Any = type(value)
+        if id(value) in seen or _is_leaf(kind):
+            continue
+        seen[id(value)] = value
+        if issubclass(kind, _GENERATORS):
+            found.append((value, path))
+            continue
+        queue += (((path, name), member) for name, member in _members(value))
+        items = (((path, key), item) for key, item in _items(value))
+        if len(first := list(itertools.islice(items, _FEW_ROWS))) < _FEW_ROWS:
+            queue += first
+        else:
+            found += _search_table(itertools.chain(first, items), seen)
+    return found
+
+
+def _search_table(rows: Iterable[tuple[Path, Any]], seen: dict[int, Any]) -> list[Any]:
+    found, before = [], len(seen)
+    for count, (path, row) in enumerate(rows, 1):
+        seen[id(path)] = path  # so that a row counts as looked at, also if it is a mere number
+        found += _search(path, row, seen)
+        is_enough = count >= _ROWS or (count >= _FEW_ROWS and len(seen) - before > _OBJECTS)
+        if is_enough and not found and not code.is_dataset(type(row)):
+            break
+    return found
+
+
+@functools.cache
+def _is_leaf(kind: type) -> bool:
+    is_other = str(kind.__module__).partition(".")[0] in _NOT_THE_DATASETS
+    return is_other or issubclass(kind, (*_LEAVES, random.SystemRandom))
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    if issubclass(type(value), dict):
+        pairs = enumerate(dict.items(value))
+        return ((key if type(key) is str else i, item) for i, (key, item) in pairs)
+    base = next((base for base in _CONTAINERS if issubclass(type(value), base)), None)
+    return enumerate(base.__iter__(value)) if base else ()
+
+
+def _members(value: Any) -> Iterator[tuple[str, Any]]:
+    kind: Any = type(value)
+    if kind is FieldState:  # with per="thread", each thread's value has the same path
+        yield from (("", e.current.value) for _, e in value.all_entries() if e.current)
+    elif kind is OwnerEntries:
+        for key, alike in list(value.entries.items()):
+            yield from ((repr(key), entry.held.value) for entry in alike if entry.held)
+    elif issubclass(kind, StandIn):
+        yield from vars(value._lazyres_inner).copy().items()
+    elif issubclass(kind, np.random.Generator):
+        yield "", value.bit_generator
+    elif kind is types.FunctionType:
+        if not code.is_library(value.__module__):
+            # Without the module's name, which is another in a spawned worker.
+            yield from ((name.rpartition(".")[2], held) for name, held in code.variables(value))
+        yield "__wrapped__", vars(value).get("__wrapped__")
+    elif kind in (types.MethodType, types.BuiltinMethodType):
+        yield from (("", value.__self__), ("()", getattr(value, "__func__", None)))
+    elif issubclass(kind, functools.partial):
+        yield from (("func", value.func), ("args", value.args), ("keywords", value.keywords))
+    elif issubclass(kind, type):
+        yield from ((name, vars(base).get(name)) for base, name in _class_attributes(value))
+        yield from ((function.__name__, function) for function in code.methods(value))
+    elif code.is_dataset(kind) or not kind.__module__.startswith("lazyres."):
+        with contextlib.suppress(AttributeError):
+            yield from object.__getattribute__(value, "__dict__").copy().items()
+        for name, slot in _slots(kind):
+            with contextlib.suppress(AttributeError):
+                yield name, slot.__get__(value)
+        yield "__class__", kind
+
+
+@functools.cache
+def _class_attributes(kind: type) -> list[tuple[type, str]]:
+    return [
+        (base, name)
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if not name.startswith("__") and not hasattr(type(member), "__get__")
+    ]
+
+
+@functools.cache
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return [pair for pair in itertools.chain(*members) if inspect.ismemberdescriptor(pair[1])]

@@ -1,0 +1,76 @@
+"""A worker's side: loads and collates a batch with the seeds that came with its indices."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from lazyres.core.resource import resource
+from lazyres.core.worker import in_thread_worker, worker_info
+from lazyres.loading.concurrent import Concurrent, own_getitems
+from lazyres.loading.lookahead import BatchRequest, SeededIndices
+from lazyres.loading.reports import Collated
+from lazyres.loading.reseed import HeldRngState
+from lazyres.loading.rng import GlobalRngState, SharedRngState
+from lazyres.scheduling.waits import unscheduled_rng
+from lazyres.system.private import torch as private
+
+
+class SeededFetcher:
+    """Given to torch's iterator as its dataset."""
+
+    def __init__(
+        self, dataset: Any, collate: Callable[[Any], Any], batched: bool, init: Any, shown: Any
+    ) -> None:
+        self.dataset, self._collate, self._batched = dataset, collate, batched
+        self._init, self._shown = init, shown
+
+    def init_worker(self, number: int) -> None:
+        if not in_thread_worker():
+            private.replace_worker_dataset(get_worker_info(), self._shown)
+        if self._init is not None:
+            self._init(number)
+
+    @resource
+    def _samples_rng(self) -> GlobalRngState:
+        return SharedRngState() if in_thread_worker() else HeldRngState(self.dataset)
+
+    @resource
+    def _collates_rng(self) -> GlobalRngState:
+        return SharedRngState() if in_thread_worker() else HeldRngState(self._collate)
+
+    def __getitems__(self, request: Any) -> Collated:
+        indices: SeededIndices = request.indices if isinstance(request, BatchRequest) else request
+        if isinstance(self.dataset, Concurrent):
+            samples = self.dataset.__getitems__(request)
+        else:
+            samples = self._load(indices)
+        with _seeding(self._collates_rng) as rng:
+            rng.start(indices.collate_seed)
+            batch = self._collate(samples if self._batched else samples[0])
+        return Collated(batch, len(indices), indices.taken)
+
+    def _load(self, indices: SeededIndices) -> Any:
+        with _seeding(self._samples_rng) as rng:
+            if self._batched and own_getitems(self.dataset):
+                rng.start(indices.batch_seed)
+                return self.dataset.__getitems__(list(indices))
+            samples = []
+            for index, seed in zip(indices, indices.seeds, strict=True):
+                rng.start(seed)
+                samples.append(self.dataset[index])
+            return samples
+
+
+@contextlib.contextmanager
+def _seeding(rng: GlobalRngState) -> Iterator[GlobalRngState]:
+    rng.refresh()
+    training_loops = None if worker_info() else rng.save()
+    token = unscheduled_rng.set(rng)
+    try:
+        yield rng
+    finally:
+        unscheduled_rng.reset(token)
+        if training_loops:
+            rng.restore(training_loops)

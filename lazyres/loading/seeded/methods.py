@@ -1,0 +1,120 @@
+"""The methods that a loader gains with a seed.
+
+They are in a subclass because Lightning calls `state_dict` on any loader that has one.
+"""
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils import data
+
+from lazyres.loading.seeded import samplers
+from lazyres.loading.seeded.epochs import Epochs
+from lazyres.loading.seeded.order import Batching, seed_for
+from lazyres.loading.seeded.position import Position, from_state, to_state
+
+
+class SeededMethods(data.DataLoader[Any]):
+    _lazyres_epochs: Epochs
+
+    @property
+    def epoch(self) -> int:
+        """The number of the epoch that the next `iter` starts, or goes on with."""
+        return self._lazyres_epochs.next.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter` start this epoch. A loaded position within it is kept.
+
+        for epoch in range(loader.epoch, 90):
+            loader.set_epoch(epoch)
+        """
+        if not hasattr(epoch, "__index__") or epoch < 0:
+            raise ValueError(f"An epoch is a whole number from 0 up, not {epoch!r}.")
+        epochs = self._lazyres_epochs
+        epochs.move_to(epochs.next if epoch == self.epoch else Position(operator.index(epoch)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that the training loop received, as plain data.
+
+        torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
+        """
+        epochs = self._lazyres_epochs
+        self._refuse_stream()
+        sampler = epochs.batching.sampler
+        if not (epochs.is_repeatable or samplers.is_repeatable(sampler, seed_for("trial"))):
+            raise ValueError(
+                f"The loader cannot be resumed: its sampler, a {type(sampler).__name__}, does not "
+                "repeat its order. Let each `__iter__` make the order anew, from the global "
+                "generators, from `self.generator`, or from the epoch that `set_epoch` gives it."
+            )
+        epochs.is_repeatable = True
+        return to_state(epochs.saved, epochs.seed, self._length())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `iter` yield the rest of the epoch in which `state_dict` gave `state`.
+
+        loader.load_state_dict(torch.load(path)["loader"])
+        """
+        self._refuse_stream()
+        self._lazyres_epochs.move_to(from_state(state, self._lazyres_epochs.seed, self._length()))
+
+    def __iter__(self) -> Any:
+        epochs = self._lazyres_epochs
+        if isinstance(self.dataset, data.IterableDataset):
+            epochs.move_to(Position(self.epoch + 1))
+            return super().__iter__()
+        epochs.batching.length = self._length()
+        order = epochs.begin()
+        iterator: Any = super().__iter__()
+        iterator.on_batch = functools.partial(epochs.receive, order)
+        return iterator
+
+    def _length(self) -> int | None:
+        dataset: Any = self.dataset
+        try:
+            return len(dataset)
+        except TypeError:
+            return None
+
+    def _refuse_stream(self) -> None:
+        if isinstance(self.dataset, data.IterableDataset):
+            raise ValueError(
+                "A loader over a stream (an IterableDataset) has no position that it could go on "
+                "from. Use a map-style dataset, or torchdata's StatefulDataLoader."
+            )
+
+
+def add_seed(loader: Any, seed: Any) -> None:
+    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
+        raise ValueError(f"seed must be a whole number, not {seed!r}.")
+    source: Any = loader.batch_sampler
+    if source is None:
+        batching = Batching(loader.sampler, 1, drop_last=False)
+    elif type(source) is data.BatchSampler:
+        batching = Batching(source.sampler, source.batch_size, source.drop_last)
+    else:
+        batching = Batching(source, None, drop_last=False)
+    seed = operator.index(seed)
+    # Lightning may repeat assignments on the loader that it rebuilds with a sampler of its own.
+    # That one would then read this sampler, and every rank would get the same samples.
+    vars(loader).update(seed=seed, _lazyres_epochs=Epochs(batching, seed))
+    kind: Any = getattr(loader, "_lazyres_unseeded", type(loader))
+    loader.__class__ = _seeded(kind, loader.seed)
+
+
+@functools.cache
+def _seeded(kind: Any, seed: int) -> Any:
+    """The class that a loader moves to. Frameworks rebuild a loader from it, and keep the seed."""
+    members = {"_lazyres_unseeded": kind, "_lazyres_seed": seed, "__reduce_ex__": _reduce}
+    members |= {"__module__": kind.__module__, "__doc__": kind.__doc__}
+    return type(kind)(kind.__name__, (kind, SeededMethods), members)
+
+
+def _reduce(loader: Any, protocol: int) -> tuple[Any, ...]:
+    return _new, (loader._lazyres_unseeded, loader.seed), vars(loader)
+
+
+def _new(kind: type, seed: int) -> Any:
+    return object.__new__(_seeded(kind, seed))

@@ -1,0 +1,63 @@
+"""How far an epoch has come, and its stored form: what `state_dict` returns."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+_FORMAT, _VERSION = "lazyres.DataLoader", 1
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Position:
+    epoch: int
+    #: The samples that all ranks together had received when their number last changed.
+    start: int = 0
+    #: The samples that each rank has received since.
+    taken: int = 0
+    ranks: int = 1
+    #: A checksum of the first indices of the epoch's order. Empty until the epoch has begun.
+    order: str = ""
+    #: What the sampler's `set_epoch` was given, if the sampler shows it.
+    sampler_epoch: int | None = None
+
+
+def to_state(position: Position, seed: int, length: int | None) -> dict[str, Any]:
+    fields = {"seed": seed, "length": length, **dataclasses.asdict(position)}
+    return {"format": _FORMAT, "version": _VERSION, **fields, "checksum": _checksum(fields)}
+
+
+def from_state(state: Any, seed: int, length: int | None) -> Position:
+    if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
+        raise ValueError(
+            f"This is not the state of a lazyres.DataLoader: {state!r:.80}. Pass what the "
+            "loader's own state_dict() returned."
+        )
+    if type(version := state.get("version")) is int and version > _VERSION:
+        raise ValueError(
+            f"This state is from a later version of lazyres (format {version}). Upgrade lazyres."
+        )
+    names = [field.name for field in dataclasses.fields(Position)]
+    fields = {name: state.get(name) for name in ("seed", "length", *names)}
+    if version != _VERSION or state.get("checksum") != _checksum(fields):
+        raise ValueError(
+            "This state is damaged: its values do not match its checksum. Use an earlier "
+            "checkpoint, or start an epoch afresh with set_epoch."
+        )
+    if fields["seed"] != seed:
+        raise ValueError(
+            f"This state is from another seed: {fields['seed']}, where this loader has {seed}. "
+            "Give the loader the same seed."
+        )
+    if fields["length"] != length:
+        raise ValueError(
+            f"This state is from a dataset of another length: {fields['length']}, where this one "
+            f"has {length}. Use the same data, or start afresh with set_epoch({fields['epoch']})."
+        )
+    return Position(*(state.get(name) for name in names))  # type: ignore[arg-type]
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(fields, default=repr).encode())

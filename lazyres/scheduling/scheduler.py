@@ -1,0 +1,264 @@
+"""Turn-taking: many samples in flight, and one at a time in user code.
+
+Each sample in flight has a thread. Exactly one party holds the turn: a sample, or the caller of
+`finish`. Only the holder changes the scheduler, so it needs no lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from typing import Any, Protocol
+
+from lazyres.core.errors import ResourceError
+from lazyres.core.worker import end_thread
+from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.sample import (
+    DONE,
+    NEW,
+    READY,
+    RUNNING,
+    WAITING,
+    Batch,
+    Sample,
+    context_sample,
+)
+from lazyres.scheduling.settings import Settings
+from lazyres.scheduling.watchdog import Watchdog
+from lazyres.system import gevent
+from lazyres.system.processes import wake_without_preempting
+
+#: The threads that have lent the turn to some scheduler's samples, and wait to get it back.
+lenders: set[int] = set()
+
+
+class RngState(Protocol):
+    """Global state that goes with the turn: the random generators."""
+
+    def draw(self, count: int) -> list[Any]: ...
+    def refresh(self) -> None: ...
+    def notice(self, built: Any) -> None: ...
+    def start(self, seed: Any) -> None: ...
+    def save(self) -> Any: ...
+    def restore(self, state: Any) -> None: ...
+
+
+class Scheduler:
+    """Runs up to `concurrency` samples at once in a fixed order, for one calling thread."""
+
+    order_is_fixed = True
+
+    def __init__(self, concurrency: Any, rng: RngState, settings: Settings | None) -> None:
+        self.concurrency, self.rng = concurrency, rng
+        self.closed = False
+        #: See `after_batch`. A sample may add one without the turn.
+        self.chores: set[Callable[[], None]] = set()
+        self._settings = settings
+        self._new: deque[Sample] = deque()
+        self._in_flight: set[Sample] = set()
+        #: The samples that are due another turn, in the order that they will get it.
+        self._queued: deque[Sample] = deque()
+        # A thread is known by its wakeup queue. No queue is made at import, before gevent patches.
+        self._threads: dict[queue.SimpleQueue[Any], threading.Thread] = {}
+        self._idle: list[queue.SimpleQueue[Any]] = []
+        self._caller: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        #: The batch that the caller waits for. None if it waits for the samples in flight.
+        self._due: Batch | None = None
+        self._holder: Sample | None = None
+        self._turns = 0
+
+    def submit(self, loads: Sequence[Callable[[], Any]], seeds: Sequence[Any]) -> Batch:
+        """Queue samples behind all earlier ones. They advance only while `finish` runs."""
+        batch = Batch(len(loads))
+        for position, (load, seed) in enumerate(zip(loads, seeds, strict=True)):
+            self._new.append(Sample(self, batch, position, load, seed))
+        return batch
+
+    def finish(self, batch: Batch) -> list[Any]:
+        """Lend out the turn until `batch` is done. Later batches keep their waits in flight."""
+        self._lend_turn(batch, math.inf, math.inf)
+        try:
+            if batch.error is not None:
+                raise batch.error
+            return batch.results
+        finally:
+            batch.error, batch.results = None, []  # the traceback must not keep itself alive
+
+    def finish_started(self, patience: float = math.inf, limit: float = math.inf) -> None:
+        """Run the samples in flight to their end, and start no other.
+
+        The scheduler is closed after `patience` seconds without a turn, or `limit` seconds in all.
+        """
+        if self._in_flight and not self.closed:
+            with contextlib.suppress(TimeoutError):
+                self._lend_turn(None, patience, time.monotonic() + limit)
+
+    def beside(self, sample: Sample | None) -> list[Sample]:
+        """The other samples in flight. Each is freed when it ends."""
+        return [other for other in self._in_flight.copy() if other is not sample]
+
+    def drop_unstarted(self) -> None:
+        self._new.clear()
+
+    def close(self) -> None:
+        """Cancel every sample and end the threads. One that is waiting ends when its wait does."""
+        if self.closed:
+            return
+        self.closed = True
+        threads, idle = dict(self._threads), list(self._idle)
+        for wakeup in threads:
+            wakeup.put(None)
+        deadline = time.monotonic() + 1
+        for wakeup in idle:
+            if threads[wakeup].ident != threading.get_ident():
+                threads[wakeup].join(max(deadline - time.monotonic(), 0))
+
+    def _choose_next(self) -> Sample | None:
+        """Whose turn it is; None for the caller's. The order of turns is decided here alone.
+
+        New samples go first while there is room, so that as many waits as possible overlap. Next
+        is the sample that gave up the turn longest ago, even if it is still WAITING.
+
+        `AutoScheduler` chooses one that is READY, so that a slow request holds up no other. But its
+        order depends on timing, and so do the batches of a dataset whose samples share state. With
+        no turns at all, as in a thread pool, draws from the global generators would not repeat.
+        """
+        if self._may_start():
+            return self._new.popleft()
+        return self._queued.popleft() if self._caller_waits() else None
+
+    def _may_start(self) -> bool:
+        return bool(self._due and self._new and len(self._in_flight) < self.concurrency)
+
+    def _caller_waits(self) -> bool:
+        return bool(self._due.unfinished if self._due else self._in_flight)
+
+    def _lend_turn(self, due: Batch | None, patience: float, deadline: float) -> None:
+        self._due = due
+        self.rng.refresh()
+        callers_rng = self.rng.save()
+        lenders.add(threading.get_ident())
+        try:
+            self._pass_turn()
+            self._await_turn(patience, deadline)
+            for _ in range(len(self.chores)):
+                self.chores.pop()()
+        except BaseException:  # Ctrl-C above all: do not sit out the waits in flight
+            self.close()
+            raise
+        finally:
+            lenders.discard(threading.get_ident())
+            self._due = None
+            self.rng.restore(callers_rng)
+
+    def _pass_turn(self) -> None:
+        self._turns += 1
+        if self.closed:
+            return
+        sample = self._holder = self._choose_next()
+        if sample is None:
+            self._caller.put(None)
+        elif sample.state is not NEW:
+            sample.wakeup.put(None)
+        else:
+            try:
+                sample.wakeup = self._idle.pop() if self._idle else self._start_thread()
+            except RuntimeError as error:  # out of threads
+                self._caller.put(error)
+            else:
+                self._in_flight.add(sample)
+                sample.wakeup.put(sample)
+
+    def _await_turn(self, patience: float, deadline: float) -> None:
+        watchdog, turns, since = Watchdog(), self._turns, time.monotonic()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                if error := self._caller.get(timeout=0.5):
+                    raise error
+                return
+            if self.closed:
+                raise ResourceError("The dataset was closed in the middle of a concurrent batch.")
+            if turns != self._turns:
+                turns, since = self._turns, time.monotonic()
+            if time.monotonic() > min(since + patience, deadline):
+                raise TimeoutError
+            holder = self._holder
+            watchdog.check(turns, holder, self.beside(holder))
+
+    def _start_thread(self) -> queue.SimpleQueue[Any]:
+        wakeup: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        name = f"lazyres-sample-{len(self._threads)}"
+        thread = threading.Thread(target=self._work, args=(wakeup,), name=name, daemon=True)
+        self._threads[wakeup] = thread
+        Context().run(thread.start)  # a thread may inherit the context, which holds the dataset
+        return wakeup
+
+    def _work(self, wakeup: queue.SimpleQueue[Any]) -> None:
+        if not gevent.is_patched("threading"):  # a greenlet's thread is the training loop's
+            wake_without_preempting()
+        while not self.closed and (sample := wakeup.get()) is not None:
+            sample.context.run(self._run, sample)
+            self._in_flight.discard(sample)
+            sample = self._holder = None  # an idle thread must not keep the dataset alive
+            self._idle.append(wakeup)
+            self._pass_turn()
+        end_thread()
+
+    def _run(self, sample: Sample) -> None:
+        batch = sample.batch
+        sample.thread, sample.state = threading.get_ident(), RUNNING
+        token = context_sample.set(sample)
+        try:
+            if not sample.cancelled:
+                self.rng.start(sample.seed)
+                if self._settings:
+                    self._settings.begin_turn(None)
+                batch.results[sample.position] = sample.load()
+        except BaseException as error:
+            if not sample.cancelled:
+                batch.error, batch.failed_at = error, sample.position
+        if self._settings and sample.settings and not self.closed:
+            self._settings.end_sample(sample.settings)
+        if not sample.cancelled:  # threads that a cancelled one has left behind must still see it
+            sample.state = DONE
+        context_sample.reset(token)
+        batch.unfinished -= 1
+
+    def _give_up_turn(self, sample: Sample) -> Any:
+        """Returns the sample's random state, for `_take_turn`."""
+        if sample.observer:
+            sample.observer.before_wait()
+        saved = self.rng.save()
+        if self._settings:
+            sample.settings = self._settings.end_turn(sample.settings)
+        sample.state = WAITING
+        traffic.get().waits += 1
+        self._wait_begins(sample)
+        self._pass_turn()
+        return saved
+
+    def _take_turn(self, sample: Sample, saved: Any) -> None:
+        sample.state = READY
+        if not self.closed:
+            self._wait_ends(sample)
+        sample.state = RUNNING
+        if self.closed:
+            sample.raise_cancelled()
+        self.rng.restore(saved)
+        if self._settings:
+            self._settings.begin_turn(sample.settings)
+        if sample.observer:
+            sample.observer.after_wait()
+
+    def _wait_begins(self, sample: Sample) -> None:
+        self._queued.append(sample)
+
+    def _wait_ends(self, sample: Sample) -> None:
+        """Returns once the sample holds the turn."""
+        sample.wakeup.get()

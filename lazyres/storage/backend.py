@@ -1,0 +1,196 @@
+"""What every backend offers, and the values and errors that it answers with."""
+
+import abc
+import errno
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lazyres.storage.checksums import Checksum
+from lazyres.storage.retry import RetryPolicy
+
+# Some web servers answer every path with the same page, whose links then lead ever deeper.
+_DEEPEST = 200
+
+
+class Version(NamedTuple):
+    """What tells one content of an object from another."""
+
+    size: int
+    #: An ETag, a modification time or the like. Empty if the backend did not learn one.
+    tag: str
+    #: Further evidence, for the backend's own `is_same`: a time of change, say.
+    changed: str = ""
+
+
+#: The version in the answer to a range that starts past an object's end.
+PAST_THE_END = Version(0, "")
+
+
+class Part(NamedTuple):
+    """Bytes of an object, with the version of the whole."""
+
+    data: bytes
+    version: Version
+    #: Of the whole object, if all of it was asked for and the server states one.
+    checksum: Checksum | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.data)
+
+    def close(self) -> None:
+        """Give up any bytes that have not arrived."""
+
+
+class OpenPart(Part):
+    """A large part whose `data` is empty: the reader receives its bytes, and then closes it."""
+
+    #: Whether the version is sure to tell any change, so that ranges may be fetched side by side.
+    may_split: bool
+
+    def read_into(self, target: memoryview) -> int:
+        """Receive at least one more byte, or raise `Transient`."""
+        raise NotImplementedError
+
+
+class Page(NamedTuple):
+    """One step of a listing."""
+
+    #: Keys in any order, each with its version if the listing tells it at no further cost.
+    objects: dict[str, Version | None]
+    #: A cursor for each page that follows from this one.
+    cursors: list[str]
+    #: Two cursors that together stand for a single one of `cursors`, to be listed side by side.
+    halves: tuple[str, ...] = ()
+    #: A key that this page has left to another page. If none has it, keys were skipped.
+    left_over: str | None = None
+
+
+class StartOver(Exception):
+    """Halves may have left keys out: the server is not sorted, or cannot start at any name."""
+
+
+#: The cursor of the first page after a `StartOver`. No page from there on has halves.
+UNSPLIT = "unsplit"
+
+
+class ChangedError(OSError):
+    """A file was replaced between two reads that must see the same version.
+
+        try:
+            row = dataset[i]
+        except lazyres.ChangedError:
+            lazyres.close(dataset)
+
+    It is raised in the place of data that might mix two versions. `lazyres.close(dataset)` moves
+    the dataset on to the new one.
+    """
+
+    __module__ = "lazyres"
+
+
+def changed(name: str) -> ChangedError:
+    return ChangedError(
+        f"{name} changed while it was being read. Leave it alone during a run, or call "
+        "lazyres.close(dataset) to open the new version."
+    )
+
+
+class RangesIgnored(OSError):
+    """The server sent other bytes than the range that was asked for."""
+
+
+def ranges_ignored(name: str) -> RangesIgnored:
+    return RangesIgnored(
+        f"The server of {name} ignores range requests. Use one that answers them, or a local copy."
+    )
+
+
+class NoSuchObject(FileNotFoundError):
+    """The source has answered that a key names nothing. Only this counts as a missing key.
+
+    A plain `FileNotFoundError` may just as well be about a CA bundle or an unmounted disk.
+    """
+
+
+def missing(name: str) -> NoSuchObject:
+    return NoSuchObject(errno.ENOENT, "No such object", name)
+
+
+class Backend(abc.ABC):
+    """The objects below one root. A key follows the root directly, so a file has the key "".
+
+    A backend is thread-safe, makes one attempt for each call, and knows nothing of turns. It raises
+    `Transient` where another attempt may succeed. `timeout` is the seconds of silence to bear.
+    """
+
+    #: The root as messages show it, free of secrets.
+    name: str
+    #: The root on its endpoint, for cache keys. It may hold a secret: hash it, never show it.
+    identity: str
+    policy = RetryPolicy()
+    #: Whether a slow GET may be sent again, where the backend can do that.
+    hedge = True
+    #: Whether `get` adds to the traffic's bytes, ahead of the body. Else the reader does, after it.
+    counts_bytes = False
+    #: How many pages of a listing may be asked for side by side.
+    pages_at_once = 8
+    #: Large objects come on one connection until this time of `time.monotonic`.
+    no_splitting_until = 0.0
+
+    @abc.abstractmethod
+    def get(
+        self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
+    ) -> Part:
+        """The bytes `[start:stop]`, where `0 <= start < stop`, or `NoSuchObject`.
+
+        `version` is the one that the reader expects, and will compare with the part's.
+        """
+
+    @abc.abstractmethod
+    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
+        """A page of the keys that start with `prefix`. The first page has the cursor ""."""
+
+    def stat(self, key: str, timeout: float | None) -> Version:
+        """The object's current version, or `NoSuchObject`."""
+        (part := self.get(key, 0, 1, None, timeout)).close()
+        return part.version
+
+    def confirm(self, key: str, known: Version, timeout: float | None) -> Version:
+        """As `stat`, by a conditional request where there is one. `known` if that still holds."""
+        return self.stat(key, timeout)
+
+    def is_same(self, key: str, old: Version, new: Version) -> bool:
+        """Whether two unequal versions stand for the same content all the same."""
+        return False
+
+
+class TreeBackend(Backend):
+    """A backend whose keys are paths. It lists one folder a page."""
+
+    @abc.abstractmethod
+    def children(self, folder: str, timeout: float | None) -> Iterable[tuple[str, Version | None]]:
+        """The names in a folder such as "" or "a/b/". A subfolder's name ends in "/"."""
+
+    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
+        page, folder = Page({}, []), cursor or prefix[: prefix.rfind("/") + 1]
+        if folder.count("/") > _DEEPEST:
+            raise OSError(f"The folders of {self.name} have no end: {folder[:80]}...")
+        try:
+            children = [] if leads_out(folder) else [*self.children(folder, timeout)]
+        except NoSuchObject:
+            if cursor or not folder:  # the root, or a folder that its parent has listed
+                raise OSError(f"{self.name}{folder} cannot be listed: it is not found.") from None
+            return page
+        for name, version in children:
+            if (key := folder + name).startswith(prefix):
+                if key.endswith("/"):
+                    page.cursors.append(key)
+                else:
+                    page.objects[key] = version
+        return page
+
+
+def leads_out(key: str) -> bool:
+    """Whether a key, read as a path, may leave its root."""
+    return ".." in key and ".." in key.split("/")

@@ -1,0 +1,1 @@
+"""One backend a module, each with an `open_backend(url, options, is_folder)`."""

@@ -1,0 +1,223 @@
+"""Any other URL that fsspec knows, chained ones too."""
+
+import contextlib
+import errno
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import fsspec
+from fsspec.asyn import AsyncFileSystem
+from fsspec.implementations.cached import CachingFileSystem
+
+from lazyres.core.factory import default_close
+from lazyres.storage.backend import Backend, Part, TreeBackend, Version, changed, leads_out, missing
+from lazyres.storage.backends.clouds import azure_client, close_azure, list_azure, prepare_clients
+from lazyres.storage.backends.http import linked_names
+from lazyres.storage.retry import (
+    THROTTLING_STATUSES,
+    TRANSIENT_STATUSES,
+    RetryPolicy,
+    RetryState,
+    Transient,
+)
+from lazyres.storage.urls import is_web, without_secrets
+from lazyres.system.private.fsspec import inherits_find, limit_read_ahead, take_paths_literally
+
+# What fsspec's filesystems call a file's version or modification time.
+_VERSION_KEYS = (
+    *("ETag", "etag", "generation", "md5Hash", "Content-MD5", "blob_id", "CRC", "sha"),
+    *("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify", "created"),
+)
+# fsspec's 5 MB would be wasted on each member of a remote archive that is read shuffled.
+_ARCHIVE_READ_AHEAD = 16 << 10
+_NOT_A_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+_NETWORK_ERRORS = {
+    *("builtins.ConnectionError", "builtins.TimeoutError", "asyncio.TimeoutError"),
+    *("aiohttp.ClientConnectionError", "aiohttp.ClientPayloadError"),
+    *("azure.ServiceRequestError", "azure.ServiceResponseError", "azure.IncompleteReadError"),
+    *("requests.ConnectionError", "requests.Timeout"),
+    *("httpx.TransportError", "httpx2.TransportError"),
+}
+# `max_failures` would take these for bad samples, so they are raised as built-in errors.
+_VAGUE_ERRORS = {"gcsfs.HttpError", "httpx.TransportError", "httpx2.TransportError"}
+
+
+@contextlib.contextmanager
+def open_filesystem(url: str, options: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
+    """A new filesystem, as fsspec's cached one breaks in a fork, and the URL's path in it."""
+
+    def attempt(timeout: float | None) -> Any:
+        with classifying(without_secrets(url)):  # an archive's filesystem reads its file at once
+            return fsspec.core.url_to_fs(url, **{**options, "skip_instance_cache": True})
+
+    prepare_clients(url)
+    fs, path = RetryState(RetryPolicy()).run(attempt)
+    limit_read_ahead(fs, _ARCHIVE_READ_AHEAD)
+    try:
+        yield fs, path
+    finally:
+        (close_azure if azure_client(fs) else default_close)(fs)
+
+
+@contextlib.contextmanager
+def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Iterator[Backend]:
+    with open_filesystem(url, options) as (fs, path):
+        yield FsspecBackend(fs, path, url, is_folder)
+
+
+class FsspecBackend(TreeBackend):
+    """Timeouts are the filesystem's own: fsspec has no common way to set one."""
+
+    def __init__(self, fs: Any, path: str, url: str, is_folder: bool) -> None:
+        self._fs = self._uncached = fs
+        while isinstance(self._uncached, CachingFileSystem):
+            self._uncached = self._uncached.fs
+        self._root = f"{path.rstrip('/')}/" if is_folder and path else path
+        self.identity = f"{url.rstrip('/')}/" if is_folder else url
+        self.name = without_secrets(self.identity)
+        if client := azure_client(self._uncached):
+            # The account may come from the environment, and each has containers of its own.
+            self.identity = f"{client.primary_hostname} {self.identity}"
+            take_paths_literally(self._uncached)
+        is_thread_safe = isinstance(fs, AsyncFileSystem)
+        self._lock = contextlib.nullcontext() if is_thread_safe else threading.Lock()
+        # The default `cat_file` opens a file, which would read megabytes ahead.
+        reads_ahead = type(fs).cat_file is fsspec.AbstractFileSystem.cat_file and not is_thread_safe
+        self._exactly = {"cache_type": "none"} if reads_ahead and fs is self._uncached else {}
+
+    def get(
+        self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
+    ) -> Part:
+        with self._reading(key) as path:
+            if start == 0 and stop is None:
+                data = bytes(self._fs.cat_file(path))
+                return Part(data, self._version(path) if version else Version(len(data), ""))
+            # Filesystems disagree about ranges that reach past the end.
+            found = version or self._version(path)
+            stop = found.size if stop is None else min(stop, found.size)
+            if start >= stop:
+                return Part(b"", found)
+            data = bytes(self._fs.cat_file(path, start=start, end=stop, **self._exactly))
+            # There is no conditional read, so only a look afterwards tells which version that was.
+            return Part(data, self._version(path) if version else found)
+
+    def stat(self, key: str, timeout: float | None) -> Version:
+        with self._reading(key) as path:
+            return self._version(path)
+
+    def children(self, folder: str, timeout: float | None) -> Iterator[tuple[str, None]]:
+        fs, path, names = self._uncached, self._path(folder), []
+        if _leads_out(folder):
+            return iter(())
+        with self._lock, classifying(self.name + folder):
+            fs.invalidate_cache(path)
+            try:
+                if is_web(path):
+                    names = list(linked_names(path, fs.ls(path, detail=False)))
+                elif azure_client(fs):
+                    names = list_azure(fs, path)
+                elif inherits_find(fs):  # which would leave out the folders that it fails to list
+                    names = [_listed_name(info) for info in fs.ls(path, detail=True)]
+                else:  # all of a bucket's folders at once
+                    names = [name for name in fs.find(path) if not name.endswith("/")]
+            except _NOT_A_FILE:
+                if is_web(path):  # elsewhere an empty folder may well not exist
+                    raise missing(self.name + folder) from None
+        # Asked for "a/", a filesystem may list the file "a" or the folder's marker "a/".
+        names = [name for name in names if name.rstrip("/") != path.rstrip("/")]
+        return ((name.removeprefix(path), None) for name in names)
+
+    def _path(self, key: str) -> str:
+        return f"{self._root}{quote(key) if is_web(self._root) else key}"  # or `a#1` reads `a`
+
+    def _version(self, path: str) -> Version:
+        self._uncached.invalidate_cache(path)
+        info = self._uncached.info(path)
+        if info["type"] == "directory":
+            raise IsADirectoryError(path)
+        if info.get("size") is None:
+            raise OSError(f"{without_secrets(path)} is not a file of a known size.")
+        marks = [str(info[name]) for name in _VERSION_KEYS if name in info]
+        return Version(info["size"], repr(marks) if marks else "")
+
+    @contextlib.contextmanager
+    def _reading(self, key: str) -> Iterator[str]:
+        path = self._path(key)
+        if _leads_out(key):
+            raise missing(self.name + key)
+        with self._lock, classifying(self.name + key):
+            try:
+                yield path
+            except _NOT_A_FILE:
+                if (self._fs is not self._uncached or is_web(path)) and self._is_there(path):
+                    message = f"Could not read {self.name}{key}, which exists."
+                    raise ConnectionError(message) from None
+                raise missing(self.name + key) from None
+            except BaseException as error:
+                if _status(error) in (412, 416):  # replaced during the read, or shorter by now
+                    raise changed(self.name + key) from error
+                if self._fs is not self._uncached:  # or half a download would pass for the file
+                    Path(self._fs.storage[-1], self._fs.hash_name(path)).unlink(missing_ok=True)
+                raise
+
+    def _is_there(self, path: str) -> bool:
+        """HTTP's `info`, and the `exists` that caches call, take any failure for a missing file."""
+        try:
+            self._uncached.cat_file(path, start=0, end=1)
+        except _NOT_A_FILE:
+            return False
+        return True
+
+
+def _leads_out(key: str) -> bool:
+    """Windows takes a backslash for a slash, and any filesystem may have Windows behind it."""
+    return leads_out(key.replace("\\", "/"))
+
+
+def _listed_name(info: Mapping[str, Any]) -> str:
+    return str(info["name"]).rstrip("/") + ("/" if info["type"] == "directory" else "")
+
+
+def _status(error: BaseException) -> int:
+    """The HTTP status in an error of aiohttp, the Azure SDK, gcsfs, requests or httpx, or 0."""
+    for holder in (error, getattr(error, "response", None)):
+        for name in ("status", "status_code", "code"):
+            if isinstance(status := getattr(holder, name, None), int):
+                return status
+    return 0
+
+
+@contextlib.contextmanager
+def classifying(name: str) -> Iterator[None]:
+    """Raise the network's errors as `Transient`. Most filesystems pass on their HTTP client's."""
+    try:
+        yield
+    except Exception as caught:
+        error: Any = caught
+        # HTTP's `info` raises FileNotFoundError for any failure, which is then its cause.
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
+        if cause and "aiohttp.ClientError" in _kinds(cause) and _status(cause) != 404:
+            error = cause
+        status, text = _status(error), without_secrets(str(error))
+        is_transient = status in TRANSIENT_STATUSES or _NETWORK_ERRORS & _kinds(error)
+        if is_transient and "CERTIFICATE_VERIFY_FAILED" not in str(error):
+            headers = getattr(getattr(error, "response", error), "headers", None)
+            if text != str(error) or _VAGUE_ERRORS & _kinds(error):
+                error = ConnectionError(f"Could not read {name}: {text}")
+            raise Transient(
+                error, throttled=status in THROTTLING_STATUSES, headers=headers
+            ) from None
+        # gcsfs's 403 is a plain OSError.
+        if text.startswith("Forbidden: ") or (status == 401 and _VAGUE_ERRORS & _kinds(error)):
+            raise PermissionError(errno.EACCES, text, name) from None
+        if text != str(caught) and not isinstance(error, FileNotFoundError):
+            raise OSError(text) from None  # without the URL's query, or what posed as missing
+        raise
+
+
+def _kinds(error: BaseException) -> set[str]:
+    """Its class and its bases as "package.Class", so that no library need be imported."""
+    return {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(error).__mro__}

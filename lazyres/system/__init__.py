@@ -1,0 +1,1 @@
+"""What depends on the operating system, the interpreter and what is installed."""

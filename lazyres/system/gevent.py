@@ -1,0 +1,28 @@
+"""What gevent has patched in this process. gevent itself is never imported."""
+
+import importlib
+import sys
+from typing import Any
+
+
+def is_patched(*modules: str) -> bool:
+    """Whether gevent has patched any of these modules."""
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and any(map(monkey.is_module_patched, modules))
+
+
+def unpatched(module: str, name: str) -> Any:
+    """A function as it was before gevent, whose version would let other greenlets run."""
+    if monkey := sys.modules.get("gevent.monkey"):
+        return monkey.get_original(module, name)
+    return getattr(importlib.import_module(module), name)
+
+
+def mend_ssl_imports() -> None:
+    """Mend libraries that were imported before gevent patched `ssl`, as with gunicorn's --preload.
+
+    The class that they hold on to recurses for ever when one of its options is set.
+    """
+    for name in ("botocore.httpsession", "urllib3.util.ssl_") if is_patched("ssl") else ():
+        if name in sys.modules:
+            vars(sys.modules[name])["SSLContext"] = sys.modules["ssl"].SSLContext

@@ -1,0 +1,1 @@
+"""Other libraries' private names, one file a library. `tests/system` fails when one moves."""

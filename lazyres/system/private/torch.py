@@ -1,0 +1,81 @@
+"""torch's private names, behind names of ours. Importing this imports torch."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import _utils, dataloader
+
+#: The function that rebuilds a tensor from a descriptor of shared memory, as a traceback names it.
+REBUILD_FROM_DESCRIPTOR = "rebuild_storage_fd"
+
+BaseIterator = dataloader._BaseDataLoaderIter
+InlineIterator = dataloader._SingleProcessDataLoaderIter
+ProcessIterator = dataloader._MultiProcessingDataLoaderIter
+
+
+def set_iterator_factory(loader_class: Any, method: Callable[[Any], Any]) -> None:
+    """Make a DataLoader subclass get its iterators from `method`."""
+    loader_class._get_iterator = method
+
+
+def index_sampler(loader: Any) -> Any:
+    """What the loader reads its indices from: its batch sampler if it has one, else its sampler."""
+    return loader._index_sampler
+
+
+def set_batch_sampler(proxy: Any, batches: Iterable[list[Any]]) -> None:
+    """Make a proxy of a loader pass these lists, as they are, to `__getitems__`."""
+    proxy._index_sampler, proxy._auto_collation = batches, True
+
+
+def replace_worker_seed(info: Any, read: Callable[[], int]) -> None:
+    """Make `get_worker_info().seed` call `read`, in all of this process. It cannot be assigned."""
+    type(info).seed = property(lambda _: read())
+
+
+def replace_worker_dataset(info: Any, dataset: Any) -> None:
+    """Set `get_worker_info().dataset`, which is read-only."""
+    object.__setattr__(info, "dataset", dataset)
+
+
+def ignore_dead_workers() -> None:
+    """Keep later loaders from raising in the main thread, wherever it is, when a worker dies."""
+    _utils.signal_handling._SIGCHLD_handler_set = True
+
+
+class LoaderIterator(BaseIterator):
+    """The base of an iterator that draws the same seeds and indices as torch's own."""
+
+    def start_epoch(self, indices: Iterator[Any]) -> None:
+        raise NotImplementedError
+
+    def next_batch(self) -> Any:
+        raise NotImplementedError
+
+    def fetcher_factory(self) -> Callable[[], Any]:
+        """Makes objects whose `fetch(indices)` gives a batch. It does not keep `self` alive."""
+        settings = self._dataset, self._auto_collation, self._collate_fn, self._drop_last
+        create: Callable[..., Any] = dataloader._DatasetKind.create_fetcher
+        return functools.partial(create, self._dataset_kind, *settings)
+
+    def reset(self, loader: Any, first_iter: bool = False) -> None:
+        super()._reset(loader, first_iter)  # type: ignore[no-untyped-call, unused-ignore]
+        self.start_epoch(self._sampler_iter)
+
+    _reset = reset  # the loader calls it for each later epoch of persistent workers
+
+    def _next_data(self) -> Any:  # type: ignore[override, unused-ignore]
+        batch = self.next_batch()
+        pin: Callable[..., Any] = _utils.pin_memory.pin_memory
+        return pin(batch, self._pin_memory_device) if self._pin_memory else batch
+
+
+#: The function in `torch.storage` with which a plain pickle loads a tensor's `torch.save` file.
+STORAGE_LOADER = "_load_from_bytes"
+
+
+def is_rpc_running() -> bool:
+    from torch.distributed import rpc
+
+    return bool(rpc._is_current_rpc_agent_set())  # type: ignore[attr-defined]

@@ -1,0 +1,151 @@
+"""Folders and local files: links, versions that only the content tells, and lost disks."""
+
+import os
+import zipfile
+from stat import S_IFREG
+
+import pytest
+
+import lazyres
+from lazyres.storage.backends.folder import FolderBackend
+from lazyres.storage.opening import open_file
+from lazyres.system import files
+from lazyres.system.confined import open_below
+from tests.helpers import WINDOWS, eventually, posix_only
+from tests.storage.servers import owner_of
+
+
+@posix_only("symbolic links")
+def test_listing_follows_links_but_not_in_circles(tmp_path):
+    for folder in ("root/a", "root/b", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "elsewhere/file").write_bytes(b"0123456789")
+    (tmp_path / "root/a/own").touch()
+    links = {"linked": "elsewhere", "alias": "elsewhere/file", "loop": "root", "up": "."}
+    for name, target in {**links, "a/to_b": "root/b", "b/to_a": "root/a"}.items():
+        (tmp_path / "root" / name).symlink_to(tmp_path / target)
+    owner = owner_of(lazyres.object_store(tmp_path / "root"))
+    assert list(owner.value) == ["a/own", "alias", "b/to_a/own", "linked/file"]
+    assert owner.value.read("alias", -3) == b"789"
+
+
+def test_listing_goes_on_past_a_folder_that_vanishes(tmp_path):
+    for number in range(20):
+        (tmp_path / str(number)).mkdir()
+    children = FolderBackend(str(tmp_path)).children("", None)
+    first = next(children)
+    for folder in tmp_path.iterdir():
+        folder.rmdir()
+    assert len({first, *children}) == 20
+
+
+@pytest.mark.skipif(not WINDOWS, reason="needs the errors of Windows")
+def test_a_lost_network_drive_is_no_missing_file(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError(None, "The network name is no longer available", path, 64)
+
+    (tmp_path / "a").touch()
+    monkeypatch.setattr(files, "open_descriptor", fail)
+    with pytest.raises(OSError, match="network"), open_below(tmp_path, tmp_path / "a", S_IFREG):
+        pass
+
+
+@pytest.mark.skipif(not WINDOWS, reason="needs the sharing rules of Windows")
+def test_a_file_stays_if_its_replacement_is_in_use(tmp_path):
+    (old := tmp_path / "old").write_text("good")
+    with open(tmp_path / "new", "w"), pytest.raises(PermissionError):
+        files.replace(tmp_path / "new", old)
+    assert old.read_text() == "good"
+
+
+def test_keys_have_slashes_and_none_leads_out_of_the_folder_or_to_a_device(tmp_path):
+    (tmp_path / "root/sub").mkdir(parents=True)
+    (tmp_path / "root/sub/a").write_bytes(b"a\r\n\x1a")
+    (tmp_path / "outside").write_bytes(b"no")
+    for url in (tmp_path / "root", (tmp_path / "root").as_uri()):
+        store = (owner := owner_of(lazyres.object_store(url))).value
+        assert dict(owner.value) == {"sub/a": b"a\r\n\x1a"}
+        outside = ["..\\outside", "sub\\..\\..\\outside", ".. /outside", str(tmp_path / "outside")]
+        others = [
+            "sub\\a",
+            "sub/a.",
+            "sub/a ",
+            "sub/a::$DATA",
+            "sub/?",
+            "NUL",
+            "sub/con.txt",
+            "C:a",
+        ]
+        assert [key for key in outside + others if key in store] == []
+        assert store.list("..\\/") == store.list(".. /") == store.list("sub./") == []
+
+
+def test_file_url_names_a_file(tmp_path):
+    (path := tmp_path / "f").write_bytes(b"abc")
+    with open_file(path.as_uri()) as file:
+        assert (file.name, file.read(1, 3)) == (str(path), b"bc")
+
+
+def test_folder_that_is_gone_is_an_error_and_not_an_empty_store(tmp_path):
+    (tmp_path / "root").mkdir()
+    owner = owner_of(lazyres.object_store(f"file://{tmp_path}/root"))
+    store = owner.value
+    (tmp_path / "root").rmdir()
+    for ask in (store.get, store.__contains__, store.list):
+        with pytest.raises(FileNotFoundError, match="root"):
+            ask("key")
+    with pytest.raises(FileNotFoundError, match="No such folder"):
+        owner_of(lazyres.object_store(tmp_path / "root")).value  # noqa: B018
+
+
+@posix_only("symbolic links")
+def test_linked_folder_that_is_gone_is_an_error_too(tmp_path, caplog):
+    (tmp_path / "train").symlink_to(tmp_path / "unmounted")
+    owner = owner_of(lazyres.object_store(tmp_path))
+    with pytest.raises(FileNotFoundError, match="train"):
+        owner.value.get("train/a")
+    assert (owner.value.list(), "link to nothing" in caplog.text) == (["train"], True)
+
+
+def test_file_rewritten_with_its_old_size_and_time_has_changed(tmp_path):
+    (path := tmp_path / "f").write_bytes(b"old")
+    before = files.stat(path)
+
+    def rewrite():
+        path.write_bytes(b"new")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return files.stat(path).st_ctime_ns != before.st_ctime_ns  # its clock ticks in milliseconds
+
+    with open_file(path) as file:
+        eventually(rewrite)
+        with pytest.raises(lazyres.ChangedError):
+            file.read(0, 3)
+    with open_file(path) as again, pytest.raises(lazyres.ChangedError):
+        again.require_version(file.version)
+
+
+def test_file_that_is_linked_or_made_read_only_or_deleted_has_not_changed(tmp_path):
+    (path := tmp_path / "f").write_bytes(b"old")
+    with open_file(path) as file:
+        for change in (
+            lambda: path.chmod(0o400),
+            lambda: path.chmod(0o600),
+            lambda: os.link(path, tmp_path / "g"),
+        ):
+            change()
+            with open_file(path) as again:
+                again.require_version(file.version)
+            assert file.read(0, 3) == b"old"
+        files.remove(path)
+        assert file.read(0, 3) == b"old"
+
+
+def test_archive_behind_a_chained_url(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("top/a#1", b"0123456789")
+        archive.writestr("top/deep/b", b"b")
+    with open_file(f"zip://top/a#1::file://{tmp_path}/a.zip") as file:
+        assert file.read(7, 9) == b"78"
+    for root, keys in [("top", ["a#1", "deep/b"]), ("", ["top/a#1", "top/deep/b"])]:
+        owner = owner_of(lazyres.object_store(f"zip://{root}::{tmp_path}/a.zip"))
+        assert dict(owner.value) == dict(zip(keys, [b"0123456789", b"b"], strict=True))
