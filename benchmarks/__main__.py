@@ -7,7 +7,27 @@ import warnings
 from benchmarks import harness
 from testbed import isolate_aws
 
-NAMES = ["fields", "s3", "peers", "hdf5", "pickles", "rpc", "adopt", "web", "listing"]
+NAMES = [
+    "fields",
+    "s3",
+    "peers",
+    "window",
+    "stragglers",
+    "throttling",
+    "memory",
+    "cache",
+    "mount",
+    "resume",
+    "hdf5",
+    "hdf5_layouts",
+    "pickles",
+    "share",
+    "rpc",
+    "adopt",
+    "web",
+    "listing",
+    "large",
+]
 
 
 def main() -> int:

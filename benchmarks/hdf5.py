@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import tempfile
 import time
@@ -152,16 +153,43 @@ def rows_a_second(array, order):
     return len(order) / (time.perf_counter() - started)
 
 
-def local_rows(path, reads):
+def local_rows(path, reads, index=lambda first: first):
+    """Reads a second. `index` makes each read's index of a random row number."""
     with h5py.File(path) as file:
         owner = Ours(path)
         arrays = {"h5py": file["x"], "h5_array": owner.x}
-        order = np.random.default_rng(0).integers(len(owner.x), size=reads).tolist()
-        for array in arrays.values():
-            rows = np.stack([array[i] for i in order[:200]])
-            assert np.array_equal(rows, expected(order[:200], array.shape[1:]))
+        numbers = np.arange(len(owner.x))
+        order = list(map(index, np.random.default_rng(0).choice(numbers, reads).tolist()))
+        for array, i in itertools.product(arrays.values(), order[:200]):
+            rows = array[i].reshape(-1, *array.shape[1:])
+            assert np.array_equal(rows, expected(numbers[i], array.shape[1:]))
         cases = {n: functools.partial(rows_a_second, array, order) for n, array in arrays.items()}
         rates = medians(cases, rounds=7)
+    return rates["h5py"], rates["h5_array"], rates["h5_array"] / rates["h5py"]
+
+
+class Kept:
+    def __init__(self, x):
+        self.x = x
+
+    def __getitem__(self, i):
+        return self.x[i]
+
+
+def loaded_rows(path, reads):
+    """Rows a second through a DataLoader with no workers, whose own cost narrows any lead."""
+
+    def epoch(dataset):
+        started = time.perf_counter()
+        batches = list(DataLoader(dataset, BATCH, sampler=order))
+        seconds = time.perf_counter() - started
+        assert np.array_equal(np.concatenate(batches), expected(order, SMALL))
+        return reads / seconds
+
+    order = np.random.default_rng(0).integers(SMALL_ROWS, size=reads).tolist()
+    with h5py.File(path) as file:
+        datasets = {"h5py": Kept(file["x"]), "h5_array": Ours(path)}
+        rates = medians({n: functools.partial(epoch, d) for n, d in datasets.items()}, rounds=7)
     return rates["h5py"], rates["h5_array"], rates["h5_array"] / rates["h5py"]
 
 
@@ -177,19 +205,30 @@ def main() -> None:
         chunked = write(data / "chunked.h5", SMALL_ROWS, SMALL, chunks=(1, *SMALL))
         gzip = {"compression": "gzip", "shuffle": True}
         packed = write(data / "packed.h5", 256, LARGE, chunks=(1, *LARGE), **gzip)
+        tiled = write(data / "tiled.h5", 256, LARGE, chunks=True)
         os.sync()  # or the kernel writes these files back during the timed rounds
         results = {
             "128 floats": local_rows(small, 30_000),
+            "128 floats, through a DataLoader": loaded_rows(small, 30_000),
             "128 floats, a chunk each": local_rows(chunked, 10_000),
             "36 x 2048": local_rows(large, 3_000),
             "36 x 2048, gzip and shuffle": local_rows(packed, 200),
+            "36 x 2048, h5py's automatic chunks": local_rows(tiled, 200),
+            "A slice of 16 rows of 128 floats": local_rows(
+                small, 10_000, lambda i: slice(i, i + 16)
+            ),
+            "A list of 128 close rows": local_rows(
+                small, 300, lambda i: [*range(i // 2, i // 2 + 512, 4)]
+            ),
         }
         table(
-            "Local rows a second, in random order",
-            ["Row", "A kept h5py.Dataset", "h5_array", "Ratio"],
+            "Local reads a second, in random order",
+            ["Read", "A kept h5py.Dataset", "h5_array", "Ratio"],
             [(name, *figures) for name, figures in results.items()],
         )
         target("Local HDF5 rows of 128 floats, over h5py", results["128 floats"][2], at_least=2)
+        loaded = results["128 floats, through a DataLoader"][2]
+        target("The same through a DataLoader with no workers", loaded, at_least=2)
         target("Local HDF5 rows of 36 x 2048, over h5py", results["36 x 2048"][2], at_least=0.9)
         remote_rows(root, large)
         chunk_index(root, chunked)

@@ -1,4 +1,4 @@
-"""Objects of 100 KB at 20 ms: lazyres against each peer, and the targets."""
+"""Objects of 100 KB at 20 ms: a fixed `concurrency` against the plain S3 clients."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import functools
 import io
 import itertools
-import os
 import random
 import statistics
 import tempfile
@@ -14,7 +13,6 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -39,8 +37,6 @@ class Case(NamedTuple):
 
 
 class Scenario(NamedTuple):
-    delay_ms: float = 20
-    stragglers: float = 0
     https: bool = False
     jpeg: bool = False
 
@@ -63,6 +59,7 @@ CASES = {
     "boto3": Case(readers.Boto3),
     "s3torchconnector": Case(readers.connector),
 }
+FASTEST = ("object_store, lazyres.DataLoader", "obstore, 32 threads", "s3fs, batched")
 SINGLES = {
     f"{name}, batch_size=1": CASES[name]._replace(batch_size=1)
     for name in ("object_store, lazyres.DataLoader", "s3torchconnector")
@@ -109,10 +106,7 @@ def compare(cases: dict[str, Case], scenario: Scenario, rounds: int) -> dict[str
         for number, data in enumerate(objects):
             (root / readers.BUCKET / str(number)).write_bytes(data)
         tls = write_certificates(root / "tls") if scenario.https else None
-        faults = {"slow": scenario.stragglers}
-        server = stack.enter_context(slow_s3.running(root, scenario.delay_ms, faults, tls=tls))
-        if server.ca_bundle:  # the only way to tell s3torchconnector
-            stack.enter_context(mock.patch.dict(os.environ, SSL_CERT_FILE=server.ca_bundle))
+        server = stack.enter_context(slow_s3.running(root, delay_ms=20, tls=tls))
         arguments = server, objects, scenario.jpeg
         runs = interleave(
             {name: functools.partial(measure, case, *arguments) for name, case in cases.items()},
@@ -155,3 +149,6 @@ def main() -> None:
         target(f"{ours} / {theirs}", ratio, at_least=bound)
     memory = results["object_store"].total_mb / results["boto3, 16 workers"].total_mb
     target("object_store / boto3, 16 workers: PSS of all processes", memory, at_most=0.25)
+    fastest = {name: CASES[name] for name in FASTEST}
+    for title, scenario in {"HTTPS": Scenario(https=True), "JPEG": Scenario(jpeg=True)}.items():
+        report(f"S3 at 20 ms, {title}", compare(fastest, scenario, rounds=3).items())

@@ -16,16 +16,22 @@ from torch.utils.data import DataLoader
 
 import lazyres
 from benchmarks.harness import table, target
+from lazyres.scheduling.window import LARGEST
 from testbed import slow_s3
 
-OBJECTS, EPOCHS = 2000, 50
+OBJECTS, SIZE, EPOCHS = 2000, 20_000, 50
 FAULTS = {"503": 0.05, "reset": 0.05, "truncate": 0.048, "stall": 0.002}
 # Half a second, not five: the run has hundreds of stalls to sit out.
 OPTIONS = {"endpoint_url": lambda self: self.endpoint, "config": Config(read_timeout=0.5)}
+# Under "auto" a thousand requests may queue at the server, which then takes longer than that.
+PATIENT = {**OPTIONS, "config": Config(read_timeout=2)}
+CACHE_BYTES = OBJECTS * SIZE // 3
+LOADER = {"batch_size": 32, "shuffle": True, "num_workers": 4, "collate_fn": list}
+LOADER["multiprocessing_context"] = "fork"
 
 
 def content(index: int) -> bytes:
-    return random.Random(index).randbytes(20_000)
+    return random.Random(index).randbytes(SIZE)
 
 
 class Objects(lazyres.LazyDataset[tuple[int, bytes]]):
@@ -42,6 +48,18 @@ class Objects(lazyres.LazyDataset[tuple[int, bytes]]):
         if index % 8:
             return index, self.store[str(index)]
         return index, self.s3.get_object(Bucket="bucket", Key=str(index))["Body"].read()
+
+
+class CachedObjects(Objects):
+    """A third of the data fits, so every epoch has both hits and faults."""
+
+    store = lazyres.object_store(
+        "s3://bucket", cache=CACHE_BYTES, cache_dir=lambda self: self.cache_dir, **PATIENT
+    )
+    s3 = lazyres.s3_client(**PATIENT)
+
+    def __init__(self, endpoint: str, cache_dir: Path) -> None:
+        self.endpoint, self.cache_dir = endpoint, cache_dir
 
 
 def usage(processes: Iterable[psutil.Process]) -> tuple[float, ...]:
@@ -68,9 +86,16 @@ def soak(name: str, loader: DataLoader[Any], expected: list[tuple[int, bytes]]) 
     rows += [("most in the second third", *early), ("most in the last third", *late)]
     table(f"{name}: {OBJECTS * EPOCHS:,} samples", ["", "Threads", "Descriptors", "RSS, MB"], rows)
     target(f"{name}: wrong samples", wrong, at_most=0)
-    target(f"{name}: threads gained", late[0] - early[0], at_most=0)
-    # Faults close connections and later requests reopen them, so the count wanders a little.
-    target(f"{name}: descriptors, late / early", late[1] / early[1], at_most=1.1)
+    if loader.dataset.concurrency == "auto":
+        # A worker keeps the threads and connections of its largest window so far, which may come
+        # in any epoch. A leak of one for each ten faults would exceed these ceilings.
+        most = loader.num_workers * LARGEST
+        target(f"{name}: threads at the end", late[0], at_most=most + 20)
+        target(f"{name}: descriptors at the end", late[1], at_most=most + 100)
+    else:
+        target(f"{name}: threads gained", late[0] - early[0], at_most=0)
+        # Faults close connections and later requests reopen them, so the count wanders a little.
+        target(f"{name}: descriptors, late / early", late[1] / early[1], at_most=1.1)
     target(f"{name}: memory, late / early", late[2] / early[2], at_most=1.02)
 
 
@@ -86,23 +111,35 @@ def seconds_to_notice_a_killed_worker(loader: DataLoader[Any]) -> float:
     raise AssertionError("the epoch ended as if nothing had happened")
 
 
+def soak_auto(root: str, expected: list[tuple[int, bytes]]) -> None:
+    with slow_s3.running(root, delay_ms=2, faults=FAULTS, static=True) as server:
+        dataset = lazyres.Concurrent(
+            CachedObjects(server.url, cache := Path(root, "cache")), "auto"
+        )
+        loader = lazyres.DataLoader(dataset, persistent_workers=True, **LOADER)
+        soak('lazyres.DataLoader, "auto" and the cache', loader, expected)
+        used = sum(path.stat().st_blocks * 512 for path in cache.rglob("*"))
+        target("The cache's disk / its size", used / CACHE_BYTES, at_most=1.05)
+
+
+def soak_fixed(root: str, expected: list[tuple[int, bytes]]) -> None:
+    with slow_s3.running(root, delay_ms=2, faults=FAULTS, static=True) as server:
+        dataset = lazyres.Concurrent(Objects(server.url))
+        dataset[1]  # the parent has used its client before any fork
+        persistent = lazyres.DataLoader(dataset, persistent_workers=True, **LOADER)
+        soak("lazyres.DataLoader, persistent workers", persistent, expected)
+        del persistent
+        soak("Stock DataLoader, new workers each epoch", DataLoader(dataset, **LOADER), expected)
+        seconds = seconds_to_notice_a_killed_worker(lazyres.DataLoader(dataset, **LOADER))
+        target("Seconds until a killed worker is an error", seconds, at_most=10)
+        table("The server's counts", ["", ""], sorted(server.stats().items()))
+
+
 def main() -> None:
     expected = [(index, content(index)) for index in range(OBJECTS)]
     with tempfile.TemporaryDirectory() as root:
         Path(root, "bucket").mkdir()
         for index, data in expected:
             Path(root, "bucket", str(index)).write_bytes(data)
-        with slow_s3.running(root, delay_ms=2, faults=FAULTS) as server:
-            dataset = lazyres.Concurrent(Objects(server.url))
-            dataset[1]  # the parent has used its client before any fork
-            options = {"batch_size": 32, "shuffle": True, "num_workers": 4, "collate_fn": list}
-            options["multiprocessing_context"] = "fork"
-            persistent = lazyres.DataLoader(dataset, persistent_workers=True, **options)
-            soak("lazyres.DataLoader, persistent workers", persistent, expected)
-            del persistent
-            soak(
-                "Stock DataLoader, new workers each epoch", DataLoader(dataset, **options), expected
-            )
-            seconds = seconds_to_notice_a_killed_worker(lazyres.DataLoader(dataset, **options))
-            target("Seconds until a killed worker is an error", seconds, at_most=10)
-            table("The server's counts", ["", ""], sorted(server.stats().items()))
+        soak_auto(root, expected)
+        soak_fixed(root, expected)

@@ -1,0 +1,214 @@
+"""The contenders of `epochs`: lazyres, and each rival at its best settings.
+
+All have two persistent forked workers and batches of 32. A rival is imported in its own process
+only. The stock loader may queue eight batches a worker and hand them over in any order, so that one
+worker's slow request never holds up the other.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import io
+import os
+import random
+import tarfile
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+import lazyres
+from benchmarks.epochs import OBJECTS, SIZE, Shuffle, Source, content, key, number_of
+
+WORKERS, BATCH = 2, 32
+OPTIONS: dict[str, Any] = {
+    "batch_size": BATCH,
+    "num_workers": WORKERS,
+    "persistent_workers": True,
+    "multiprocessing_context": "fork",
+    "timeout": 120,
+}
+RIVAL_OPTIONS = {**OPTIONS, "prefetch_factor": 8, "in_order": False}
+SHARDS = 16  # of 26 MB. Fewer would leave litdata's workers nothing to download side by side.
+
+
+def ours(
+    source: Source,
+    concurrency: int | str = "auto",
+    stock: bool = False,
+    prefetch_factor: int = 2,
+    **options: Any,
+) -> DataLoader[int]:
+    """`options` are those of `object_store`."""
+    if "cache" in options:
+        options["cache_dir"] = source.scratch
+
+    class Objects(lazyres.LazyDataset[int]):
+        store = lazyres.object_store("s3://raw", endpoint_url=source.url, **options)
+
+        def __init__(self) -> None:
+            self.keys = self.store.list()[: source.count]
+
+        def __len__(self) -> int:
+            return len(self.keys)
+
+        def __getitem__(self, index: int) -> int:
+            if number_of(self.store[self.keys[index]]) != index:
+                raise AssertionError(f"another object's bytes for {index}")
+            return index
+
+    dataset = lazyres.Concurrent(Objects(), concurrency)
+    kind = DataLoader if stock else lazyres.DataLoader
+    return kind(dataset, sampler=Shuffle(source.count), prefetch_factor=prefetch_factor, **OPTIONS)
+
+
+def ours_and_a_write(source: Source) -> DataLoader[int]:
+    """The least that any cache must do: each worker appends what it reads to a file of its own."""
+
+    class Objects(lazyres.LazyDataset[int]):
+        store = lazyres.object_store("s3://raw", endpoint_url=source.url)
+        file = lazyres.LazyResource(lambda _: open(f"{source.scratch}/{os.getpid()}", "ab", 0))  # noqa: SIM115
+
+        def __len__(self) -> int:
+            return source.count
+
+        def __getitem__(self, index: int) -> int:
+            self.file.write(data := self.store[key(index)])
+            return number_of(data)
+
+    (dataset := Objects()).store.list()  # as `ours` does, which spares the workers their imports
+    concurrent = lazyres.Concurrent(dataset, "auto")
+    return lazyres.DataLoader(concurrent, sampler=Shuffle(source.count), **OPTIONS)
+
+
+def local_folder(source: Source) -> DataLoader[int]:
+    class Files(Dataset[int]):
+        def __len__(self) -> int:
+            return source.count
+
+        def __getitem__(self, index: int) -> int:
+            with open(f"{source.root}/raw/{key(index)}", "rb") as file:
+                return number_of(file.read())
+
+    return DataLoader(Files(), shuffle=True, **OPTIONS)
+
+
+def spdl(source: Source, in_flight: int = 128) -> DataLoader[Any]:
+    """A pipeline in each worker, over obstore's async GET on uvloop, in order of arrival."""
+    import obstore
+    import uvloop
+    from spdl.pipeline import AsyncQueue, PipelineBuilder
+
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+
+    class Batches(IterableDataset[torch.Tensor]):
+        epoch = 0
+
+        @functools.cached_property
+        def store(self) -> Any:
+            options = {"allow_http": True}
+            return obstore.store.S3Store("raw", endpoint=source.url, client_options=options)
+
+        async def numbers(self) -> AsyncIterator[int]:  # a plain iterable would get a thread
+            order = random.Random(self.epoch).sample(range(source.count), source.count)
+            for number in order[get_worker_info().id :: WORKERS]:
+                yield number
+
+        async def fetch(self, number: int) -> int:
+            response = await obstore.get_async(self.store, key(number))
+            return number_of(await response.bytes_async())
+
+        def __iter__(self) -> Iterator[torch.Tensor]:
+            self.epoch += 1
+            builder = PipelineBuilder().add_source(self.numbers())
+            builder.pipe(self.fetch, concurrency=in_flight).aggregate(BATCH).add_sink(8)
+            pipeline = builder.build(
+                num_threads=1,
+                max_failures=0,
+                queue_class=AsyncQueue,  # this and the next turn its statistics off
+                task_hook_factory=lambda _: [],
+                use_thread_output_queue=True,
+            )
+            with pipeline.auto_stop():
+                yield from map(torch.tensor, pipeline)
+
+    return DataLoader(Batches(), **{**RIVAL_OPTIONS, "batch_size": None})
+
+
+def _litdata() -> Any:
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    import litdata
+    import obstore  # noqa: F401  (or each worker would import it on the clock)
+
+    # It has no public way to reach an http:// endpoint.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    return litdata
+
+
+def _numbers(samples: list[bytes]) -> torch.Tensor:
+    return torch.tensor([number_of(sample) for sample in samples])
+
+
+def litdata_raw(source: Source, batch_size: int = BATCH, **options: Any) -> DataLoader[Any]:
+    """`options` are those of `StreamingRawDataset`, which runs on uvloop.
+
+    It reads ahead only in an unshuffled epoch, so what it has in flight is one batch. The bytes are
+    compared in `collate_fn`, since a `transform` would cost each sample a change of thread.
+    """
+    litdata = _litdata()
+
+    class Index:  # its own would be uploaded to the bucket
+        def build_or_load_index(self, url: str, *_: Any) -> list[Any]:
+            file = litdata.raw.indexer.FileMetadata
+            return [file(f"{url}/{key(number)}", SIZE) for number in range(source.count)]
+
+    dataset = litdata.StreamingRawDataset(
+        "s3://raw", source.scratch, Index(), {"endpoint_url": source.url}, **options
+    )
+    settings = {**RIVAL_OPTIONS, "batch_size": batch_size}
+    return DataLoader(dataset, shuffle=True, collate_fn=_numbers, **settings)
+
+
+def litdata_chunks(source: Source) -> DataLoader[Any]:
+    litdata = _litdata()
+    dataset = litdata.StreamingDataset(
+        "s3://chunks",
+        source.scratch,
+        shuffle=True,
+        storage_options={"endpoint_url": source.url},
+        max_pre_download=SHARDS // WORKERS,
+    )
+    return litdata.StreamingDataLoader(dataset, collate_fn=_numbers, **RIVAL_OPTIONS)
+
+
+def webdataset(source: Source, cache: bool = False) -> DataLoader[Any]:
+    import webdataset as wds
+
+    urls = [f"{source.url}/tars/{shard}.tar" for shard in range(SHARDS)]
+    dataset = wds.WebDataset(urls, shardshuffle=SHARDS, cache_dir=source.scratch if cache else None)
+    # Numbers, not bytes, wait in the shuffle buffer, which spares it 100 MB.
+    numbers = dataset.map(lambda sample: number_of(sample["bin"])).shuffle(1000)
+    return DataLoader(numbers, **RIVAL_OPTIONS)
+
+
+def write_chunks(root: Path) -> None:
+    """The objects as `litdata.optimize` repacks them, by the writer that it uses."""
+    (root / "chunks").mkdir()
+    writer = _litdata().streaming.Cache(str(root / "chunks"), chunk_size=OBJECTS // SHARDS)
+    for number in range(OBJECTS):
+        writer[number] = content(number)
+    writer.done()
+    writer.merge()
+
+
+def write_tars(root: Path) -> None:
+    (root / "tars").mkdir()
+    for shard in range(SHARDS):
+        with tarfile.open(root / "tars" / f"{shard}.tar", "w") as tar:
+            for number in range(shard, OBJECTS, SHARDS):
+                member = tarfile.TarInfo(f"{key(number)}.bin")
+                member.size = SIZE
+                tar.addfile(member, io.BytesIO(content(number)))
