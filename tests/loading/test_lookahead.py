@@ -177,7 +177,7 @@ def test_worker_info_shows_the_users_dataset():
 def test_killed_worker_is_an_error():
     def load(index):
         if index == 9:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGTERM if WINDOWS else signal.SIGKILL)
         with lazyres.waiting():
             time.sleep(0.01)
 

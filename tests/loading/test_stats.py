@@ -129,7 +129,8 @@ def test_decoding_calls_for_workers(workers):
 def test_decoding_calls_for_workers_although_samples_are_remote(serve_s3, tmp_path):
     keys, server = fill(tmp_path, 128), serve_s3(tmp_path, delay_ms=2)
     dataset = lazyres.Concurrent(Objects(server.url, keys, decoding=0.01), 8)
-    assert advised(ours(dataset, workers=1)) == ["num_workers"]
+    batches = ours(dataset, workers=1, persistent_workers=True)
+    assert advised(after_one_batch(batches)) == ["num_workers"]
 
 
 @pytest.mark.parametrize(("concurrency", "advice"), [(None, "Concurrent"), (2, "concurrency")])

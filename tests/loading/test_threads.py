@@ -21,11 +21,15 @@ def threaded(dataset, workers=3, **options):
     return lazyres.DataLoader(dataset, num_workers=workers, worker_type="thread", **options)
 
 
+def after_a_wait(index):
+    return wait() or index
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 def test_indices_and_order_are_the_stock_loaders(persistent):
     def two_epochs(make):
         torch.manual_seed(0)
-        dataset = Function(lambda index: wait() or index, 23)
+        dataset = Function(after_a_wait, 23)
         batches = make(dataset, batch_size=2, shuffle=True, persistent_workers=persistent)
         return next(iter(batches)), list(batches), list(batches)
 

@@ -232,7 +232,7 @@ def test_a_folder_that_cannot_be_written_warns_once(bucket, warnings, tmp_path):
 
 
 def test_a_cache_too_small_for_anything_is_only_useless(bucket, warnings):
-    dataset = bucket.fill(3, 100).dataset("16KB")
+    dataset = bucket.fill(3, 100).dataset("12KB")
     assert [bucket.epoch_cost(dataset) for _ in range(2)] == [3, 3]
     assert (files_of(bucket.cache_dir), warnings()) == ([], [])
 

@@ -15,6 +15,7 @@ import pytest
 
 import lazyres
 from lazyres.storage import retry
+from lazyres.storage.aws.template import RequestTemplate
 from tests.helpers import epoch, in_forked_child, loader, run_script
 from tests.storage.cache.tools import content, disk_use, files_of, in_another_job, once
 from tests.storage.servers import hub, owner_of
@@ -41,9 +42,7 @@ def test_a_subprocess_is_another_job_and_confirms_without_the_bodies(bucket, tmp
 
 
 @pytest.mark.parametrize("way", ["direct", "boto3", "http"])
-def test_confirming_moves_no_body_and_keeps_its_connection(bucket, way, monkeypatch):
-    if way == "boto3":
-        monkeypatch.setattr("lazyres.storage.aws.template.RequestTemplate.of", lambda *_: None)
+def test_confirming_moves_no_body_and_keeps_its_connection(bucket, way):
     url, options = bucket.fill(8, 5000).url, {"endpoint_url": bucket.server.url}
     if way == "http":
         url, options = f"{bucket.server.url}/{bucket.folder.name}", {}
@@ -51,6 +50,8 @@ def test_confirming_moves_no_body_and_keeps_its_connection(bucket, way, monkeypa
     field = lazyres.object_store(url, cache="1MB", cache_dir=bucket.cache_dir, **options)
 
     def read():
+        if way == "boto3":  # in the job, which may be spawned
+            RequestTemplate.of = lambda *_: None
         return once(field, lambda store: {i: store[str(i)] for i in range(9)})
 
     in_another_job(read)
