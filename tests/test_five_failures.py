@@ -22,7 +22,6 @@ from tests.helpers import (
     linux_only,
     loader,
     needs_fork,
-    not_under_wine,
     posix_only,
     run_script,
 )
@@ -203,7 +202,6 @@ def ddp_job(rank, folder):
     torch.distributed.destroy_process_group()
 
 
-@not_under_wine("torch hangs between two ranks")
 def test_4_config_whose_getattr_returns_none(tmp_path):
     torch.multiprocessing.spawn(ddp_job, (tmp_path,), nprocs=2)
     plain, fixed = zip(*(pickle.loads((tmp_path / r).read_bytes()) for r in "01"), strict=True)
