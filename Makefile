@@ -41,7 +41,8 @@ test-versions: .tools/oldest/.ready .tools/newest/.ready
 	.tools/oldest/bin/python -m pytest -n 2 --dist worksteal $(VERSIONED)
 	.tools/newest/bin/python -m pytest -n 2 --dist worksteal $(VERSIONED)
 
-# It needs Wine, as in `apt install wine wine64`. Some of the tests: make test-windows ONLY=tests/rpc
+# It needs Wine, as in `apt install wine wine64`, and over an hour on two cores.
+# Some of the tests: make test-windows ONLY=tests/rpc
 test-windows: $(WINDOWS)/.ready
 	.ci/wine -m pytest -n 2 --dist worksteal --timeout 600 $(ONLY)
 
