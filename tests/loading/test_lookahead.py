@@ -182,4 +182,4 @@ def test_killed_worker_is_an_error():
             time.sleep(0.01)
 
     with pytest.raises(RuntimeError, match="DataLoader worker"):
-        epoch(ours(Function(load)))
+        epoch(ours(Function(load), timeout=0))  # or on Windows, torch looks only when it is over

@@ -18,7 +18,7 @@ import lazyres
 from lazyres.cli import main
 from lazyres.storage.cache import table
 from lazyres.system.files import pwrite, remove
-from tests.helpers import epoch, eventually, loader, needs_fork, posix_only
+from tests.helpers import WINDOWS, epoch, eventually, loader, needs_fork, posix_only
 from tests.storage.cache.tools import (
     content,
     disk_use,
@@ -232,9 +232,11 @@ def test_a_folder_that_cannot_be_written_warns_once(bucket, warnings, tmp_path):
 
 
 def test_a_cache_too_small_for_anything_is_only_useless(bucket, warnings):
-    dataset = bucket.fill(3, 100).dataset("12KB")
+    dataset = bucket.fill(3, 100).dataset("16KB")
     assert [bucket.epoch_cost(dataset) for _ in range(2)] == [3, 3]
-    assert (files_of(bucket.cache_dir), warnings()) == ([], [])
+    assert warnings() == []
+    # On Windows a folder takes no block of its own, which leaves room for a source's empty files.
+    assert len(files_of(bucket.cache_dir)) == (3 if WINDOWS else 0)
 
 
 @posix_only("mode bits")
