@@ -5,6 +5,7 @@ A sample is its index and a random draw, so two runs are equal only if their aug
 
 import itertools
 import logging
+import multiprocessing
 import os
 import random
 import sys
@@ -238,5 +239,9 @@ def transformers(folder):
 
 
 if __name__ == "__main__":
+    # Workers start right after collectives here, while gloo's threads may be entering Python.
+    # A child that is forked at that moment can hang inside os.fork: CPython's gh-112275.
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload(["torch"])
     globals()[sys.argv[1]](Path(sys.argv[2]))
     print("this rank is done")
