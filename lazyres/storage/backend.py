@@ -133,6 +133,8 @@ class Backend(abc.ABC):
     hedge = True
     #: Whether `get` adds to the traffic's bytes, ahead of the body. Else the reader does, after it.
     counts_bytes = False
+    #: Whether the version must be asked for in a request of its own, since `get` does not learn it.
+    must_ask_version = False
     #: How many pages of a listing may be asked for side by side.
     pages_at_once = 8
     #: Large objects come on one connection until this time of `time.monotonic`.

@@ -71,6 +71,8 @@ def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Itera
 class FsspecBackend(TreeBackend):
     """Timeouts are the filesystem's own: fsspec has no common way to set one."""
 
+    must_ask_version = True
+
     def __init__(self, fs: Any, path: str, url: str, is_folder: bool) -> None:
         self._fs = self._uncached = fs
         while isinstance(self._uncached, CachingFileSystem):

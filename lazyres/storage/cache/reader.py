@@ -33,8 +33,7 @@ class CachedReader(Reader):
         super().__init__(backend)
         self._source, self._uncached = source, Reader(backend)
         self._is_disk = isinstance(backend, DiskBackend)
-        # An fsspec filesystem tells a version only when asked, in a request of its own.
-        self._must_ask = type(backend).__name__ == "FsspecBackend"
+        self._must_ask = backend.must_ask_version
         #: The key and head of the last `stat`. A `File` reads that version again and again.
         self._last: tuple[str, Head] | None = None
 
