@@ -17,6 +17,8 @@ WINDOWS, LINUX = sys.platform == "win32", sys.platform == "linux"
 WINE = WINDOWS and "WINEPREFIX" in os.environ
 #: The quickest start method, and the quickest that pickles what a worker gets.
 QUICKEST, PICKLING = ("spawn", "spawn") if WINDOWS else ("fork", "forkserver")
+#: Options of `loader` for thread workers.
+THREADS = {"worker_type": "thread", "multiprocessing_context": None}
 needs_fork = pytest.mark.skipif(WINDOWS, reason="needs fork")
 
 

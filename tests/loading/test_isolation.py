@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Subset
 import lazyres
 from lazyres.loading import prefetcher
 from tests.helpers import (
+    THREADS,
     epoch,
     eventually,
     in_forked_child,
@@ -27,8 +28,6 @@ from tests.helpers import (
     run_script,
 )
 from tests.loading.test_concurrent import Function, batch, library_threads, wait
-
-THREADS = {"worker_type": "thread", "multiprocessing_context": None}
 
 
 @pytest.fixture(params=[8, "auto"])

@@ -7,12 +7,11 @@ from torch.utils.data import IterableDataset
 
 import lazyres
 from testbed.thin_link import thin_link
-from tests.helpers import epoch, loader, posix_only
+from tests.helpers import THREADS, epoch, loader, posix_only
 from tests.loading.test_concurrent import Function
 from tests.storage.s3.objects import content, fill
 
 ours = functools.partial(loader, kind=lazyres.DataLoader)
-THREADS = {"worker_type": "thread", "multiprocessing_context": None}
 
 
 def compute(seconds):
