@@ -167,11 +167,11 @@ def test_stream_that_is_not_split_has_duplicates(items):
 @pytest.mark.parametrize(
     "items",
     [
-        lambda self: lazyres.shard(random.sample(range(100), 100)),
+        lambda self: lazyres.shard(iter(random.sample(range(100), 100))),
         lambda self: lazyres.shard(f"key {i}" for i in np.random.permutation(10**6)),
         lambda self: lazyres.shard((torch.rand(2), i) for i in torch.randperm(50).tolist()),
         lambda self: lazyres.shard(through_a_buffer(self, random.randrange)),
-        lambda self: (torch.rand(1) for _ in lazyres.shard(random.sample(range(99), 99))),
+        lambda self: (torch.rand(1) for _ in lazyres.shard(iter(random.sample(range(99), 99)))),
     ],
     ids=["short", "long", "augmented", "buffer", "hidden by what follows"],
 )
