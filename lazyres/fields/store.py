@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NoReturn, TypeVar, cast
 
 from lazyres.core.resource import LazyResource
 from lazyres.fields.builtin import Argument, CacheDir, CacheSize, builtin_field, with_cache
-from lazyres.scheduling import gather, no_yield, order_is_fixed
+from lazyres.scheduling import gather, no_yield
 from lazyres.storage.backend import NoSuchObject
 from lazyres.storage.cache.opening import Cache, open_reader
 from lazyres.storage.copies import temporary_copy
@@ -133,7 +133,7 @@ class ObjectStore(Mapping[str, bytes]):
             for k, hit in zip(keys, hits, strict=True)
             if hit is None
         ]
-        fetched = iter(gather(reads) if reads or order_is_fixed() else ())
+        fetched = iter(gather(reads) if reads else ())
         return [next(fetched) if hit is None else hit for hit in hits]
 
     def _peek(self, key: str) -> bytes | None:

@@ -23,17 +23,12 @@ from lazyres.loading.reseed import HeldRngState
 from lazyres.loading.rng import GlobalRngState, Seed, SharedRngState
 from lazyres.loading.torch_modes import in_these_modes, settings_for_worker
 from lazyres.scheduling import current_sample
-from lazyres.scheduling.auto import AutoScheduler
 from lazyres.scheduling.scheduler import Scheduler
 from lazyres.scheduling.waits import unscheduled_rng
-from lazyres.scheduling.window import LARGEST
 
 T_co = TypeVar("T_co", covariant=True)
 
-# Hides 20 ms of latency behind one core's worth of work, and stays well inside S3's request rate.
-DEFAULT_CONCURRENCY = 32
-# While a request takes ten times the usual, a worker gets through about this many other samples.
-_AUTO_LOOKAHEAD = 4 * LARGEST
+DEFAULT_MAX_BYTES = "512MB"
 
 
 class _Flag:
@@ -80,30 +75,27 @@ class Concurrent(Dataset[T_co]):
     def __init__(
         self,
         dataset: Dataset[T_co] | Sequence[T_co],
-        concurrency: int | Literal["auto"] = DEFAULT_CONCURRENCY,
+        concurrency: int | Literal["auto"] = "auto",
         *,
         reseed: bool = False,
         max_failures: int = 0,
-        max_bytes: int | str = "512MB",
+        max_bytes: int | str = DEFAULT_MAX_BYTES,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(type(dataset), "__getitem__"):
             raise TypeError(
                 f"Concurrent needs a map-style dataset, and {type(dataset).__name__} is not one. "
                 "In a stream, fetch side by side with an object store's `read_many`."
             )
-        if not hasattr(max_failures, "__index__") or max_failures < 0:
-            raise ValueError(
-                f"max_failures must be a whole number from 0 up, not {max_failures!r}."
-            )
+        max_failures = checked_max_failures(max_failures)
         if max_failures and (inner := own_getitems(dataset)):
             raise ValueError(
                 f"max_failures cannot tell which sample fails in {inner.__name__}.__getitems__. "
                 "If __getitem__ gives the same samples, set `__getitems__ = None` in the class."
             )
         vars(self).update(
-            _lazyres_max_failures=operator.index(max_failures),
+            _lazyres_max_failures=max_failures,
             dataset=dataset,
-            concurrency=_checked(concurrency),
+            concurrency=checked_concurrency(concurrency),
             _warned=_Flag(),
             _lazyres_reseed=bool(reseed)
             or (isinstance(dataset, Concurrent) and dataset._lazyres_reseed),
@@ -136,13 +128,8 @@ class Concurrent(Dataset[T_co]):
         else:
             rng = HeldRngState(self.dataset) if self._lazyres_reseed else GlobalRngState()
         settings = settings_for_worker()
-        if self.concurrency == "auto":
-            return functools.partial(AutoScheduler, self._lazyres_max_bytes, rng, settings)
-        return functools.partial(Scheduler, self.concurrency, rng, settings)
-
-    @property
-    def _lazyres_lookahead(self) -> int:
-        return _AUTO_LOOKAHEAD if self.concurrency == "auto" else self.concurrency
+        max_bytes = self._lazyres_max_bytes
+        return functools.partial(Scheduler, self.concurrency, max_bytes, rng, settings)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -281,7 +268,13 @@ def own_getitems(dataset: Any) -> type | None:
     return None if method is None else type(dataset)
 
 
-def _checked(concurrency: Any) -> int | Literal["auto"]:
+def checked_max_failures(max_failures: Any) -> int:
+    if not hasattr(max_failures, "__index__") or max_failures < 0:
+        raise ValueError(f"max_failures must be a whole number from 0 up, not {max_failures!r}.")
+    return operator.index(max_failures)
+
+
+def checked_concurrency(concurrency: Any) -> int | Literal["auto"]:
     if isinstance(concurrency, str) and concurrency.strip().lower() == "auto":
         return "auto"
     if not hasattr(concurrency, "__index__") or concurrency < 1:

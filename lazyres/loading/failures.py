@@ -4,10 +4,8 @@ import errno
 import random
 import socket
 import ssl
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import Any
-
-from torch.utils import data
 
 from lazyres.core.errors import ResourceError, add_note
 from lazyres.core.worker import logger
@@ -63,25 +61,6 @@ class Failures:
         if is_new:
             logger.warning("Sample %d failed, and another takes its place. %s", index, text)
         traffic.get().failures.append((index, text))
-
-
-def may_replace_from_outside(loader: Any) -> bool:
-    """Whether the loader reads only a part of a dataset in which failed samples are replaced.
-
-    A replacement is drawn from the whole, so a training batch could get a validation sample.
-    """
-    whole, sampler = loader.dataset, loader.sampler
-    while isinstance(whole, data.Subset):
-        whole = whole.dataset
-    if not getattr(whole, "_lazyres_max_failures", 0):
-        return False
-    sampler = getattr(loader.batch_sampler, "sampler", sampler)
-    if isinstance(sampler, data.WeightedRandomSampler):
-        sampler = sampler.weights.nonzero()
-    elif isinstance(sampler, data.RandomSampler | data.DistributedSampler):
-        sampler = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
-    parts = [part for part in (loader.dataset, sampler) if isinstance(part, Sized)]
-    return any(len(part) < len(whole) for part in parts if not hasattr(part, "num_replicas"))
 
 
 def is_bad_sample(error: BaseException | None) -> bool:

@@ -1,25 +1,23 @@
 """`lazyres.DataLoader`: the stock loader, with thread workers and overlap across batches."""
 
-import copy
-import functools
 import multiprocessing
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch.utils import data
 
 from lazyres.core.log import warn_once
+from lazyres.core.sizes import parse_size
 from lazyres.loading import iterators
-from lazyres.loading.batch_pickling import collate_and_pack
-from lazyres.loading.concurrent import Concurrent
-from lazyres.loading.dataset_pickling import pickled_by_value
-from lazyres.loading.failures import may_replace_from_outside
-from lazyres.loading.lookahead import Lookahead
-from lazyres.loading.reports import collate_and_report
+from lazyres.loading.concurrent import (
+    DEFAULT_MAX_BYTES,
+    Concurrent,
+    checked_concurrency,
+    checked_max_failures,
+)
+from lazyres.loading.proxy import LoaderProxy, concurrent_for
 from lazyres.loading.seeded.epochs import Epochs
-from lazyres.loading.seeded.fetching import SeededFetcher
 from lazyres.loading.seeded.methods import add_seed
 from lazyres.loading.stats import EpochRecord, LoaderStats, Settings
 from lazyres.system import gevent
@@ -31,19 +29,30 @@ WorkerType = Literal["auto", "process", "thread"]
 
 
 class DataLoader(data.DataLoader[T_co]):
-    """The stock loader, with overlap across batches, exact resuming, statistics and thread workers.
+    """The stock loader, with overlapped reads, exact resuming and statistics.
 
-        loader = lazyres.DataLoader(dataset, batch_size=64, shuffle=True, num_workers=4, seed=0)
+        loader = lazyres.DataLoader(
+            dataset, 64, shuffle=True, num_workers=4, concurrency="auto", max_failures=10, seed=0
+        )
 
-    A `Concurrent` dataset keeps its samples in flight across batches, at `batch_size=1` too.
-    Spawned workers are also sent classes from a notebook or a function.
+    Generators that the dataset holds never repeat across workers or epochs. Spawned workers are
+    also sent classes from a notebook or a function.
 
     Args, beside the stock ones:
-        worker_type: "auto" uses threads where worker processes cannot work: under gevent, or in a
-            daemonic process.
+        concurrency: "auto" lets a worker go on with other samples while some wait for the network.
+            A number caps the samples in flight in each worker.
+        max_failures: How many distinct samples may raise. Each is logged and replaced.
+        max_bytes: About how much each worker reads ahead: bytes, or text like "2GB".
+        worker_type: "auto" uses processes, and no workers where those cannot start: under gevent,
+            or in a daemonic process. "thread" needs a dataset that is thread-safe.
         seed: Makes the order and each sample's draws depend on it, the epoch and the index alone.
             The loader then has `epoch`, `set_epoch`, `state_dict` and `load_state_dict`.
     """
+
+    # For a loader that was pickled before it had these options.
+    concurrency: int | Literal["auto"] | None = None
+    max_failures = 0
+    max_bytes = parse_size(DEFAULT_MAX_BYTES, "max_bytes")
 
     _lazyres_seed: int | None = None
     _lazyres_epochs: Epochs | None = None
@@ -66,6 +75,9 @@ class DataLoader(data.DataLoader[T_co]):
         batch_sampler: Iterable[list[Any]] | None = None,
         num_workers: int = 0,
         *args: Any,
+        concurrency: int | Literal["auto"] | None = None,
+        max_failures: int = 0,
+        max_bytes: int | str = DEFAULT_MAX_BYTES,
         worker_type: WorkerType = "auto",
         seed: int | None = None,
         **kwargs: Any,
@@ -74,6 +86,10 @@ class DataLoader(data.DataLoader[T_co]):
             raise ValueError(
                 f'worker_type must be "auto", "process" or "thread", not {worker_type!r}.'
             )
+        # Under the names of the arguments: Lightning rebuilds a loader from its attributes.
+        self.concurrency = None if concurrency is None else checked_concurrency(concurrency)
+        self.max_failures = checked_max_failures(max_failures)
+        self.max_bytes = parse_size(max_bytes, "max_bytes")
         self.worker_type = worker_type
         first: dict[str, Any] = {"batch_size": batch_size, "shuffle": shuffle, "sampler": sampler}
         first |= {"batch_sampler": batch_sampler, "num_workers": num_workers}
@@ -88,13 +104,7 @@ class DataLoader(data.DataLoader[T_co]):
             raise ValueError(
                 'multiprocessing_context means nothing with worker_type="thread". Leave one out.'
             )
-        if may_replace_from_outside(self):
-            warnings.warn(
-                "This loader reads a part of its dataset, but `max_failures` replaces a sample "
-                "with any of the whole, held-out ones too. Split first: "
-                "Concurrent(Subset(dataset, indices), ...).",
-                stacklevel=2,
-            )
+        concurrent_for(self)  # now, and not at the first epoch, if the options do not fit
         if seed is not None or self._lazyres_seed is not None:
             add_seed(self, self._lazyres_seed if seed is None else seed)
 
@@ -127,65 +137,52 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _start_epoch(self) -> Any:
         self._lazyres_record = record = self._new_record()
+        if not self._can_have_workers():
+            private.forget_iterator(self)  # only one with workers can serve a second epoch
         iterator = super().__iter__()
         if isinstance(iterator, iterators.Recording):
             iterator.begin(record)
         return iterator
 
     def _new_record(self) -> EpochRecord:
-        dataset, workers = self.dataset, self.num_workers
+        workers = self.num_workers if self._can_have_workers() else 0
+        concurrency = self.concurrency
+        if concurrency is None and isinstance(self.dataset, Concurrent):
+            concurrency = self.dataset.concurrency
         settings = Settings(
             workers,
-            uses_processes=workers > 0 and self._would_use_processes(),
+            uses_processes=workers > 0 and self.worker_type != "thread",
             is_persistent=self.persistent_workers,
-            is_stream=isinstance(dataset, data.IterableDataset),
-            concurrency=dataset.concurrency if isinstance(dataset, Concurrent) else None,
+            is_stream=isinstance(self.dataset, data.IterableDataset),
+            concurrency=concurrency,
         )
         return EpochRecord(settings)
 
-    def _would_use_processes(self) -> bool:
-        is_auto = self.worker_type == "auto"
-        return self.worker_type == "process" or (is_auto and not _why_processes_fail())
+    def _can_have_workers(self) -> bool:
+        return self.worker_type != "auto" or _why_processes_fail() is None
 
     def check_worker_number_rationality(self) -> None:
         # Threads mostly wait, so there may well be more of them than cores.
-        if self._would_use_processes():
+        if self.worker_type != "thread" and self._can_have_workers():
             super().check_worker_number_rationality()
 
     def _make_iterator(self) -> Any:
         self._lazyres_record = self._lazyres_record or self._new_record()
-        proxy = _LoaderProxy(self)
-        threads = self.num_workers > 0 and self._uses_threads()
-        if self._lazyres_epochs is not None and threads:
+        if self.num_workers == 0:
+            return LoaderProxy(self, 0).inline_iterator()
+        if not self._can_have_workers():
+            warn_once(f"lazyres.DataLoader loads without workers, because {_why_processes_fail()}.")
+            return LoaderProxy(self, 0).inline_iterator()
+        if self.worker_type != "thread":
+            self.check_worker_number_rationality()
+            return LoaderProxy(self, self.num_workers).process_iterator()
+        if self._lazyres_epochs is not None:
             warnings.warn(
                 "Thread workers share the random generators with the training loop, so `seed` "
                 "fixes the order but not the samples' draws. Use processes, or num_workers=0.",
                 stacklevel=4,
             )
-        proxy.prepare(keep_order=not threads)
-        if threads:
-            return iterators.Threads(proxy)
-        if self.num_workers == 0:
-            iterator = iterators.Inline(proxy)
-            if proxy.concurrent is not None:
-                # Samples in flight keep the copy alive, so it must be told that they are unwanted.
-                prefetcher = proxy.concurrent._lazyres_prefetcher
-                weakref.finalize(iterator, prefetcher.abandon).atexit = False
-            return iterator
-        self.check_worker_number_rationality()
-        proxy.collate_fn = functools.partial(collate_and_pack, proxy.collate_fn)
-        if (self.multiprocessing_context or multiprocessing).get_start_method() != "fork":
-            proxy.pickle_by_value()
-        return iterators.Processes(proxy)
-
-    def _uses_threads(self) -> bool:
-        if self.worker_type != "auto":
-            return self.worker_type == "thread"
-        if reason := _why_processes_fail():
-            warn_once(f"lazyres.DataLoader uses threads as workers, because {reason}.")
-            if self.multiprocessing_context is not None:
-                warnings.warn(f"multiprocessing_context is not used: {reason}.", stacklevel=4)
-        return reason is not None
+        return LoaderProxy(self, self.num_workers).thread_iterator()
 
 
 private.set_iterator_factory(DataLoader, DataLoader._make_iterator)
@@ -197,54 +194,3 @@ def _why_processes_fail() -> str | None:
     if multiprocessing.current_process().daemon:
         return "this process is daemonic, so it may not start processes"
     return None
-
-
-class _LoaderProxy:
-    """Given to an iterator in the loader's place, so that the user's loader is never changed."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader = loader
-        self.dataset: Any = loader.dataset
-        self.concurrent = loader.dataset if isinstance(loader.dataset, Concurrent) else None
-        self.collate_fn: Callable[[Any], Any] = loader.collate_fn
-        self.worker_init_fn = loader.worker_init_fn
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def prepare(self, keep_order: bool) -> None:
-        loader, epochs = self._loader, self._loader._lazyres_epochs
-        batched, batches = self.batch_sampler is not None, private.index_sampler(loader)
-        collate: Callable[[Any], Any] | None = self.collate_fn
-        if epochs is not None:
-            self.generator = epochs.workers_generator()
-        is_seeded = epochs is not None and not isinstance(self.dataset, data.IterableDataset)
-        if self.concurrent is not None and (is_seeded or not self.num_workers):
-            # Without workers, so that each iterator has a prefetcher of its own.
-            self.dataset = self.concurrent = copy.copy(self.concurrent)
-            self.concurrent._lazyres_reseed |= is_seeded
-        if is_seeded:
-            init, shown = self.worker_init_fn, loader.dataset
-            self.dataset = SeededFetcher(self.dataset, self.collate_fn, batched, init, shown)
-            self.worker_init_fn, batches, collate = self.dataset.init_worker, epochs, None
-        if self.concurrent is not None:
-            ahead = self.concurrent._lazyres_lookahead
-            batches = Lookahead(batches, batched, max(self.num_workers, 1), ahead)
-            if collate is not None and not batched:
-                collate = functools.partial(_only_sample, collate)
-        if is_seeded or self.concurrent is not None:
-            private.set_batch_sampler(self, batches)
-            if keep_order or is_seeded:  # only then does torch deal batches to workers in rotation
-                self.in_order = True
-        self.collate_fn = functools.partial(collate_and_report, collate, batched)
-
-    def pickle_by_value(self) -> None:
-        # torch's iterator inspects a DataPipe, so it must get the real one.
-        if not isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
-            self.dataset, self.collate_fn, self.worker_init_fn = pickled_by_value(
-                self.dataset, self.collate_fn, self.worker_init_fn
-            )
-
-
-def _only_sample(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
-    return convert(samples[0])

@@ -11,7 +11,6 @@ from lazyres.scheduling.waits import (
     cancellable_sleep,
     no_yield,
     notice_built,
-    order_is_fixed,
     waiting,
 )
 
@@ -23,7 +22,6 @@ __all__ = [
     "gather",
     "must_keep_turn",
     "no_yield",
-    "order_is_fixed",
     "traffic",
     "waiting",
 ]

@@ -23,7 +23,7 @@ from lazyres.system.private.python import operands, thread_frames
 from lazyres.system.references import MAX_OBJECTS, package_of, reachable
 
 # A thread that is in these modules waits for a turn or for a batch, and releases nothing meanwhile.
-_WAITS_FOR_SAMPLES = ("lazyres.scheduling.scheduler", "lazyres.scheduling.auto", "lazyres.loading")
+_WAITS_FOR_SAMPLES = ("lazyres.scheduling.scheduler", "lazyres.loading")
 # These wait for a turn or for a read, and keep no lock of their own from one turn to the next.
 _OWN_WAITS = ("lazyres.scheduling", "lazyres.storage", "lazyres.rpc")
 # A thread that will release something has it within this many references. Further away, the

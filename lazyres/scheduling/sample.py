@@ -45,7 +45,7 @@ class Batch:
     """The outcome of some samples that were submitted together."""
 
     def __init__(self, size: int) -> None:
-        #: The memory that it takes while it is read ahead, as `AutoScheduler` counts it.
+        #: The memory that it takes while it is read ahead, as the scheduler counts it.
         self.bytes = 0.0
         self.results: list[Any] = [None] * size
         self.unfinished = size
@@ -59,7 +59,7 @@ class Sample:
     wakeup: queue.SimpleQueue[Any]
     observer: Observer | None = None
     settings: Changed | None = None
-    #: For `AutoScheduler`: when its last wait began, and how many samples were in flight then.
+    #: For the window: when its last wait began, and how many samples were in flight then.
     waited_from, neighbours = 0.0, 0
 
     def __init__(

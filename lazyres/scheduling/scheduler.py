@@ -1,7 +1,8 @@
 """Turn-taking: many samples in flight, and one at a time in user code.
 
 Each sample in flight has a thread. Exactly one party holds the turn: a sample, or the caller of
-`finish`. Only the holder changes the scheduler, so it needs no lock.
+`finish`. Only the holder changes the scheduler. A sample queues for the turn when its wait ends.
+While every sample waits, the turn is free, and the first to be READY takes it.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from lazyres.core.errors import ResourceError
 from lazyres.core.worker import end_thread
 from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.memory import ReadAheadMemory
 from lazyres.scheduling.sample import (
     DONE,
     NEW,
@@ -31,6 +33,7 @@ from lazyres.scheduling.sample import (
 )
 from lazyres.scheduling.settings import Settings
 from lazyres.scheduling.watchdog import Watchdog
+from lazyres.scheduling.window import FixedWindow, Window
 from lazyres.system import gevent
 from lazyres.system.processes import wake_without_preempting
 
@@ -50,19 +53,26 @@ class RngState(Protocol):
 
 
 class Scheduler:
-    """Runs up to `concurrency` samples at once in a fixed order, for one calling thread."""
+    """Runs up to `concurrency` samples at once, for one calling thread."""
 
-    order_is_fixed = True
-
-    def __init__(self, concurrency: Any, rng: RngState, settings: Settings | None) -> None:
-        self.concurrency, self.rng = concurrency, rng
+    def __init__(
+        self,
+        concurrency: int | Literal["auto"],
+        max_bytes: int,
+        rng: RngState,
+        settings: Settings | None,
+    ) -> None:
+        self.concurrency = concurrency
+        self.rng = rng
+        self.window = Window() if concurrency == "auto" else FixedWindow(concurrency)
+        self._memory = ReadAheadMemory(max_bytes)
         self.closed = False
         #: See `after_batch`. A sample may add one without the turn.
         self.chores: set[Callable[[], None]] = set()
         self._settings = settings
         self._new: deque[Sample] = deque()
         self._in_flight: set[Sample] = set()
-        #: The samples that are due another turn, in the order that they will get it.
+        #: The samples that are READY, in the order that they will get the turn.
         self._queued: deque[Sample] = deque()
         # A thread is known by its wakeup queue. No queue is made at import, before gevent patches.
         self._threads: dict[queue.SimpleQueue[Any], threading.Thread] = {}
@@ -72,6 +82,14 @@ class Scheduler:
         self._due: Batch | None = None
         self._holder: Sample | None = None
         self._turns = 0
+        #: Keeps a sample from queueing just as the turn is set free, which would leave it there.
+        self._lock = threading.Lock()
+        self._turn_is_free = False
+        self._ended_without_wait = False
+        self._lent_at = self._turn_began = 0.0
+        #: When the caller last got the turn, and the seconds for which it has held it in all.
+        self._returned_at = time.perf_counter()
+        self._callers_seconds = 0.0
 
     def submit(self, loads: Sequence[Callable[[], Any]], seeds: Sequence[Any]) -> Batch:
         """Queue samples behind all earlier ones. They advance only while `finish` runs."""
@@ -105,6 +123,7 @@ class Scheduler:
 
     def drop_unstarted(self) -> None:
         self._new.clear()
+        self._memory.held = 0
 
     def close(self) -> None:
         """Cancel every sample and end the threads. One that is waiting ends when its wait does."""
@@ -122,24 +141,32 @@ class Scheduler:
     def _choose_next(self) -> Sample | None:
         """Whose turn it is; None for the caller's. The order of turns is decided here alone.
 
-        New samples go first while there is room, so that as many waits as possible overlap. Next
-        is the sample that gave up the turn longest ago, even if it is still WAITING.
-
-        `AutoScheduler` chooses one that is READY, so that a slow request holds up no other. But its
-        order depends on timing, and so do the batches of a dataset whose samples share state. With
-        no turns at all, as in a thread pool, draws from the global generators would not repeat.
+        A finished batch is handed over at once. Until then new samples go first, so that as many
+        waits as possible overlap. But a sample that ends without a wait, such as a cache hit,
+        leaves room for the next. A run of those must not keep the READY ones from their turns.
         """
-        if self._may_start():
-            return self._new.popleft()
-        return self._queued.popleft() if self._caller_waits() else None
+        if not self._caller_waits():
+            self._returned_at = time.perf_counter()
+            return None
+        if self._queued and (self._ended_without_wait or not self._may_start()):
+            self._ended_without_wait = False
+            return self._queued.popleft()
+        return self._new.popleft()
 
     def _may_start(self) -> bool:
-        return bool(self._due and self._new and len(self._in_flight) < self.concurrency)
+        if not (self._due and self._new) or len(self._in_flight) >= self.window.size:
+            return False
+        return self._new[0].batch is self._due or self._memory.has_room()
 
     def _caller_waits(self) -> bool:
         return bool(self._due.unfinished if self._due else self._in_flight)
 
     def _lend_turn(self, due: Batch | None, patience: float, deadline: float) -> None:
+        self._lent_at = time.perf_counter()
+        self._callers_seconds += self._lent_at - self._returned_at
+        self._memory.begin_batch()
+        if due:
+            self._memory.held -= due.bytes
         self._due = due
         self.rng.refresh()
         callers_rng = self.rng.save()
@@ -161,6 +188,12 @@ class Scheduler:
         self._turns += 1
         if self.closed:
             return
+        if not self._queued and self._caller_waits() and not self._may_start():
+            with self._lock:
+                if not self._queued:
+                    self._turn_is_free = True
+                    self._holder = None
+                    return
         sample = self._holder = self._choose_next()
         if sample is None:
             self._caller.put(None)
@@ -212,6 +245,8 @@ class Scheduler:
 
     def _run(self, sample: Sample) -> None:
         batch = sample.batch
+        expected_bytes = self._memory.expected
+        self._charge(batch, expected_bytes)
         sample.thread, sample.state = threading.get_ident(), RUNNING
         token = context_sample.set(sample)
         try:
@@ -229,6 +264,18 @@ class Scheduler:
             sample.state = DONE
         context_sample.reset(token)
         batch.unfinished -= 1
+        if not self.closed:
+            measured_bytes = self._memory.measure(batch.results[sample.position])
+            self._charge(batch, measured_bytes - expected_bytes)
+            self._ended_without_wait = not sample.waited_from
+            if sample.waited_from and not self.window.is_started:
+                self.window.start(turn=time.perf_counter() - self._turn_began)
+
+    def _charge(self, batch: Batch, size: float) -> None:
+        """Count a sample's memory towards `max_bytes`, if it is being read ahead."""
+        if batch is not self._due:
+            batch.bytes += size
+            self._memory.held += size
 
     def _give_up_turn(self, sample: Sample) -> Any:
         """Returns the sample's random state, for `_take_turn`."""
@@ -239,14 +286,16 @@ class Scheduler:
             sample.settings = self._settings.end_turn(sample.settings)
         sample.state = WAITING
         traffic.get().waits += 1
-        self._wait_begins(sample)
+        self._ended_without_wait = False
+        sample.waited_from = time.perf_counter()
+        sample.neighbours = len(self._in_flight)
         self._pass_turn()
         return saved
 
     def _take_turn(self, sample: Sample, saved: Any) -> None:
         sample.state = READY
         if not self.closed:
-            self._wait_ends(sample)
+            self._queue_for_turn(sample)
         sample.state = RUNNING
         if self.closed:
             sample.raise_cancelled()
@@ -256,9 +305,22 @@ class Scheduler:
         if sample.observer:
             sample.observer.after_wait()
 
-    def _wait_begins(self, sample: Sample) -> None:
-        self._queued.append(sample)
-
-    def _wait_ends(self, sample: Sample) -> None:
-        """Returns once the sample holds the turn."""
-        sample.wakeup.get()
+    def _queue_for_turn(self, sample: Sample) -> None:
+        """Returns once the sample holds the turn, and tells the window how long all that took."""
+        ready_at = time.perf_counter()
+        callers_seconds = self._callers_seconds
+        caller_has_turn = self._returned_at > self._lent_at
+        queued_from = self._returned_at if caller_has_turn else ready_at
+        with self._lock:
+            is_free = self._turn_is_free
+            self._turn_is_free = False
+            if is_free:
+                self._holder = sample
+            else:
+                self._queued.append(sample)
+        if not is_free:
+            sample.wakeup.get()
+        self._turn_began = time.perf_counter()
+        # Time in the training loop says nothing of how busy this worker is.
+        queued = self._turn_began - queued_from - (self._callers_seconds - callers_seconds)
+        self.window.record(ready_at - sample.waited_from, max(queued, 0), sample.neighbours)

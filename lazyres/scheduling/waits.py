@@ -62,15 +62,6 @@ def after_batch(chore: Callable[[], None]) -> bool:
     return True
 
 
-def order_is_fixed() -> bool:
-    """Whether this sample's turns must not depend on timing, nor so on what is cached.
-
-    A read must then be a wait even if it has nothing to wait for.
-    """
-    sample = current_sample()
-    return sample is not None and sample.scheduler.order_is_fixed
-
-
 @contextlib.contextmanager
 def no_yield() -> Iterator[None]:
     """Make `waiting` do nothing, for a block that holds a lock which other samples need.

@@ -11,7 +11,7 @@ import traceback
 from lazyres.core.errors import ResourceError
 from lazyres.core.worker import logger
 from lazyres.scheduling.deadlock import deadlocked_on
-from lazyres.scheduling.sample import READY, WAITING, Sample
+from lazyres.scheduling.sample import READY, Sample
 from lazyres.system.private.locks import is_mutex
 from lazyres.system.private.python import thread_frames
 
@@ -60,11 +60,12 @@ class Watchdog:
         self._blocked_since = now
         if now >= self._log_at:
             self._log_at = math.inf
-            cure = 'use concurrency="auto"' if holder.state is WAITING else "put it in `waiting()`"
             logger.warning(
-                "One sample is holding up the others. If its call is only slow, %s. If it waits "
-                "for something that another sample holds, it will never end. %s %s",
-                *(cure, _LOCK_CURE, _stack(holder)),
+                "One sample is holding up the others. If its call is only slow, and is safe in "
+                "several threads at once, put it in `waiting()`. If it waits for something that "
+                "another sample holds, it will never end. %s %s",
+                _LOCK_CURE,
+                _stack(holder),
             )
 
 

@@ -27,7 +27,24 @@ _THROTTLES, _STEP = 3, 32
 _CUT, _RECOVERY = 0.75, 0.01
 
 
+class FixedWindow:
+    """For a number as `concurrency`. It learns nothing."""
+
+    is_started = True
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def start(self, turn: float) -> None:
+        pass
+
+    def record(self, waited: float, queued: float, in_flight: int) -> None:
+        pass
+
+
 class Window:
+    """For "auto"."""
+
     def __init__(self) -> None:
         # A sample has a connection, and may have a hedge and an open file. Threads share the limit.
         shares = 4 * max(current_process().thread_workers, 1)

@@ -12,7 +12,6 @@ from typing import Generic, TypeVar
 
 from lazyres.core.inherited import release_inherited_handles
 from lazyres.core.worker import ManagedValue, current_process
-from lazyres.scheduling import no_yield, order_is_fixed
 
 T = TypeVar("T")
 Opener = Callable[[], contextlib.AbstractContextManager[T]]
@@ -47,10 +46,8 @@ class ReopenableFile(Generic[T]):
     def get(self) -> OpenFile[T]:
         opened = self._open
         if opened is None or opened.process is not current_process():
-            # Which sample reopens depends on the concurrency, so a fixed order must not count it
-            # as a wait. Racing threads may each open one; all but the last close after their read.
-            with no_yield() if order_is_fixed() else contextlib.nullcontext():
-                opened = self._open = OpenFile(self._opener)
+            # Racing threads may each open one. All but the last close after their read.
+            opened = self._open = OpenFile(self._opener)
             if self._descriptors:
                 self.set_open_count(self._descriptors)
         return opened

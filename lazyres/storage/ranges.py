@@ -4,7 +4,7 @@ import bisect
 import functools
 from collections.abc import Sequence
 
-from lazyres.scheduling import gather, order_is_fixed
+from lazyres.scheduling import gather
 from lazyres.storage.file import File
 
 _AT_ONCE = 64
@@ -17,7 +17,7 @@ def read_ranges(file: File, ranges: Sequence[tuple[int, int]]) -> list[memoryvie
     # Each range is looked up by itself: its neighbour in this batch may not be cached.
     hits = [file.peek(start, stop) for start, stop in ranges]
     missing = [span for span, hit in zip(ranges, hits, strict=True) if hit is None]
-    fetched = iter(_fetch(file, missing) if missing or order_is_fixed() else ())
+    fetched = iter(_fetch(file, missing) if missing else ())
     return [next(fetched) if hit is None else memoryview(hit) for hit in hits]
 
 

@@ -9,10 +9,10 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import lazyres
-from lazyres.scheduling import order_is_fixed, traffic
+from lazyres.scheduling import traffic
 from lazyres.scheduling.memory import ReadAheadMemory
 from tests.helpers import epoch, in_forked_child, loader
-from tests.loading.test_concurrent import Function, batch, wait
+from tests.loading.test_concurrent import Function, wait
 
 
 def auto(load, size, max_bytes="512MB", **options):
@@ -56,11 +56,6 @@ def test_a_finished_batch_is_handed_over_before_more_is_read():
     batches = iter(auto(started.append, 1000))
     next(batches), next(batches)
     assert started == list(range(8))
-
-
-def test_only_a_number_fixes_the_order():
-    assert [batch(lambda _: order_is_fixed(), 2, c)[0] for c in (8, "auto")] == [True, False]
-    assert not order_is_fixed()
 
 
 def test_the_earliest_failure_is_raised_at_its_own_batch():

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from lazyres.fields.hdf5.greenlets import NOTHING, exclusive, waiting_inside_hdf5
-from lazyres.scheduling import must_keep_turn, no_yield, order_is_fixed, waiting
+from lazyres.scheduling import must_keep_turn, no_yield
 from lazyres.storage.blocks import Blocks, Range
 from lazyres.system.private.h5py import holds_global_lock
 
@@ -44,8 +44,7 @@ def turn_for_call() -> contextlib.AbstractContextManager[None]:
     """What becomes of the sample's turn during one call. Left alone, each fetch is a wait."""
     if must_keep_turn():
         return no_yield()
-    # Exactly one wait, or the order of turns would depend on what is cached.
-    return waiting() if order_is_fixed() else NOTHING
+    return NOTHING
 
 
 class Call:

@@ -15,7 +15,7 @@ from lazyres.fields.hdf5.chunk_index import UNWRITTEN
 from lazyres.fields.hdf5.filters import decode
 from lazyres.fields.hdf5.layout import Layout
 from lazyres.fields.hdf5.selection import Block, Selection, blocks, neighbours
-from lazyres.scheduling import order_is_fixed, waiting
+from lazyres.scheduling import waiting
 from lazyres.storage.chunk_cache import chunk_cache
 from lazyres.storage.file import File
 from lazyres.storage.ranges import read_ranges
@@ -133,9 +133,9 @@ class DirectReader:
         result = np.empty(selection.counts, self._dtype)
         filters = self._layout.filters
         read = self._read_filtered if filters else self._read_plain
-        # One wait in all, or a fixed order of turns would depend on what is cached. And a sample
-        # that needs a chunk which another is unpacking must not keep the turn from that one.
-        if self._is_remote and (filters or order_is_fixed()):
+        # A sample may need a chunk that another is fetching and unpacking. It must not keep the
+        # turn from that one, so the whole read is a wait.
+        if self._is_remote and filters:
             with waiting():
                 read(file, self._written(selection, result), result)
         elif len(selection.runs[0]) > 1 and result.size and not (filters or self._is_remote):

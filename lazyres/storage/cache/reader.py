@@ -1,6 +1,5 @@
 """`CachedReader`: a `Reader` that keeps what it reads, and asks the source only what it must."""
 
-import contextlib
 import functools
 import io
 import time
@@ -8,7 +7,7 @@ from collections.abc import Iterator
 from email.utils import mktime_tz, parsedate_tz
 from typing import cast
 
-from lazyres.scheduling import order_is_fixed, traffic, waiting
+from lazyres.scheduling import traffic, waiting
 from lazyres.storage.backend import (
     PAST_THE_END,
     Backend,
@@ -27,7 +26,7 @@ _CLOCKS_DIFFER_SECONDS = 60
 
 
 class CachedReader(Reader):
-    """A hit is one `waiting()` like any read where the order of turns is fixed, and else none."""
+    """A hit is no wait, so the sample keeps its turn."""
 
     def __init__(self, backend: Backend, source: Source) -> None:
         super().__init__(backend)
@@ -42,10 +41,10 @@ class CachedReader(Reader):
     ) -> bytes:
         head, version = self._head(key, version)
         data = head and self._hit(key, head, start, stop, version)
-        if data is not None and not order_is_fixed():
+        if data is not None:
             return data
         with waiting():
-            return self._miss(key, head, start, stop, version) if data is None else data
+            return self._miss(key, head, start, stop, version)
 
     def peek(
         self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
@@ -54,8 +53,7 @@ class CachedReader(Reader):
         return head and self._hit(key, head, start, stop, version)
 
     def stat(self, key: str) -> Version:
-        with waiting() if order_is_fixed() else contextlib.nullcontext():
-            head = self._confirmed(key, self._source.head(key)) or self._ask(key)
+        head = self._confirmed(key, self._source.head(key)) or self._ask(key)
         self._last = key, head
         return head.version
 

@@ -19,6 +19,11 @@ def set_iterator_factory(loader_class: Any, method: Callable[[Any], Any]) -> Non
     loader_class._get_iterator = method
 
 
+def forget_iterator(loader: Any) -> None:
+    """Make a loader with `persistent_workers` ask for a new iterator."""
+    loader._iterator = None
+
+
 def index_sampler(loader: Any) -> Any:
     """What the loader reads its indices from: its batch sampler if it has one, else its sampler."""
     return loader._index_sampler

@@ -1,4 +1,4 @@
-"""A fixed order of turns does not depend on what is cached, and "auto" keeps its turn on a hit."""
+"""A sample keeps its turn on a cache hit."""
 
 import h5py
 import numpy as np
@@ -47,8 +47,7 @@ def turns(dataset, concurrency):
 
 
 @pytest.mark.parametrize("read", READS)
-def test_a_hit_is_one_wait_in_a_fixed_order_and_none_under_auto(bucket, read):
+def test_a_hit_is_no_wait(bucket, read):
     dataset = logging_dataset(bucket, READS[read])
-    READS[read](dataset, 1)
-    assert turns(dataset, 4) == turns(dataset, 4) == [0, 1, 2, 3] * 3
-    assert turns(dataset, "auto") == sorted([0, 1, 2, 3] * 3)
+    assert turns(dataset, 4)[:4] == [0, 1, 2, 3]
+    assert turns(dataset, 4) == turns(dataset, "auto") == sorted([0, 1, 2, 3] * 3)
