@@ -165,3 +165,114 @@ def seeded_batches(kind, workers, method=None):
         **options,
     )
     return [list(loader), list(loader)]
+
+
+def server_of(owner):
+    return owner.server
+
+
+def options_of(owner):
+    return {"endpoint_url": owner.server, "anonymous": True}
+
+
+def open_own_bytes():
+    with open("bytes", "rb") as file:
+        yield file
+
+
+def close_file(file):
+    file.close()
+
+
+def fields_with_options():
+    """They read `data/files` as the bucket `files` of the server at `owner.server`."""
+    cache = {"cache": "10MB", "cache_dir": "cache", "hedge": False}
+    return {
+        "file": lazyres.LazyResource(open_bytes, close=close_file),
+        "part": lazyres.pool(max_open=2, close=close_file)(open_by_name),
+        "rows": lazyres.h5_array("s3://files/rows.h5", "x", storage_options=options_of, **cache),
+        "h5": lazyres.h5_file(
+            "s3://files/rows.h5", storage_options=options_of, rdcc_nbytes=12345, **cache
+        ),
+        "labels": lazyres.pickle_dict(
+            "s3://files/labels.pkl", storage_options=options_of, cache_dir="cache", hedge=False
+        ),
+        "store": lazyres.object_store(
+            "s3://files/store", endpoint_url=server_of, anonymous=True, **cache
+        ),
+        "fs": lazyres.filesystem("file", auto_mkdir=True),
+        "s3": lazyres.s3_client(endpoint_url=server_of, anonymous=True, region_name="eu-west-1"),
+        "served": lazyres.rpc_ref("127.0.0.1:9", timeout=5),
+        "rref": lazyres.torch_rref(timeout=5),
+    }
+
+
+@lazyres.declare
+class DeclaredHandles(Sized):
+    def __init__(self):
+        self.rows = h5py.File("rows.h5", "r")["x"]
+
+    def __getitem__(self, i):
+        return [int(self.rows[i])]
+
+
+class StandIns(Sized):
+    """`per_worker` of a function, of a generator function and of each kind of field."""
+
+    def __init__(self):
+        self.plain = lazyres.per_worker(functools.partial(open, "bytes", "rb"))
+        self.file = lazyres.per_worker(open_own_bytes, per="thread")
+        self.part = lazyres.per_worker(lazyres.pool(open_by_name))
+        self.rows = lazyres.per_worker(lazyres.h5_array("rows.h5", "x"))
+        self.h5 = lazyres.per_worker(lazyres.h5_file("rows.h5"))
+        self.labels = lazyres.per_worker(lazyres.pickle_dict("labels.pkl"))
+        self.store = lazyres.per_worker(lazyres.object_store("store"), per="thread")
+        self.fs = lazyres.per_worker(lazyres.filesystem("file"))
+
+    def __getitem__(self, i):
+        self.plain.seek(i)
+        return [self.plain.read(1)[0], *Bare.__getitem__(self, i)]
+
+
+class Shared(Sized):
+    """Each kind of container that `share` takes, and large parts of one."""
+
+    def __init__(self):
+        numbers = [10, 11, 12, 13]
+        self.rows = lazyres.share([{"x": number} for number in numbers])
+        self.tuple = lazyres.share(tuple(numbers))
+        self.many_keys = lazyres.share({f"key {i}": 10 + i for i in range(100)})
+        self.defaults = lazyres.share(collections.defaultdict(int, enumerate(numbers)))
+        self.counts = lazyres.share(collections.Counter(dict(enumerate(numbers))))
+        document = lazyres.share({"rows": [(number, bytes(17_000)) for number in numbers]})
+        self.section = document["rows"]
+
+    def __getitem__(self, i):
+        return [
+            self.rows[i]["x"],
+            self.tuple[i],
+            self.many_keys[f"key {i}"],
+            self.defaults[i] + self.defaults["missing"],
+            self.counts[i] + self.counts["missing"],
+            self.section[i][0],
+        ]
+
+
+class KeptViews(Sized, lazyres.LazyDataset):
+    labels = lazyres.pickle_dict("labels.pkl", cache_dir="cache", hedge=False)
+
+    def __init__(self):
+        self.mapping = self.labels
+        self.keys = self.labels.keys()
+        self.values = self.labels.values()
+        self.items = self.labels.items()
+
+    def __getitem__(self, i):
+        return [self.mapping[list(self.keys)[i]], list(self.values)[i], list(self.items)[i][1]]
+
+
+class OneBad(Sized):
+    def __getitem__(self, i):
+        if i == 2:
+            raise ValueError("sample 2 is damaged")
+        return i

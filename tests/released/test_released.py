@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import lazyres
-from tests.helpers import WINDOWS, available, epoch, loader, needs_fork
+from tests.helpers import PICKLING, WINDOWS, available, epoch, loader, needs_fork
 from tests.released import datasets
 from tests.released.relocate import STORED_FOLDER, relocated, set_times, stored_inodes
 
@@ -27,10 +27,21 @@ NUMBERS_A_SAMPLE = {
     "concurrent-adopted": 17,
     "adopted-with-fields": 7,
     "declared": 7,
+    "declared-handles": 1,
+    "stand-ins": 8,
+    "shared": 6,
+    "kept-views": 3,
+    "concurrent-default": 5,
+    "concurrent-auto": 5,
 }
+STORED = [
+    (path.parent.name, path.stem)
+    for path in sorted(DATA.glob("*/*.pkl"))
+    if path.stem in NUMBERS_A_SAMPLE
+]
 
 
-@pytest.fixture(params=["ebd74b8"])
+@pytest.fixture(params=["ebd74b8", "fd0c03f"])
 def release(request):
     return DATA / request.param
 
@@ -47,7 +58,11 @@ def expected(name):
     return [[10 + i] * NUMBERS_A_SAMPLE[name] for i in range(4)]
 
 
-@pytest.mark.parametrize("name", NUMBERS_A_SAMPLE)
+def unpickled(name):
+    return pickle.loads((DATA / "fd0c03f" / f"{name}.pkl").read_bytes())
+
+
+@pytest.mark.parametrize(("release", "name"), STORED, indirect=["release"])
 def test_pickled_dataset_gives_its_samples(release, name, folder, quick_start_method):
     inodes = {stored: real for real, stored in stored_inodes(folder).items()}
     data = relocated((release / f"{name}.pkl").read_bytes(), STORED_FOLDER, str(folder), inodes)
@@ -76,14 +91,40 @@ def test_dataset_in_a_checkpoint_keeps_its_fields(release, folder):
         dataset.rref  # noqa: B018
 
 
+def test_fields_keep_their_options(folder, serve_s3):
+    dataset = unpickled("options")
+    dataset.server = serve_s3(folder.parent).url
+    assert epoch(loader(dataset, PICKLING)) == expected("adopted-with-fields")
+    assert epoch(loader(dataset, workers=0)) == expected("adopted-with-fields")
+    assert any(path.is_file() for path in (folder / "cache").rglob("*"))
+    assert dataset.h5.id.get_access_plist().get_cache()[2] == 12345
+    assert dataset.s3.meta.region_name == "eu-west-1"
+    assert dataset.fs.auto_mkdir
+    file = dataset.file
+    lazyres.close(dataset)
+    assert file.closed
+
+
+def test_concurrent_keeps_max_failures():
+    first, second, replacement, last = epoch(loader(unpickled("max-failures"), workers=0))
+    assert (first, second, last) == (0, 1, 3)
+    assert replacement in (0, 1, 3)
+
+
+def test_concurrent_keeps_reseed():
+    samples = epoch(loader(unpickled("reseed"), batch_size=12))
+    held_draws = [sample[2] for sample in samples]
+    assert held_draws[:12] != held_draws[12:]  # each half is from one worker
+
+
 @pytest.mark.parametrize("method", [None, "fork", "spawn", "forkserver"])
 @pytest.mark.parametrize("name", ["stock", "lazyres"])
-def test_seed_gives_the_released_batches(release, name, method):
+def test_seed_gives_the_released_batches(name, method):
     kind = {"stock": torch.utils.data.DataLoader, "lazyres": lazyres.DataLoader}[name]
     workers = 2 if method else 0
     # torch has since changed what its randint draws for a seed.
     file = "batches-torch-2.4.json" if torch.__version__ < "2.5" else "batches.json"
-    recorded = json.loads((release / file).read_text())[f"{name} {workers}"]
+    recorded = json.loads((DATA / "ebd74b8" / file).read_text())[f"{name} {workers}"]
     batches = datasets.seeded_batches(kind, workers, available(method))
     if (name, workers) == ("lazyres", 0):
         # The samples' own draws were wrong there: a second loader got the very same ones.
