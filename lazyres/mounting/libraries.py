@@ -15,7 +15,7 @@ from lazyres.mounting.patching import Builtin, Function, Patches, diverted
 from lazyres.storage.copies import temporary_copy
 
 # They say how HDF5 should get at a local file.
-_LOCAL_OPTIONS = ("driver", "backing_store", "locking", "swmr")
+_LOCAL_OPTIONS = ("driver", "backing_store", "swmr")
 
 
 def _on_copy(original: Function, place: Place, *args: Any, **kwargs: Any) -> Any:

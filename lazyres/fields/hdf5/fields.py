@@ -110,4 +110,7 @@ def _open_file(
         if not h5.swmr_mode and os.path.isfile(path):
             with open_file(path, None, None) as file:
                 file.require_version()
+            from lazyres.fields.hdf5.local import with_checks
+
+            h5 = with_checks(h5, path)
         yield h5

@@ -136,6 +136,9 @@ class Attributes(Mapping[str, Any]):
     def __len__(self) -> int:
         return self._ask(lambda dataset: len(dataset.attrs))
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("An array's attrs cannot be pickled or copied. Keep dict(array.attrs).")
+
     def __repr__(self) -> str:
         return f"<attributes {list(self)}>"
 

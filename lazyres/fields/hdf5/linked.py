@@ -67,6 +67,13 @@ class LinkedFiles:
                 raise OSError(error.errno, message) from None
 
 
+def needs_sources(dataset: h5py.Dataset) -> bool:
+    """Whether it is virtual, or has external storage."""
+    if dataset.id.get_offset() is not None:  # contiguous data, for which this test is quicker
+        return False
+    return bool(dataset.is_virtual or dataset.external)
+
+
 def _version(path: str, known: Version | None = None) -> Version:
     # Opened, not only looked at: if HDF5 has just run out of descriptors, so does this.
     with open_file(path) as file:

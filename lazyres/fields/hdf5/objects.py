@@ -14,8 +14,10 @@ from typing import Any
 import h5py
 
 from lazyres.fields.hdf5.file_object import AHEAD, FileObject, OtherFileNeeded
+from lazyres.fields.hdf5.linked import needs_sources
 from lazyres.fields.hdf5.opening import load_names, open_file_object
 from lazyres.fields.hdf5.pieces import read_dataset
+from lazyres.fields.hdf5.virtual import find_self_contained
 from lazyres.scheduling import no_yield
 from lazyres.storage import file as storage
 
@@ -58,6 +60,7 @@ def _adopt(file: File, opening: h5py.h5f.FileID, found: Any) -> Any:
         if kind is Dataset:
             # h5py remembers it, and that of a virtual dataset depends on reading its sources.
             found.shape  # noqa: B018
+            found._has_unchecked_sources = needs_sources(found)
     return found
 
 
@@ -132,6 +135,9 @@ class Datatype(h5py.Datatype, _Object):  # type: ignore[misc]
 
 
 class Dataset(h5py.Dataset, _Object):  # type: ignore[misc]
+    #: HDF5 would give fill values for a missing source, and read external storage from our disk.
+    _has_unchecked_sources = False
+
     def __getitem__(self, args: Any, *more: Any, **kwargs: Any) -> Any:
         return self._read(args, super().__getitem__, args, *more, **kwargs)
 
@@ -143,7 +149,12 @@ class Dataset(h5py.Dataset, _Object):  # type: ignore[misc]
         self._read(index, super().read_direct, dest, source_sel, dest_sel)
 
     def _read(self, index: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return read_dataset(self.file.file_object, self, index, lambda: method(*args, **kwargs))
+        file_object = self.file.file_object
+        if self._has_unchecked_sources:
+            name, file_name = self.name, file_object.file.name
+            file_object.run(lambda: find_self_contained(self.file, name, file_name), AHEAD)
+            self._has_unchecked_sources = False
+        return read_dataset(file_object, self, index, lambda: method(*args, **kwargs))
 
 
 class Group(h5py.Group, _Object):  # type: ignore[misc]

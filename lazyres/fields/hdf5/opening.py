@@ -13,8 +13,8 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from lazyres.core.worker import logger
 from lazyres.fields.hdf5.file_object import AHEAD, FileObject
+from lazyres.fields.hdf5.locks import locked, require_unlocked
 from lazyres.system.extras import require
 from lazyres.system.private.h5py import guard_lock_at_fork
 
@@ -40,6 +40,8 @@ def open_file_object(file_object: FileObject, ahead: int = 0, /, **h5py_kwargs: 
     """
     open_file = require("h5py", "hdf5").File
     guard_lock_at_fork()
+    if h5py_kwargs.get("locking") not in (False, "false"):
+        require_unlocked(file_object.file)
 
     def attempt() -> h5py.File:
         file_object.head()  # a miss here costs less than one inside HDF5
@@ -62,7 +64,7 @@ def _close_if_alive(reference: weakref.ref[h5py.h5f.FileID]) -> None:
 
 
 def open_path(path: str, **h5py_kwargs: Any) -> h5py.File:
-    """Open with HDF5's usual lock if it can be had, else without.
+    """Open with HDF5's usual lock if the file system has locks, else without.
 
     Without comes second, because HDF5 then refuses the program's own `h5py.File(path)`: all
     handles of one file in a process must agree on locking.
@@ -72,11 +74,11 @@ def open_path(path: str, **h5py_kwargs: Any) -> h5py.File:
         if "locking" not in h5py_kwargs:
             try:
                 return open_file()
+            except BlockingIOError:
+                raise
             except OSError as error:
                 if not any(sign in str(error) for sign in ("unable to lock", "locking flag")):
                     raise
-                if isinstance(error, BlockingIOError):
-                    logger.warning("%s is locked, perhaps by a writer. Reading it anyway.", path)
             return open_file(locking=False)
         return open_file()
     except OSError as error:
@@ -88,6 +90,13 @@ def explained(error: Exception, file_name: str) -> Exception:
     if not _is_from_hdf5(error):
         return error
     text = str(error)
+    if isinstance(error, BlockingIOError):
+        return locked(file_name)
+    if "already open for write" in text:
+        return OSError(
+            f"{file_name} is being written, or its writer has died. Wait for the writer. To read "
+            f"it while it grows, use h5_file with swmr=True. HDF5 says: {text}"
+        )
     if number := getattr(error, "errno", None):
         return OSError(number, os.strerror(number), file_name)
     if "signature not found" in text:

@@ -5,6 +5,7 @@ import os
 import weakref
 
 import h5py
+import numpy as np
 import pytest
 
 from tests.fields.hdf5.tools import FileRows, Rows, assert_same, numbers, on_s3, write
@@ -30,8 +31,12 @@ def whole(bucket):
     return virtual(bucket / "whole.h5", [(f"part{i}.h5", "x") for i in range(3)])
 
 
-def test_virtual_dataset_reads_its_sources(whole):
-    rows = Rows(whole)
+either_field = pytest.mark.parametrize("kind", [Rows, FileRows])
+
+
+@either_field
+def test_virtual_dataset_reads_its_sources(whole, kind):
+    rows = kind(whole)
     for index in (5, slice(1, 4), ..., slice(0)):
         assert_same(rows[index], DATA[index])
 
@@ -75,14 +80,26 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 @pytest.mark.parametrize("when", ["before opening", "while open"])
-def test_faulty_source_is_an_error_and_not_fill_values(whole, fault, when):
-    rows = Rows(whole)
+@either_field
+def test_faulty_source_is_an_error_and_not_fill_values(whole, fault, when, kind):
+    rows = kind(whole)
     if when == "while open":
         rows[0]
     fault(whole.with_name("part2.h5"))
     with pytest.raises(OSError, match=r"part2\.h5") as caught:
         rows[5]
     assert "whole.h5" in str(caught.value)
+
+
+def test_every_way_to_read_an_h5_file_notices_a_missing_source(whole):
+    virtual(whole, [("absent.h5", "x")], "group/x", "a")
+    file = (rows := FileRows(whole)).file
+    visited = file["group"].visititems(lambda _, member: member)
+    for dataset in (file["group/x"], file.get("group").get("x"), *file["group"].values(), visited):
+        for read in (np.asarray, list, lambda x: x.astype("f8")[0]):
+            with pytest.raises(OSError, match=r"absent\.h5 is missing"):
+                read(dataset)
+    assert_same(rows[5], DATA[5])
 
 
 @pytest.mark.parametrize("source", [".", "part.h5"])
@@ -133,13 +150,15 @@ def test_sources_that_lead_in_a_circle(tmp_path, source):
         Rows(virtual(tmp_path / "a.h5", [(source, "x")]))[0]
 
 
-def test_source_in_the_same_file_works_remotely_too(server, bucket):
+@either_field
+def test_source_in_the_same_file_works_remotely_too(server, bucket, kind):
     path = virtual(write(bucket / "a.h5", DATA[:2]), [(".", "x")], "good", "a")
     virtual(path, [(".", "absent")], "bad", "a")
-    for rows in (Rows(path, name="good"), on_s3(server, path, name="good")):
+    for rows in (kind(path, name="good"), on_s3(server, path, name="good", kind=kind)):
         assert_same(rows[1], DATA[1])
-    with pytest.raises(OSError, match=r"a\.h5 has no dataset 'absent'"):
-        on_s3(server, path, name="bad")[0]
+    for rows in (kind(path, name="bad"), on_s3(server, path, name="bad", kind=kind)):
+        with pytest.raises(OSError, match=r"a\.h5 has no dataset 'absent'"):
+            rows[0]
 
 
 @pytest.fixture
@@ -155,8 +174,9 @@ def linking(bucket):
 
 
 @pytest.mark.parametrize("name", ["virtual", "link", "raw"])
-def test_local_references_are_followed(linking, name):
-    assert_same(Rows(linking, name=name)[1], DATA[1])
+@either_field
+def test_local_references_are_followed(linking, name, kind):
+    assert_same(kind(linking, name=name)[1], DATA[1])
 
 
 def test_faulty_local_references(linking):
@@ -172,10 +192,8 @@ def test_faulty_local_references(linking):
         Rows(linking, name="raw")[1]
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [(Rows, "virtual"), (Rows, "link"), (Rows, "raw"), (FileRows, "virtual"), (FileRows, "link")],
-)
+@either_field
+@pytest.mark.parametrize("name", ["virtual", "link", "raw"])
 @pytest.mark.parametrize("has_local_namesake", [False, True])
 def test_remote_reference_is_an_error_and_not_the_wrong_dataset(
     server, linking, kind, name, has_local_namesake, monkeypatch

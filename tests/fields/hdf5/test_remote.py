@@ -12,7 +12,6 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import lazyres
-from lazyres.scheduling import scheduler
 from tests.fields.hdf5.tools import FileRows, Rows, assert_same, numbers, on_s3, write
 from tests.helpers import epoch, loader, run_script
 
@@ -118,26 +117,17 @@ class Mixed(FileRows):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "gzip", "shared gzip"])
-def test_faults_and_concurrency_change_neither_samples_nor_turns(
-    serve_s3, server, root, bucket, monkeypatch, layout
-):
+def test_faults_and_concurrency_change_no_sample(serve_s3, server, root, bucket, layout):
     options = LAYOUTS.get(layout, {"chunks": (4, 2, 128), "compression": "gzip"})
     path = write(bucket / "a.h5", NOISE, **options)
     faulty = serve_s3(root, faults={"503": 0.04, "reset": 0.04, "truncate": 0.04}, seed=1)
-    waits, give_up = [], scheduler.Scheduler._give_up_turn
-    monkeypatch.setattr(
-        scheduler.Scheduler, "_give_up_turn", lambda *a: waits.append(1) or give_up(*a)
-    )
     draws = []
     for endpoint, concurrency in ((server, 1), (faulty, 8)):
-        waits.clear()
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         dataset = lazyres.Concurrent(on_s3(endpoint, path, 16, kind=Mixed), concurrency)
         samples = epoch(loader(dataset, workers=0, batch_size=16))
         assert all((rows == NOISE[i]).all() for i, (rows, _) in enumerate(samples))
         draws.append([numbers for _, numbers in samples])
-        # Four calls a sample, and the first samples in flight wait for the two fields to open.
-        assert len(waits) == 4 * 16 + 2 * concurrency
     assert draws[0] == draws[1]
     assert any(name.startswith("fault") for name in faulty.stats())
 

@@ -1,7 +1,11 @@
 """Local files in workers: start methods, plugins, locks and descriptors."""
 
+import contextlib
+import errno
 import gc
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -13,7 +17,7 @@ import pytest
 import lazyres
 from tests.fields.hdf5.tools import FileRows, Rows, assert_same, numbers, write
 from tests.helpers import epoch, loader, needs_fork, posix_only, run_script
-from tests.storage.servers import WORKERS
+from tests.storage.servers import WORKERS, owner_of
 
 DATA = numbers(64, 16)
 
@@ -86,15 +90,79 @@ def test_read_only_folder_stays_untouched(tmp_path):
         path.parent.chmod(0o755)
 
 
-@posix_only("flock")
-def test_file_that_cannot_be_locked(tmp_path):
-    import fcntl
+WRITER = """
+import sys, h5py
+with h5py.File(sys.argv[1], "w", libver=sys.argv[2]) as file:
+    file.create_dataset("x", (9,), "i8", chunks=(1,))[:3] = 1
+    if sys.argv[2] == "latest":
+        file.swmr_mode = True
+    file.flush()
+    print(flush=True)
+    sys.stdin.read()
+    file["x"][3:] = 2
+"""
 
-    with write(tmp_path / "a.h5", DATA).open("rb") as holder:
-        fcntl.flock(holder, fcntl.LOCK_EX)
-        with pytest.raises(OSError, match="lock"):
-            h5py.File(holder.name)
-        assert_same(Both(holder.name)[3], 2 * DATA[3])
+
+@contextlib.contextmanager
+def being_written(path, libver="earliest"):
+    command = [sys.executable, "-c", WRITER, path, libver]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        yield
+
+
+@posix_only("flock")
+def test_file_that_a_writer_has_locked_is_refused_until_it_is_closed(tmp_path):
+    path = tmp_path / "a.h5"
+    arrays = [owner_of(lazyres.h5_array(path, "x", cache=cache)) for cache in (None, "1MB")]
+    files = [owner_of(lazyres.h5_file(path, cache=cache)) for cache in (None, "1MB")]
+    with being_written(path):
+        for owner in arrays + files:
+            with pytest.raises(BlockingIOError, match=r"a\.h5 is locked"):
+                owner.value  # noqa: B018
+        with pytest.raises(BlockingIOError, match=r"a\.h5 is locked"):
+            h5py.File(f"{lazyres.mount(tmp_path)}/a.h5")
+    for owner in arrays + files:
+        lazyres.close(owner)
+    assert (
+        [owner.value[8] for owner in arrays] == [owner.value["x"][8] for owner in files] == [2, 2]
+    )
+
+
+@posix_only("flock")
+def test_file_of_a_swmr_writer_is_read_with_swmr(tmp_path):
+    with being_written(path := tmp_path / "a.h5", "latest"):
+        with pytest.raises(OSError, match="swmr=True"):
+            FileRows(path)[8]
+        owner = owner_of(lazyres.h5_file(path, swmr=True))
+        assert owner.value["x"][2] == 1
+
+
+@posix_only("flock")
+def test_file_system_without_locks(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "unable to lock file")
+
+    def open_file(file, name, *args, original=h5py.File.__init__, **options):
+        if isinstance(name, str) and options.get("locking") is not False:
+            no_locks()
+        original(file, name, *args, **options)
+
+    rows = Both(write(tmp_path / "a.h5", DATA))
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    monkeypatch.setattr(h5py.File, "__init__", open_file)
+    assert_same(rows[3], 2 * DATA[3])
+
+
+@posix_only("a lock that lets a copy through")
+def test_h5_file_that_is_overwritten_in_place_has_changed(tmp_path):
+    rows = FileRows(path := write(tmp_path / "a.h5", DATA))
+    path.chmod(0o600)
+    assert_same(rows[3], DATA[3])
+    path.write_bytes(write(tmp_path / "b.h5", -DATA).read_bytes())
+    os.utime(path, (1, 1))  # whatever the resolution of the file system's clock
+    with pytest.raises(lazyres.ChangedError, match=r"a\.h5"):
+        rows[3]
 
 
 @pytest.mark.parametrize("locking", [None, False])
