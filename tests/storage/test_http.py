@@ -12,7 +12,9 @@ import time
 import zipfile
 import zlib
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
+import aiohttp
 import pytest
 import requests
 
@@ -21,6 +23,7 @@ from lazyres.storage import file as file_module
 from lazyres.storage import retry
 from lazyres.storage.backend import Backend
 from lazyres.storage.opening import open_file
+from lazyres.storage.web.connections import Origin
 from testbed.minio import free_port
 from tests.helpers import in_forked_child, shown
 from tests.storage.s3.objects import content, fill
@@ -238,16 +241,62 @@ def test_target_of_a_redirect_is_kept_until_it_expires_and_gets_no_login(serve):
 
     target = serve(cdn)
     origin = serve(lambda r: r.send(302, b"", {"Location": f"{target.url}/blob?s={signature[0]}"}))
-    headers = {"Authorization": "Bearer t", "Cookie": "c", "X-Trace": "kept"}
+    headers = {"Authorization": "Bearer t", "Cookie": "c", "PRIVATE-TOKEN": "t"}
     with open_file(f"{origin.url}/a", {"headers": headers}) as file:
         for signature[0] in (1, 2):
             assert [file.read(i, i + 1)[0] for i in range(20)] == list(DATA[:20])
     assert [seen.headers["Authorization"] for seen in origin.requests] == ["Bearer t"] * 2
-    assert {name for seen in target.requests for name in seen.headers} & {
-        "authorization",
-        "cookie",
-        "x-trace",
-    } == {"x-trace"}
+    assert [name for seen in target.requests for name in headers if name in seen.headers] == []
+
+
+SECRETS = {"PRIVATE-TOKEN": "secret 1", "Cookie": "a=secret2"}
+LOGIN = aiohttp.BasicAuth._make(["me", "secret", "latin1"])  # calling it is deprecated
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # newer aiohttp's, of `auth`
+@pytest.mark.parametrize(
+    ("chain", "options", "names"),
+    [
+        ("", {"headers": SECRETS}, SECRETS),
+        ("", {"headers": SECRETS, "client_kwargs": {}}, SECRETS),
+        ("", {"client_kwargs": {"headers": SECRETS}}, SECRETS),
+        ("", {"auth": LOGIN, "cookies": {"a": "b"}}, ["Authorization", "Cookie"]),
+        (
+            "",
+            {"client_kwargs": {"auth": LOGIN, "cookies": {"a": "b"}}},
+            ["Authorization", "Cookie"],
+        ),
+        ("simplecache::", {"http": {"headers": SECRETS}}, SECRETS),
+    ],
+)
+def test_what_the_user_gave_goes_only_to_the_server_that_they_named(serve, chain, options, names):
+    other = serve(lambda request: request.send_file(DATA))
+    named = serve(lambda request: request.send(302, b"", {"Location": f"{other.url}/blob"}))
+    owner = store_on(chain + named.url, **options)
+    assert (owner.value["a"], owner.value.size("b")) == (DATA, len(DATA))
+    assert all(name in seen.headers for seen in named.requests for name in names)
+    assert [name for seen in other.requests for name in names if name in seen.headers] == []
+
+
+def test_links_of_an_index_page_to_another_server_are_not_followed(serve):
+    other = serve(lambda request: request.send(200, b""))
+    page = f'<a href="a">a</a> <a href="{other.url}/b/">b</a>'.encode()
+    named = serve(lambda request: request.send(200, page if request.path == "/" else b""))
+    assert (store_on(named.url, headers=SECRETS).value.list(), other.requests) == (["a"], [])
+
+
+@pytest.mark.parametrize(
+    ("named", "target", "is_same"),
+    [
+        ("http://a.invalid", "https://a.invalid", True),
+        ("https://a.invalid", "http://a.invalid", False),
+        ("https://a.invalid", "http://a.invalid:443", False),
+        ("http://a.invalid", "https://a.invalid:8443", False),
+        ("http://a.invalid", "https://cdn.a.invalid", False),
+    ],
+)
+def test_only_the_usual_move_to_https_stays_on_the_named_server(named, target, is_same):
+    assert Origin.of(urlsplit(named)).is_same_server(Origin.of(urlsplit(target))) == is_same
 
 
 @pytest.mark.parametrize(
@@ -333,6 +382,19 @@ def test_mirrors_with_etags_of_their_own_are_one_version_and_a_new_etag_is_not(s
     tags[0] = itertools.repeat('"old"')
     with open_file(f"{server.url}/a") as file:
         tags[0] = itertools.repeat('"new"')
+        with pytest.raises(lazyres.ChangedError):
+            file.read(0, 1)
+
+
+@pytest.mark.parametrize("evidence", ["never come back", "too fresh", "of another version"])
+def test_changing_etags_are_no_mirrors_without_evidence(serve, evidence):
+    tags = itertools.count() if evidence == "never come back" else itertools.cycle("ab")
+    stated = {"Last-Modified": LONG_AGO} | ({"Date": LONG_AGO} if evidence == "too fresh" else {})
+    server = serve(lambda request: request.send_file(DATA, {"ETag": f'"{next(tags)}"', **stated}))
+    with open_file(f"{server.url}/a") as file:
+        if evidence == "of another version":
+            assert file.read(0, 1) == DATA[:1]
+            tags = itertools.cycle("cd")
         with pytest.raises(lazyres.ChangedError):
             file.read(0, 1)
 

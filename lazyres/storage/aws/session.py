@@ -83,6 +83,9 @@ class S3Session:
         except (BotoCoreError, ClientError) as error:
             if is_bad_header(error):  # botocore's message would show the value
                 raise ValueError("A credential or header holds a line break. Strip it.") from None
+            if isinstance(error, ClientError):
+                for name in _ECHOES:
+                    error.response.get("Error", {}).pop(name, None)  # type: ignore[misc]
             status, code = status_and_code(error)
             is_renewed = status in (400, 401, 403) and self._credentials.renew(generation, code)
             if not is_renewed or "Body" in parameters:  # an upload's stream has been used up
@@ -119,6 +122,8 @@ class S3Session:
                 raise_faithfully(local_cause(error) or error)
 
 
+# In these, a refusal repeats the request's session token, which an error must not carry around.
+_ECHOES = ("Token-0", "CanonicalRequest", "CanonicalRequestBytes")
 _NO_CREDENTIALS = (
     "Set AWS_PROFILE or AWS_ACCESS_KEY_ID, or pass anonymous=True for a public bucket."
 )

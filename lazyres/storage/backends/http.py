@@ -31,8 +31,10 @@ _LINK = re.compile(
     r"""<a\s[^>]*?\bhref=(?:"([^"]*)|'([^']*))|(https?://[^\s"'<>]+)""", re.IGNORECASE
 )
 _ENCODINGS = ("gzip", "x-gzip", "deflate", "br", "zstd")
-# Requests that tell mirrors from a new version. With two mirrors, one try in 65,000 fails to.
-_MIRROR_PROBES = 16
+# Requests that tell mirrors from a new version. The old ETag fails to come back in one try of 5,000
+# with eight mirrors. An ETag that stays the same for the first 16 is taken for a new version.
+_MIRROR_PROBES, _STEADY_PROBES = 64, 16
+_MIRRORED_KEPT = 4096
 
 
 @contextlib.contextmanager
@@ -48,7 +50,8 @@ class HttpBackend(TreeBackend):
         self._client, self._is_folder = client, is_folder
         self.identity = f"{url.rstrip('/')}/" if is_folder else url
         self.name = without_secrets(self.identity)
-        self._has_mirrors = False
+        #: Keys, each with two versions that were seen to be served side by side.
+        self._mirrored: set[tuple[str, Version, Version]] = set()
         #: False once a 304 has not stated the time, where only that would have told the version.
         self._states_time = True
 
@@ -101,19 +104,20 @@ class HttpBackend(TreeBackend):
     def is_same(self, key: str, old: Version, new: Version) -> bool:
         """Mirrors behind one address may each have an ETag of their own for the same file.
 
-        A new version with the old size and time looks alike, but it has one ETag, however often and
-        on however many connections it is asked for.
+        A file that is rewritten with the old size and time looks alike, but its old ETag never
+        comes back.
         """
         if old[:2] == new[:2] and _is_strong(old):  # uploaded again, which a 304 need not tell
             return True
         if not old.changed or (old.size, old.changed) != (new.size, new.changed):
             return False
-        if not self._has_mirrors:
-            probes = (self._probe(key, TIMEOUT, Connection="close") for _ in range(_MIRROR_PROBES))
-            self._has_mirrors = any(
-                v.tag != new.tag and v.changed == new.changed for v, _ in probes
-            )
-        return self._has_mirrors
+        if (key, old, new) not in self._mirrored:
+            if not self._comes_back(key, old, new):
+                return False
+            if len(self._mirrored) >= _MIRRORED_KEPT:
+                self._mirrored.clear()
+            self._mirrored.add((key, old, new))
+        return True
 
     def children(self, folder: str, timeout: float | None) -> Iterator[tuple[str, None]]:
         name = self.name + folder
@@ -124,10 +128,31 @@ class HttpBackend(TreeBackend):
         links = map("".join, _LINK.findall(page))
         return ((child, None) for child in linked_names(self.url(folder), links))
 
-    def _probe(self, key: str, timeout: float | None, **headers: str) -> tuple[Version, bool]:
+    def is_empty(self, timeout: float | None) -> bool:
+        return False  # a server may well have files, and no page that links to them
+
+    def _comes_back(self, key: str, old: Version, new: Version) -> bool:
+        """Whether the server still has the `old` version, after it has sent the `new` one."""
+        # Each on a new connection, since a balancer keeps a connection on one mirror.
+        headers = {**range_header(0, 1), "Connection": "close"}
+        seen = {new}
+        for count in range(1, _MIRROR_PROBES + 1):
+            with self._response(key, headers, TIMEOUT) as response:
+                version = _version_in(response)
+            # Within the second of its last change, a file may still be being written.
+            if version.changed != old.changed or version.changed == response.headers.get("date"):
+                return False
+            if version == old:
+                return True
+            seen.add(version)
+            if count == _STEADY_PROBES and len(seen) == 1:
+                return False
+        return False
+
+    def _probe(self, key: str, timeout: float | None) -> tuple[Version, bool]:
         """The current version, and whether a further change would be sure to give another."""
         # A GET, not a HEAD: a presigned URL is good for one method only.
-        with self._response(key, {**range_header(0, 1), **headers}, timeout) as response:
+        with self._response(key, range_header(0, 1), timeout) as response:
             return _version_in(response), response.status == 416 or is_settled(response.headers)
 
     @contextlib.contextmanager

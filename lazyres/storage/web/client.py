@@ -34,7 +34,6 @@ _CONNECT_SECONDS = 10
 _TARGETS_KEPT = 4096
 # How long a redirect holds, if the server does not say.
 _TARGET_SECONDS = 300
-_NAMED_SERVER_ONLY = ("authorization", "cookie", "host")
 _RAW = {"retries": False, "redirect": False, "preload_content": False, "decode_content": False}
 _DEFAULT_HEADERS = {"user-agent": "lazyres", "accept": "*/*", "accept-encoding": "identity"}
 _UNQUOTED = "%/?:@!$&'()*+,;=[]"
@@ -116,12 +115,13 @@ class WebClient:
     ) -> Response:
         (parts, origin), (named, named_origin) = _parse(target), _parse(url)
         merged = {"host": origin.host, **_DEFAULT_HEADERS}
-        if (login := named if origin == named_origin else parts).username:
+        is_named = named_origin.is_same_server(origin)
+        login = named if is_named else parts
+        if login.username:
             secret = unquote(f"{login.username}:{login.password or ''}").encode()
             merged["authorization"] = f"Basic {base64.b64encode(secret).decode()}"
-        for name, value in self._headers.items():
-            if origin == named_origin or name not in _NAMED_SERVER_ONLY:
-                merged[name] = value
+        if is_named:  # any header may hold a token, so no other server gets one
+            merged.update(self._headers)
         if cookies := self._cookies.get(origin):
             merged["cookie"] = "; ".join(filter(None, [merged.get("cookie"), *cookies.values()]))
         merged.update(headers)

@@ -54,6 +54,13 @@ class Origin(NamedTuple):
     def url(self) -> str:
         return f"{'https' if self.secure else 'http'}://{self.host}"
 
+    def is_same_server(self, target: Origin) -> bool:
+        """Whether `target` is this origin, or its host after the usual move from http to https."""
+        host, port = self.address
+        if port == 80 and not self.secure and target.secure:
+            return target.address == (host, 443)
+        return target == self
+
 
 def header_lines(headers: Mapping[str, object]) -> str:
     lines = [f"{name}: {value}" for name, value in headers.items()]
@@ -63,7 +70,9 @@ def header_lines(headers: Mapping[str, object]) -> str:
 
 
 def encode_get(path: str, headers: Mapping[str, str]) -> bytes:
-    return f"GET {path} HTTP/1.1\r\n{header_lines(headers)}\r\n\r\n".encode("latin-1")
+    with contextlib.suppress(UnicodeEncodeError):  # which would hold the whole request
+        return f"GET {path} HTTP/1.1\r\n{header_lines(headers)}\r\n\r\n".encode("latin-1")
+    raise ValueError("A credential or header holds a character outside Latin-1. Encode it.")
 
 
 class ConnectionPool:
