@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NoReturn, TypeVar, cast
 from lazyres.core.resource import LazyResource
 from lazyres.fields.builtin import Argument, CacheDir, CacheSize, builtin_field, with_cache
 from lazyres.scheduling import gather, no_yield
-from lazyres.storage.backend import NoSuchObject
+from lazyres.storage.backend import NoSuchObject, nothing_below
 from lazyres.storage.cache.opening import Cache, open_reader
 from lazyres.storage.copies import temporary_copy
 from lazyres.storage.file import File, RemoteFile
@@ -66,16 +66,25 @@ class ObjectStore(Mapping[str, bytes]):
         image, header = self.store[keys[0]], self.store.read(keys[0], 0, 16)
 
     Iteration and `len` list the store once, and `list` asks each time. A `KeyError` means that the
-    source has answered "no such key": a failed request is always another error.
+    source has answered "no such key": a failed request is always another error. A store with
+    nothing below its URL raises `FileNotFoundError`.
     """
 
     def __init__(self, reader: Reader) -> None:
         self._reader, self.url = reader, reader.backend.name.rstrip("/")
         self._keys: builtins.list[str] | None = None
+        self._may_be_empty = True
 
     def list(self, prefix: str = "") -> builtins.list[str]:
         """The sorted keys that start with `prefix`. End it with `/` to list a folder."""
-        return sorted(key for key, _ in self._reader.list(prefix))
+        keys = sorted(key for key, _ in self._reader.list(prefix))
+        if keys:
+            self._may_be_empty = False
+        elif prefix:
+            self._require_objects()
+        else:
+            raise nothing_below(self.url)
+        return keys
 
     def read(self, key: str, start: int | None = None, stop: int | None = None) -> bytes:
         """`store[key][start:stop]`, without fetching the rest."""
@@ -117,10 +126,19 @@ class ObjectStore(Mapping[str, bytes]):
             raise TypeError(f"The keys of {self.url} are strings, and {key!r} is not one.")
         try:
             if _may_be_object(key):
-                return request(key, *arguments)
+                answer = request(key, *arguments)
+                self._may_be_empty = False
+                return answer
         except NoSuchObject:
             pass
+        self._require_objects()
         raise KeyError(f"{self.url}/{key}")
+
+    def _require_objects(self) -> None:
+        """Under a mistyped URL every key is missing, which must not pass for a few absent ones."""
+        if self._may_be_empty and self._reader.is_empty():
+            raise nothing_below(self.url)
+        self._may_be_empty = False
 
     def read_many(self, keys: Iterable[str]) -> builtins.list[bytes]:
         """The objects of `keys`, in that order, fetched side by side."""
@@ -146,7 +164,9 @@ class ObjectStore(Mapping[str, bytes]):
         if isinstance(key, str) and _may_be_object(key):
             with contextlib.suppress(NoSuchObject):
                 self._reader.stat(key)
+                self._may_be_empty = False
                 return True
+            self._require_objects()
         return False
 
     def __iter__(self) -> Iterator[str]:

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from lazyres.mounting.folder import Mount, Place
-from lazyres.mounting.tree import Tree
+from lazyres.mounting.tree import Tree, parse_version
 from lazyres.storage.object_file import ObjectFile
 
 # As on a disk that is mounted read-only. Without the owner's bit, copies could not be changed.
@@ -97,9 +97,10 @@ def stat(place: Place, *, dir_fd: object = None, follow_symlinks: bool = True) -
 def _status(mount: Mount, path: str, listed: str | None) -> Any:
     if listed is None:
         return _stat_result(mount, path, _FOLDER, 0)
-    if not listed:
-        return _LazyStatus(mount, path)
-    return _stat_result(mount, path, _FILE, mount.version(path, listed).size)
+    version = parse_version(listed)
+    if version is None:
+        return _LazyStatus(mount, path, listed)
+    return _stat_result(mount, path, _FILE, version.size)
 
 
 def _stat_result(mount: Mount, path: str, mode: int, size: int) -> os.stat_result:
@@ -131,8 +132,8 @@ class _LazyStatus:
 
     st_mode = _FILE
 
-    def __init__(self, mount: Mount, path: str) -> None:
-        self._result = functools.partial(_ask_status, mount, path)
+    def __init__(self, mount: Mount, path: str, listed: str) -> None:
+        self._result = functools.partial(_ask_status, mount, path, listed)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("st_"):
@@ -146,8 +147,8 @@ class _LazyStatus:
         return self._result(True).__reduce__()
 
 
-def _ask_status(mount: Mount, path: str, with_size: bool) -> os.stat_result:
-    return _stat_result(mount, path, _FILE, mount.version(path, "").size if with_size else 0)
+def _ask_status(mount: Mount, path: str, listed: str, with_size: bool) -> os.stat_result:
+    return _stat_result(mount, path, _FILE, mount.version(path, listed).size if with_size else 0)
 
 
 def access(place: Place, mode: int, **_: object) -> bool:

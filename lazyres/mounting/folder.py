@@ -16,9 +16,15 @@ from xxhash import xxh3_64_hexdigest
 
 from lazyres.core.errors import ResourceError
 from lazyres.core.resource import resource
-from lazyres.mounting.tree import Tree, parse_version
+from lazyres.mounting.tree import Tree, key_of, list_records, parse_version
 from lazyres.scheduling import no_yield
-from lazyres.storage.backend import ChangedError, NoSuchObject, RangesIgnored, Version
+from lazyres.storage.backend import (
+    ChangedError,
+    NoSuchObject,
+    RangesIgnored,
+    Version,
+    nothing_below,
+)
 from lazyres.storage.cache.opening import Cache, open_reader, source_identity
 from lazyres.storage.file import File, RemoteFile
 from lazyres.storage.object_file import SMALL
@@ -65,9 +71,9 @@ class Mount:
             yield reader
 
     def list(self) -> Tree:
-        tree = Tree(self.reader.list(""), self.name)
+        tree = Tree(list_records(self.reader))
         if not tree:
-            raise FileNotFoundError(errno.ENOENT, "There is nothing to mount below", self.name)
+            raise nothing_below(self.name)
         self._tree = tree
         return tree
 
@@ -84,7 +90,7 @@ class Mount:
         if version := parse_version(listed) or self._versions.get(path):
             return version
         with no_yield():  # only the first sample asks, so this must not change the order of turns
-            return self._remember(path, self._any_reader.stat(path[1:]))
+            return self._remember(path, self._any_reader.stat(key_of(path, listed)))
 
     def _remember(self, path: str, version: Version) -> Version:
         if len(self._versions) >= _REMEMBERED_VERSIONS:
@@ -93,20 +99,21 @@ class Mount:
 
     def file(self, path: str, listed: str) -> File:
         version = parse_version(listed) or self._versions.get(path)
-        version = version or self._remember(path, self._any_reader.stat(path[1:]))
-        return RemoteFile(self._any_reader, path[1:], version)
+        version = version or self._remember(path, self._any_reader.stat(key_of(path, listed)))
+        return RemoteFile(self._any_reader, key_of(path, listed), version)
 
     def content(self, path: str, listed: str) -> File | bytes:
         """A small file's bytes, by one request as for `store[key]`. Else the file to read."""
+        key = key_of(path, listed)
         version = parse_version(listed) or self._versions.get(path)
         if version is None:
             try:
-                if len(data := self._any_reader.read(path[1:], 0, SMALL + 1)) <= SMALL:
+                if len(data := self._any_reader.read(key, 0, SMALL + 1)) <= SMALL:
                     return data
             except RangesIgnored:
-                return self._any_reader.read(path[1:])
+                return self._any_reader.read(key)
         elif version.size <= SMALL:
-            data = self._any_reader.read(path[1:]) if version.size else b""
+            data = self._any_reader.read(key) if version.size else b""
             if len(data) != version.size:
                 raise _changed(self.name + path)
             return data

@@ -17,9 +17,8 @@ from lazyres.mounting import calls
 from lazyres.mounting.folder import MARK, TOP, Mount, locate, mounts
 from lazyres.mounting.libraries import PATCHERS
 from lazyres.mounting.patching import AfterImport, Builtin, Patches, diverted, replace
-from lazyres.mounting.tree import Tree
+from lazyres.mounting.tree import Tree, record
 from lazyres.storage import opening
-from lazyres.storage.backend import Version
 from lazyres.system.private.numpy import file_openers
 from lazyres.system.private.windows import native_copy
 
@@ -96,7 +95,7 @@ def _failing_calls() -> list[str]:
         "Path.is_file": lambda: file.is_file() and file.resolve(strict=True).exists(),
         "Path.read_bytes": lambda: file.read_bytes() == b"",
     }
-    mounts[root] = Mount(root, root, "", Tree([("a/b", Version(0, ""))], root))
+    mounts[root] = Mount(root, root, "", Tree([record("/a/b", "0 ")]))
     try:
         return [name for name, test in tests.items() if not _passes(test)]
     finally:

@@ -5,18 +5,22 @@ The files are sorted by their paths, such as "/train/7.jpg", and joined into pag
 """
 
 import bisect
+import functools
 import itertools
 import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
 
-from lazyres.core.log import warn_once
 from lazyres.fields.pickles.containers import share
+from lazyres.scheduling import gather
 from lazyres.storage.backend import Version
+from lazyres.storage.reader import Reader
 
 _PAGE_FILES = 128
-# No path has an empty name, "." or ".." in it, nor a NUL.
+# As on a disk, "a//b" and "a/./b" are the file "a/b".
+_NEEDLESS_STEP = re.compile(r"/\.?(?=/)")
+# No file's path has an empty name, "." or ".." in it, nor a NUL.
 _UNSPELLABLE = r"/\.{0,2}(?:/|\Z)|\0"
 # Windows would split a name at a backslash, take "c:" for a drive, and drop a final dot or space.
 _WINDOWS = sys.platform == "win32"
@@ -24,14 +28,18 @@ _unspellable = re.compile(_UNSPELLABLE + r"|\\|/[^/]:|[. ](?:/|\Z)" * _WINDOWS).
 
 
 class Tree:
-    """A page is "\\0PATH\\0VERSION" for each file. A version is "SIZE TAG", or empty if unknown."""
+    """A page is "\\0PATH\\0VERSION" for each file. A version is "SIZE TAG", or empty if unknown.
+
+    If the object's key is not simply its path, "\\1KEY" follows the version.
+    """
 
     #: A walk asks for the same page several times in a row.
     _last_split: tuple[int, tuple[list[str], list[str]]] = -1, ([], [])
 
-    def __init__(self, objects: Iterable[tuple[str, Version | None]], name: str) -> None:
+    def __init__(self, records: list[str]) -> None:
         self.listed_at = time.time_ns()
-        self._pages = share(_pages(_records(objects, name)))
+        self._pages = share(_pages(records))
+        records.clear()
         # Only now that the records are freed, or these few strings would pin their memory.
         self._firsts = [page.split("\0", 2)[1] for page in self._pages]
 
@@ -88,36 +96,77 @@ class Tree:
         return last[1]
 
 
-def parse_version(text: str) -> Version | None:
-    size, _, tag = text.partition(" ")
+def record(path: str, listed: str) -> str:
+    return f"\0{path}\0{listed}"
+
+
+def parse_version(listed: str) -> Version | None:
+    size, _, tag = listed.partition("\1")[0].partition(" ")
     return Version(int(size), tag) if size else None
 
 
-def _records(objects: Iterable[tuple[str, Version | None]], name: str) -> list[str]:
-    """Sorted, and without the keys that no path leads to."""
-    records, folders, hidden = [], set(), []
-    for key, version in objects:
-        # These tests are quicker than the search.
+def key_of(path: str, listed: str) -> str:
+    """The key of the object that the mount shows at `path`."""
+    if "\1" in listed:
+        return listed.partition("\1")[2]
+    return path[1:]
+
+
+def list_records(reader: Reader) -> list[str]:
+    """For a `Tree`: sorted. It raises unless every object that holds data has a path of its own."""
+    name = reader.backend.name
+    records, folders, respelled = [], set(), []
+    for key, version in reader.list(""):
         path = f"/{key}"
+        listed = f"{version.size} {version.tag}" if version else ""
+        # These tests are quicker than the search.
         is_odd = _WINDOWS or "/." in path or "//" in path or "\0" in path or path[-1] == "/"
         if is_odd and _unspellable(path):
-            hidden.append(key)
-            continue
+            path = _NEEDLESS_STEP.sub("", path)
+            if _unspellable(path):
+                raise _cannot_show(name, key, "no path can spell that key")
+            listed += f"\1{key}"
+            respelled.append(path)
         folders.add(path.rpartition("/")[0])
-        records.append(f"\0{path}\0{version.size} {version.tag}" if version else f"\0{path}\0")
+        records.append(record(path, listed))
     records.sort()
-    for folder in _with_parents(folders):
-        at = bisect.bisect_left(records, start := f"\0{folder}\0")
-        if at < len(records) and records[at].startswith(start):
-            hidden.append(folder[1:])
-            del records[at]
-    if hidden:
-        warn_once(
-            f"The mount of {name} leaves out {len(hidden):,} objects, such as {min(hidden)!r}: "
-            "no path can spell their keys, or a folder has the same name. "
-            "lazyres.object_store reads them."
-        )
-    return records
+    for path in respelled:
+        places = _places(records, path)
+        if len(places) > 1:
+            first, second = (_object_in(records[at])[0] for at in places[:2])
+            raise _cannot_show(name, second, f"{first!r} has the same path")
+    markers = {at for folder in _with_parents(folders) for at in _places(records, folder)}
+    _require_no_data(reader, [records[at] for at in sorted(markers)])
+    return [kept for at, kept in enumerate(records) if at not in markers]
+
+
+def _places(records: list[str], path: str) -> range:
+    """Where the records of this path are."""
+    first = bisect.bisect_left(records, f"\0{path}\0")
+    return range(first, bisect.bisect_left(records, f"\0{path}\1", first))
+
+
+def _object_in(text: str) -> tuple[str, Version | None]:
+    _, path, listed = text.split("\0")
+    return key_of(path, listed), parse_version(listed)
+
+
+def _require_no_data(reader: Reader, markers: list[str]) -> None:
+    """Some tools mark the folder "a" with an empty object "a". Only such a one may be left out."""
+    versions = dict(map(_object_in, markers))
+    unknown = [key for key, version in versions.items() if version is None]
+    asked = gather([functools.partial(reader.stat, key) for key in unknown])
+    versions.update(zip(unknown, asked, strict=True))
+    for key, version in versions.items():
+        if version and version.size:
+            raise _cannot_show(reader.backend.name, key, "a folder has the same name")
+
+
+def _cannot_show(name: str, key: str, reason: str) -> OSError:
+    return OSError(
+        f"A mount of {name} cannot show the object {key!r}, because {reason}. Rename the object, "
+        "mount a folder that does not hold it, or read the objects with lazyres.object_store."
+    )
 
 
 def _pages(records: list[str]) -> list[str]:

@@ -117,6 +117,17 @@ def missing(name: str) -> NoSuchObject:
     return NoSuchObject(errno.ENOENT, "No such object", name)
 
 
+def source_absent(problem: str) -> FileNotFoundError:
+    """For a whole store, or a disk below it. EIO tells `max_failures` that it is no bad sample."""
+    return FileNotFoundError(errno.EIO, problem)
+
+
+def nothing_below(name: str) -> FileNotFoundError:
+    return source_absent(
+        f"There is nothing below {name}. Check its spelling, and that its bucket or disk is there."
+    )
+
+
 class Backend(abc.ABC):
     """The objects below one root. A key follows the root directly, so a file has the key "".
 
@@ -153,6 +164,11 @@ class Backend(abc.ABC):
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
         """A page of the keys that start with `prefix`. The first page has the cursor ""."""
 
+    def is_empty(self, timeout: float | None) -> bool:
+        """Whether it is certain that there is nothing below the root."""
+        page = self.list("", "", timeout)
+        return not page.objects and not page.cursors
+
     def stat(self, key: str, timeout: float | None) -> Version:
         """The object's current version, or `NoSuchObject`."""
         (part := self.get(key, 0, 1, None, timeout)).close()
@@ -183,6 +199,7 @@ class TreeBackend(Backend):
         except NoSuchObject:
             if cursor or not folder:  # the root, or a folder that its parent has listed
                 raise OSError(f"{self.name}{folder} cannot be listed: it is not found.") from None
+            self.list("", "", timeout)  # which raises if the root is not found either
             return page
         for name, version in children:
             if (key := folder + name).startswith(prefix):

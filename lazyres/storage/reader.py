@@ -71,6 +71,15 @@ class Reader:
         """Every key that starts with `prefix`, in any order. A page that fails is an error."""
         return list_objects(self.backend, prefix)
 
+    def is_empty(self) -> bool:
+        """Whether it is certain that the source has no objects. It gets one attempt to say so."""
+        traffic.get().requests += 1
+        try:
+            with waiting():
+                return self.backend.is_empty(self.backend.policy.timeout)
+        except (Transient, PermissionError):
+            return False
+
     def is_same(self, key: str, old: Version, new: Version) -> bool:
         return old == new or self._request(lambda _: self.backend.is_same(key, old, new))
 

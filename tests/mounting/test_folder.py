@@ -296,29 +296,43 @@ def test_descriptor_follows_each_seek(data, server, size):
                 assert os.read(file.fileno(), 9) == whole[start : start + 9]
 
 
-def test_keys_that_no_path_can_spell_are_left_out_with_a_warning(moto_url, moto_bucket, caplog):
+def test_keys_are_shown_where_a_disk_would_have_put_them(moto_url, moto_bucket):
     client, bucket = moto_bucket
-    for key in ("a", "a.txt", "a/b", "a/b/c", "x//y", "/z", "x/./y", "x/..", "marker/", "ok"):
+    paths = {"a.txt": "a.txt", "a/b": "a/b", "x/y": "x//y", "z": "/z", "x/w/v": "x/./w///v"}
+    for key in paths.values():
         client.put_object(Bucket=bucket, Key=f"data/{key}", Body=key.encode())
+    for marker in ("a", "a/", "x/w", "empty/"):
+        client.put_object(Bucket=bucket, Key=f"data/{marker}", Body=b"")
     root = lazyres.mount(f"s3://{bucket}/data", endpoint_url=moto_url)
-    files = {
-        p.relative_to(root).as_posix(): p.read_text() for p in Path(root).rglob("*") if p.is_file()
-    }
-    assert files == {key: key for key in ("a.txt", "a/b/c", "ok")}
-    assert sorted(os.listdir(root)) == ["a", "a.txt", "ok"]
-    assert "leaves out 6 objects" in caplog.text
+    files = [path for path in Path(root).rglob("*") if path.is_file()]
+    assert {path.relative_to(root).as_posix(): path.read_text() for path in files} == paths
+    assert sorted(os.listdir(root)) == ["a", "a.txt", "x", "z"]
+    assert os.path.getsize(f"{root}/x//y") == len("x//y")
+
+
+@pytest.mark.parametrize(
+    ("key", "reason"),
+    [("a/..", "no path"), ("a//b", "has the same path"), ("a", "a folder has the same name")]
+    + [(key, "no path") for key in ("a\\b", "a/c:b", "a/b.", "a /b") if WINDOWS],
+)
+def test_key_that_a_mount_cannot_show_is_an_error(moto_url, moto_bucket, key, reason):
+    client, bucket = moto_bucket
+    for name in ("a/b", key):
+        client.put_object(Bucket=bucket, Key=name, Body=b"data")
+    with pytest.raises(OSError, match=reason) as caught:
+        lazyres.mount(f"s3://{bucket}", endpoint_url=moto_url)
+    assert repr(key) in str(caught.value)
 
 
 @pytest.mark.skipif(not WINDOWS, reason="needs the paths of Windows")
-def test_windows_spells_a_path_in_many_ways_and_some_keys_in_none(moto_url, moto_bucket, caplog):
+def test_windows_spells_a_path_in_many_ways(moto_url, moto_bucket):
     client, bucket = moto_bucket
-    keys = ["a/b", "a/B", "at 12:00", "a\\b", "a/c:b", "a/b.", "a /b"]
+    keys = ["a/b", "a/B", "at 12:00"]
     for key in keys:
         client.put_object(Bucket=bucket, Key=key, Body=key.encode())
     root = lazyres.mount(f"s3://{bucket}", endpoint_url=moto_url)
     files = [Path(top, name) for top, _, names in os.walk(root) for name in names]
-    assert sorted(path.resolve(strict=True).read_text() for path in files) == sorted(keys[:3])
-    assert "leaves out 4 objects" in caplog.text
+    assert sorted(path.resolve(strict=True).read_text() for path in files) == sorted(keys)
     for start in (root, root.lower(), root[2:], f"\\\\?\\{root}", Path(root).as_posix()):
         for rest in ("\\a\\b", "/a\\b", "\\none\\..\\a/b"):
             with open(start + rest) as file:
@@ -327,7 +341,7 @@ def test_windows_spells_a_path_in_many_ways_and_some_keys_in_none(moto_url, moto
 
 
 def test_second_mount_lists_anew_at_the_same_path(data, tmp_path, serve_s3, monkeypatch):
-    with pytest.raises(FileNotFoundError, match="nothing to mount"):
+    with pytest.raises(FileNotFoundError, match="nothing below"):
         lazyres.mount(data)
     (data / "a").write_bytes(content("a", MB))
     root = lazyres.mount(data)

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import itertools
+import os
 import random
 import subprocess
 import sys
@@ -130,10 +131,23 @@ def test_missing_key(store, key):
             read(key)
 
 
-@on(Azure, Hub)
-def test_missing_container_or_repository_is_an_error(cloud, value_of):
-    with pytest.raises(Exception, match=r"ContainerNotFound|repository not found"):
-        list(value_of(lazyres.object_store(f"{cloud.url}2/root", **cloud.options)))
+@pytest.mark.parametrize("mistake", ["2/root", "/ruut"], ids=["bucket", "prefix"])
+def test_mistyped_url_is_an_error_and_no_empty_store(cloud, value_of, mistake):
+    field = lazyres.object_store(cloud.url + mistake, **cloud.options)
+    for ask in (list, lambda store: store.list("sub/"), lambda store: store.get("a")):
+        with pytest.raises(
+            Exception, match=r"nothing below|ContainerNotFound|repository not found"
+        ):
+            ask(value_of(field))
+
+
+@on(Google, Azure)
+def test_mount_leaves_out_only_an_empty_object_that_is_named_like_a_folder(cloud):
+    cloud.put("root/sub", b"")
+    assert os.path.isdir(lazyres.mount(f"{cloud.url}/root", **cloud.options) + "/sub")
+    cloud.put("root/sub", b"data")
+    with pytest.raises(OSError, match="'sub', because a folder has the same name"):
+        lazyres.mount(f"{cloud.url}/root", **cloud.options)
 
 
 @pytest.mark.parametrize("fault", [503, "hang up"])

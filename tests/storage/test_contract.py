@@ -128,6 +128,20 @@ def test_listings_are_sorted_and_complete(store):
     assert store.list("none/") == store.list("data/") == store.list("../") == []
 
 
+def test_store_with_nothing_below_its_url_is_an_error(place):
+    owner = owner_of(lazyres.object_store(f"{place.url}/mistyped", **place.options))
+    questions = [list, len, lambda store: store.list("Pair_1/")]
+    if "http://" not in place.url:  # a web server may have files, and no page that links to them
+        questions += [lambda store: store.get("data"), lambda store: "data" in store]
+    for ask in questions:
+        with pytest.raises(OSError, match="mistyped"):
+            ask(owner.value)
+
+
+def test_prefix_without_keys_is_no_error_in_a_store_that_has_some(store):
+    assert store.list("none/") == []
+
+
 @on(["s3", "served"])
 def test_listed_version_is_the_one_that_reads_get(place):
     with open_reader(place.url, place.options, is_folder=True) as reader:

@@ -117,7 +117,7 @@ def test_large_listing_takes_few_rounds_and_few_further_requests(serve, monkeypa
     assert counts.requests == len(bucket.queries) <= 100 * 1.6
 
 
-@pytest.mark.parametrize(("count", "requests"), [(0, 1), (10, 1), (11, 2), (20, 2)])
+@pytest.mark.parametrize(("count", "requests"), [(1, 1), (10, 1), (11, 2), (20, 2)])
 def test_small_bucket_costs_no_further_request(serve, count, requests):
     owner = store_on(serve(bucket := Bucket(FLAT[:count])))
     assert (owner.value.list(), len(bucket.queries)) == (FLAT[:count], requests)

@@ -1,18 +1,20 @@
 """Folders and local files: links, versions that only the content tells, and lost disks."""
 
+import errno
 import os
 import zipfile
 from stat import S_IFREG
 
 import pytest
+from torch.utils.data import ConcatDataset
 
 import lazyres
 from lazyres.storage.backends.folder import FolderBackend
 from lazyres.storage.opening import open_file
 from lazyres.system import files
 from lazyres.system.confined import open_below
-from tests.helpers import WINDOWS, eventually, posix_only
-from tests.storage.servers import owner_of
+from tests.helpers import WINDOWS, epoch, eventually, loader, posix_only
+from tests.storage.servers import WORKERS, owner_of
 
 
 @posix_only("symbolic links")
@@ -86,25 +88,54 @@ def test_file_url_names_a_file(tmp_path):
         assert (file.name, file.read(1, 3)) == (str(path), b"bc")
 
 
-def test_folder_that_is_gone_is_an_error_and_not_an_empty_store(tmp_path):
-    (tmp_path / "root").mkdir()
-    owner = owner_of(lazyres.object_store(f"file://{tmp_path}/root"))
-    store = owner.value
-    (tmp_path / "root").rmdir()
-    for ask in (store.get, store.__contains__, store.list):
-        with pytest.raises(FileNotFoundError, match="root"):
-            ask("key")
-    with pytest.raises(FileNotFoundError, match="No such folder"):
-        owner_of(lazyres.object_store(tmp_path / "root")).value  # noqa: B018
+class Files(lazyres.LazyDataset):
+    store = lazyres.object_store(lambda self: self.folder, cache=lambda self: self.cache)
+
+    def __init__(self, folder, cache=None):
+        self.folder, self.cache = folder, cache
+        folder.mkdir()
+        for i in range(len(self)):
+            (folder / str(i)).write_text(folder.name)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        return self.store[str(i)]
+
+
+@pytest.mark.parametrize("cache", [None, "1MB"])
+@pytest.mark.parametrize("leaves_mount_point", [False, True])
+def test_disk_that_is_gone_is_no_missing_key_and_no_bad_sample(tmp_path, leaves_mount_point, cache):
+    cats, dogs = Files(tmp_path / "cats", cache), Files(tmp_path / "dogs")
+    assert cats[0] == b"cats"
+    cats.folder.rename(tmp_path / "unmounted")
+    if leaves_mount_point:
+        cats.folder.mkdir()
+    for ask in (cats.store.get, cats.store.__contains__, cats.store.list):
+        with pytest.raises(OSError, match="cats") as caught:
+            ask("1")
+        assert caught.value.errno == errno.EIO
+    both = lazyres.Concurrent(ConcatDataset([cats, dogs]), max_failures=100)
+    with pytest.raises(OSError, match="cats"):
+        epoch(loader(both, workers=WORKERS))
 
 
 @posix_only("symbolic links")
-def test_linked_folder_that_is_gone_is_an_error_too(tmp_path, caplog):
+def test_link_to_nothing_is_an_error_where_it_is_in_the_way(tmp_path):
     (tmp_path / "train").symlink_to(tmp_path / "unmounted")
-    owner = owner_of(lazyres.object_store(tmp_path))
-    with pytest.raises(FileNotFoundError, match="train"):
-        owner.value.get("train/a")
-    assert (owner.value.list(), "link to nothing" in caplog.text) == (["train"], True)
+    (tmp_path / "valid").touch()
+    store = (owner := owner_of(lazyres.object_store(tmp_path))).value
+    for ask, key in [(store.get, "train/a"), (store.get, "train"), (store.list, "")]:
+        with pytest.raises(OSError, match="train is a link to nothing") as caught:
+            ask(key)
+        assert caught.value.errno == errno.EIO
+    with pytest.raises(OSError, match="train is a link to nothing"):
+        lazyres.mount(tmp_path)
+    assert (owner.value.list("v"), store.get("none")) == (["valid"], None)
+    (tmp_path / "unmounted").mkdir()
+    with pytest.raises(OSError, match="train is a link to nothing"):
+        store.get("train/a")
 
 
 def test_file_rewritten_with_its_old_size_and_time_has_changed(tmp_path):

@@ -8,8 +8,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lazyres.core.log import warn_once
-from lazyres.storage.backend import Backend, Part, TreeBackend, Version, changed, leads_out, missing
+from lazyres.storage.backend import (
+    Backend,
+    Part,
+    TreeBackend,
+    Version,
+    changed,
+    leads_out,
+    missing,
+    nothing_below,
+    source_absent,
+)
 from lazyres.storage.retry import Transient
 from lazyres.storage.urls import local_path
 from lazyres.system.confined import is_linked_folder, is_special
@@ -31,7 +40,7 @@ class FolderBackend(TreeBackend):
         self._root = os.path.join(local_path(url), "")
         self.identity = os.path.join(os.path.realpath(self._root), "")
         if not os.path.isdir(self._root):
-            raise FileNotFoundError(errno.ENOENT, "No such folder", self._root)
+            raise source_absent(f"No such folder: {self._root}. Is its disk mounted?")
 
     def get(
         self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
@@ -50,13 +59,16 @@ class FolderBackend(TreeBackend):
         raise missing(self.name + key)
 
     def children(self, folder: str, timeout: float | None) -> Iterator[tuple[str, None]]:
+        if not folder and self.is_empty(timeout):
+            raise nothing_below(self._root)
         if is_special(folder) or os.path.isfile(self._root + folder[:-1]):
             return
         with self._unless_missing(folder), os.scandir(self._root + folder) as entries:
             for entry in entries:
-                if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
-                    if entry.is_symlink() and not os.path.exists(entry):
-                        warn_once(f"{entry.path} is a link to nothing. Is a disk not mounted?")
+                if entry.is_symlink() and not os.path.exists(entry):
+                    # It may stand for a whole folder. A listing that includes it raises there.
+                    yield f"{entry.name}/", None
+                elif not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
                     yield entry.name, None
                 elif not (is_linked_folder(entry) and self._leads_back(entry.path, folder)):
                     yield f"{entry.name}/", None
@@ -72,13 +84,34 @@ class FolderBackend(TreeBackend):
         try:
             yield
         except _NOT_A_FILE:
-            os.stat(self._root)
-            for link in filter(os.path.islink, Path(self._root, key).parents):
-                os.stat(link)
+            self._require_disks(key)
         except OSError as error:
             if error.errno in _TRANSIENT:
                 raise Transient(error) from None
             raise
+
+    def _require_disks(self, key: str) -> None:
+        """A disk that is not mounted leaves no folder, an empty one, or links to nothing."""
+        if self.is_empty(None):
+            raise nothing_below(self._root) from None
+        path = Path(self._root, key)
+        for link in filter(os.path.islink, (path, *path.parents)):
+            if not os.path.exists(link) or (link != path and _is_empty_folder(link)):
+                raise source_absent(
+                    f"{link} is a link to nothing. Mount the disk of {os.readlink(link)}, or "
+                    "remove the link."
+                ) from None
+
+    def is_empty(self, timeout: float | None) -> bool:
+        return not os.path.isdir(self._root) or _is_empty_folder(self._root)
+
+
+def _is_empty_folder(path: str | Path) -> bool:
+    try:
+        with os.scandir(path) as entries:
+            return next(entries, None) is None
+    except (NotADirectoryError, PermissionError):
+        return False
 
 
 def read_range(descriptor: int, start: int, stop: int) -> bytes:

@@ -24,6 +24,7 @@ from lazyres.storage.retry import (
     Transient,
 )
 from lazyres.storage.urls import is_web, without_secrets
+from lazyres.storage.web.aiohttp_redirects import guard_redirects
 from lazyres.system.private.fsspec import inherits_find, limit_read_ahead, take_paths_literally
 
 # What fsspec's filesystems call a file's version or modification time.
@@ -54,6 +55,7 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> Iterator[tuple[Any,
             return fsspec.core.url_to_fs(url, **{**options, "skip_instance_cache": True})
 
     prepare_clients(url)
+    options = guard_redirects(url, options)
     fs, path = RetryState(RetryPolicy()).run(attempt)
     limit_read_ahead(fs, _ARCHIVE_READ_AHEAD)
     try:
@@ -132,6 +134,20 @@ class FsspecBackend(TreeBackend):
         names = [name for name in names if name.rstrip("/") != path.rstrip("/")]
         return ((name.removeprefix(path), None) for name in names)
 
+    def is_empty(self, timeout: float | None) -> bool:
+        if is_web(self._root) or not self._root:
+            return False
+        # A listing of a bucket fetches all its keys, so it comes only after this cheaper question.
+        try:
+            with self._lock:
+                self._uncached.invalidate_cache(self._root)
+                self._uncached.info(self._root)
+        except FileNotFoundError:
+            return super().is_empty(timeout)
+        except Exception:  # the credentials may allow nothing but reads
+            return False
+        return False
+
     def _path(self, key: str) -> str:
         return f"{self._root}{quote(key) if is_web(self._root) else key}"  # or `a#1` reads `a`
 
@@ -198,6 +214,7 @@ def classifying(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as caught:
+        _drop_request_headers(caught)
         error: Any = caught
         # HTTP's `info` raises FileNotFoundError for any failure, which is then its cause.
         cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
@@ -218,6 +235,19 @@ def classifying(name: str) -> Iterator[None]:
         if text != str(caught) and not isinstance(error, FileNotFoundError):
             raise OSError(text) from None  # without the URL's query, or what posed as missing
         raise
+
+
+def _drop_request_headers(error: Any) -> None:
+    """A client's error keeps its request, and would show or pickle the token in that."""
+    for failure in filter(None, (error, error.__cause__)):
+        kinds = _kinds(failure)
+        if "aiohttp.ClientResponseError" in kinds and failure.request_info:
+            sent = failure.request_info
+            failure.request_info = type(sent)(sent.url, sent.method, {}, sent.real_url)
+            failure.args = failure.request_info, failure.history
+        elif "huggingface_hub.HfHubHTTPError" in kinds and failure.response is not None:
+            for response in (failure.response, *failure.response.history):
+                response.request.headers.pop("authorization", None)
 
 
 def _kinds(error: BaseException) -> set[str]:

@@ -48,3 +48,6 @@ class HubBackend(HttpBackend):
         # Without the listed versions, which are not the ETags that reads get.
         page = self._files.list(prefix, cursor, timeout)
         return Page(dict.fromkeys(page.objects), page.cursors)
+
+    def is_empty(self, timeout: float | None) -> bool:
+        return self._files.is_empty(timeout)

@@ -151,6 +151,12 @@ class S3Backend(Backend):
         halves = rest.halves(names, wanted) if cursor and stride and end else ()
         return Page(objects, [rest.cursor], halves, left_over)
 
+    def is_empty(self, timeout: float | None) -> bool:
+        try:
+            return super().is_empty(timeout)
+        except ClientError:  # the keys may be allowed to list only some prefixes, or none
+            return False
+
     def _objects(self, items: Iterable[dict[str, Any]]) -> dict[str, Version | None]:
         return {
             item["Key"][len(self._root) :]: Version(item.get("Size", 0), item.get("ETag", ""))
