@@ -94,6 +94,11 @@ def _settings(plist: Any) -> dict[str, Any]:
     return settings
 
 
+def _has_own_state(handle: object) -> bool:
+    """Any subclass may. Those of a local `h5_file` only add checks."""
+    return not type(handle).__module__.startswith(("h5py.", "lazyres.fields.hdf5.local"))
+
+
 def _describe_file(file: Any) -> HandleInfo | None:
     if not file.id.valid:
         return None
@@ -102,7 +107,7 @@ def _describe_file(file: Any) -> HandleInfo | None:
     source = call("lazyres.h5_file", _path(file, file_id), **options)
     shared = not _is_in_memory(file)
     describe = functools.partial(HandleInfo, "an HDF5 file", source, per=None, shared=shared)
-    if why or file_id is None or type(file) is not sys.modules["h5py"].File:
+    if why or file_id is None or _has_own_state(file):
         return describe(why or SUBCLASS)
     plugins = [name for name in _PLUGINS if name in sys.modules]
     args = (file_id.ignoring_changes() if file.swmr_mode else file_id, options, plugins)
@@ -148,7 +153,7 @@ def _describe_member(member: Any) -> HandleInfo | None:
     describe = functools.partial(describe, shared=not _is_in_memory(file))
     if not (name and file.get(name) == member):
         return describe(why or "no path in its file leads to it")
-    if type(member) not in (h5py.Dataset, h5py.Group, h5py.Datatype):
+    if _has_own_state(member):
         return describe(SUBCLASS)
     return describe(why, reopen=operator.getitem, args=(file, name))
 

@@ -259,3 +259,14 @@ SHARDS_SCRIPT = """
 @needs_fork
 def test_3000_files_under_a_limit_of_256_descriptors(tmp_path):
     run_script(tmp_path, SHARDS_SCRIPT)
+
+
+class KeepsGroup(FileRows):
+    def __getitem__(self, i):
+        return self.group["x"][i]
+
+
+def test_group_that_is_kept_in_an_attribute_can_be_adopted(tmp_path, quick_start_method):
+    rows = KeepsGroup(write(tmp_path / "a.h5", DATA), 64)
+    rows.group = rows.file["/"]
+    assert_same(np.stack(epoch(loader(lazyres.adopt(rows), quick_start_method))), DATA)
