@@ -10,12 +10,14 @@ import bisect
 import collections
 import operator
 from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
+from sys import _getframe
 from typing import Any, SupportsIndex, TypeVar, overload
 from zlib import crc32
 
 import numpy as np
 
 from lazyres.core.log import warn_once
+from lazyres.fields.pickles.edits import check_lookup, checked_loop, harmless_at
 from lazyres.fields.pickles.keys import canonical
 from lazyres.fields.pickles.rows import Nested, Rows, Shared, write_rows
 from lazyres.fields.pickles.segments import Segment, store
@@ -39,7 +41,7 @@ def share(container: Any) -> Any:
         row = self.coco["annotations"][i]
 
     Large containers inside it are shared in turn, so that lookup loads one row. Each lookup gives
-    a new copy of the row, and changing that copy changes nothing in the container.
+    a new copy of the row. Editing it only to drop it, as `rows[0]["label"] = 1` does, raises.
     """
     if not isinstance(container, list | tuple | dict | Shared):
         raise TypeError(
@@ -91,7 +93,7 @@ class _Sharing:
             if self._is_in_row and isinstance(item, list) and isinstance(item[0], list | dict):
                 warn_once(
                     "Some rows given to share hold a list of 64 KB or more, which stays shared: "
-                    "edits of its items are lost. To edit a row, take copy.deepcopy(rows[i])."
+                    "its items cannot be edited. To edit a row, take copy.deepcopy(rows[i])."
                 )
             outer, self._is_in_row = self._is_in_row, is_row
             try:
@@ -126,11 +128,23 @@ class SharedSequence(_Container, Sequence[Any]):
 
     def __init__(self, rows: Rows, positions: range, is_tuple: bool) -> None:
         self._rows, self._positions, self._is_tuple = rows, positions, is_tuple
+        #: How many indices are their own positions. Indexing a range is a tenth of a lookup.
+        self._direct_count = len(positions) if positions == range(len(positions)) else 0
 
     def __len__(self) -> int:
         return len(self._positions)
 
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is int and 0 <= index < self._direct_count:
+            row = self._rows.load(index)
+        else:
+            row = self._look_up(index)
+        caller = _getframe(1)
+        if harmless_at(caller.f_lasti) is not caller.f_code:
+            check_lookup(caller, row)
+        return row
+
+    def _look_up(self, index: Any) -> Any:
         try:
             position = self._positions[index]
         except IndexError:
@@ -144,7 +158,10 @@ class SharedSequence(_Container, Sequence[Any]):
         return part if self._rows.are_large(position) else part._unshared()
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._rows.load, self._positions)
+        return checked_loop(map(self._rows.load, self._positions))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return checked_loop(map(self._rows.load, reversed(self._positions)))
 
     def __eq__(self, other: Any) -> bool:
         is_tuple = other._is_tuple if type(other) is SharedSequence else isinstance(other, tuple)
@@ -173,14 +190,25 @@ class SharedMapping(_Container, Mapping[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         if (position := self._positions.get(key)) is not None:
             self._rows.warn_if_huge(position)
-            return self._rows.load(position)
-        if self._default is None:
+            row = self._rows.load(position)
+        elif self._default is None:
             raise KeyError(key)
-        return self._default()
+        else:
+            row = self._default()
+        caller = _getframe(1)
+        if harmless_at(caller.f_lasti) is not caller.f_code:
+            check_lookup(caller, row)
+        return row
 
     def get(self, key: Any, default: Any = None) -> Any:
         position = self._positions.get(key)
-        return default if position is None else self._rows.load(position)
+        if position is None:
+            return default
+        row = self._rows.load(position)
+        caller = _getframe(1)
+        if harmless_at(caller.f_lasti) is not caller.f_code:
+            check_lookup(caller, row)
+        return row
 
     def __contains__(self, key: object) -> bool:
         return self._positions.get(key) is not None
@@ -215,7 +243,7 @@ class _Values(ValuesView[Any]):
     _mapping: SharedMapping
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._mapping._rows.load, range(len(self)))
+        return checked_loop(map(self._mapping._rows.load, range(len(self))))
 
 
 class _Items(ItemsView[Any, Any]):

@@ -8,6 +8,7 @@ import reprlib
 import struct
 from collections import Counter
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from sys import _getframe
 from typing import Any
 from zlib import adler32, crc32
 
@@ -18,6 +19,7 @@ from lazyres.core.log import warn_once
 from lazyres.core.state import opened_versions
 from lazyres.fields.pickles import keys, values
 from lazyres.fields.pickles.convert import converted
+from lazyres.fields.pickles.edits import check_lookup, checked_loop, harmless_at
 from lazyres.fields.pickles.layout import LARGE, RECORD_HEADER, RECORD_HEADER_SIZE, checksum
 from lazyres.fields.pickles.values import PICKLED
 from lazyres.storage.urls import is_local, local_path
@@ -25,6 +27,8 @@ from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
 _unpack_record_header = struct.Struct(RECORD_HEADER.format[:-1]).unpack_from  # without the position
 _HUGE_BYTES, _HUGE_LOOKUPS = 1 << 20, 3
+# By a record's first byte.
+_LOADERS: list[Any] = [pickle.loads if byte == PICKLED else marshal.loads for byte in range(256)]
 _NEVER_INDEXED = b"\xfe"  # stands in for a custom key, so that the hot path misses
 
 
@@ -34,7 +38,7 @@ class PickleDict(Mapping[Any, Any]):
         key = self.labels.key_at(i)  # the i-th key, so a dataset needs no list of keys
         label = self.labels[key]
 
-    Each lookup unpickles a fresh value, and changing that changes nothing in the mapping.
+    Each lookup unpickles a fresh value. Editing that only to drop it raises `TypeError`.
     """
 
     def __init__(
@@ -84,10 +88,20 @@ class PickleDict(Mapping[Any, Any]):
                         if len(record) >= _HUGE_BYTES:
                             self._warn_if_huge(key, index_key, len(record))
                     if actual == check and record.endswith(index_key):
-                        return (pickle.loads if record[0] == PICKLED else marshal.loads)(record)
+                        value = _LOADERS[record[0]](record)
+                        break
                 bucket += 1
         except Exception:
-            pass  # `_find` or `_load` meets it again, and says what it means
+            start = 0  # `_find` or `_load` meets it again, and says what it means
+        if not start:
+            value = self._checked_value(key)
+        if type(value) is not int:  # a class number cannot be edited, and is quick to look up
+            caller = _getframe(1)
+            if harmless_at(caller.f_lasti) is not caller.f_code:
+                check_lookup(caller, value)
+        return value
+
+    def _checked_value(self, key: Any) -> Any:
         if (found := self._find(key)) is None:
             raise KeyError(key)
         return self._load(found, "the value of", key)
@@ -204,11 +218,11 @@ class _Values(ValuesView[Any]):
     _mapping: PickleDict
 
     def __iter__(self) -> Iterator[Any]:
-        return self._mapping._values()
+        return checked_loop(self._mapping._values())
 
 
 class _Items(ItemsView[Any, Any]):
     _mapping: PickleDict
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return zip(self._mapping, self._mapping._values(), strict=True)
+        return zip(self._mapping, self._mapping.values(), strict=True)

@@ -10,11 +10,11 @@ import array
 import collections
 import copy
 import os
-import pickle
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from pickle import loads
 from typing import Any, Literal, NamedTuple
 
 from lazyres.core.errors import ResourceError, add_note
@@ -92,6 +92,7 @@ class Rows:
         self._headers, self._nested = headers, nested
         begin, end, code = table
         self._offsets = memoryview(segment.memory)[start + begin : start + end].cast(code)
+        self._ends = self._offsets[1:]
         self._huge_lookups: dict[int, int] = {}
         self.count = len(self._offsets) - 1
 
@@ -99,14 +100,17 @@ class Rows:
         return Rows, self._arguments
 
     def load(self, position: int) -> Any:
-        start, offsets = self._start, self._offsets
-        record = self._memory[start + offsets[position] : start + offsets[position + 1]]
+        start = self._start
+        if start:
+            record = self._memory[start + self._offsets[position] : start + self._ends[position]]
+        else:  # a large container has its own memory, and the sums would be a twentieth of a lookup
+            record = self._memory[self._offsets[position] : self._ends[position]]
         try:
             if (first := record[0]) == PICKLED:
-                return pickle.loads(record)
+                return loads(record)
             if first == _NESTED:
                 return self._nested[position].load()
-            return dict(zip(self._headers[first], pickle.loads(record[1:])))  # noqa: B905 (slower)
+            return dict(zip(self._headers[first], loads(record[1:])))  # noqa: B905 (slower)
         except Exception as error:
             # Not the error itself: a KeyError or IndexError would pass for a missing item.
             raise ResourceError(
@@ -116,7 +120,7 @@ class Rows:
 
     def warn_if_huge(self, position: int) -> None:
         # As in {"names": [...], "features": array}. Among many large samples none stands out.
-        size = self._offsets[position + 1] - self._offsets[position]
+        size = self._ends[position] - self._offsets[position]
         if size >= _HUGE_BYTES and size >= self._offsets[-1] // 20:
             lookups = self._huge_lookups[position] = self._huge_lookups.get(position, 0) + 1
             if lookups == _HUGE_LOOKUPS:

@@ -47,8 +47,9 @@ def test_empty_dict_is_a_dict(tmp_path):
 
 def test_is_read_only_and_each_value_is_fresh(tmp_path):
     labels = through_cache(tmp_path, DATA)
-    labels["b"].append(2)
-    assert labels["b"] == [1]
+    value = labels["b"]
+    value.append(2)
+    assert (value, labels["b"]) == ([1, 2], [1])
     with pytest.raises(TypeError):
         labels["b"] = 1
 

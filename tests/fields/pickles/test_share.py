@@ -103,8 +103,9 @@ def test_it_is_read_only_and_each_lookup_is_a_new_copy():
     plain = rows(3)
     shared = lazyres.share(plain)
     plain[0]["id"] = "changed"
-    shared[1]["box"].clear()
-    assert shared == rows(3)
+    row = shared[1]
+    row["box"].clear()
+    assert (row["box"], shared) == ([], rows(3))
     for container, key in [(shared, 0), (lazyres.share({"a": 1}), "a")]:
         with pytest.raises(TypeError):
             container[key] = 2
@@ -113,10 +114,11 @@ def test_it_is_read_only_and_each_lookup_is_a_new_copy():
 def test_a_lookup_in_nested_containers_and_slices_costs_one_row():
     plain = {"info": {"year": 2017}, "splits": [{"annotations": rows(5000)}]}
     shared = lazyres.share(plain)
-    tracemalloc.start()
-    row = shared["splits"][0]["annotations"][100:][::-1][0]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    for _ in range(2):  # the first lookup from a place also reads the code there
+        tracemalloc.start()
+        row = shared["splits"][0]["annotations"][100:][::-1][0]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
     assert row == plain["splits"][0]["annotations"][-1]
     assert peak < 10_000
     assert type(shared["info"]) is type(row) is dict
@@ -180,6 +182,7 @@ def test_arrays_and_tensors_come_back_writable_and_the_originals_stay_views():
     for got, wanted in zip(shared, plain, strict=True):
         assert (got.dtype, got.tolist()) == (wanted.dtype, wanted.tolist())
         got += 1
+        assert got.tolist() != wanted.tolist()
     assert shared[1].tolist() == [1, 2, 3]
     assert shared[2].untyped_storage().nbytes() == 4
     assert plain[2].data_ptr() == base[2:].data_ptr()

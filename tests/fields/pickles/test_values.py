@@ -22,8 +22,10 @@ def test_arrays_keep_type_shape_order_and_contents_and_are_fresh(tmp_path):
     ]
     labels = through_cache(tmp_path, dict(enumerate(arrays)))
     for number, wanted in enumerate(arrays):
-        labels[number][...] = 0
+        edited = labels[number]
+        edited[...] = 0
         got = labels[number]
+        assert got is not edited
         assert (type(got), got.shape, got.tolist()) == (type(wanted), wanted.shape, wanted.tolist())
         assert got.dtype.newbyteorder("=") == wanted.dtype.newbyteorder("=")
         assert (np.isfortran(got), got.flags.aligned) == (np.isfortran(wanted), True)
@@ -77,7 +79,7 @@ def test_tensor_view_is_intact_and_leaves_its_storage_behind(tmp_path, view):
 
 def test_tensor_is_fresh_and_writable(tmp_path):
     labels = through_cache(tmp_path, {"a": torch.ones(3)})
-    labels["a"].zero_()
+    assert labels["a"].zero_().tolist() == [0, 0, 0]
     assert labels["a"].tolist() == [1, 1, 1]
 
 
