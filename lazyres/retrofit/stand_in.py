@@ -115,8 +115,10 @@ class PerWorker(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._lazyres_inner.value(*args, **kwargs)
 
+    def __getitem__(self, key: object) -> Any:  # a hot path, and `_forward` is slower
+        return self._lazyres_inner.value[key]
+
     __delattr__ = _forward(delattr)
-    __getitem__ = _forward(operator.getitem)
     __setitem__ = _forward(operator.setitem)
     __delitem__ = _forward(operator.delitem)
     __contains__ = _forward(operator.contains)
