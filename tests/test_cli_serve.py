@@ -71,6 +71,15 @@ def test_a_signal_ends_it_cleanly_while_a_client_is_connected(folder, number):
         assert (*process.communicate(timeout=30), process.returncode) == ("", "", 0)
 
 
+@pytest.mark.parametrize("max_calls", [None, 3])
+def test_an_object_gets_one_call_at_a_time_unless_max_calls_says_more(max_calls):
+    options = ["--max-calls", str(max_calls)] if max_calls else []
+    with server_process("tests.rpc.support:Store", *options) as (_, address):
+        lazyres.Concurrent(Rows(address, "meet", max_calls or 1), 6).__getitems__(range(6))
+        lazyres.Concurrent(Rows(address, "read", 0.02), 6).__getitems__(range(6))
+        assert Rows(address).ref.most_at_once() <= (max_calls or 1)
+
+
 def test_an_hdf5_file_is_served_without_torch(tmp_path):
     name = str(tmp_path / "data.h5") if WINDOWS else "at 12:00.h5"  # with a colon either way
     features = np.random.default_rng(0).random((10, 6, 512), np.float32)

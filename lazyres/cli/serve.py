@@ -14,7 +14,7 @@ def add_command(commands: Any) -> None:
     serve = commands.add_parser(
         "serve",
         help="serve a folder or an HDF5 file to lazyres:// URLs, or an object to rpc_ref fields",
-        epilog="The key is read from LAZYRES_AUTHKEY. Traffic is not encrypted: use an SSH tunnel.",
+        epilog="The key is read from LAZYRES_AUTHKEY. Traffic is encrypted.",
         argument_default=argparse.SUPPRESS,
     )
     serve.set_defaults(run=_serve)
@@ -22,7 +22,12 @@ def add_command(commands: Any) -> None:
     serve.add_argument(
         "--listen", dest="address", metavar="HOST:PORT", help="default: a free port on 127.0.0.1"
     )
-    serve.add_argument("--max-calls", type=int, metavar="N", help="calls that run at once")
+    serve.add_argument(
+        "--max-calls",
+        type=int,
+        metavar="N",
+        help="calls that run at once; default: 1 for an object, 128 for a folder or an HDF5 file",
+    )
     serve.add_argument("--max-connections", type=int, metavar="N", help="open connections")
     serve.add_argument("--max-request-bytes", type=int, metavar="N", help="size of one request")
 

@@ -1,7 +1,9 @@
 """Calls on an object in another process. docs/remote-objects.md describes the protocol.
 
 client, server         calls and their retries; `admission` bounds a server's connections
-handshake, channel     proof of the key; a socket with a deadline
+replies                what a server keeps, so that a repeated request does not run twice
+handshake              proof of the key, which makes a `Channel`
+tls, sockets           encryption; a socket with a deadline
 codec, arrays          plain data as bytes
 errors                 a served object's exception as plain data, and back
 """

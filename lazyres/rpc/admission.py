@@ -9,11 +9,13 @@ import math
 import threading
 import time
 
-from lazyres.rpc.channel import Channel
+from lazyres.rpc.sockets import DeadlineSocket
 
 MAX_UNAUTHENTICATED = 256
-# Time for a handshake, or for the first request, to cross an ocean before it can be evicted.
+# Time for the first request to cross an ocean before its connection can be evicted.
 _GRACE_SECONDS = 0.5
+# The same for a handshake, which may also wait for 255 others, at a few milliseconds each.
+_HANDSHAKE_GRACE_SECONDS = 2.0
 
 
 class Admission:
@@ -22,10 +24,10 @@ class Admission:
         self._lock = threading.Lock()
         self._closed = False
         # Each with the time from which it may be evicted.
-        self._unauthenticated: dict[Channel, float] = {}
-        self._clients: dict[Channel, float] = {}
+        self._unauthenticated: dict[DeadlineSocket, float] = {}
+        self._clients: dict[DeadlineSocket, float] = {}
 
-    def arrive(self, channel: Channel) -> None:
+    def arrive(self, sock: DeadlineSocket) -> None:
         """Waits for room. Meanwhile newcomers stay in the kernel's backlog, and cost nothing."""
         while True:
             with self._lock:
@@ -33,52 +35,52 @@ class Admission:
                     raise ConnectionError("the server is closing")
                 has_room = len(self._unauthenticated) < MAX_UNAUTHENTICATED
                 if has_room or self._evict(self._unauthenticated):
-                    self._unauthenticated[channel] = time.monotonic() + _GRACE_SECONDS
+                    self._unauthenticated[sock] = time.monotonic() + _HANDSHAKE_GRACE_SECONDS
                     return
             time.sleep(0.01)
 
-    def admit(self, channel: Channel) -> bool:
+    def admit(self, sock: DeadlineSocket) -> bool:
         """Count a connection as a client. One that it evicts reconnects at its next call."""
         with self._lock:
-            if channel not in self._unauthenticated:
+            if sock not in self._unauthenticated:
                 return False
             if len(self._clients) >= self._max_clients and not self._evict(self._clients):
                 return False
-            del self._unauthenticated[channel]
-            self._clients[channel] = time.monotonic() + _GRACE_SECONDS
+            del self._unauthenticated[sock]
+            self._clients[sock] = time.monotonic() + _GRACE_SECONDS
             return True
 
-    def mark(self, channel: Channel, *, busy: bool) -> bool:
+    def mark(self, sock: DeadlineSocket, *, busy: bool) -> bool:
         """A busy client is never evicted. False if this one has been already."""
         with self._lock:
-            if channel not in self._clients:
+            if sock not in self._clients:
                 return False
-            self._clients[channel] = math.inf if busy else time.monotonic()
+            self._clients[sock] = math.inf if busy else time.monotonic()
             return True
 
-    def leave(self, channel: Channel) -> None:
+    def leave(self, sock: DeadlineSocket) -> None:
         with self._lock:
-            self._unauthenticated.pop(channel, None)
-            self._clients.pop(channel, None)
+            self._unauthenticated.pop(sock, None)
+            self._clients.pop(sock, None)
         # Not earlier: another thread might evict it, and shut down a reused descriptor.
-        channel.close()
+        sock.close()
 
-    def channels(self) -> list[Channel]:
+    def sockets(self) -> list[DeadlineSocket]:
         return [*self._unauthenticated, *self._clients]
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for channel in self.channels():
-                channel.interrupt()
+            for sock in self.sockets():
+                sock.interrupt()
             self._unauthenticated.clear()
             self._clients.clear()
 
     @staticmethod
-    def _evict(channels: dict[Channel, float]) -> bool:
-        stalest = min(channels, key=channels.__getitem__)
-        if channels[stalest] > time.monotonic():
+    def _evict(sockets: dict[DeadlineSocket, float]) -> bool:
+        stalest = min(sockets, key=sockets.__getitem__)
+        if sockets[stalest] > time.monotonic():
             return False
-        del channels[stalest]
+        del sockets[stalest]
         stalest.interrupt()
         return True

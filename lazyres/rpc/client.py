@@ -6,9 +6,10 @@ from typing import Any
 
 from lazyres.core.worker import current_process
 from lazyres.rpc import codec
-from lazyres.rpc.channel import FOREVER, Channel, Endpoint, connect, format_address
 from lazyres.rpc.errors import ProtocolError, rebuild
-from lazyres.rpc.handshake import WrongKey, greet_server
+from lazyres.rpc.handshake import Channel, WrongKey, greet_server
+from lazyres.rpc.replies import CALL_ID
+from lazyres.rpc.sockets import FOREVER, Endpoint, connect, format_address
 from lazyres.scheduling import cancellable_sleep, current_sample, waiting
 from lazyres.scheduling.backoff import backoff_delay
 from lazyres.system.limits import shortage
@@ -58,7 +59,7 @@ class Client:
         return self._result(name, send)
 
     def call_once(self, name: str, args: tuple[Any, ...], silence: float) -> Any:
-        """One attempt, for a caller with retries of its own. It is not a `waiting()` block.
+        """One attempt at a read, for a caller with retries of its own. Not a `waiting()` block.
 
         On a slow line it may take any time, but after `silence` seconds with nothing received it
         raises `NoAnswer`.
@@ -70,8 +71,8 @@ class Client:
                 idle = self._take_idle()
                 try:
                     channel = idle or self._connect(time.monotonic() + silence)
-                    channel.set_pace(_SLOWEST_RATE, silence)
-                    return self._exchange(channel, request)
+                    channel.socket.set_pace(_SLOWEST_RATE, silence)
+                    return self._exchange(channel, _next_call_id(channel), request)
                 except OSError as error:
                     # After a restart every idle connection is dead, and the server is well.
                     if idle is None or isinstance(error, TimeoutError):
@@ -87,6 +88,13 @@ class Client:
                     return value
                 case (False, (str(), str(), str(), str()) as failure):
                     raise rebuild(failure, name, self.peer)
+                case None:
+                    raise ConnectionError(
+                        f"The connection to {self.peer} was lost during {name}(). The server has "
+                        "restarted or no longer has the reply. The call may have run, so it was "
+                        "not repeated. If it only reads, make it the object's __getitem__: that "
+                        "is safe to repeat."
+                    )
             raise ProtocolError("a message that is not a reply")
         except ProtocolError as error:
             raise ConnectionError(f"The server at {self.peer} sent {error}.") from None
@@ -98,23 +106,30 @@ class Client:
         except WrongKey as error:
             raise PermissionError(
                 f"The server at {self.peer} {error}. Give both sides the same authkey or "
-                "LAZYRES_AUTHKEY."
+                "LAZYRES_AUTHKEY. If they have, a proxy on the way is decrypting the connection."
             ) from None
 
     def close(self) -> None:
         """Hang up. A later call connects again."""
-        while channel := self._take_idle():
+        while True:
+            channel = self._take_idle()
+            if channel is None:
+                return
             channel.close()
 
     def _call_with_retries(self, name: str, request: codec.Message, timeout: float) -> Any:
         deadline, failures = time.monotonic() + timeout, 0
         failure: OSError | None = None
+        call_id = None
         while (left := deadline - time.monotonic()) > 0:
             channel = idle = self._take_idle()
             try:
                 channel = idle or self._connect(deadline)
-                channel.set_deadline(deadline)
-                return self._exchange(channel, request)
+                channel.socket.set_deadline(deadline)
+                # Every attempt has the id of the first, by which the server knows a repeat.
+                if call_id is None:
+                    call_id = _next_call_id(channel)
+                return self._exchange(channel, call_id, request)
             except OSError as error:
                 # The server hangs up on a call whose timeout has passed, and on a busy machine we
                 # may see that before our own timer fires. Either way the call was too slow.
@@ -137,7 +152,10 @@ class Client:
         late = f"{self.peer} did not answer {name}() within {timeout:g} s."
         failed = f"Could not call {name}() at {self.peer} for {timeout:g} s: {failure}."
         if failure is None:
-            return TimeoutError(f"{late} If the call is just slow, raise the field's timeout.")
+            return TimeoutError(
+                f"{late} If the call is just slow, raise the field's timeout. If it waits for "
+                "other calls, and the served object is thread-safe, raise the server's max_calls."
+            )
         if isinstance(failure, TimeoutError):
             return TimeoutError(
                 f"{late} It did not take the connection: it may be unreachable, or out of file "
@@ -153,30 +171,35 @@ class Client:
     def _take_idle(self) -> Channel | None:
         if self._process is not current_process():  # a proxy kept outside its field, then forked
             self._idle, self._process = [], current_process()
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+        while True:
+            try:
+                channel = self._idle.pop()
+            except IndexError:
+                return None
+            # If a call were sent to a server that has since restarted, the new one could not tell
+            # that it never ran.
+            if not channel.socket.has_peer_left():
+                return channel
+            channel.close()
 
     def _connect(self, deadline: float) -> Channel:
         deadline = min(deadline, time.monotonic() + _CONNECT_SECONDS)
-        channel = connect(self._endpoint, deadline)
+        sock = connect(self._endpoint, deadline)
         try:
-            channel.set_deadline(deadline)
-            greet_server(channel, self._key)
+            sock.set_deadline(deadline)
+            return greet_server(sock, self._key)
         except BaseException:
-            channel.close()
+            sock.close()
             raise
-        return channel
 
-    def _exchange(self, channel: Channel, request: codec.Message) -> Any:
+    def _exchange(self, channel: Channel, call_id: bytes, request: codec.Message) -> Any:
         try:
             if request.size > channel.max_request_bytes:
                 raise ValueError(
                     f"A request of {request.size:,} bytes is over the limit of {self.peer}, which "
                     f"is {channel.max_request_bytes:,}. Raise its max_request_bytes."
                 )
-            channel.send(*request.parts)
+            channel.send([call_id + request.parts[0], *request.parts[1:]])
             reply = codec.decode(channel.reader, MAX_MESSAGE_BYTES)
         except BaseException:
             # Also after Ctrl-C: the next call would take a late answer for its own.
@@ -184,3 +207,8 @@ class Client:
             raise
         self._idle.append(channel)
         return reply
+
+
+def _next_call_id(channel: Channel) -> bytes:
+    channel.requests_sent += 1
+    return CALL_ID.pack(channel.id, channel.requests_sent)

@@ -12,8 +12,11 @@ from pathlib import Path
 import numpy as np
 
 import lazyres
-from lazyres.rpc.channel import connect, parse_address
-from lazyres.rpc.handshake import greet_server
+from lazyres.rpc import codec
+from lazyres.rpc.handshake import greet_client, greet_server
+from lazyres.rpc.replies import CALL_ID
+from lazyres.rpc.sockets import DeadlineSocket, connect, parse_address
+from lazyres.rpc.tls import new_server_identity
 
 KEY = "a key for the tests"
 ROOT = Path(__file__).parents[2]  # not from tests.helpers, which imports torch
@@ -53,6 +56,9 @@ class Store:
             self.running -= 1
         return row(index)
 
+    def most_at_once(self):
+        return self.peak
+
     def meet(self, index, parties):
         """Returns only if that many calls are running at once."""
         self.barriers.setdefault(parties, threading.Barrier(parties)).wait(30)
@@ -81,6 +87,12 @@ class Store:
         return "hidden"
 
 
+class SlowItems:
+    def __getitem__(self, index):
+        time.sleep(0.005)
+        return row(index)
+
+
 class Rows:
     """No LazyMixin: the fields must do without."""
 
@@ -99,6 +111,11 @@ class Rows:
         return getattr(self.ref, self.method)(index, *self.args)
 
 
+class Items(Rows):
+    def __getitem__(self, index):
+        return self.ref[index]
+
+
 def first_batch(batches):
     """Also ends the workers. After an error the garbage collector would, at 5 s for each."""
     iterator = iter(batches)
@@ -113,13 +130,33 @@ def unauthenticated(address):
     return socket.create_connection(parse_address(address), timeout=20)
 
 
+class RawClient:
+    """Has proved the key, and sends what the real client would not."""
+
+    def __init__(self, address):
+        deadline = time.monotonic() + 20
+        sock = connect(parse_address(address), deadline)
+        sock.set_deadline(deadline)
+        self.channel = greet_server(sock, KEY.encode())
+        self.send, self.close = self.channel.send, self.channel.close
+
+    def request(self, message):
+        self.channel.requests_sent += 1
+        self.send([CALL_ID.pack(self.channel.id, self.channel.requests_sent), message])
+
+    def reply(self):
+        return codec.decode(self.channel.reader, 2**20)
+
+
 def authenticated(address):
-    """A channel that has proved the key, for sending what the real client would not."""
-    deadline = time.monotonic() + 20
-    channel = connect(parse_address(address), deadline)
-    channel.set_deadline(deadline)
-    greet_server(channel, KEY.encode())
-    return contextlib.closing(channel)
+    return contextlib.closing(RawClient(address))
+
+
+def greet(accepted, *, has_room=True):
+    """A real server's side of the handshake, for a fake server."""
+    sock = DeadlineSocket(accepted)
+    sock.set_deadline(time.monotonic() + 30)
+    return greet_client(sock, KEY.encode(), new_server_identity(), 1000, lambda _: has_room)
 
 
 def until_closed(sock):

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -120,8 +121,8 @@ def test_a_proxy_kept_across_a_fork_leaves_the_parents_connection_alone(ref, sto
     assert threads[0] is threads[2] is not threads[1]
 
 
-def test_calls_overlap_under_concurrent(address, quick_start_method):
-    dataset = lazyres.Concurrent(Rows(address, "meet", 16, length=32), 8)
+def test_calls_overlap_under_concurrent(start, quick_start_method):
+    dataset = lazyres.Concurrent(Rows(start(max_calls=16), "meet", 16, length=32), 8)
     assert is_rows(epoch(loader(dataset, quick_start_method, batch_size=8)), 32)
 
 
@@ -134,6 +135,22 @@ def test_an_argument_is_sent_as_it_was_when_the_call_began(address):
             return set(self.ref.echo(self.buffer)[0][0])
 
     assert lazyres.Concurrent(Reusing(address)).__getitems__(range(16)) == [{i} for i in range(16)]
+
+
+def test_an_object_gets_one_call_at_a_time_and_may_reuse_its_buffer(tmp_path):
+    class Records:
+        buffer = np.zeros(1_000_000, np.uint8)
+
+        def read(self, index):
+            file.seek(index)
+            time.sleep(0.001)
+            self.buffer[:] = file.read(1)[0]
+            return self.buffer
+
+    (tmp_path / "records").write_bytes(bytes(range(16)))
+    with open(tmp_path / "records", "rb") as file, lazyres.serve(Records(), authkey=KEY) as server:
+        samples = lazyres.Concurrent(Rows(server.address), 16).__getitems__(range(16))
+    assert [(sample.min(), sample.max()) for sample in samples] == [(i, i) for i in range(16)]
 
 
 def test_no_more_than_max_calls_run_at_once(start, store):

@@ -15,8 +15,7 @@ import pytest
 import torch
 
 import lazyres
-from lazyres.rpc import channel as channel_module
-from lazyres.rpc import client
+from lazyres.rpc import client, sockets
 from lazyres.rpc import server as server_module
 from tests.helpers import (
     WINDOWS,
@@ -29,6 +28,7 @@ from tests.helpers import (
 )
 from tests.rpc.support import (
     KEY,
+    Items,
     Rows,
     authenticated,
     fake_server,
@@ -50,13 +50,13 @@ def dead_address():
 
 
 def test_a_server_killed_and_restarted_in_mid_epoch_loses_no_sample(quick_start_method):
-    with server_process() as (process, address):
-        dataset = lazyres.Concurrent(Rows(address, "read", 0.02, length=160, timeout=60))
+    with server_process("tests.rpc.support:SlowItems") as (process, address):
+        dataset = lazyres.Concurrent(Items(address, length=160, timeout=60))
         batches = iter(loader(dataset, quick_start_method, batch_size=8))
         samples = next(batches) + next(batches)
         process.kill()
         process.wait()
-        with server_process("tests.rpc.support:Store", "--listen", address):
+        with server_process("tests.rpc.support:SlowItems", "--listen", address):
             samples += [sample for batch in batches for sample in batch]
     assert is_rows(samples, 160)
 
@@ -92,7 +92,7 @@ def test_a_silent_server_is_a_timeout():
 
 def test_a_trickle_does_not_stretch_the_timeout():
     def trickle(sock):
-        for byte in b"lazyres\1" + bytes(32):
+        for byte in b"lazyres\2" + bytes(32):
             sock.sendall(bytes([byte]))
             time.sleep(0.2)
 
@@ -153,17 +153,17 @@ def test_a_call_whose_caller_has_given_up_is_not_started(start, store):
 
 
 def test_a_hang_up_at_the_deadline_is_a_timeout(start, store, monkeypatch):
-    def oversleep(sock, buffer, recv_into=socket.socket.recv_into):
+    def oversleep(sock, size, recv=socket.socket.recv):
         """As on a busy machine, the caller wakes only after the server's timer has fired too."""
         if threading.current_thread() is threading.main_thread():
             select.select([sock], [], [])
-        return recv_into(sock, buffer)
+        return recv(sock, size)
 
     address = start(max_calls=1)
     with authenticated(address) as first:
-        first.send(dumps(("held", ("first",), {}, 60.0)))
+        first.request(dumps(("held", ("first",), {}, 60.0)))
         eventually(lambda: store.calls)
-        monkeypatch.setattr(socket.socket, "recv_into", oversleep)
+        monkeypatch.setattr(socket.socket, "recv", oversleep)
         with pytest.raises(TimeoutError):
             Rows(address, timeout=0.3).ref.held("abandoned")
         store.gate.set()
@@ -179,17 +179,17 @@ def test_a_queued_call_whose_caller_has_hung_up_is_not_started(store):
     with lazyres.serve(store, authkey=KEY) as server:
         server._permits = Permits()
         with authenticated(server.address) as channel:
-            channel.send(dumps(("close", (), {}, 1000.0)))
+            channel.request(dumps(("close", (), {}, 1000.0)))
             assert queued.wait(30)
         server._permits.put(None)
-        eventually(lambda: not server._admission.channels())
+        eventually(lambda: not server._admission.sockets())
     assert store.calls == []
 
 
 def test_closing_ends_every_thread_where_shutdown_wakes_none(store, monkeypatch):
     """As on Windows, and for `accept` on macOS."""
     monkeypatch.setattr(socket.socket, "shutdown", lambda *_: None)
-    monkeypatch.setattr(channel_module, "_STEP_SECONDS", 0.05)
+    monkeypatch.setattr(sockets, "_STEP_SECONDS", 0.05)
     monkeypatch.setattr(server_module, "_CLOSE_SECONDS", 30)
     with lazyres.serve(store, authkey=KEY) as server, authenticated(server.address):
         threads = server._threads.copy()
@@ -255,11 +255,19 @@ def test_a_client_that_runs_out_blames_no_server(address, store, limit, zeros, t
 
 @pytest.mark.parametrize(
     ("greeting", "named"),
-    [(b"SSH-2.0\r\n", "other than the lazyres protocol"), (b"lazyres\2", "version 2")],
+    [
+        (b"SSH-2.0\r\n", "other than the lazyres protocol"),
+        (b"lazyres\1", "version 1.*Upgrade lazyres on the server"),
+        (b"lazyres\3", "version 3.*Upgrade lazyres on this side"),
+    ],
 )
 def test_another_protocol_is_an_error_at_once(greeting, named):
+    def answer(sock):
+        sock.sendall(greeting)
+        until_closed(sock)
+
     with (
-        fake_server(lambda sock: sock.sendall(greeting)) as address,
+        fake_server(answer) as address,
         pytest.raises(ConnectionError, match=f"{address} sent .*{named}"),
     ):
         Rows(address, timeout=1000)[0]

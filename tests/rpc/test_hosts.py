@@ -24,7 +24,7 @@ def test_both_sides_work_under_gevent(tmp_path):
         from tests.rpc.support import KEY, Rows, Store, is_rows
 
         store = Store()
-        with serve(store, authkey=KEY) as server:
+        with serve(store, authkey=KEY, max_calls=8) as server:
             dataset = Rows(server.address, "meet", 8)
             print(is_rows([job.get() for job in [gevent.spawn(dataset.__getitem__, i)
                                                  for i in range(8)]], 8))

@@ -18,9 +18,9 @@ from lazyres.fields.rpc.rref_relay import (
     register_rref,
     require_torch_rpc,
 )
-from lazyres.rpc.channel import parse_address
 from lazyres.rpc.client import Client, parse_timeout
 from lazyres.rpc.handshake import resolve_key
+from lazyres.rpc.sockets import parse_address
 
 DEFAULT_TIMEOUT = 60  # as in torch RPC; also enough for a server or a tunnel to be restarted
 
@@ -35,8 +35,8 @@ def rpc_ref(
 
         table = lazyres.rpc_ref("data-host:7000")
 
-    The key is `authkey` or `LAZYRES_AUTHKEY`. A call is repeated after a lost connection, until
-    `timeout` seconds have passed since it began.
+    The key is `authkey` or `LAZYRES_AUTHKEY`. After a lost connection a call reconnects for its
+    reply, until `timeout` seconds have passed since it began. It does not run twice.
     """
     return builtin_field(_open_served, address, authkey, timeout)
 

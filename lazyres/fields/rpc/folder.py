@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from lazyres.core.log import warn_once
+from lazyres.rpc.server import ReadOnlyObject
 from lazyres.storage.backend import changed, leads_out
 from lazyres.storage.backends.folder import read_range
 from lazyres.system.confined import is_link, is_special, open_below, status_in
@@ -21,7 +21,7 @@ PAGE_NAMES, _PAGE_SECONDS = 10_000, 1.0
 _Version = tuple[int, str]
 
 
-class ServedFolder:
+class ServedFolder(ReadOnlyObject):
     """The regular files below a folder, read-only. Every public method here is open to clients."""
 
     def __init__(self, root: str) -> None:
@@ -96,18 +96,25 @@ class ServedFolder:
         return sorted(name for name in names if not is_special(name))
 
     def _follow(self, link: str) -> os.stat_result | None:
-        """The status of a link's target, if a listing should show it."""
-        try:
-            target = self._locate(link)
-        except PermissionError:
-            warn_once(f"Links that lead out of {self._root} are neither listed nor served.")
-            return None
-        # If the target holds a folder on the way here, the listing would never end.
-        way = (Path(os.path.realpath(self._root / step)) for step in Path(link).parents)
-        if target is None or any(step.is_relative_to(target) for step in way):
-            return None
-        with open_below(self._root, target.parent, stat.S_IFDIR) as folder:
-            return None if folder is None else status_in(folder, target.name)
+        """The status of a link's target. None if the link leads round in a circle.
+
+        A link that cannot be served is an error: without it, the listing would lack data.
+        """
+        target = self._locate(link)
+        status = None
+        if target is not None:
+            # If the target holds a folder on the way here, the listing would never end.
+            way = (Path(os.path.realpath(self._root / step)) for step in Path(link).parents)
+            if any(step.is_relative_to(target) for step in way):
+                return None
+            with open_below(self._root, target.parent, stat.S_IFDIR) as folder:
+                if folder is not None:
+                    status = status_in(folder, target.name)
+        if status is None or is_link(status):
+            raise PermissionError(
+                f"the link {link!r} leads to nothing. Restore its target, or remove the link"
+            )
+        return status
 
     def _locate(self, path: str) -> Path | None:
         """Where a client's path leads, with its links resolved. None if it is no file's name."""
@@ -126,7 +133,8 @@ class ServedFolder:
             return None
         if not place.is_relative_to(self._root):
             raise PermissionError(
-                "a link leads out of the served folder. Serve a folder that holds its target too"
+                f"a link leads out of the served folder, at {path!r}. Serve a folder that holds "
+                "its target too, or remove the link"
             )
         return place
 

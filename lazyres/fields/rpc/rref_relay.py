@@ -20,10 +20,10 @@ from typing import Any
 from lazyres.core.errors import ResourceError
 from lazyres.core.worker import ManagedValue, current_process
 from lazyres.fields.rpc import pickled_payload
-from lazyres.rpc.channel import FOREVER, UNIX
 from lazyres.rpc.client import MAX_MESSAGE_BYTES, Client
 from lazyres.rpc.errors import caught_as, describe, rebuild
-from lazyres.rpc.server import Server
+from lazyres.rpc.server import PARALLEL_CALLS, Server
+from lazyres.rpc.sockets import FOREVER, UNIX
 from lazyres.system.private.multiprocessing import call_at_exit
 
 # A socket's path has room for about 104 bytes, and batch systems like a long TMPDIR.
@@ -91,8 +91,13 @@ class _Relay:
         listener = socket.socket(UNIX, socket.SOCK_STREAM)
         listener.bind(self.path)
         listener.listen(socket.SOMAXCONN)
+        # The relay only passes calls on. How many the peer runs at once is set there, in torch.
         server = Server(
-            _Forwarder(self.rrefs), listener, self.key, max_request_bytes=MAX_MESSAGE_BYTES
+            _Forwarder(self.rrefs),
+            listener,
+            self.key,
+            max_calls=PARALLEL_CALLS,
+            max_request_bytes=MAX_MESSAGE_BYTES,
         )
         # Unlike atexit, this runs in a rank that multiprocessing forked, and in no child of it.
         # It comes after the fields' own cleanup, which may still make calls.

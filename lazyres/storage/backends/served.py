@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lazyres.core.shared import shared
-from lazyres.rpc.channel import FOREVER, parse_address
 from lazyres.rpc.client import Client, NoAnswer
 from lazyres.rpc.errors import RemoteError
 from lazyres.rpc.handshake import ServerFull, resolve_key
+from lazyres.rpc.sockets import FOREVER, parse_address
 from lazyres.storage.backend import Backend, Page, Part, Version, changed, leads_out, missing
 from lazyres.storage.retry import RetryPolicy, Transient
 from lazyres.storage.urls import without_secrets
@@ -123,7 +123,6 @@ class ServedBackend(Backend):
 
     def _serves_no_files(self) -> OSError:
         return OSError(
-            f"The server at {self._client.peer} is too old for lazyres:// URLs, or serves an "
-            "object and not files. Upgrade lazyres there, and run `lazyres serve FOLDER` or "
-            "`lazyres serve file.h5`."
+            f"The server at {self._client.peer} serves an object, and not files. Read it with "
+            "rpc_ref, or run `lazyres serve FOLDER` or `lazyres serve file.h5` there."
         )

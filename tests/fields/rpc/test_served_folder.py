@@ -93,7 +93,7 @@ def test_listing_tells_the_version_that_a_read_does(ref, root):
 
 
 @needs_links
-def test_no_link_leads_out(ref, root, caplog):
+def test_no_link_leads_out(ref, root):
     beside = root.with_name("root-beside")
     (root / "folder").symlink_to("../root-beside")
     (root / "file").symlink_to(beside / "file")
@@ -109,22 +109,22 @@ def test_no_link_leads_out(ref, root, caplog):
     for path in ("file", "a/chain", "a/../a/file", str(root / "a/file")):
         with pytest.raises(lazyres.RemoteError, match="PermissionError"):
             ref.get_file_range(path, 0, None)
-    assert listed(ref) == ["a/file"]
-    assert "lead out" in caplog.text
-    for after in ("../root-beside/", "folder/", "a/up/root-beside/"):
-        assert set(ref.list_file_page("", after, "")[0]) <= {"a/file"}
+    for after in ("", "../root-beside/", "folder/", "a/up/root-beside/"):
+        with pytest.raises(lazyres.RemoteError, match="a link leads out"):
+            ref.list_file_page("", after, "")
 
 
 @needs_links
 def test_links_within_the_folder_are_followed_but_not_round_in_circles(ref, root):
     write(root, "b/other")
     (root / "absolute").symlink_to(root / "a/file")
-    for link, target in {"a/b": "../b", "b/a": "../a", "a/top": "..", "loop": "loop"}.items():
+    for link, target in {"a/b": "../b", "b/a": "../a", "a/top": ".."}.items():
         (root / link).symlink_to(target)
-    (root / "dangling").symlink_to("none")
     assert listed(ref) == ["a/b/other", "a/file", "absolute", "b/a/file", "b/other"]
     for path in ("absolute", "b/a/file", "a/top/a/file"):
         assert ref.get_file_range(path, 0, None)[0] == b"root/a/file"
+    (root / "loop").symlink_to("loop")
+    (root / "dangling").symlink_to("none")
     for path in ("loop", "loop/x", "dangling"):
         assert ref.get_file_range(path, 0, None) is None
 

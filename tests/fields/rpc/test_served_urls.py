@@ -5,7 +5,9 @@ import os
 import pickle
 import random
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -15,15 +17,14 @@ import lazyres
 from lazyres.fields.rpc import folder
 from lazyres.fields.rpc.folder import ServedFolder
 from lazyres.rpc import codec
-from lazyres.rpc.channel import Channel
-from lazyres.rpc.handshake import greet_client
+from lazyres.rpc.replies import CALL_ID
 from lazyres.scheduling import traffic
 from lazyres.storage import retry
 from lazyres.storage.backends.served import ServedBackend
 from lazyres.storage.opening import open_file, open_reader
 from lazyres.system import files
-from tests.helpers import LINUX, WINDOWS, epoch, loader
-from tests.rpc.support import KEY, Store, fake_server, server_process
+from tests.helpers import LINUX, WINDOWS, epoch, loader, posix_only
+from tests.rpc.support import KEY, Store, fake_server, greet, server_process
 
 DATA = random.Random(0).randbytes(1000)
 FEATURES = np.random.default_rng(0).random((16, 512), np.float32)
@@ -216,13 +217,13 @@ def test_outage_is_never_a_missing_key_or_an_empty_listing(root):
 @pytest.mark.parametrize("is_slow", [True, False])
 def test_timeout_is_for_silence_and_not_for_a_slow_line(monkeypatch, is_slow):
     def trickle(sock):
-        (channel := Channel(sock.dup())).set_deadline(time.monotonic() + 30)
-        greet_client(channel, KEY.encode(), 1000, lambda _: True)
+        channel = greet(sock)
+        channel.reader.read(CALL_ID.size)
         codec.decode(channel.reader, 1000)
         (reply,) = codec.encode((True, (DATA * 8, 8000, "tag")), 9000).parts
         for start in range(0, len(reply) if is_slow else 1, 400):
             time.sleep(0.06)
-            channel.send(reply[start : start + 400])
+            channel.send([reply[start : start + 400]])
         channel.reader.read(1)
 
     monkeypatch.setattr(ServedBackend, "policy", retry.RetryPolicy(1, 1.0 if is_slow else 0.2))
@@ -236,8 +237,7 @@ def test_timeout_is_for_silence_and_not_for_a_slow_line(monkeypatch, is_slow):
 
 def test_full_server_counts_as_throttling():
     def full(sock):
-        (channel := Channel(sock.dup())).set_deadline(time.monotonic() + 30)
-        greet_client(channel, KEY.encode(), 1000, lambda _: False)
+        greet(sock, has_room=False)
 
     before = traffic.get().throttles
     with fake_server(full) as address, store_at(address) as store:
@@ -246,10 +246,38 @@ def test_full_server_counts_as_throttling():
         assert traffic.get().throttles - before == ServedBackend.policy.attempts
 
 
-def test_server_without_the_methods_is_called_too_old():
-    """As the release that served only `read` and `shape` is."""
+def test_server_of_an_object_is_said_to_have_no_files():
     with store_of(Store()) as store:
-        assert_fails(store, OSError, "too old for lazyres://.*Upgrade lazyres there")
+        assert_fails(store, OSError, "serves an object, and not files")
+
+
+def test_folder_is_read_side_by_side(root):
+    barrier = threading.Barrier(4, timeout=30)
+    served = Watched(root, dict.fromkeys(range(1, 5), barrier.wait))
+    with store_of(served) as store, ThreadPoolExecutor(4) as pool:
+        pieces = list(pool.map(lambda start: store.read("data", start, 9), range(4)))
+    assert pieces == [DATA[start:9] for start in range(4)]
+    assert not barrier.broken
+
+
+@posix_only("symbolic links")
+@pytest.mark.parametrize(
+    ("target", "named"),
+    [
+        ("../..", "leads out"),
+        ("/no such disk", "leads out"),
+        ("none", "nothing"),
+        ("cats", "nothing"),
+    ],
+)
+def test_listing_with_a_link_that_cannot_be_served_is_an_error(root, target, named):
+    (root / "train").mkdir()
+    (root / "train/cats").symlink_to(target)
+    with store_of(ServedFolder(root)) as store:
+        with pytest.raises(PermissionError, match=named) as caught:
+            store.list()
+        assert "'train/cats'" in str(caught.value)
+        assert (store.list("da"), store["data"]) == (["data"], DATA)
 
 
 def test_refusals_are_explained_at_once(root, monkeypatch):

@@ -1,15 +1,16 @@
-"""A connection on which nothing can take longer than a deadline, and the addresses it goes to."""
+"""A socket on which nothing can take longer than a deadline, and the addresses it goes to."""
 
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import socket
 import sys
 import time
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
+
+T = TypeVar("T")
 
 #: A host and a port, or the path of a Unix socket.
 Endpoint: TypeAlias = tuple[str, int] | str
@@ -27,12 +28,10 @@ _TCP_OPTIONS = {
 # The same for a request that is never acknowledged, which keep-alive does not cover. Not for
 # replies: a busy tunnel may hold those back for longer.
 _UNHEARD_MS = 25_000
-_MAX_PARTS = 512  # of one `sendmsg`; the kernel takes 1,024
+_MAX_CHUNKS = 512  # of one `sendmsg`; the kernel takes 1,024
 # Changing a socket's timeout is a system call. So it stays at this step, and a wait is repeated,
 # until the deadline is nearer than that. On Windows, Ctrl-C and `shutdown` end no wait early.
 _STEP_SECONDS = 0.5 if sys.platform == "win32" else 4.0
-# Of one system call. macOS refuses 2 GB, and Windows copies all that it is given into the kernel.
-_MAX_BYTES = 1 << 24
 #: Seconds that stand in for "no timeout": 23 days, which every timer on the way still takes.
 FOREVER = 2_000_000.0
 
@@ -52,64 +51,21 @@ def format_address(endpoint: Any) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-class _Socket(io.RawIOBase):
-    """A socket's own timeout starts anew with every byte, so a trickle would last for ever."""
+class DeadlineSocket:
+    """For one thread at a time. Only `interrupt` may come from another.
+
+    A socket's own timeout starts anew with every byte, so a trickle would last for ever.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
-        self.sock, self.deadline, self.timeout = sock, 0.0, _STEP_SECONDS
-        sock.settimeout(self.timeout)  # which also makes its descriptor non-blocking
-        #: Each byte received postpones the deadline by this much, up to `max_credit` from now.
-        self.credit_per_byte = self.max_credit = 0.0
-        self.is_interrupted = False
-
-    def readable(self) -> bool:
-        return True
-
-    def attempt(self, operation: Callable[[Any], int], argument: Any) -> int:
-        while True:
-            left = self.deadline - time.monotonic()
-            if left <= 0:
-                raise TimeoutError("timed out")
-            if left < _STEP_SECONDS or self.timeout != _STEP_SECONDS:
-                self.timeout = min(left, _STEP_SECONDS)
-                self.sock.settimeout(self.timeout)
-            try:
-                return operation(argument)
-            except TimeoutError as error:
-                if error.errno is not None:  # the kernel has given up on the peer
-                    raise
-                if self.is_interrupted:
-                    raise ConnectionError("the connection was closed") from None
-
-    def send_some(self, parts: list[Any]) -> int:
-        if sys.platform != "linux":
-            return self.attempt(self.sock.send, memoryview(parts[0])[:_MAX_BYTES])
-        try:
-            # There is nearly always room, and `sendmsg` would spend a system call on asking.
-            return os.writev(self.sock.fileno(), parts)
-        except BlockingIOError:
-            return self.attempt(self.sock.sendmsg, parts)
-
-    def readinto(self, buffer: Any) -> int:
-        count = self.attempt(self.sock.recv_into, buffer[:_MAX_BYTES])
-        if self.credit_per_byte:
-            earned = self.deadline + count * self.credit_per_byte
-            self.deadline = min(earned, time.monotonic() + self.max_credit)
-        return count
-
-    def close(self) -> None:
-        super().close()
-        self.sock.close()
-
-
-class Channel:
-    """One connection, for one thread at a time. Only `interrupt` may come from another."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket, self._pid = _Socket(sock), os.getpid()
-        self.reader = io.BufferedReader(self._socket)
-        #: The largest request that the server takes, as it said in the handshake.
-        self.max_request_bytes = 0
+        self._socket = sock
+        self._pid = os.getpid()
+        self._deadline = 0.0
+        # Each byte received postpones the deadline by this much, up to `_max_credit` from now.
+        self._credit_per_byte = 0.0
+        self._max_credit = 0.0
+        self._is_interrupted = False
+        self._set_timeout(_STEP_SECONDS)
         if sock.family != UNIX:
             with contextlib.suppress(OSError):  # reset already; the first read will say so
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -118,31 +74,39 @@ class Channel:
                         sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def set_deadline(self, deadline: float) -> None:
-        self._socket.deadline, self._socket.credit_per_byte = deadline, 0.0
+        self._deadline = deadline
+        self._credit_per_byte = 0.0
 
     def set_pace(self, bytes_per_second: float, grace: float) -> None:
         """In place of a deadline: what is read may fall `grace` seconds behind this rate."""
-        own = self._socket
-        own.deadline, own.max_credit = time.monotonic() + grace, grace
-        own.credit_per_byte = 1 / bytes_per_second
+        self._deadline = time.monotonic() + grace
+        self._max_credit = grace
+        self._credit_per_byte = 1 / bytes_per_second
 
-    def send(self, *parts: Any) -> None:
-        """Send flat byte buffers without joining them."""
-        pending, first = list(parts), 0
-        while first < len(pending):
-            sent = self._socket.send_some(pending[first : first + _MAX_PARTS])
-            while first < len(pending) and sent >= len(pending[first]):
-                sent -= len(pending[first])
-                first += 1
+    def send(self, chunks: Iterable[bytes]) -> None:
+        pending = [memoryview(chunk) for chunk in chunks]
+        while pending:
+            if sys.platform == "linux":
+                sent = self._attempt(self._socket.sendmsg, pending[:_MAX_CHUNKS])
+            else:
+                sent = self._attempt(self._socket.send, pending[0])
+            while pending and sent >= len(pending[0]):
+                sent -= len(pending.pop(0))
             if sent:
-                pending[first] = memoryview(pending[first])[sent:]
+                pending[0] = pending[0][sent:]
+
+    def receive(self, max_bytes: int) -> bytes:
+        """At least one byte, or none if the peer has hung up."""
+        data = self._attempt(self._socket.recv, max_bytes)
+        if self._credit_per_byte:
+            earned = self._deadline + len(data) * self._credit_per_byte
+            self._deadline = min(earned, time.monotonic() + self._max_credit)
+        return data
 
     def has_peer_left(self) -> bool:
-        own = self._socket
-        own.timeout = 0.0
-        own.sock.settimeout(0.0)
+        self._set_timeout(0.0)
         try:
-            return not own.sock.recv(1, socket.MSG_PEEK)
+            return not self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
 
@@ -152,8 +116,11 @@ class Channel:
         Closing at once would reset the connection, and the peer would never read our last message.
         """
         with contextlib.suppress(OSError):
-            self._socket.sock.shutdown(socket.SHUT_WR)
-            while max_bytes > 0 and (data := self.reader.read1(1 << 16)):
+            self._socket.shutdown(socket.SHUT_WR)
+            while max_bytes > 0:
+                data = self.receive(1 << 16)
+                if not data:
+                    return
                 max_bytes -= len(data)
 
     def interrupt(self) -> None:
@@ -161,16 +128,43 @@ class Channel:
         # `close` would do neither while a forked child has a copy of the descriptor. And in that
         # child, `shutdown` would end the parent's connection.
         if self._pid == os.getpid():
-            self._socket.is_interrupted = True
+            self._is_interrupted = True
             with contextlib.suppress(OSError):
-                self._socket.sock.shutdown(socket.SHUT_RDWR)
+                self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.interrupt()
         self._socket.close()
 
+    def __del__(self) -> None:
+        self._socket.close()  # as when a forked child drops its parent's connections
 
-def connect(endpoint: Endpoint, deadline: float) -> Channel:
+    def _set_timeout(self, seconds: float) -> None:
+        self._timeout = seconds
+        self._socket.settimeout(seconds)
+
+    def _attempt(self, operation: Callable[[Any], T], argument: Any) -> T:
+        while True:
+            # Under gevent, a fork carries calls in progress into the child. If it sent a record
+            # too, TLS would use one nonce twice.
+            if self._pid != os.getpid():
+                raise ConnectionError("the connection belongs to the parent process")
+            left = self._deadline - time.monotonic()
+            if left <= 0:
+                raise TimeoutError("timed out")
+            timeout = min(left, _STEP_SECONDS)
+            if timeout != self._timeout:
+                self._set_timeout(timeout)
+            try:
+                return operation(argument)
+            except TimeoutError as error:
+                if error.errno is not None:  # the kernel has given up on the peer
+                    raise
+                if self._is_interrupted:
+                    raise ConnectionError("the connection was closed") from None
+
+
+def connect(endpoint: Endpoint, deadline: float) -> DeadlineSocket:
     candidates: list[tuple[int, Any]] = [(UNIX, endpoint)]
     if not isinstance(endpoint, str):
         found = socket.getaddrinfo(*endpoint, type=socket.SOCK_STREAM)
@@ -187,7 +181,7 @@ def connect(endpoint: Endpoint, deadline: float) -> Channel:
                         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNHEARD_MS)
                 sock.connect(address)
                 on_failure.pop_all()
-            return Channel(sock)
+            return DeadlineSocket(sock)
         except OSError:
             if not candidates:
                 raise

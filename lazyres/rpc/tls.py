@@ -1,0 +1,178 @@
+"""TLS 1.3 on top of a `DeadlineSocket`, and the throwaway certificate of a server.
+
+No authority vouches for the certificate. Its hash is part of the key's proof: see `handshake.py`.
+
+OpenSSL works on buffers in memory here, and never sees the socket. So one system call carries many
+records, the socket's deadline and gevent apply as they are, and closing writes nothing.
+"""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import io
+import os
+import secrets
+import ssl
+import tempfile
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lazyres.rpc.sockets import DeadlineSocket
+
+# Encrypted or received at a time. A connection keeps two buffers of this size, which should stay in
+# the processor's cache.
+_CHUNK_BYTES = 1 << 16
+# Chunks are sent together up to this size, since each send wakes the peer.
+_BATCH_BYTES = 1 << 19
+
+# OpenSSL takes process-wide locks while it sets up a session, and Python releases the GIL there.
+# A child that is forked at that moment would wait for them for ever. So a fork waits for this lock,
+# which is never held during a wait for the network.
+_setup_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_setup_lock.acquire,
+        after_in_parent=_setup_lock.release,
+        after_in_child=_setup_lock.release,
+    )
+
+
+class ServerIdentity(NamedTuple):
+    context: ssl.SSLContext
+    #: In DER, as a client receives it.
+    certificate: bytes
+
+
+def new_server_identity() -> ServerIdentity:
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    pem = serialization.Encoding.PEM
+    password = secrets.token_hex(32).encode()
+    name = x509.Name.from_rfc4514_string("CN=lazyres")
+    with _setup_lock, tempfile.TemporaryDirectory(prefix="lazyres-tls-") as folder:
+        private_key = ec.generate_private_key(ec.SECP256R1())
+        certificate = x509.CertificateBuilder(
+            issuer_name=name,
+            subject_name=name,
+            public_key=private_key.public_key(),
+            serial_number=x509.random_serial_number(),
+            not_valid_before=datetime.datetime(2000, 1, 1),
+            not_valid_after=datetime.datetime(9999, 12, 31),
+        ).sign(private_key, hashes.SHA256())
+
+        # `ssl` loads a private key only from a file, and a deleted file may stay on the disk.
+        # So the key is written encrypted, with a password that never leaves memory.
+        encrypted_key = private_key.private_bytes(
+            pem, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(password)
+        )
+        path = Path(folder, "server.pem")
+        path.write_bytes(encrypted_key + certificate.public_bytes(pem))
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.num_tickets = 0  # clients resume no session
+        context.load_cert_chain(path, password=password)
+    return ServerIdentity(context, certificate.public_bytes(serialization.Encoding.DER))
+
+
+@functools.cache
+def client_context() -> ssl.SSLContext:
+    """Takes any certificate. The key's proof then shows whether it is the server's."""
+    with _setup_lock:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context
+
+
+class TlsStream(io.RawIOBase):
+    def __init__(self, sock: DeadlineSocket, context: ssl.SSLContext) -> None:
+        self._socket = sock
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
+        is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
+        with _setup_lock:
+            self._session = context.wrap_bio(self._incoming, self._outgoing, is_server)
+
+    def advance_handshake(self) -> bool:
+        """Send what this side has to say so far. True if the handshake is complete."""
+        try:
+            with _setup_lock:
+                self._session.do_handshake()
+        except ssl.SSLWantReadError:
+            self._flush()
+            return False
+        except ssl.SSLError as error:
+            raise ConnectionError(f"the TLS handshake failed ({error.reason})") from None
+        self._flush()
+        return True
+
+    def finish_handshake(self) -> None:
+        while not self.advance_handshake():
+            if not self._receive():
+                raise ConnectionError("the connection was closed")
+
+    def peer_certificate(self) -> bytes:
+        certificate = self._session.getpeercert(binary_form=True)
+        if certificate is None:
+            raise ConnectionError("the server has shown no certificate")
+        return certificate
+
+    def send(self, parts: Iterable[Any]) -> None:
+        """Send flat byte buffers without joining them."""
+        batch = []
+        batch_bytes = 0
+        for part in parts:
+            rest = memoryview(part)
+            while rest:
+                written = self._session.write(rest[:_CHUNK_BYTES])
+                rest = rest[written:]
+                batch.append(self._outgoing.read())
+                batch_bytes += written
+                if batch_bytes >= _BATCH_BYTES:
+                    self._socket.send(batch)
+                    batch = []
+                    batch_bytes = 0
+        self._socket.send(batch)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        """Waits for one record, and decrypts all that have arrived. 0 if the peer has hung up."""
+        while True:
+            filled = self._decrypt_into(memoryview(buffer))
+            if filled or not self._receive():
+                return filled
+
+    def _decrypt_into(self, buffer: memoryview) -> int:
+        filled = 0
+        size = len(buffer)
+        try:
+            # Asked first, because the exception below costs more than a small record does.
+            while filled < size and (self._incoming.pending or self._session.pending()):
+                # Given a buffer, `read` returns a count. Its stub says bytes.
+                count: int = self._session.read(_CHUNK_BYTES, buffer[filled:])  # type: ignore[assignment]
+                if not count:
+                    raise ConnectionError("the connection was closed")
+                filled += count
+        except ssl.SSLWantReadError:
+            pass  # the rest of a record is still on its way
+        except ssl.SSLError as error:
+            raise ConnectionError(f"data was changed on its way ({error.reason})") from None
+        return filled
+
+    def _receive(self) -> bool:
+        data = self._socket.receive(_CHUNK_BYTES)
+        self._incoming.write(data)
+        return bool(data)
+
+    def _flush(self) -> None:
+        if self._outgoing.pending:
+            self._socket.send([self._outgoing.read()])
