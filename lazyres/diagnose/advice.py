@@ -28,7 +28,7 @@ def guarded_getattr(self, name, lookup={kind}.__getattr__):
 _SHARDED = """\
 class {name}({kind}):
     def __iter__(self):
-        return lazyres.shard(super().__iter__(), rank=0, world_size=1)
+        return lazyres.shard(super().__iter__())
 
 # Or make the dataset from that class:
 dataset.__class__ = {name}"""
@@ -56,8 +56,8 @@ class Fix(enum.Enum):
         "dataset = lazyres.Concurrent({arguments}){loader}",
     )
     SHARD = (
-        "Give each worker its share. Under DDP, pass the real rank and world_size, unless ranks "
-        f"have their own shares already. The class goes below the dataset's. {_AT_IMPORT}:",
+        "Give each worker its share. In a distributed run, shard also asks for rank and "
+        f"world_size. The class goes below the dataset's. {_AT_IMPORT}:",
         _SHARDED,
     )
     GETATTR = f"Raise AttributeError for dunder names. {_AT_IMPORT}:", _GUARDED
@@ -73,7 +73,11 @@ class Fix(enum.Enum):
         'the loader under `if __name__ == "__main__":`, and then check it:',
         _LOADER,
     )
-    THREADS = "Use threads as workers:", _LOADER
+    NO_WORKERS = (
+        'Where processes cannot start, this loader reads without workers. Add concurrency="auto" '
+        "to overlap remote reads:",
+        _LOADER,
+    )
     NEW_WORKERS = "Start new workers for each epoch, after set_epoch:", _LOADER
 
     def __call__(self, **values: str) -> Advice:

@@ -25,6 +25,7 @@ from lazyres.diagnose.rules import (
     growing,
     harmful_fix,
     large_object,
+    repeated_on_ranks,
     repeated_randomness,
     sample_mismatch,
     shared_handle,
@@ -84,8 +85,10 @@ def check(
     if loader is not None:
         dataset = loader.dataset
         worker_init_fn = loader.worker_init_fn if worker_init_fn is None else worker_init_fn
-        if start_methods is None:
-            start_methods = [] if loaders.uses_threads(loader) else [loaders.start_method(loader)]
+        if start_methods is None and loaders.starts_no_processes(loader):
+            start_methods = []
+        elif start_methods is None:
+            start_methods = [loaders.start_method(loader)]
     _require_dataset(dataset)
     if start_methods is None:
         start_methods = _METHODS if FORKS else ["spawn"]
@@ -110,6 +113,7 @@ def check(
         int(samples),
         worker_init_fn,
         by_value=loaders.is_ours(loader),
+        concurrent_options=loaders.concurrent_options(loader),
         watches="shared-handle" not in ignored,
         deadline=time.monotonic() + float(timeout),
     )
@@ -117,7 +121,10 @@ def check(
         size = None if loader.batch_sampler is None else loader.batch_size or 1
         plan = dataclasses.replace(plan, collate_fn=loader.collate_fn, batch_size=size)
     tester = PickleTester(script, plan.by_value, None if FORKS else plan.deadline)
-    evidence = Evidence(dataset, loader, plan, methods, float(timeout), script, FORKS, tester)
+    starts_no_processes = not methods and loaders.starts_no_processes(loader)
+    evidence = Evidence(
+        dataset, loader, plan, methods, float(timeout), script, FORKS, starts_no_processes, tester
+    )
     with tempfile.TemporaryDirectory(prefix="lazyres-", ignore_cleanup_errors=True) as folder:
         return _gather_and_judge(evidence, ignored, Path(folder))
 
@@ -149,7 +156,12 @@ def _gather_and_judge(evidence: Evidence, ignored: list[str], folder: Path) -> R
         notes.append(f"Under spawn or forkserver, {unpicklable[0].path} could not be pickled.")
         ignored = [*ignored, "unpicklable"]
     if evidence.uses_threads:
-        notes.append("This loader's workers are threads of this process, so none were tried.")
+        notes.append(
+            "This loader's workers are threads, so none were tried. They give right samples only "
+            "if the dataset is thread-safe, which was not checked."
+        )
+    elif evidence.starts_no_processes:
+        notes.append("Processes cannot start here, so this loader reads without workers.")
     codes = {finding.code for finding in findings}
     findings = condensed(finding for finding in findings if finding.code not in ignored)
     may_read = bool(evidence.methods) and not is_under_gevent()
@@ -170,6 +182,10 @@ def _gather_and_judge(evidence: Evidence, ignored: list[str], folder: Path) -> R
     for finding in [*touched, *(finding for rule in _RULES for finding in rule(evidence))]:
         if finding.code not in ignored and (finding.code, finding.path) not in known:
             findings.append(finding)
+    if "duplicate-samples" not in ignored:
+        on_ranks, notes_on_ranks = repeated_on_ranks.compare(evidence)
+        findings += on_ranks
+        notes += notes_on_ranks
     notes += _gaps(evidence)
     if not evidence.forks:
         notes += _gaps_without_fork(evidence, fixes)
@@ -220,7 +236,7 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
     """Notes on what the trials could not show."""
     trials, inventory = evidence.trials, evidence.inventory
     has_two = any(len(workers) > 1 for workers in trials.readings().values())
-    if inventory.generators and not has_two and not evidence.uses_threads:
+    if inventory.generators and not has_two and not evidence.starts_no_processes:
         first = inventory.generators[0]
         yield f"No two workers read samples, so {first} may repeat its numbers in them."
     if evidence.script.would_run_again and set(evidence.methods) - {"fork"}:

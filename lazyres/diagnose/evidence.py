@@ -56,6 +56,8 @@ class Evidence:
     script: Script
     #: Whether the check's own children are forked.
     forks: bool
+    #: Whether the loader reads in the caller's process. A child is not daemonic, and cannot tell.
+    starts_no_processes: bool
     # These two hold live objects, and so are filled only in the process that inspects the dataset.
     tester: PickleTester
     nodes: list[Node] = dataclasses.field(default_factory=list)
@@ -73,7 +75,7 @@ class Evidence:
 
     @property
     def with_pickling(self) -> bool:
-        return self.methods != ["fork"] and not self.uses_threads
+        return self.methods != ["fork"] and not self.starts_no_processes
 
     @property
     def can_spawn(self) -> bool:
@@ -83,7 +85,7 @@ class Evidence:
 
     @property
     def uses_threads(self) -> bool:
-        return not self.methods and loaders.uses_threads(self.loader)
+        return self.starts_no_processes and loaders.uses_threads(self.loader)
 
 
 Rule = Callable[[Evidence], Iterable[Finding]]

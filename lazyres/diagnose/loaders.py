@@ -33,9 +33,25 @@ def start_method(loader: Any) -> str:
 
 
 def uses_threads(loader: Any) -> bool:
-    worker_type = getattr(loader, "worker_type", None)
+    return getattr(loader, "worker_type", None) == "thread"
+
+
+def starts_no_processes(loader: Any) -> bool:
+    """Whether it has threads, or reads without workers because processes cannot start here."""
     processes_fail = gevent.is_patched("socket") or multiprocessing.current_process().daemon
-    return worker_type == "thread" or (worker_type == "auto" and processes_fail)
+    is_auto = getattr(loader, "worker_type", None) == "auto"
+    return uses_threads(loader) or (is_auto and processes_fail)
+
+
+def concurrent_options(loader: Any) -> dict[str, Any] | None:
+    """The arguments of the `Concurrent` that the loader puts around its dataset, if it does."""
+    from lazyres.loading.concurrent import Concurrent
+
+    if not is_ours(loader) or isinstance(loader.dataset, Concurrent):
+        return None
+    if loader.concurrency is None and not loader.max_failures:
+        return None
+    return {"concurrency": loader.concurrency or 1, "max_failures": loader.max_failures}
 
 
 def arguments(loader: Any, **changes: object) -> str:
@@ -63,7 +79,11 @@ def _settings(loader: Any) -> dict[str, str]:
         given["multiprocessing_context"] = repr(start_method(loader))
     if seed_of(loader) is not None:
         given["seed"] = repr(seed_of(loader))
-    implied = {"collate_fn": (data.default_collate, data.default_convert), "prefetch_factor": (2,)}
+    implied = {
+        "collate_fn": (data.default_collate, data.default_convert),
+        "prefetch_factor": (2,),
+        "max_bytes": (DataLoader.max_bytes,),
+    }
     for kind in (data.DataLoader, DataLoader):
         for name, parameter in inspect.signature(kind.__init__).parameters.items():
             value = vars(loader).get(name, parameter.default)
@@ -84,8 +104,15 @@ def changed(fix: Fix, loader: Any, **changes: object) -> Advice:
     return no_fix(f"This would do, but it drops what {type(loader).__name__} adds:", advice)
 
 
-def with_threads(loader: Any) -> Advice:
-    return changed(Fix.THREADS, loader, worker_type="thread", multiprocessing_context=None)
+def without_processes(loader: Any) -> Advice:
+    """For where processes start, but fail. `check` cannot tell whether threads are safe."""
+    threads = arguments(loader, worker_type="thread", multiprocessing_context=None)
+    return no_fix(
+        'Load with num_workers=0, where concurrency="auto" still overlaps remote reads. Parallel '
+        "threads give right samples only if the dataset is thread-safe: no sample may change "
+        "the dataset or its transforms, seek in a shared file, or seed a generator. If it is:",
+        f"loader = lazyres.DataLoader({threads})",
+    )
 
 
 def with_spawn(loader: Any) -> Advice:

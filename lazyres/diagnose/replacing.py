@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 from lazyres.diagnose.advice import Advice, Fix, no_fix
+from lazyres.diagnose.inspection import graph
 from lazyres.loading import code
 from lazyres.retrofit.fixes import attribute_for_field, field_for
 from lazyres.retrofit.objects import ATOMS, Node, is_dataset
@@ -86,6 +87,9 @@ def is_on_instance(node: Node) -> bool:
 
 def per_worker(node: Node, handle: HandleInfo) -> Advice:
     """Let each worker make its own of what `node` holds, as `handle.source` does."""
+    whole = graph.made_by_user(node)
+    if whole is not node:
+        node, handle = whole, UNKNOWN
     if node.parent and type(node.parent.value) is threading.local:
         node, handle = node.parent, HandleInfo("a threading.local", "threading.local()")
     if node.parent is None:

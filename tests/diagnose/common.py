@@ -101,6 +101,13 @@ def says_none_is_known(fix):
     return is_only_words and fix.startswith("# No safe fix is known.")
 
 
+def example_with_threads(fix):
+    """The loader with threads that a fix shows. It must come with its condition."""
+    assert says_none_is_known(fix)
+    assert "only if the dataset is thread-safe" in fix.replace("\n# ", " ")
+    return example_in(fix)
+
+
 def example_in(fix):
     """The code that such a comment shows."""
     return "\n".join(line[6:] for line in fix.splitlines() if line.startswith("#     "))

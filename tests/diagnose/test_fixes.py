@@ -5,9 +5,11 @@ import collections
 import dataclasses
 import gzip
 import json
+import multiprocessing
 import pickle
 import sqlite3
 import textwrap
+import time
 import warnings
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -21,7 +23,13 @@ import torch
 import lazyres
 from lazyres.diagnose.advice import Fix
 from lazyres.system.private.multiprocessing import as_if_spawning
-from tests.diagnose.common import example_in, needs_forking_check, says_none_is_known, under_fork
+from tests.diagnose.common import (
+    example_in,
+    example_with_threads,
+    needs_forking_check,
+    says_none_is_known,
+    under_fork,
+)
 from tests.helpers import QUICKEST, ROOT, epoch, in_forked_child, loader, run_script
 
 # It imports no module under its own name, so a fix must bring whatever it needs.
@@ -304,26 +312,9 @@ PROOFS = {
         """,
         lambda user: epoch_number(user, 1) == epoch_number(user, 0),
     ),
-    "thread pool": Proof(
-        Fix.THREADS,
-        """
-        from concurrent.futures import ThreadPoolExecutor
-
-        class Rows(Six):
-            def __getitem__(self, i):
-                return self.pool.submit(abs, -i).result()
-
-        dataset = Rows(pool=ThreadPoolExecutor(1))
-        loader = DataLoader(
-            dataset, 4, num_workers=1, collate_fn=as_list, multiprocessing_context="fork"
-        )
-        """,
-        lambda user: getattr(user.loader, "worker_type", None) != "thread",
-        options={"timeout": 5},
-    ),
 }
 # These have tests of their own below, since equal samples are not what they promise or need.
-PROVED_BELOW = {Fix.RESEED, Fix.SPAWN}
+PROVED_BELOW = {Fix.RESEED, Fix.SPAWN, Fix.NO_WORKERS}
 
 
 def loads(batches):
@@ -559,9 +550,67 @@ def test_reseed_is_one_fix_for_all_generators_and_leaves_them_independent(made, 
     assert len({*left, *right}) == 512
     assert min(collections.Counter(corners)[corner] for corner in range(4)) > 20
     assert type(user.dataset.dataset) is user.Flips
-    assert user.dataset.concurrency == ("auto" if "auto" in made else 32)
+    assert user.dataset.concurrency == "auto"
     assert ("max_failures=2" in finding.fix) == ("max_failures=2" in made)
     assert files_in(folder) == files
+
+
+@needs_forking_check
+def test_threads_are_shown_only_with_their_condition_where_no_process_can_load(module):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        class Rows(Six):
+            def __getitem__(self, i):
+                return self.pool.submit(abs, -i).result()
+
+        dataset = Rows(pool=ThreadPoolExecutor(1))
+        loader = DataLoader(
+            dataset, 4, num_workers=1, collate_fn=as_list, multiprocessing_context="fork"
+        )
+    """
+    user = module(source, HEADER)
+    original = in_one_process(user.dataset)
+    (finding,) = checked(user, timeout=5).findings
+    exec(example_with_threads(finding.fix), vars(user))
+    assert epoch(user.loader) == original
+    report = checked(user)
+    assert report.ok
+    assert any("only if the dataset is thread-safe" in note for note in report.notes)
+
+
+class Seeks(torch.utils.data.Dataset):
+    """Parallel threads would read each other's bytes."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, i):
+        self.file.seek(6 * i)
+        time.sleep(0.01)
+        return self.file.read(5)
+
+
+def fix_unsafe_host():
+    with open("rows.txt") as file:
+        dataset = Seeks(file)
+        scope = {"lazyres": lazyres, "dataset": dataset, "loader": loader(dataset, batch_size=1)}
+        report = lazyres.check(scope["loader"], ignore=["shared-handle"])
+        (finding,) = [finding for finding in report.findings if finding.code == "unsafe-host"]
+        exec(finding.fix, scope)
+        return finding.fix, lazyres.check(scope["loader"]).findings, epoch(scope["loader"])
+
+
+@needs_forking_check
+def test_fix_for_a_daemonic_process_is_right_for_a_dataset_that_is_not_thread_safe(folder):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        fix, findings, samples = pool.apply(fix_unsafe_host)
+    assert Fix.of(fix) is Fix.NO_WORKERS
+    assert findings == []
+    assert samples == ROWS
 
 
 POOLS = """

@@ -16,6 +16,7 @@ import torch
 import lazyres
 from tests.diagnose.common import (
     Holder,
+    example_with_threads,
     forked,
     found,
     inspect_only,
@@ -136,10 +137,10 @@ def test_gevent_is_one_finding_its_greenlets_stay_here_and_the_fix_loads(tmp_pat
     assert len(list(tmp_path.glob("*.tick"))) == 1
 
 
-def check_and_fix():
+def check_and_fix(code_of=str):
     dataset = Holder(length=3)
     report = under_fork(dataset)
-    loader = paste(report.findings[0].fix, dataset=dataset)["loader"]
+    loader = paste(code_of(report.findings[0].fix), dataset=dataset)["loader"]
     return report, [int(batch) for batch in loader]
 
 
@@ -159,7 +160,7 @@ def test_attached_debugger_is_reported_and_the_fix_loads():
 
     def debugged():
         sys.settrace(Debugger().trace_dispatch)
-        return check_and_fix()
+        return check_and_fix(example_with_threads)
 
     report, samples = in_forked_child(debugged)
     assert found(report) == [("unsafe-host", "dataset")]

@@ -205,3 +205,22 @@ def test_loader_with_a_seed_reseeds_held_generators_and_a_fix_keeps_the_seed():
     old = loader(Reshuffled(order=list(range(20))), persistent_workers=True, **options)
     (finding,) = lazyres.check(old, start_methods=[]).findings
     assert epoch(paste(finding.fix, dataset=old.dataset, loader=old)["loader"]) == epoch(old)
+
+
+def test_a_fix_keeps_the_options_for_overlap_and_adds_none():
+    options = {"concurrency": "auto", "max_failures": 3, "max_bytes": "1GB"}
+    for given in (options, {}):
+        old = loader(Epochs(epoch=0), kind=lazyres.DataLoader, persistent_workers=True, **given)
+        (finding,) = lazyres.check(old, start_methods=[]).findings
+        new = paste(finding.fix, dataset=old.dataset, loader=old)["loader"]
+        for name in options:
+            assert getattr(new, name) == getattr(old, name)
+            assert (name in finding.fix) == (name in given)
+
+
+@needs_forking_check
+def test_sample_that_the_loader_replaces_is_no_finding():
+    dataset = reading(lambda self, index: 10 // (19 - index))
+    assert lazyres.check(loader(dataset, kind=lazyres.DataLoader, max_failures=1)).ok
+    report = lazyres.check(loader(dataset, kind=lazyres.DataLoader, concurrency="auto"))
+    assert found(report) == [("worker-error", "dataset")]

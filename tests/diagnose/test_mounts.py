@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import lazyres
-from lazyres.diagnose.advice import Fix
 from tests.diagnose.common import (
     Holder,
+    example_with_threads,
     forked,
     found,
     inspect_only,
@@ -103,9 +103,9 @@ def test_mount_that_spawned_workers_cannot_read_is_a_finding(data):
     dataset = ByPil(lazyres.mount(data, lock=threading.Lock()))
     report = lazyres.check(dataset, start_methods=["forkserver"], num_workers=1, samples=1)
     (finding,) = report.findings
-    assert (finding.code, Fix.of(finding.fix)) == ("unpicklable", Fix.THREADS)
+    assert finding.code == "unpicklable"
     assert "A spawned worker cannot read the mount" in finding.message
-    batches = paste(finding.fix, dataset=dataset)["loader"]
+    batches = paste(example_with_threads(finding.fix), dataset=dataset)["loader"]
     assert [sample for (sample,) in batches] == list(ByPil(data))
 
 

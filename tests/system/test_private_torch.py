@@ -89,3 +89,8 @@ def test_the_rpc_agents_flag_is_where_it_was():
     moved, flag = f"torch {torch.__version__} has moved", "_is_current_rpc_agent_set"
     assert hasattr(importlib.import_module("torch.distributed.rpc"), flag), f"{moved} rpc.{flag}"
     assert not private.is_rpc_running()
+
+
+def test_the_process_groups_store_is_where_it_was():
+    with pytest.raises((ValueError, RuntimeError), match="process group has not been initialized"):
+        private.process_group_store()

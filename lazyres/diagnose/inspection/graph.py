@@ -25,6 +25,7 @@ from lazyres.retrofit.recipes.base import HandleInfo
 from lazyres.system.private.python import CACHED_FUNCTION
 
 MOST_OBJECTS = 200_000  # a second or two
+_NEARBY = 200
 # Items of one type in one container are much alike. An odd one out has a type of its own.
 _ITEMS_OF_A_TYPE = 256
 # Attributes that are neither in a `__dict__` nor in `__slots__`.
@@ -51,12 +52,51 @@ def handle_of(value: object) -> HandleInfo | None:
     return None
 
 
+def holds_handle(node: Node) -> bool:
+    return any(handle_of(part.value) for part in walk(node, _NEARBY, handle_of))
+
+
 def public(node: Node) -> Node:
     """This node, or the library's object in whose private attributes it lies."""
     for holder, inner in itertools.pairwise(node.lineage()):
         if inner.edge == "attribute" and is_private(holder.value, inner.key):
             return holder
     return node
+
+
+def made_by_user(node: Node) -> Node:
+    """This node, or the library's object that has it as a part, as a ParquetFile has a `reader`.
+
+    The user has no code that makes such a part, so a fix must replace the whole object.
+    """
+    node = public(node)
+    anchor = node.anchor()
+    while anchor.edge == "attribute" and anchor.parent and _is_set_by_library(anchor):
+        node = anchor.parent
+        anchor = node.anchor()
+    return node
+
+
+def _is_set_by_library(attribute: Node) -> bool:
+    import torch
+
+    lineage = attribute.lineage()
+    kind = type(lineage[-2].value)
+    if is_dataset(kind) or issubclass(kind, torch.nn.Module):
+        return False
+    # The user's own package may be installed too. It is known by the dataset's classes.
+    root = lineage[0]
+    own_bases = code.own_bases(type(root.value)) if root.edge == "root" else []
+    own_packages = {_package(base) for base in own_bases}
+    for base in kind.__mro__:
+        functions = [f for member in vars(base).values() for f in code.functions_in(member)]
+        if any(attribute.key in code.names_in(function.__code__)[1] for function in functions):
+            return code.is_library(base.__module__) and _package(base) not in own_packages
+    return False
+
+
+def _package(kind: type) -> str:
+    return objects.packages_of(kind)[0]
 
 
 def is_private(holder: object, name: str) -> bool:

@@ -84,7 +84,7 @@ def _fix(evidence: Evidence, every: list[list[Reading]]) -> Advice:
 def _have_one_order(first: list[Fingerprint], second: list[Fingerprint]) -> bool:
     """Whether a part that is not constant is equal, item for item. The others may be augmented."""
     count = min(len(first), len(second))
-    columns = [(_column(first[:count], p), _column(second[:count], p)) for p in _parts(first)]
+    columns = [(column(first[:count], p), column(second[:count], p)) for p in parts_of(first)]
     return first[:count] == second[:count] or any(a == b and len(set(a)) > 1 for a, b in columns)
 
 
@@ -92,10 +92,10 @@ def _is_reordered(first: Source, second: Source) -> bool:
     if _have_one_order(first.items, second.items):
         return False
     # Augmented items differ even in one order. But then none turns up elsewhere in the other.
-    for part in _parts(first.items):
-        ours, theirs = _column(first.items, part), _column(second.items, part)
+    for part in parts_of(first.items):
+        ours, theirs = column(first.items, part), column(second.items, part)
         moved = {other for own, other in zip(ours, theirs, strict=False) if own != other}
-        if _varies(first.items, part) and not moved.isdisjoint(ours):
+        if varies(first.items, part) and not moved.isdisjoint(ours):
             return True
     return not first.is_augmented
 
@@ -105,14 +105,14 @@ def _all_read_everything(readings: list[Reading], expected: Reading) -> bool:
     first, second = expected.streams
     if expected.stream_ended and all(reading.stream_ended for reading in readings):
         streams = [second, *(reading.streams[0] for reading in readings)]
-        fixed = [p for p in _parts(first) if _column(first, p, True) == _column(second, p, True)]
+        fixed = [p for p in parts_of(first) if column(first, p, True) == column(second, p, True)]
         # If only a constant label is equal, beside random data, that shows no repetition.
-        telling = len(fixed) == len(_parts(first)) or any(_varies(first, part) for part in fixed)
-        same = all(_column(s, p, True) == _column(first, p, True) for s in streams for p in fixed)
+        telling = len(fixed) == len(parts_of(first)) or any(varies(first, part) for part in fixed)
+        same = all(column(s, p, True) == column(first, p, True) for s in streams for p in fixed)
         return bool(first) and telling and same
     count = min(len(first), len(second))
-    fixed = [p for p in _parts(first) if _column(first[:count], p) == _column(second[:count], p)]
-    # A stream may cycle through a few values, too few for `_varies`. It is still not split if
+    fixed = [p for p in parts_of(first) if column(first[:count], p) == column(second[:count], p)]
+    # A stream may cycle through a few values, too few for `varies`. It is still not split if
     # every worker yields them in the very order of the single process.
     cycles = first[:count] == second[:count] and any(item != first[0] for item in first[:count])
     if cycles and all(reading.streams[0][:count] == first[:count] for reading in readings):
@@ -125,10 +125,10 @@ def _overlap(readings: list[Reading], expected: Reading) -> bool:
     if not all(reading.stream_ended for reading in (expected, *readings)):
         return False
     first, second = expected.streams
-    for part in _parts(first):
-        once = set(_column(first, part))
-        read = [digest for reading in readings for digest in _column(reading.streams[0], part)]
-        is_key = len(once) == len(first) and once == set(_column(second, part))
+    for part in parts_of(first):
+        once = set(column(first, part))
+        read = [digest for reading in readings for digest in column(reading.streams[0], part)]
+        is_key = len(once) == len(first) and once == set(column(second, part))
         # A few repeats may be padding, which makes the shares equally long.
         are_many = len(read) - len(set(read)) > len(once) // 10 + len(readings)
         if is_key and are_many and once.issuperset(read):
@@ -142,9 +142,9 @@ def _changes_alike(readings: list[Reading]) -> str | None:
     if not others or any(len(states) > 1 for states in first.states.values()):
         return None  # a generator that the dataset holds has a rule of its own
     for index, reads in first.samples.items():
-        for part in _parts(reads):
+        for part in parts_of(reads):
             # A slower worker has made fewer passes. Eight equal draws are no chance.
-            columns = [_column(each.samples.get(index, [])[:8], part) for each in readings]
+            columns = [column(each.samples.get(index, [])[:8], part) for each in readings]
             if len(set(columns[0])) == 8 and all(column == columns[0] for column in columns):
                 return f"dataset[{index}]{part}"
     return None
@@ -154,21 +154,21 @@ def _are_alike(readings: list[Reading], parts: list[str] | None) -> bool:
     streams = [reading.streams[0] for reading in readings]
     count = min(map(len, streams))
     first, *others = (stream[:count] for stream in streams)
-    parts = _parts(first) if parts is None else parts
-    return any(_varies(first, part) for part in parts) and all(
-        _column(other, part) == _column(first, part) for other in others for part in parts
+    parts = parts_of(first) if parts is None else parts
+    return any(varies(first, part) for part in parts) and all(
+        column(other, part) == column(first, part) for other in others for part in parts
     )
 
 
-def _parts(stream: list[Fingerprint]) -> list[str]:
+def parts_of(stream: list[Fingerprint]) -> list[str]:
     return sorted({part for item in stream for part in item})
 
 
-def _column(stream: list[Fingerprint], part: str, in_any_order: bool = False) -> list[str]:
+def column(stream: list[Fingerprint], part: str, in_any_order: bool = False) -> list[str]:
     digests = [item.get(part, "") for item in stream]
     return sorted(digests) if in_any_order else digests
 
 
-def _varies(stream: list[Fingerprint], part: str) -> bool:
+def varies(stream: list[Fingerprint], part: str) -> bool:
     """Whether a part tells samples apart. Two shares of a stream may well have equal labels."""
-    return len(set(_column(stream, part))) > max(1, len(stream) // 2)
+    return len(set(column(stream, part))) > max(1, len(stream) // 2)

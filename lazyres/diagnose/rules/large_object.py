@@ -32,7 +32,7 @@ _BY_HAND = no_fix(
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.uses_threads:
+    if evidence.starts_no_processes:
         return
     seen: set[int] = set()
     roots = [node for node in evidence.nodes if node.edge in ("root", "variable", "class")]

@@ -9,7 +9,7 @@ from typing import Any
 from lazyres.diagnose import loaders, replacing
 from lazyres.diagnose.advice import Advice, Fix, no_fix
 from lazyres.diagnose.evidence import Evidence
-from lazyres.diagnose.inspection.graph import handle_of
+from lazyres.diagnose.inspection.graph import handle_of, holds_handle
 from lazyres.diagnose.inspection.pickling import (
     NotImportable,
     PickleFailure,
@@ -17,6 +17,7 @@ from lazyres.diagnose.inspection.pickling import (
 )
 from lazyres.diagnose.processes import stacks
 from lazyres.diagnose.rules import shared_handle
+from lazyres.loading import code
 from lazyres.retrofit.objects import Node
 from lazyres.retrofit.recipes.base import HandleInfo
 from lazyres.system.private.python import can_subclass
@@ -98,6 +99,8 @@ def _getattr(node: Node) -> tuple[str, Advice] | None:
         f"{kind.__name__}.__getattr__ {behaviour} when pickle asks for a method that is missing, "
         "such as __setstate__"
     )
+    if code.is_library(kind.__module__) and holds_handle(node):  # such as a temporary file
+        return cause, replacing.per_worker(node, replacing.UNKNOWN)
     if name := replacing.class_name(
         next(b for b in kind.__mro__ if "__getattr__" in vars(b)), node
     ):

@@ -32,7 +32,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             continue
         if _is_reopened_by_hand(node, evidence.plan.worker_init_fn) and not evidence.uses_threads:
             continue
-        holder = graph.public(node)
+        holder = graph.made_by_user(node)
         what = handle.kind
         if holder is not node:
             what = f"a {type(holder.value).__name__} with {handle.kind} inside"
@@ -46,6 +46,8 @@ def _is_shared(evidence: Evidence, value: Any, handle: HandleInfo) -> bool:
         return False
     if evidence.uses_threads:  # h5py, zipfile and most clients have locks of their own
         return handle.per == "thread" or issubclass(type(value), io.IOBase)
+    if evidence.starts_no_processes:
+        return False
     # Of all handles, only a socket arrives in a spawned worker as the very same one.
     is_forked = not evidence.methods or "fork" in evidence.methods
     return is_forked or issubclass(type(value), socket.socket)
@@ -79,16 +81,11 @@ def find_touched(evidence: Evidence) -> Iterator[Finding]:
 
 
 def fix_for(node: Node, handle: HandleInfo) -> Advice:
-    holder, root = graph.public(node), node.lineage()[0]
-    if holder is not node:
-        return replacing.per_worker(holder, replacing.UNKNOWN)
+    root = node.lineage()[0]
+    owner = replacing.expression(root)
+    is_reachable = root is not node and graph.public(node) is node
     can_adopt = replacing.is_on_instance(node) and can_subclass(type(root.value))
-    if (
-        handle.reopenable
-        and can_adopt
-        and root is not node
-        and (owner := replacing.expression(root))
-    ):
+    if handle.reopenable and is_reachable and can_adopt and owner:
         return Fix.ADOPT(owner=owner)
     return replacing.per_worker(node, handle)
 

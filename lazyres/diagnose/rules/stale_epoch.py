@@ -23,7 +23,8 @@ _MESSAGE = (
 
 def find(evidence: Evidence) -> Iterator[Finding]:
     loader, setters = evidence.loader, evidence.inventory.epoch_setters
-    if setters and loader is not None and loader.persistent_workers and not evidence.uses_threads:
+    keeps_workers = loader is not None and loader.persistent_workers
+    if setters and keeps_workers and not evidence.starts_no_processes:
         fix = loaders.changed(Fix.NEW_WORKERS, loader, persistent_workers=False)
         yield finding("sample-mismatch", setters[0], _MESSAGE, fix)
 

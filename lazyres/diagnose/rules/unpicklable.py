@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from lazyres.diagnose.advice import Fix
 from lazyres.diagnose.evidence import Evidence
 from lazyres.diagnose.inspection import graph
 from lazyres.diagnose.inspection.graph import handle_of
@@ -19,7 +20,7 @@ from lazyres.retrofit.objects import Node, container_type
 
 _DEPTH = 40
 _FINDINGS = 50
-_NEARBY = 200
+_REPLACING = (Fix.ADOPT, Fix.FIELD, Fix.STAND_IN, Fix.GLOBAL)
 
 _Trusted = dict[int, Any]
 
@@ -43,17 +44,21 @@ def _find_below(root: Node, evidence: Evidence) -> Iterator[Finding]:
             # A config object with a bad `__getattr__` often nests others. Name the outermost.
             if answer_to_dunder(kind := type(node.value)):
                 node = next(step for step in steps if type(step.value) is kind)
-            elif not cause.at_dump and _holds_handle(node):
+            elif not cause.at_dump and graph.holds_handle(node):
+                # It reopens the handle as it is loaded, which lmdb refuses here, where that is open
+                # already. Only a real worker can tell whether such an object loads.
                 continue
-            yield finding("unpicklable", node.path, *explain(node, cause, evidence))
+            yield _finding(node, cause, evidence)
 
 
-def _holds_handle(node: Node) -> bool:
-    """If so, it reopens that as it is loaded, which lmdb refuses here, where it is open already.
-
-    Only a real worker can tell whether such an object loads.
-    """
-    return any(handle_of(part.value) for part in graph.walk(node, _NEARBY, handle_of))
+def _finding(node: Node, cause: PickleFailure, evidence: Evidence) -> Finding:
+    """Its path is that of the object which the fix replaces."""
+    message, fix = explain(node, cause, evidence)
+    whole = graph.made_by_user(node)
+    if whole is node or Fix.of(fix) not in _REPLACING:
+        return finding("unpicklable", node.path, message, fix)
+    part = f"The {type(whole.value).__name__} has a part, {node.path}."
+    return finding("unpicklable", whole.path, f"{part} {message}", fix)
 
 
 def _blame(

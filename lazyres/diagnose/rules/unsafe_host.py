@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from lazyres.core.sizes import format_size
 from lazyres.diagnose import loaders
+from lazyres.diagnose.advice import Fix
 from lazyres.diagnose.evidence import Evidence
 from lazyres.diagnose.report import Finding, finding
 from lazyres.system import gevent
@@ -18,9 +19,9 @@ _IN_FLIGHT, _MOST_IN_FLIGHT = 2 * 32, 2**30
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.uses_threads:
+    if evidence.starts_no_processes:
         return
-    fix = loaders.with_threads(evidence.loader)
+    fix = loaders.changed(Fix.NO_WORKERS, evidence.loader, worker_type=None)
     if gevent.is_patched("socket"):
         message = (
             "gevent has patched this process. Its sockets do not block, so the stock DataLoader "
@@ -38,7 +39,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             f"A debugger ({debugger}) is attached. Workers may stall as it attaches to them, and "
             "a breakpoint in one has no terminal."
         )
-        yield finding("unsafe-host", "dataset", message, fix)
+        yield finding("unsafe-host", "dataset", message, loaders.without_processes(evidence.loader))
     yield from _shared_memory(evidence)
 
 
@@ -72,4 +73,4 @@ def _shared_memory(evidence: Evidence) -> Iterator[Finding]:
             f"{format_size(need)} of shared memory for their tensors. When it runs out they die "
             "of a bus error. Give the container more, as with docker run --shm-size=8g."
         )
-        yield finding("unsafe-host", "dataset", message, loaders.with_threads(evidence.loader))
+        yield finding("unsafe-host", "dataset", message, loaders.without_processes(evidence.loader))

@@ -31,7 +31,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     found: dict[tuple[str, bool], Finding] = {}
     for _, outcome in evidence.trials.outcomes():
         if outcome.failure and outcome.failure.text.startswith(UNSENT):
-            fix = loaders.with_threads(evidence.loader)
+            fix = loaders.without_processes(evidence.loader)
             found["", False] = finding("unpicklable", "dataset", outcome.failure.text, fix)
         elif unseen := _unseen(evidence, outcome):
             mount, shown = unseen

@@ -37,7 +37,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         remedy = _longer_timeout("Give the call on that line a timeout.", timeout)
     elif methods == ["fork"]:
         message += f"\n{_INHERITED}"
-        cure = loaders.with_spawn if evidence.can_spawn else loaders.with_threads
+        cure = loaders.with_spawn if evidence.can_spawn else loaders.without_processes
         remedy = cure(evidence.loader)
     else:
         advice = "A worker has none of the main process's threads. Build pools in fields."

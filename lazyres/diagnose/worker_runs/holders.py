@@ -35,7 +35,7 @@ def holder_of(touched: Touched, nodes: list[Node]) -> Shared:
     named = [node for node in nodes if graph.public(node) is not node and _names(node, touched)]
     compiled = [node for node in nodes if not touched.is_socket and _is_compiled_reader(node.value)]
     for found in (numbers, named, compiled):
-        if holders := list(dict.fromkeys(map(graph.public, found))):
+        if holders := list(dict.fromkeys(map(graph.made_by_user, found))):
             # With several candidates, a fix could replace the wrong one.
             if len({holder.anchor() for holder in holders}) > 1:
                 break

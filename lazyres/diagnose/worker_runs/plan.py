@@ -30,6 +30,8 @@ class Plan:
     drawn: bytes = b""
     #: Whether workers are started by `lazyres.DataLoader`.
     by_value: bool = False
+    #: The arguments of the `Concurrent` that such a loader puts around the dataset, if it does.
+    concurrent_options: dict[str, Any] | None = None
     #: Whether a forked worker watches the descriptors that it has inherited.
     watches: bool = True
     #: Read this index alone.

@@ -63,8 +63,9 @@ def read_without_workers(dataset: Any, plan: Plan, log: EventLog, overlaps: bool
     reader, started = SampleReader(inner, plan, log, in_batches=not wrapped), time.monotonic()
     with log.catching():
         if len(reader.run().samples) > 1 and overlaps:
-            if not wrapped:
+            if not wrapped and plan.concurrent_options is None:
                 # Nobody has asked it to work under Concurrent, so a deadlock is no finding.
                 threading.Timer(3 + 2 * (time.monotonic() - started), os._exit, [1]).start()
-            reader.overlap(dataset if wrapped else Concurrent(dataset))
+            options = plan.concurrent_options or {}
+            reader.overlap(dataset if wrapped else Concurrent(dataset, **options))
     run_exit_calls()  # the fields that were built here

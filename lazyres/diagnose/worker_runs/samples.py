@@ -66,7 +66,11 @@ class SampleReader:
     def __post_init__(self) -> None:
         from torch.utils.data import IterableDataset
 
+        from lazyres.loading.concurrent import Concurrent
+
         self.reading = Reading()
+        options = self.plan.concurrent_options
+        self._concurrent = Concurrent(self.dataset, **options) if options and self.worker else None
         self._is_stream = isinstance(self.dataset, IterableDataset)
         self._drawn: Drawn | None = pickle.loads(self.plan.drawn) if self.plan.drawn else None
         self._indices: dict[str, Any] = {}
@@ -129,6 +133,8 @@ class SampleReader:
         return (index for index in indices if repr(index) not in self._indices)
 
     def _batch_method(self) -> Any:
+        if self._concurrent is not None:
+            return self._concurrent.__getitems__
         is_unbatched = self.plan.collate_fn and self.plan.batch_size is None
         return self.in_batches and not is_unbatched and getattr(self.dataset, "__getitems__", None)
 

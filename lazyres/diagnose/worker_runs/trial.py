@@ -26,6 +26,7 @@ def worker_log(trial: EventLog, worker_id: int) -> EventLog:
 def run_trial(
     method: str, script: Script, from_main: set[str], dataset: Any, plan: Plan, log: EventLog
 ) -> None:
+    import torch
     from torch.utils import data
 
     from lazyres.loading.loader import DataLoader
@@ -48,6 +49,8 @@ def run_trial(
         num_workers=plan.num_workers,
         multiprocessing_context=context,
         worker_init_fn=probe,
+        # Ranks may all have one global seed. Their random streams must not look repeated for that.
+        generator=torch.Generator().manual_seed(plan.seed),
         # Nothing is asked of the workers, so the dataset's own code runs in them alone.
         sampler=None if isinstance(dataset, data.IterableDataset) else [],
     )

@@ -80,6 +80,13 @@ class LoaderIterator(BaseIterator):
 STORAGE_LOADER = "_load_from_bytes"
 
 
+def process_group_store() -> Any:
+    """The key-value store through which the default process group's ranks met."""
+    from torch.distributed import distributed_c10d
+
+    return distributed_c10d._get_default_store()
+
+
 def is_rpc_running() -> bool:
     from torch.distributed import rpc
 
