@@ -54,14 +54,17 @@ def open_dataset(options, stack):
     return ServedRegionFeatures(features, index, options.name)
 
 
-def make_loader(dataset, options, shuffle):
+def make_loader(dataset, options, is_training):
     return lazyres.DataLoader(
-        lazyres.Concurrent(dataset, options.batch_size),  # a batch's remote reads overlap
+        dataset,
         batch_size=options.batch_size,
-        shuffle=shuffle,
+        shuffle=is_training,
         num_workers=options.workers,
         multiprocessing_context=options.start_method if options.workers else None,
         persistent_workers=options.workers > 0,
+        concurrency="auto",  # remote reads overlap
+        max_failures=10 if is_training else 0,  # a replaced sample would falsify the accuracy
+        seed=0,
     )
 
 
@@ -81,8 +84,8 @@ def train(dataset, options):
     if len(dataset) < 5:
         raise SystemExit(f"A fifth is held out, so {len(dataset)} images are too few.")
     training, held_out = random_split(dataset, [0.8, 0.2])
-    batches = make_loader(training, options, shuffle=True)
-    held_out_batches = make_loader(held_out, options, shuffle=False)
+    batches = make_loader(training, options, is_training=True)
+    held_out_batches = make_loader(held_out, options, is_training=False)
     width = dataset[0][0].shape[-1]
     classes = 1 + max(int(label) for _, label in dataset.index.values())
     model = torch.nn.Sequential(torch.nn.LayerNorm(width), torch.nn.Linear(width, classes))

@@ -21,18 +21,18 @@ def make_loaders(root: str, args: argparse.Namespace) -> list[lazyres.DataLoader
     """The part to copy. `ImageFolder` and the transforms are as for a local folder."""
     size, to_tensor = (args.size, args.size), [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
     augment = [v2.RandomResizedCrop(size, (0.8, 1), (0.95, 1.05)), v2.RandomHorizontalFlip()]
+    training = ImageFolder(f"{root}/train", v2.Compose(augment + to_tensor))
+    held_out = ImageFolder(f"{root}/val", v2.Compose([v2.Resize(size), *to_tensor]))
+    options = {
+        "batch_size": args.batch_size,
+        "num_workers": args.workers,
+        "persistent_workers": args.workers > 0,
+        "concurrency": "auto",
+        "seed": args.seed,
+    }
     return [
-        lazyres.DataLoader(
-            lazyres.Concurrent(
-                ImageFolder(f"{root}/{split}", v2.Compose(steps + to_tensor)), "auto"
-            ),
-            args.batch_size,
-            shuffle=split == "train",
-            num_workers=args.workers,
-            persistent_workers=args.workers > 0,
-            seed=args.seed,
-        )
-        for split, steps in [("train", augment), ("val", [v2.Resize(size)])]
+        lazyres.DataLoader(training, shuffle=True, max_failures=10, **options),
+        lazyres.DataLoader(held_out, **options),  # a replaced image would falsify the accuracy
     ]
 
 

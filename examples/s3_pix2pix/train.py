@@ -89,14 +89,15 @@ def train(pairs: Pairs, args: argparse.Namespace, device: torch.device) -> None:
     shown = default_collate([pairs[-1 - i] for i in range(held_out or len(pairs))])
     training = Subset(pairs, range(len(pairs) - held_out))
     sampler = DistributedSampler(training, ranks, rank)
-    # Batches are small, so lazyres.DataLoader keeps the next ones' requests in flight too.
     loader = lazyres.DataLoader(
-        lazyres.Concurrent(training, "auto"),
+        training,
         args.batch_size,
         sampler=sampler,
         num_workers=args.workers,
         persistent_workers=args.workers > 0,
         pin_memory=device.type == "cuda",
+        concurrency="auto",
+        max_failures=10,
         seed=0,
     )
     model, picture = Pix2Pix(device), args.out / "pix2pix.png"

@@ -66,7 +66,7 @@ def test_one_augmentation_serves_both_images_which_are_cached(upload, tmp_path, 
     pairs = Pairs(upload("P/a_target.png", "P/b.JPG", "P/.DS_Store", "README.txt"), cache="1MB")
     assert pairs.pairs == [("P/b.JPG", "P/a_target.png")]
     # The stock loader could not send a class from `run_path` to a spawned worker.
-    samples = epoch(loader(lazyres.Concurrent(pairs), kind=lazyres.DataLoader, sampler=[0] * 16))
+    samples = epoch(loader(pairs, kind=lazyres.DataLoader, concurrency="auto", sampler=[0] * 16))
     assert all(torch.equal(source, target) for source, target in samples)
     assert len({source.sum().item() for source, _ in samples}) > 8
     assert next(tmp_path.glob("reads-1/*.data")).stat().st_size > 2 * 80 * 90 * 3
