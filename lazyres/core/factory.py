@@ -1,9 +1,12 @@
 """Calling a user's factory: its signature, its cleanup and its failures."""
 
+import abc
+import contextlib
 import functools
 import gc
 import inspect
 from collections.abc import Callable, Generator
+from types import FunctionType
 from typing import Any
 
 from lazyres.core.errors import ResourceError, add_note
@@ -13,6 +16,35 @@ from lazyres.core.worker_errors import raise_faithfully
 
 # Python reads these as "no such attribute" or "end of the data", and the failure would vanish.
 _SWALLOWED = (AttributeError, IndexError, StopIteration)
+
+
+class Opener(abc.ABC):
+    """The factory of a built-in field. It computes its arguments from the owner, and opens."""
+
+    @abc.abstractmethod
+    def __call__(self, owner: object) -> Any: ...
+
+    @abc.abstractmethod
+    def computed_arguments(self) -> list[Callable[[Any], Any]]:
+        """The arguments that are functions of the owner."""
+
+    @abc.abstractmethod
+    def plan(self, owner: object) -> tuple[object, bool]:
+        """What to call it with in the place of the owner, and whether that call may be a wait."""
+
+    @abc.abstractmethod
+    def forget_versions(self, owner: object) -> None:
+        """`lazyres.close` calls this, also in a parent that has never opened the field."""
+
+
+def captured_by(function: FunctionType) -> dict[str, Any]:
+    """The globals and the closure's variables that a function names."""
+    scope, code = function.__globals__, function.__code__
+    captured = {name: scope[name] for name in code.co_names if name in scope}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            captured[name] = cell.cell_contents
+    return captured
 
 
 def require_signature(function: object, *parameters: str, role: str = "A factory") -> None:

@@ -6,13 +6,16 @@ import collections
 import itertools
 import sys
 import time
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazyres.core import hooks
+from lazyres.core.assignments import AssignedData, assignment_key, require_no_workers
 from lazyres.core.errors import ResourceError
-from lazyres.core.factory import build
+from lazyres.core.factory import Opener, build
+from lazyres.core.factory_secrets import function_for_pickle
 from lazyres.core.shared import renew_shared
 from lazyres.core.state import (
     FieldState,
@@ -23,6 +26,7 @@ from lazyres.core.state import (
     sole_user,
     storage_of,
 )
+from lazyres.core.version_log import give_logs_to_instances, log_key, new_log
 from lazyres.core.worker import (
     ManagedValue,
     Scope,
@@ -32,6 +36,7 @@ from lazyres.core.worker import (
     in_thread_worker,
     worker_id,
 )
+from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
 # A property calls its getter faster than Python calls `__get__`. Type checkers would take any
 # property for an untyped one, so they are not told.
@@ -100,10 +105,26 @@ class Field(_Descriptor):
         self.name = name
         self._bind()
         _drop_annotation(owner, name)
+        if isinstance(self.factory, Opener):
+            give_logs_to_instances(owner, name)
+
+    def __copy__(self) -> Field:
+        twin = type(self).__new__(type(self))
+        state = dict(vars(self))
+        if getattr(self.factory, "__self__", None) is self:
+            state["factory"] = types.MethodType(self.factory.__func__, twin)  # type: ignore[attr-defined]
+        twin.__setstate__(state)
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Field:
+        return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A class defined in a notebook travels by value, with its fields.
-        return type(self).__new__, (type(self),), vars(self)
+        state = dict(vars(self))
+        if not is_pickling_for_worker():
+            state["factory"] = function_for_pickle(self.factory)
+        return type(self).__new__, (type(self),), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -165,21 +186,37 @@ class Field(_Descriptor):
 
     def _build(
         self,
-        state: FieldState,
+        owner: object,
         scope: Scope,
         label: str,
         *arguments: Any,
         is_sole_user: Callable[[], bool] | None = None,
     ) -> ManagedValue[Any]:
-        started = time.perf_counter()
+        state, started = self.state(owner), time.perf_counter()
         known = state.versions
-        token = build_versions.set(versions := dict(known))  # a copy, as the build may fail
-        outer = sole_user.set(is_sole_user)
-        try:
-            held = build(self.factory, arguments, self.closer, scope, label)
-        finally:
-            sole_user.reset(outer)
-            build_versions.reset(token)
+        log = state.owner_dict.get(log_key(self.name))
+        expected = known if log is None else log.read() | known
+        while True:
+            versions = dict(expected)  # a copy, as the build may fail
+            token = build_versions.set(versions)
+            outer = sole_user.set(is_sole_user)
+            try:
+                held = build(self.factory, arguments, self.closer, scope, label)
+            finally:
+                sole_user.reset(outer)
+                build_versions.reset(token)
+            opened = {place: versions[place] for place in versions.keys() - expected.keys()}
+            agreed = log.add(opened) if opened and log is not None else opened
+            if opened.items() <= agreed.items():
+                break
+            held.release()  # another worker was first, and has another version
+            expected = agreed | expected
+        if any(state.last_versions.get(place, new) != new for place, new in opened.items()):
+            try:
+                require_no_workers(owner, f"The file of {label} has changed")
+            except ResourceError:
+                held.release()
+                raise
         with state.process.lock:
             # A thread worker's versions end with it, and a `close` during the build discards them.
             if not in_thread_worker() and state.versions is known:
@@ -190,11 +227,25 @@ class Field(_Descriptor):
         return held
 
     def forget_versions(self, owner: object) -> None:
+        storage = storage_of(owner)
+        log = storage.get(log_key(self.name))
         # Not `find_state`: a worker that has built nothing yet still has its parent's state.
-        if type(storage_of(owner).get(self._key(owner))) is FieldState:
-            self.state(owner).versions = {}
-        if hook := getattr(type(self.factory), "_lazyres_forget_versions", None):  # the disk cache
-            hook(self.factory, owner)
+        if log is not None or type(storage.get(self._key(owner))) is FieldState:
+            state = self.state(owner)
+            logged = {} if log is None else log.read()
+            state.last_versions = (logged | state.versions) or state.last_versions
+            state.versions = {}
+        if log is not None:
+            storage[log_key(self.name)] = new_log()
+
+    def reset(self, owner: object) -> None:
+        """What `close` does besides releasing values. Assigned data stays, as attributes do."""
+        self.forget_versions(owner)
+        if isinstance(self.factory, Opener):
+            self.factory.forget_versions(owner)
+        storage, key = storage_of(owner), assignment_key(self._key(owner))
+        if type(storage.get(key)) is not AssignedData:
+            storage.pop(key, None)
 
     def _is_open(self, state: FieldState) -> bool:
         return any(entry.current for _, entry in state.all_entries())
@@ -239,10 +290,10 @@ def _owned_fields(owner: Any) -> Iterator[tuple[object, str, Field]]:
 def close(owner: object, *names: str) -> None:
     """Release this process's values of the fields of `owner` that have these `names`, or of all.
 
-        dataset.path = other
         lazyres.close(dataset, "file")
 
-    The next use builds new ones. A sample of `Concurrent`, or a thread worker, releases nothing
+    The next use builds new ones, from the files as they are then. Data that was assigned to a field
+    stays. A sample of `Concurrent`, or a thread worker, releases nothing
     that another is using.
     """
     fields = [owned for layer in _with_wrapped(owner) for owned in _owned_fields(layer)]
@@ -253,28 +304,40 @@ def close(owner: object, *names: str) -> None:
             f"Its fields: {', '.join(known) or 'none'}."
         )
     taken: dict[Scope, list[ManagedValue[Any]]] = collections.defaultdict(list)
-    worker = current_worker()
-    here = {current_process(), worker, current_thread()}
-    # A sample that drops its stale connection must not cut those of the samples beside it.
-    sample = hooks.current_sample()
-    only = {worker, current_thread()} if sample or in_thread_worker() else None
     for holder, name, field in fields:
         if names and name not in names:
             continue
-        field.forget_versions(holder)
+        field.reset(holder)
         for state in field.states_to_close(holder):
             for scope, entry in state.all_entries():
-                if only is None or scope in only:
+                if _may_close(state, scope):
                     with entry.lock:  # waits for a build, which may have read stale state
                         state.invalidate()
                         taken[scope] += entry.take()
     for held in itertools.chain(*taken.values()):
         held.user_assigned = False
-    if taken[worker] and sample and (samples := sample.scheduler.beside(sample)):
+    release_taken(taken)
+
+
+def _may_close(state: FieldState, scope: Scope) -> bool:
+    """A sample that drops its stale connection must not cut those of the samples beside it."""
+    in_sample = hooks.current_sample() is not None
+    if in_sample and state.is_per_sample:
+        return scope is current_thread()
+    if in_sample or in_thread_worker():
+        return scope in (current_worker(), current_thread())
+    return True
+
+
+def release_taken(taken: dict[Scope, list[ManagedValue[Any]]]) -> None:
+    """Release values that their fields no longer have, once no sample can be using them."""
+    worker, sample = current_worker(), hooks.current_sample()
+    here = {current_process(), worker, current_thread()}
+    if taken.get(worker) and sample and (samples := sample.scheduler.beside(sample)):
         release_after(samples, taken.pop(worker))
     # No errors from these: a handle may refuse any thread but its own.
     release([held for scope in taken if scope not in here for held in taken[scope]], True)
-    if errors := release([held for scope in here for held in taken[scope]], True):
+    if errors := release([held for scope in here for held in taken.get(scope, ())], True):
         raise errors[0]
 
 

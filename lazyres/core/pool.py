@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 from lazyres.core import hooks
 from lazyres.core.factory import require_signature
 from lazyres.core.field import Field
+from lazyres.core.inputs import are_identical, have_changed, inputs_of
 from lazyres.core.state import FieldState, UnsetField
 from lazyres.core.worker import ManagedValue, Scope, current_worker, release_all
 
@@ -168,19 +169,25 @@ class Pool(Field, Generic[K, T]):
                 f"{self.label(owner)} is a pool and cannot be assigned. Override it in a subclass."
             )
 
-    def _entries_of(self, state: FieldState, scope: Scope) -> OwnerEntries:
+    def _entries_of(self, owner: object, state: FieldState, scope: Scope) -> OwnerEntries:
         scoped = state.entry(scope)
+        if (held := scoped.current) and not are_identical(held.inputs):
+            if have_changed(held.inputs):
+                release_all(scoped.take())  # a leased value is closed when its block ends
+            else:
+                held.inputs = inputs_of(self, owner)
         with state.process.lock:
             if scoped.current is None:
                 owned = OwnerEntries(scope.shared.setdefault(self, _Lru(self.max_open)), scope)
                 scoped.current = ManagedValue(owned, owned.close, scope)
+                scoped.current.inputs = inputs_of(self, owner)
             current: OwnerEntries = scoped.current.value
             return current
 
     @contextlib.contextmanager
     def _lease(self, owner: object, key: K) -> Iterator[T]:
         state, scope = self.state(owner), current_worker()
-        owned = self._entries_of(state, scope)
+        owned = self._entries_of(owner, state, scope)
         user = hooks.current_sample()
         while True:
             entry = owned.acquire(key, user)
@@ -191,7 +198,7 @@ class Pool(Field, Generic[K, T]):
                             label = f"{self.label(owner)}({key!r})"
                             mine = functools.partial(_is_user_of, entry.ref)
                             entry.held = self._build(
-                                state, scope, label, owner, key, is_sole_user=mine
+                                owner, scope, label, owner, key, is_sole_user=mine
                             )
                 if entry.suits(user):
                     yield entry.held.value

@@ -68,7 +68,8 @@ def _public(value: Any, left_out: list[str]) -> Any:
 def _public_options(options: Mapping[Any, Any], left_out: list[str]) -> Mapping[Any, Any]:
     count = len(left_out)
     public = {}
-    for name, value in options.items():
+    # Not a subclass's own `items`: an adopted dict would open its handles.
+    for name, value in dict.items(options) if isinstance(options, dict) else options.items():
         if _is_secret_option(name, value):
             left_out.append(name)
         elif name == "headers" and isinstance(value, Mapping):

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import Any, ParamSpec
 
-from lazyres.core.worker import ManagedValue, Scope, current_process, release_all
+from lazyres.core.assignments import Assignment
+from lazyres.core.worker import Input, ManagedValue, Scope, current_process, release_all
 from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
 P = ParamSpec("P")
@@ -55,8 +56,9 @@ def run_finalizer(job: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -
 class OverlappedBuild:
     """A build that runs inside a wait, for all the samples that need the field meanwhile."""
 
-    def __init__(self, argument: object) -> None:
-        self.argument, self.lock = argument, threading.Lock()
+    def __init__(self, argument: object, inputs: tuple[Input, ...]) -> None:
+        self.argument, self.inputs = argument, inputs
+        self.lock = threading.Lock()
         self.held: ManagedValue[Any] | None = None
 
 
@@ -70,6 +72,13 @@ class ScopeEntry:
         self.current: ManagedValue[Any] | None = None
         #: Built values that an assignment replaced. The new value may wrap them.
         self.replaced: list[ManagedValue[Any]] = []
+
+    def set_aside(self) -> None:
+        """Make room for an assigned value."""
+        with self.lock:
+            if self.current and not self.current.user_assigned:
+                self.replaced.append(self.current)
+            self.current = self.overlapped = None
 
     def take(self) -> list[ManagedValue[Any]]:
         unclaimed = self.overlapped.held if self.overlapped else None
@@ -90,12 +99,17 @@ class FieldState:
         "build_seconds",
         "builds",
         "cache_epoch",
+        "conditions",
         "entries",
         "field",
+        "is_per_sample",
         "key",
+        "last_inputs",
+        "last_versions",
         "owner_dict",
         "owner_ref",
         "process",
+        "undo",
         "value",
         "versions",
     )
@@ -109,8 +123,16 @@ class FieldState:
         self.process = current_process()
         self.entries: dict[Scope, ScopeEntry] = {}
         self.builds, self.build_seconds = 0, 0.0
-        #: `value` may be handed out with no further check while this equals `worker.cache_epoch`.
+        #: `value` may be handed out while this equals `worker.cache_epoch`, and `conditions` hold.
         self.cache_epoch = -1
+        self.conditions: tuple[Input, ...] = ()
+        #: The value holds a connection, so the samples of a concurrent batch each have their own.
+        self.is_per_sample = False
+        #: What the last value was built from, and what running workers may therefore still have.
+        self.last_inputs: tuple[Input, ...] = ()
+        self.last_versions: dict[str, Any] = {}
+        #: After an assignment: the one that it replaced, or None, as the only item.
+        self.undo: list[Assignment | None] = []
         self.owner_ref: object = None
         self.versions: dict[str, Any] = {}
 
@@ -130,8 +152,9 @@ class FieldState:
             self.invalidate()
         self.entries.pop(scope, None)
 
-    def cache_value(self, value: Any) -> None:
-        self.value, self.cache_epoch = value, self.process.generation
+    def cache_value(self, value: Any, conditions: tuple[Input, ...]) -> None:
+        self.value, self.conditions = value, conditions
+        self.cache_epoch = self.process.generation
 
     def invalidate(self) -> None:
         self.cache_epoch = -1
@@ -157,6 +180,7 @@ class FieldState:
         for state in states:
             state.owner_dict, state.owner_ref = {}, None
             state.invalidate()
+            state.conditions = state.last_inputs = ()  # they refer to the owner's dict
             values += [held for _, entry in state.all_entries() for held in entry.take()]
         run_finalizer(release, values, is_explicit=False)  # though a `close` may be running
 
@@ -190,18 +214,18 @@ def belongs_in_pickle(attribute: object) -> bool:
 _storage_by_owner_id: dict[int, dict[str, Any]] = {}
 
 
-def _can_hold_states(owner: object) -> bool:
+def can_hold_states(owner: object) -> bool:
     kind = type(owner)
     return bool(kind.__dictoffset__ and kind.__weakrefoffset__) and not isinstance(owner, type)
 
 
 def storage_of(owner: object) -> dict[str, Any]:
     """The dict that holds this owner's field states; an empty one if it has none yet."""
-    return owner.__dict__ if _can_hold_states(owner) else _storage_by_owner_id.get(id(owner), {})
+    return owner.__dict__ if can_hold_states(owner) else _storage_by_owner_id.get(id(owner), {})
 
 
 def new_state(owner: object, field: object, key: str) -> FieldState:
-    if _can_hold_states(owner):
+    if can_hold_states(owner):
         state = FieldState(field, owner.__dict__, key)
         state.owner_ref = weakref.ref(owner, state.release_values)
     else:

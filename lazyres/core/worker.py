@@ -22,9 +22,13 @@ from lazyres.system.memory import page_wiped_on_fork
 from lazyres.system.private.multiprocessing import call_at_exit
 
 if TYPE_CHECKING:
+    from lazyres.core.connection_watch import ConnectionWatch
     from lazyres.core.state import FieldState
 
 T = TypeVar("T")
+#: `(get, key, value)`: something was built while `get(key)` gave `value`. A plain tuple, since
+#: each read of a field unpacks it.
+Input = tuple[Callable[[Any], Any], Any, Any]
 
 logger = logging.getLogger("lazyres")
 
@@ -43,6 +47,11 @@ _serials = itertools.count()
 
 class ManagedValue(Generic[T]):
     """A value with its cleanup, which runs once, and only in the process that made the value."""
+
+    #: The attributes that it was built from.
+    inputs: tuple[Input, ...] = ()
+    #: Set if the value holds a connection, or may come to.
+    watch: ConnectionWatch | None = None
 
     def __init__(
         self,

@@ -5,11 +5,14 @@ import os
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, overload
 
-from lazyres.core.factory import require_signature
+from lazyres.core.factory import Opener, require_signature
+from lazyres.core.factory_secrets import function_for_pickle
 from lazyres.core.resource import LazyResource
+from lazyres.core.secrets import leave_out_secrets, say_left_out
 from lazyres.core.sizes import parse_cache_size
 from lazyres.storage.cache.job import distrust
 from lazyres.storage.urls import is_local
+from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
 T = TypeVar("T")
 
@@ -28,37 +31,56 @@ def _resolve(argument: Any, owner: object) -> Any:
     return argument(owner) if _is_lambda(argument) else argument
 
 
+def _argument_for_pickle(argument: Any) -> Any:
+    return function_for_pickle(argument) if _is_lambda(argument) else argument
+
+
 class _Resolved(NamedTuple):
     args: list[Any]
     kwargs: dict[str, Any]
 
 
-class _Opener:
+class _Opener(Opener):
     """A factory that resolves its arguments against the owner, and then lets go of the owner."""
 
+    #: The secrets that its pickle has left out.
+    left_out: tuple[str, ...] = ()
+
     def __init__(self, open: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]):
-        for argument in filter(_is_lambda, (*args, *kwargs.values())):
-            require_signature(argument, "self", role="A field's argument that is a function")
         self.__wrapped__, self.args, self.kwargs = open, args, kwargs
+        for argument in self.computed_arguments():
+            require_signature(argument, "self", role="A field's argument that is a function")
 
     def __call__(self, owner: object) -> Any:
+        if self.left_out:
+            say_left_out(list(self.left_out))
         args, kwargs = owner if type(owner) is _Resolved else self._resolved(owner)
         return self.__wrapped__(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if is_pickling_for_worker():
+            return vars(self)
+        left_out = list(self.left_out)
+        args, kwargs = leave_out_secrets((self.args, self.kwargs), left_out)
+        args = tuple(map(_argument_for_pickle, args))
+        kwargs = {name: _argument_for_pickle(argument) for name, argument in kwargs.items()}
+        return vars(self) | {"args": args, "kwargs": kwargs, "left_out": tuple(left_out)}
+
+    def computed_arguments(self) -> list[Callable[[Any], Any]]:
+        return list(filter(_is_lambda, (*self.args, *self.kwargs.values())))
 
     def _resolved(self, owner: object) -> _Resolved:
         kwargs = {name: _resolve(argument, owner) for name, argument in self.kwargs.items()}
         return _Resolved([_resolve(argument, owner) for argument in self.args], kwargs)
 
-    def _lazyres_resolve(self, owner: object) -> tuple[object, bool]:
-        """What to call it with in the place of the owner, and whether that call may be a wait."""
+    def plan(self, owner: object) -> tuple[object, bool]:
         if getattr(self.__wrapped__, "_lazyres_makes_requests", False):
             with contextlib.suppress(Exception):  # the ordinary build raises it again
                 args, kwargs = resolved = self._resolved(owner)
                 return resolved, kwargs.get("cache") is not None or not is_local(args[0])
         return owner, False
 
-    def _lazyres_forget_versions(self, owner: object) -> None:
-        """`lazyres.close` calls this, also in a parent that has never opened the field."""
+    def forget_versions(self, owner: object) -> None:
         if "cache" in self.kwargs:
             try:
                 distrust(os.fspath(_resolve(self.args[0], owner)))

@@ -9,7 +9,6 @@ import warnings
 from typing import Any
 
 from lazyres.core.errors import ResourceError
-from lazyres.core.state import UnsetField
 from lazyres.core.worker import logger
 from lazyres.retrofit import classes
 from lazyres.retrofit.fixes import Refusal, explain
@@ -49,6 +48,7 @@ def adopt_instance(root: Any, fields: Fields, *, decorated: bool = False) -> Non
     classes.apply(edits, root, fields)
     classes.set_faithful(type(root))
     _settle_fields(root)
+    classes.give_logs(root)
     classes.watch(root)
 
 
@@ -60,7 +60,7 @@ def _settle_fields(owner: object) -> None:
         if not (held := field.current(owner)):
             continue
         if held.value is None and held.user_assigned:  # `self.file = None`: let the field build
-            object.__setattr__(owner, field.name, UnsetField())
+            field.unset(owner)
         elif (handle := recognise(held.value)) and handle.args and recognise(handle.args[0]):
             held.rest_on(handle.args[0])  # as an lmdb transaction does on its environment
 

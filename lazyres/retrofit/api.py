@@ -81,15 +81,10 @@ def _own_fields(fields: Mapping[str, Any]) -> dict[str, Field]:
         if type(field) is LazyResource:
             copies[name] = NoOpenResource(field.factory, close=field.closer, per=field.per)
         else:
-            copies[name] = copy.deepcopy(field, {id(v): v for v in _plain_parts(field)})
+            copies[name] = copy.copy(field)
         copies[name].name = name
         copies[name]._bind()
     return copies
-
-
-def _plain_parts(field: Field) -> list[Any]:
-    """All that a field holds but its own bound methods, which must be bound to the copy."""
-    return [part for part in vars(field).values() if getattr(part, "__self__", None) is not field]
 
 
 def _adopting_init(cls: Any) -> Callable[..., None]:

@@ -17,9 +17,11 @@ from collections.abc import Callable
 from typing import Any
 
 from lazyres.core.errors import ResourceError
+from lazyres.core.factory import Opener
 from lazyres.core.field import fields_of
 from lazyres.core.resource import LazyResource
 from lazyres.core.state import FieldState, UnsetField
+from lazyres.core.version_log import give_log
 from lazyres.core.worker import current_process
 from lazyres.core.worker_errors import raise_faithfully
 from lazyres.loading.mixin import make_faithful, note_sample
@@ -142,8 +144,16 @@ def _change_class(owner: Any, kind: type) -> None:
         discard(owner, name)
     object.__setattr__(owner, "__class__", kind)
     for name, value in values.items():
-        if value is not None and isinstance(getattr(kind, name), LazyResource):
-            object.__setattr__(owner, name, value)
+        field = getattr(kind, name)
+        if value is not None and isinstance(field, LazyResource):
+            field.stand_in(owner, value)
+
+
+def give_logs(owner: object) -> None:
+    """As a field in a class body does for each new instance."""
+    for name, field in fields_of(type(owner)):
+        if isinstance(field.factory, Opener):
+            give_log(owner, name)
 
 
 def watch(owner: object) -> None:

@@ -185,13 +185,12 @@ def _as_tuple(kind: Any, *values: Any) -> Any:
 def unopened_copy(item: Any, memo: dict[int, Any]) -> Any:
     """`item` with new placeholders in the place of its own, for a shallow copy of its owner."""
     if id(item) not in memo:
-        if type(item) is ComputedValue or (type(item) is LazyHandle and not item.aliased):
-            kind, args, *state = item.__reduce__()
-            copies = [unopened_copy(arg, memo) for arg in args]
-            if kind is ComputedValue and all(map(operator.is_, copies, args)):
-                return item
-            memo[id(item)] = kind(*copies)
-            vars(memo[id(item)]).update(*state)
+        if type(item) is LazyHandle and not item.aliased:
+            memo[id(item)] = item.with_args(lambda arg: unopened_copy(arg, memo))
+        elif type(item) is ComputedValue:
+            args = [unopened_copy(arg, memo) for arg in item.args]
+            is_same = all(map(operator.is_, args, item.args))
+            memo[id(item)] = item if is_same else ComputedValue(item.function, *args)
         elif issubclass(type(item), LazyContainer):
             values = [unopened_copy(value, memo) for value in objects.values(item)]
             is_same = all(map(operator.is_, values, objects.values(item)))

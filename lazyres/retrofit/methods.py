@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from lazyres.core.assignments import Assignment
 from lazyres.core.state import FieldState, UnsetField, belongs_in_pickle, run_finalizer
+from lazyres.core.version_log import VersionLog
 from lazyres.core.worker import Process, current_process
 from lazyres.retrofit.attributes import instance_dict, slot_values, stored
 from lazyres.retrofit.lazy_containers import unopened_copy
@@ -100,7 +102,11 @@ class PickledState:
     @classmethod
     def of(cls, owner: object, state: Any) -> PickledState:
         attributes = stored(owner)
-        adopted = {name: item for name, item in attributes.items() if _is_adopted(item)}
+        adopted = {
+            name: item
+            for name, item in attributes.items()
+            if _is_adopted(item) or issubclass(type(item), VersionLog | Assignment)
+        }
         others = [
             name for name, item in attributes.items() if _is_set(item) and name not in adopted
         ]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from lazyres.core.field import fields_of
 from lazyres.core.resource import LazyResource
+from lazyres.core.state import FieldState
 
 Reason = Literal["closing", "pickling"]
 
@@ -72,6 +73,14 @@ class NoOpenResource(LazyResource[Any]):
         if suppressed_for.get() and self.current(owner) is None:
             return Unopened(lambda: self._resolve(owner), owner)
         return super()._resolve(owner)
+
+    def _is_callers_own(self, owner: object, state: FieldState, value: Any) -> bool:
+        if value is None and suppressed_for.get():  # the class's `close` or `__getstate__`
+            return True
+        return super()._is_callers_own(owner, state, value)
+
+    def _is_rebuilt(self, data: object) -> bool:
+        return True  # the field was declared in order to replace it
 
 
 def resources_of(kind: type) -> list[LazyResource[Any]]:

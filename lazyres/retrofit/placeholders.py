@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from lazyres.core.secrets import for_pickle
 from lazyres.core.state import FieldState
 from lazyres.core.worker import ManagedValue, Scope, cache_epoch
 from lazyres.retrofit import objects
@@ -73,15 +75,18 @@ class _Reopened(NoOpenResource):
     def label(self, owner: Any) -> str:
         return str(owner.flags.label)
 
+    def _observe(self, owner: object, held: ManagedValue[Any]) -> None:
+        pass  # a recipe never changes, and reopens no connection
+
     def _resolve(self, owner: Any) -> Any:
         value = super()._resolve(owner)
         owner.state = self.state(owner)
         return value
 
     def _build(
-        self, state: FieldState, scope: Scope, label: str, *arguments: Any, **options: Any
+        self, owner: object, scope: Scope, label: str, *arguments: Any, **options: Any
     ) -> ManagedValue[Any]:
-        held = super()._build(state, scope, label, *arguments, **options)
+        held = super()._build(owner, scope, label, *arguments, **options)
         # After `file, self.file = self.file, None` the class's code may go on using `file`. So it
         # counts as assigned, and is not closed when its placeholder is freed.
         held.user_assigned = scope is scope.process
@@ -110,7 +115,7 @@ class LazyHandle(Placeholder):
 
     def hold(self, handle: object, identity: Hashable = None) -> None:
         """Let an open handle serve this process."""
-        self.value = handle
+        _FIELD.stand_in(self, handle)
         if held := _FIELD.current(self):
             self.register(held)
         if identity is not None:
@@ -133,10 +138,20 @@ class LazyHandle(Placeholder):
             with contextlib.suppress(ValueError):  # closed
                 self.args = (*self.args[:-1], held.value.tell())
 
+    def with_args(self, convert: Callable[[Any], Any]) -> LazyHandle:
+        """An unopened copy, with each argument passed through `convert`."""
+        self.note_position()
+        twin = LazyHandle(self.flags, self.function, *map(convert, self.args))
+        twin.implied, twin.aliased = self.implied, self.aliased
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LazyHandle:
+        return self.with_args(lambda arg: copy.deepcopy(arg, memo))
+
     def __reduce__(self) -> tuple[Any, ...]:
         self.note_position()
         marks = {"implied": self.implied, "aliased": self.aliased}
-        return LazyHandle, (self.flags, self.function, *self.args), marks
+        return LazyHandle, (self.flags, self.function, *for_pickle(self.args)), marks
 
     def __repr__(self) -> str:
         return f"<adopted {self.flags.label}>"

@@ -13,10 +13,10 @@ from collections.abc import Callable, Generator
 from contextvars import ContextVar
 from typing import Any, TypeVar, overload
 
+from lazyres.core.assignments import is_loading
 from lazyres.core.errors import ResourceError
 from lazyres.core.factory import require_signature
 from lazyres.core.field import Field, StandIn
-from lazyres.core.log import warn_once
 from lazyres.core.resource import LazyResource, Per
 from lazyres.core.worker import worker_id
 
@@ -86,6 +86,18 @@ def _forward(operation: Callable[..., Any]) -> Any:
     return lambda self, /, *args: operation(self._lazyres_inner.value, *args)
 
 
+def _forward_change(operation: Callable[..., Any]) -> Any:
+    def change(self: PerWorker, /, *args: Any) -> None:
+        if worker_id() is None and not is_loading():
+            raise ResourceError(
+                f"A change of {self!r} would not reach workers, which build their own value. "
+                "Make it in the function that builds the value."
+            )
+        operation(self._lazyres_inner.value, *args)
+
+    return change
+
+
 class PerWorker(StandIn):
     """Passes each use on to this worker's value. `repr`, `hash`, copies and pickles build none."""
 
@@ -104,23 +116,16 @@ class PerWorker(StandIn):
             raise AttributeError(f"A per_worker stand-in has no {name!r}.")
         return getattr(self._lazyres_inner.value, name)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._lazyres_inner.value, name, value)
-        if worker_id() is None:
-            warn_once(
-                f"`{name}` was set on this process's value of {self!r}, but workers build their "
-                "own. Set it in the function that builds the value."
-            )
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._lazyres_inner.value(*args, **kwargs)
 
     def __getitem__(self, key: object) -> Any:  # a hot path, and `_forward` is slower
         return self._lazyres_inner.value[key]
 
-    __delattr__ = _forward(delattr)
-    __setitem__ = _forward(operator.setitem)
-    __delitem__ = _forward(operator.delitem)
+    __setattr__ = _forward_change(setattr)
+    __delattr__ = _forward_change(delattr)
+    __setitem__ = _forward_change(operator.setitem)
+    __delitem__ = _forward_change(operator.delitem)
     __contains__ = _forward(operator.contains)
     __len__ = _forward(len)
     __iter__ = _forward(iter)
@@ -176,8 +181,8 @@ class PerWorker(StandIn):
             ) from error
         finally:
             _pickling.reset(outer)
-        # The field's state brings a worker the versions of the files that this process has opened.
-        return _stand_in, (token,), (field, vars(self._lazyres_inner).get("value"))
+        # The owner's attributes bring a worker the versions of the files that have been opened.
+        return _stand_in, (token,), (field, dict(vars(self._lazyres_inner)))
 
     def _is_held_by(self, candidate: object) -> bool:
         """True of the dataset in `self.db = per_worker(lambda: connect(self.url))`."""
@@ -189,13 +194,13 @@ class PerWorker(StandIn):
     def __setstate__(self, state: tuple[Field, object]) -> None:
         if hasattr(self, "_lazyres_inner"):
             return
-        field, field_state = state
+        field, attributes = state
         function = inspect.unwrap(field.factory)
         name = getattr(function, "__qualname__", type(function).__name__)
         field.name = ""
         owner = type(f"per_worker({name})", (_Owner,), {"value": field})()
-        if field_state is not None:
-            vars(owner)["value"] = field_state
+        if isinstance(attributes, dict):  # not in a pickle of an earlier release
+            vars(owner).update(attributes)
         object.__setattr__(self, "_lazyres_inner", owner)
 
 

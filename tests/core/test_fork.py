@@ -194,7 +194,7 @@ def test_child_that_cannot_copy_the_reader_table_leaves_the_lmdb_open(
         assert "cannot safely close" in in_forked_child(child)
         assert dataset.env.readers() == readers
     lazyres.close(dataset)
-    dataset.env = lmdb.open(str(tmp_path / "db"), readonly=True, lock=False)
+    Stored.env.stand_in(dataset, lmdb.open(str(tmp_path / "db"), readonly=True, lock=False))
     assert in_forked_child(lambda: dataset.env.stat()["entries"]) == 0, "it has no table to protect"
     lazyres.close(dataset)
 
@@ -244,14 +244,13 @@ def test_only_a_worker_freezes_its_heap_and_before_its_first_build():
 @linux_only("fork and /proc")
 def test_lmdb_with_a_relative_path_is_released_after_a_change_of_folder(tmp_path, monkeypatch):
     class Reader:
-        path = "db"
-        env = lazyres.LazyResource(lambda self: lmdb.open(self.path))
+        env = lazyres.LazyResource(lambda self: lmdb.open(os.path.relpath(tmp_path / "db")))
 
     monkeypatch.chdir(tmp_path)
     reader = Reader()
     with reader.env.begin(write=True) as writing:
         writing.put(b"key", b"value")
-    kept, reader.path = reader.env.begin(), str(tmp_path / "db")
+    kept = reader.env.begin()
     monkeypatch.chdir("/")
     assert in_forked_child(lambda: reader.env.begin().get(b"key")) == kept.get(b"key") == b"value"
     assert str(os.getpid()) in reader.env.readers()

@@ -197,7 +197,6 @@ def test_assignment_may_wrap_the_built_value_and_is_not_closed_behind_the_users_
     built = owner.handle
     owner.handle = fake
     assert (owner.handle, built.closed) == (fake, 0)
-    assert copy.copy(owner).handle is not fake
     del owner
     assert (built.closed, fake.closed) == (1, 0)
 

@@ -11,16 +11,19 @@ from lazyres.core.state import opened_versions
 from tests.helpers import epoch, loader
 
 
+def version_on_disk(dataset):
+    return vars(dataset).get("version", "old")  # so that no field takes it for one of its inputs
+
+
 def first_version(self):
     """The version that was recorded first. Tests change `version` as if the file were replaced."""
-    version = opened_versions().setdefault("file", self.version)
+    version = opened_versions().setdefault("file", version_on_disk(self))
     if version == "broken":
         raise OSError("half written")
     return version
 
 
 class Plain:
-    version = "old"
     opened = lazyres.LazyResource(first_version)
     local = lazyres.LazyResource(first_version, per="thread")
     unused = lazyres.LazyResource(first_version)

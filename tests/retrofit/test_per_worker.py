@@ -35,9 +35,7 @@ def counted(make):
 
 
 def test_it_stands_in_for_a_container_a_function_and_an_iterator():
-    table = lazyres.per_worker(lambda: {"a": 1, "b": 2})
-    table["c"] = 3
-    del table["a"]
+    table = lazyres.per_worker(lambda: {"b": 2, "c": 3})
     assert (table["b"], table.get("c"), len(table)) == (2, 3, 2)
     assert (list(table), list(reversed(table)), {**table}) == (["b", "c"], ["c", "b"], table)
     assert "b" in table
@@ -82,13 +80,24 @@ def test_with_leaves_the_value_that_it_entered():
         pass
 
 
-def test_setting_an_attribute_reaches_the_value_and_warns_that_workers_lack_it(caplog):
-    options, built = counted(types.SimpleNamespace)
-    options.row_factory = 5
-    assert built[0].row_factory == 5
-    assert "`row_factory` was set on this process's value" in caplog.text
-    del options.row_factory
-    assert not hasattr(options, "row_factory")
+def test_a_change_that_workers_would_lack_is_refused():
+    options, table = lazyres.per_worker(types.SimpleNamespace), lazyres.per_worker(dict)
+    with pytest.raises(lazyres.ResourceError, match="in the function that builds"):
+        options.row_factory = 5
+    with pytest.raises(lazyres.ResourceError, match="would not reach workers"):
+        table["key"] = 5
+    assert (hasattr(options, "row_factory"), len(table)) == (False, 0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_samples_may_change_their_workers_value(workers):
+    cache = lazyres.per_worker(dict)
+
+    def count(i):
+        cache[i] = i
+        return len(cache)
+
+    assert epoch(loader(Calls(count, 3), workers=workers, batch_size=1)) == [1, 2, 3]
 
 
 def test_close_reaches_it_directly_and_through_a_class_an_instance_or_a_module():

@@ -1,5 +1,6 @@
 """Which values are handles, and that a reopened one equals the original."""
 
+import copy
 import gzip
 import io
 import mmap
@@ -113,7 +114,9 @@ def test_archives_keep_their_options(data):
         reopened(np.load(data / "objects.npz"))["names"]
     archive = zipfile.ZipFile((data / "rows.zip").open("rb"))
     archive.setpassword(b"word")
-    assert reopened(archive).pwd == b"word"
+    dataset = lazyres.adopt(Holds(value=archive))
+    assert copy.deepcopy(dataset).value.pwd == copy.copy(dataset).value.pwd == b"word"
+    assert reopened(archive).pwd is None
 
 
 def test_a_binary_file_keeps_its_position_and_its_buffer(data):

@@ -6,7 +6,6 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from lazyres.core.errors import ResourceError
-from lazyres.core.field import close
 from lazyres.core.resource import LazyResource
 from lazyres.core.shared import shared
 from lazyres.fields.builtin import Argument, builtin_field
@@ -38,7 +37,7 @@ def rpc_ref(
     The key is `authkey` or `LAZYRES_AUTHKEY`. After a lost connection a call reconnects for its
     reply, until `timeout` seconds have passed since it began. It does not run twice.
     """
-    return builtin_field(_open_served, address, authkey, timeout)
+    return builtin_field(_open_served, address, authkey=authkey, timeout=timeout)
 
 
 class _ServedObject(Client):
@@ -54,7 +53,7 @@ class _ServedObject(Client):
 
 
 def _open_served(
-    address: str, authkey: str | bytes | None, timeout: float | None
+    address: str, authkey: str | bytes | None = None, timeout: float | None = DEFAULT_TIMEOUT
 ) -> Generator[Proxy, None, None]:
     seconds, where = parse_timeout(timeout), (parse_address(address), resolve_key(authkey))
     # Shared, or thousands of concatenated datasets would each keep connections open.
@@ -98,12 +97,12 @@ class _TorchRRef(LazyResource[Proxy]):
 
     def _assign(self, owner: object, value: Any) -> None:
         if not hasattr(type(value), "rpc_sync") and type(value) is not RRefHandle:
-            return super()._assign(owner, value)  # a fake, for this process only
+            return super()._assign(owner, value)  # a fake
         self._key(owner)  # finds the name of a field that was attached with setattr
         if not hasattr(owner, "__dict__"):
             raise TypeError(f"{self.label(owner)} needs a __dict__. Add '__dict__' to __slots__.")
         handle = value if type(value) in (RRefHandle, Proxy) else register_rref(value)
-        close(owner, self.name)
+        self._delete(owner)
         vars(owner)[self.name] = handle
         return None
 

@@ -34,13 +34,16 @@ def _describe_zip(archive: Any) -> HandleInfo | None:
     source = call("zipfile.ZipFile", file_id.path if file_id else ..., **options)
     if why or not type(archive).__module__.startswith("zipfile"):
         return HandleInfo("a zip file", source, why or SUBCLASS)
-    args = (type(archive), file_id, options, archive.pwd)
+    args = (type(archive), file_id, {**options, "password": archive.pwd})
     return HandleInfo("a zip file", source, reopen=_reopen_zip, args=args)
 
 
 def _reopen_zip(
-    kind: Any, file_id: FileIdentity, options: dict[str, Any], password: bytes | None
+    kind: Any, file_id: FileIdentity, options: dict[str, Any], password: bytes | None = None
 ) -> Any:
+    # Among the options, an ordinary pickle leaves the password out. Earlier releases had it apart.
+    options = dict(options)
+    password = options.pop("password", password)
     with file_id.opening() as path:
         archive = kind(path, **options)
     archive.setpassword(password)

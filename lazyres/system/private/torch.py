@@ -1,6 +1,7 @@
 """torch's private names, behind names of ours. Importing this imports torch."""
 
 import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -91,3 +92,12 @@ def is_rpc_running() -> bool:
     from torch.distributed import rpc
 
     return bool(rpc._is_current_rpc_agent_set())  # type: ignore[attr-defined]
+
+
+def datasets_with_workers() -> list[Any]:
+    """The dataset of each iterator whose worker processes are running, a stock loader's too."""
+    kinds: list[type] = [BaseIterator]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    iterators = [vars(each) for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    return [each["_dataset"] for each in iterators if each.get("_shutdown") is False]

@@ -1,0 +1,201 @@
+"""The attributes that a factory reads, such as `self.path`, so that its value can follow them.
+
+A new worker builds from the attributes as they are then, so this process must too. They are found
+in the factory's code: to catch assignments instead would slow down every attribute of the class.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+from lazyres.core.assignments import assignment_key
+from lazyres.core.factory import Opener, captured_by
+from lazyres.core.field import Field
+from lazyres.core.worker import Input
+
+_COMPARED = (str, bytes, int, float, tuple, list, dict, os.PathLike)
+
+
+def inputs_of(field: Field, owner: object) -> tuple[Input, ...]:
+    """What the field's factory reads, with the values that those attributes have now."""
+    search = _Search(owner)
+    search.read_function(field.factory, field.name)
+    return search.inputs()
+
+
+def are_identical(inputs: Iterable[Input]) -> bool:
+    for get, key, value in inputs:  # noqa: SIM110, as a generator would triple the cost
+        if get(key) is not value:
+            return False
+    return True
+
+
+def have_changed(inputs: Iterable[Input]) -> bool:
+    """Assigning an equal value is no change."""
+    return not all(_are_equal(get(key), value) for get, key, value in inputs)
+
+
+def _are_equal(new: Any, old: Any) -> bool:
+    if new is old:
+        return True
+    if type(new) is not type(old) or not issubclass(type(new), _COMPARED):
+        return False
+    try:
+        return bool(new == old)
+    except Exception:  # as for lists of arrays
+        return False
+
+
+class _Step(NamedTuple):
+    """`.key`, or else `[key]`."""
+
+    key: Any
+    is_attribute: bool
+
+
+class _Path(NamedTuple):
+    """An expression such as `self.config["path"]`."""
+
+    variable: str
+    steps: tuple[_Step, ...]
+    is_written: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _paths_in(code: CodeType) -> list[_Path]:
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    paths = []
+    for position, each in enumerate(instructions):
+        if "LOAD_FAST" in each.opname or each.opname in ("LOAD_DEREF", "LOAD_GLOBAL"):
+            # From Python 3.13 one instruction may name two variables. The second is on top.
+            variable = each.argval[-1] if isinstance(each.argval, tuple) else each.argval
+            paths.append(_path_from(variable, iter(instructions[position + 1 : position + 16])))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            paths += _paths_in(constant)
+    return [path for path in paths if path.steps]
+
+
+def _path_from(variable: str, following: Iterator[dis.Instruction]) -> _Path:
+    steps = []
+    for each in following:
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            steps.append(_Step(each.argval, is_attribute=True))
+        elif each.opname == "LOAD_CONST" and _is_subscript(next(following, each)):
+            steps.append(_Step(each.argval, is_attribute=False))
+        else:
+            break
+        if each.opname == "STORE_ATTR":
+            return _Path(variable, tuple(steps), is_written=True)
+    return _Path(variable, tuple(steps), is_written=False)
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    if instruction.opname == "BINARY_OP":  # from Python 3.14
+        return instruction.argrepr == "[]"
+    return instruction.opname == "BINARY_SUBSCR"
+
+
+class _Search:
+    """Follows a factory's expressions through the owner's methods, properties and other fields."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+        self._seen: set[FunctionType] = set()
+        # Both by the id of the object that has the attribute or item, and its key.
+        self._read: dict[tuple[int, object], Input] = {}
+        self._written: set[tuple[int, object]] = set()
+
+    def inputs(self) -> tuple[Input, ...]:
+        """What the factory sets itself, such as a count of its calls, is no input."""
+        return tuple(found for place, found in self._read.items() if place not in self._written)
+
+    def read_function(self, function: Callable[..., Any], name: str) -> None:
+        """`function` takes the owner, and stands behind the owner's attribute `name`."""
+        if isinstance(function, Opener):
+            for argument in function.computed_arguments():
+                self.read_function(argument, name)
+            return
+        function = inspect.unwrap(function)
+        if type(function) is not FunctionType or function in self._seen:
+            return
+        self._seen.add(function)
+        code = function.__code__
+        for path in _paths_in(code):
+            if code.co_argcount and path.variable == code.co_varnames[0]:
+                self._read.update(self._follow(self._owner, path))
+            else:
+                self._read_outside(function, path)
+        if "super" in code.co_names:
+            for member in _members(type(self._owner), name):
+                self._read_member(member, name)
+
+    def _read_outside(self, function: FunctionType, path: _Path) -> None:
+        """Of other objects only text counts, as in `per_worker(lambda: connect(self.url))`."""
+        found = self._follow(captured_by(function).get(path.variable), path)
+        values = [value for _, _, value in found.values()]
+        if values and issubclass(type(values[-1]), str | os.PathLike):
+            self._read.update(found)
+
+    def _follow(self, holder: Any, path: _Path) -> dict[tuple[int, object], Input]:
+        found = {}
+        for count, step in enumerate(path.steps, 1):
+            if path.is_written and count == len(path.steps):
+                self._written.add((id(holder), step.key))
+                break
+            get = self._getter(holder, step)
+            if get is None:
+                break
+            value = get(step.key)
+            found[id(holder), step.key] = (get, step.key, value)
+            holder = value
+        return found
+
+    def _getter(self, holder: Any, step: _Step) -> Callable[[Any], Any] | None:
+        """A quick function that gives the step's value for its key, and runs no user's code."""
+        kind = type(holder)
+        if not step.is_attribute:
+            return dict.get.__get__(holder) if issubclass(kind, dict) else None  # type: ignore[no-any-return]
+        if issubclass(kind, type | ModuleType):
+            return None
+        attributes = _attributes_of(holder)
+        member = next(_members(kind, step.key), None)
+        if type(member) is MemberDescriptorType:
+            return lambda name: getattr(holder, name, None)
+        if not hasattr(type(member), "__get__"):
+            if step.key in attributes:
+                return attributes.get
+            if member is not None:  # a default in the class
+                return lambda name: attributes.get(name, getattr(kind, name, None))
+            return attributes.get if kind.__dictoffset__ else None
+        if holder is self._owner:
+            self._read_member(member, step.key)
+        return None
+
+    def _read_member(self, member: Any, name: str) -> None:
+        if issubclass(type(member), Field):
+            get, key = _attributes_of(self._owner).get, assignment_key(name)
+            self._read[id(self._owner), key] = (get, key, get(key))
+            self.read_function(member.factory, name)
+        elif type(member) is property and member.fget is not None:
+            self.read_function(member.fget, name)
+        elif type(member) is FunctionType:
+            self.read_function(member, name)
+
+
+def _members(kind: type, name: str) -> Iterator[Any]:
+    return (vars(base)[name] for base in kind.__mro__ if name in vars(base))
+
+
+def _attributes_of(holder: object) -> dict[str, Any]:
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes

@@ -1,0 +1,138 @@
+"""The versions of the files that a field's workers were the first to open.
+
+Workers start from the versions that their parent has opened. If it has opened none, they must
+agree among themselves, and with the workers of later epochs. So they share a small temporary file,
+whose name the owner has from its creation on: the parent may never touch the field.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from lazyres.core.worker import Process, current_process, in_thread_worker, logger
+from lazyres.system.private.multiprocessing import call_at_exit, is_pickling_for_worker
+
+_numbers = itertools.count()
+
+
+class VersionLog(str):
+    """The file's name below the temporary folder. Each line has versions, and earlier lines win.
+
+    It is text, so that code which saves `vars(dataset)` as JSON or compares it goes on working.
+    """
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if is_pickling_for_worker():
+            return VersionLog, (str(self),)
+        return new_log, ()  # a deep copy or a stored dataset starts afresh
+
+    def read(self) -> dict[str, Any]:
+        versions: dict[str, Any] = {}
+        with contextlib.suppress(OSError), open(self._path(), "rb") as file:
+            _require_own(file.fileno())
+            for line in file:
+                if line.endswith(b"\n"):  # else it is being written
+                    versions = pickle.loads(bytes.fromhex(line.decode())) | versions
+        return versions
+
+    def add(self, versions: dict[str, Any]) -> dict[str, Any]:
+        """Offer these versions, and return those that hold: another worker may be first."""
+        if not self._has_other_readers():
+            return versions
+        try:
+            folder = os.path.dirname(self._path())
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+            _require_own(folder)
+            with open(self._path(), "ab", buffering=0) as file:
+                file.write(pickle.dumps(versions).hex().encode() + b"\n")
+        except OSError:
+            logger.debug("Could not tell other workers which versions were opened", exc_info=True)
+        return versions | self.read()
+
+    def _path(self) -> str:
+        return os.path.join(tempfile.gettempdir(), self)
+
+    def _has_other_readers(self) -> bool:
+        """Workers that start later get the versions with the field's state."""
+        if in_thread_worker() or os.path.dirname(self) != _folder_of(current_process()):
+            return True
+        from multiprocessing import active_children
+
+        return bool(active_children())
+
+
+def _require_own(file: int | str) -> None:
+    """Lines are unpickled, so none may come from another user of the temporary folder."""
+    if sys.platform != "win32" and os.stat(file).st_uid != os.geteuid():
+        raise PermissionError("it belongs to another user")
+
+
+def new_log() -> VersionLog:
+    return VersionLog(os.path.join(_folder_of(current_process()), str(next(_numbers))))
+
+
+@functools.cache
+def _folder_of(process: Process) -> str:
+    name = f"lazyres-versions-{os.urandom(8).hex()}"
+    call_at_exit(functools.partial(_remove, name), priority=-1)  # after the workers have ended
+    return name
+
+
+def _remove(name: str) -> None:
+    with contextlib.suppress(OSError):  # there may be no temporary folder
+        shutil.rmtree(os.path.join(tempfile.gettempdir(), name))
+
+
+def log_key(name: str) -> str:
+    return f"{name}@versions"
+
+
+def give_log(owner: object, name: str) -> None:
+    attributes = getattr(owner, "__dict__", None) if type(owner).__dictoffset__ else None
+    if isinstance(attributes, dict):
+        attributes.setdefault(log_key(name), new_log())
+
+
+def give_logs_to_instances(kind: Any, name: str) -> None:
+    """Have each new instance of `kind` start with a log for its field `name`."""
+    new = vars(kind).get("__new__")
+    if not isinstance(new, _New):
+        new = _New(kind, new)
+        kind.__new__ = new
+    new.names.add(name)
+
+
+class _New:
+    """A class's `__new__`. A plain function would hide `__init__` from `inspect.signature`."""
+
+    def __init__(self, kind: type, own: Any) -> None:
+        self.kind, self.own = kind, own
+        self.names: set[str] = set()
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self.kind = kind  # `dataclass(slots=True)` makes the class a second time
+
+    def __get__(self, instance: object, kind: Any) -> Callable[..., Any]:
+        @functools.wraps(kind.__init__, assigned=(), updated=())
+        def __new__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self.own is None:
+                create = super(self.kind, cls).__new__  # type: ignore[arg-type]
+            else:
+                create = self.own.__get__(None, cls)
+            owner = create(cls) if create is object.__new__ else create(cls, *args, **kwargs)
+            for name in self.names:
+                give_log(owner, name)
+            return owner
+
+        return __new__
