@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 #: Entered before a lock that is held during a build. Set by the layer that makes samples take
@@ -13,8 +14,9 @@ waiting_if_safe: Callable[[], contextlib.AbstractContextManager[None]] = context
 built: Callable[[Any], None] = lambda value: None  # noqa: E731
 #: The sample of a concurrent batch that this thread runs, if any. Set by the same layer.
 current_sample: Callable[[], Any] = lambda: None  # noqa: E731
-#: A quicker test, called with None: it gives None unless the code works for a sample.
-context_sample: Callable[[None], object] = lambda default: None  # noqa: E731
+#: Where that layer keeps the sample. It is made here, since a field that is built before that layer
+#: is imported must still notice when a sample reads it.
+context_sample: ContextVar[Any] = ContextVar("lazyres_sample", default=None)
 #: Has a function run before the concurrent batch is handed over. Set by the same layer.
 after_batch: Callable[[Callable[[], None]], bool] = lambda chore: False  # noqa: E731
 

@@ -206,7 +206,7 @@ class LazyResource(Field, Generic[T]):
                 entry.current = held
             if scope is state.process:
                 # Whether a sample may have it is not decided by a cached read.
-                no_sample = ((hooks.context_sample, None, None),) if held.watch else ()
+                no_sample = ((hooks.context_sample.get, None, None),) if held.watch else ()
                 state.cache_value(held.value, held.inputs + no_sample)
             return held
 

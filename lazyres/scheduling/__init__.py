@@ -4,7 +4,7 @@ from lazyres.core import hooks
 from lazyres.scheduling.counts import traffic
 from lazyres.scheduling.held_locks import must_keep_turn
 from lazyres.scheduling.parallel import gather
-from lazyres.scheduling.sample import context_sample, current_sample
+from lazyres.scheduling.sample import current_sample
 from lazyres.scheduling.waits import (
     after_batch,
     as_wait,
@@ -27,5 +27,5 @@ __all__ = [
 ]
 
 hooks.no_yield, hooks.current_sample, hooks.built = no_yield, current_sample, notice_built
-hooks.context_sample, hooks.after_batch = context_sample.get, after_batch
+hooks.after_batch = after_batch
 hooks.waiting_if_safe = lambda: no_yield() if must_keep_turn() else waiting()

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from lazyres.core import hooks
+
 if TYPE_CHECKING:
     from lazyres.scheduling.scheduler import Scheduler
     from lazyres.scheduling.settings import Changed
@@ -94,8 +96,7 @@ class Sample:
 
 
 #: The sample that this code works for, also on a thread that runs in a copy of its context.
-context_sample: contextvars.ContextVar[Sample | None]
-context_sample = contextvars.ContextVar("lazyres_sample", default=None)
+context_sample: contextvars.ContextVar[Sample | None] = hooks.context_sample
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: context_sample.set(None))

@@ -12,7 +12,7 @@ import pytest
 import requests
 
 import lazyres
-from tests.helpers import epoch, loader
+from tests.helpers import epoch, loader, run_script
 
 COUNT = 8
 
@@ -200,3 +200,19 @@ def test_sqlite_needs_no_option(tmp_path, workers):
     dataset = lazyres.Concurrent(Captions(tmp_path / "db"))
     assert epoch(loader(dataset, workers=workers)) == [f"text {i}" for i in range(16)]
     assert len(dataset) == 16
+
+
+def test_a_connection_from_before_concurrent_was_imported_is_not_shared(tmp_path):
+    script = """
+        import sqlite3, lazyres
+
+        class Numbers:
+            db = lazyres.LazyResource(lambda self: sqlite3.connect(":memory:"))
+
+            def __getitem__(self, i):
+                return self.db.execute("select ?", (i,)).fetchone()[0]
+
+        numbers = Numbers()
+        print(numbers[0], lazyres.Concurrent(numbers).__getitems__([1, 2]))
+    """
+    assert run_script(tmp_path, script) == "0 [1, 2]\n"
