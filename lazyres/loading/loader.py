@@ -2,8 +2,8 @@
 
 import multiprocessing
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from torch.utils import data
 
@@ -17,15 +17,21 @@ from lazyres.loading.concurrent import (
     checked_max_failures,
 )
 from lazyres.loading.proxy import LoaderProxy, concurrent_for
+from lazyres.loading.rebuilding import in_place_of_stock
 from lazyres.loading.seeded.epochs import Epochs
-from lazyres.loading.seeded.methods import add_seed
+from lazyres.loading.seeded.lightning import follow
+from lazyres.loading.seeded.methods import SeededMethods, add_seed
+from lazyres.loading.seeded.progress import Progress
 from lazyres.loading.stats import EpochRecord, LoaderStats, Settings
 from lazyres.system import gevent
-from lazyres.system.private import lightning
+from lazyres.system.private import accelerate, lightning
 from lazyres.system.private import torch as private
 
 T_co = TypeVar("T_co", covariant=True)
 WorkerType = Literal["auto", "process", "thread"]
+
+_OPTIONS = "concurrency", "max_failures", "max_bytes", "worker_type"
+_NEED_A_SEED = "epoch", "set_epoch", "state_dict", "load_state_dict"
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -57,6 +63,8 @@ class DataLoader(data.DataLoader[T_co]):
     _lazyres_seed: int | None = None
     _lazyres_epochs: Epochs | None = None
     _lazyres_record: EpochRecord | None = None
+    #: The loader that a framework has built this one from.
+    _lazyres_original: "DataLoader[Any] | None" = None
 
     if TYPE_CHECKING:  # they exist only with a seed
 
@@ -65,6 +73,17 @@ class DataLoader(data.DataLoader[T_co]):
         def set_epoch(self, epoch: int) -> None: ...
         def state_dict(self) -> dict[str, Any]: ...
         def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    else:
+
+        def __getattr__(self, name):
+            # They cannot be methods that raise: Lightning calls them on any loader that has them.
+            if name in _NEED_A_SEED and self._lazyres_epochs is None:
+                raise AttributeError(
+                    f"This loader has no `{name}`, because it has no seed. Make it with seed=0, "
+                    "or another number."
+                )
+            return object.__getattribute__(self, name)  # raises the usual error
 
     def __init__(
         self,
@@ -104,39 +123,45 @@ class DataLoader(data.DataLoader[T_co]):
             raise ValueError(
                 'multiprocessing_context means nothing with worker_type="thread". Leave one out.'
             )
+        progress = Progress()
+        original = lightning.loader_being_rebuilt()
+        if type(original) is type(self):
+            # Lightning does not see options that a subclass sets, nor any if this module was first
+            # imported inside `train_dataloader`.
+            vars(self).update({name: getattr(original, name) for name in _OPTIONS})
+            vars(self).update(_lazyres_original=original)
+            if original._lazyres_epochs is not None:
+                progress = original._lazyres_epochs.progress
         concurrent_for(self)  # now, and not at the first epoch, if the options do not fit
         if seed is not None or self._lazyres_seed is not None:
-            add_seed(self, self._lazyres_seed if seed is None else seed)
+            add_seed(self, self._lazyres_seed if seed is None else seed, progress)
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        # Accelerate reads this just before it rebuilds a loader, whenever it was imported.
+        accelerate.intercept(_for_accelerate)
+        return super().multiprocessing_context
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        vars(data.DataLoader)["multiprocessing_context"].fset(self, context)
 
     def stats(self) -> LoaderStats:
         """Figures of the current or last epoch over all workers, with advice: `print` them."""
         return (self._lazyres_record or self._new_record()).stats()
 
     def __iter__(self) -> Any:
-        if self._lazyres_epochs is not None and (trainer := lightning.calling_trainer()):
-            return self._start_epoch_of(trainer)
+        loop = None if self._lazyres_epochs is None else lightning.calling_loop()
+        if loop is not None:
+            return follow(loop, cast(SeededMethods, self), self._start_epoch)
         return self._start_epoch()
 
-    def _start_epoch_of(self, trainer: Any) -> Iterator[Any]:
-        """Catches up with Lightning's epoch, which is settled only when it asks for a batch.
-
-        Lightning counts batches and never asks for the end, so its checkpoint after epoch 3 holds
-        a position in epoch 3. And a loader that it reloads for each epoch would always be at 0.
-        """
-        if trainer.current_epoch > self.epoch:
-            self.set_epoch(trainer.current_epoch)
-        try:
-            len(self)
-        except TypeError:
-            warnings.warn(
-                "Lightning reads one batch ahead of a loader that has no length, so a resumed run "
-                "would skip that batch. Give the sampler a `__len__`.",
-                stacklevel=1,
-            )
-        yield from self._start_epoch()
-
     def _start_epoch(self) -> Any:
-        self._lazyres_record = record = self._new_record()
+        record = self._new_record()
+        loader: DataLoader[Any] | None = self
+        while loader is not None:
+            vars(loader).update(_lazyres_record=record)
+            loader = loader._lazyres_original
         if not self._can_have_workers():
             private.forget_iterator(self)  # only one with workers can serve a second epoch
         iterator = super().__iter__()
@@ -186,6 +211,12 @@ class DataLoader(data.DataLoader[T_co]):
 
 
 private.set_iterator_factory(DataLoader, DataLoader._make_iterator)
+
+
+def _for_accelerate(rebuilding: accelerate.Rebuilding) -> Any:
+    if isinstance(rebuilding.original, DataLoader):
+        return in_place_of_stock(rebuilding)
+    return rebuilding.stock
 
 
 def _why_processes_fail() -> str | None:

@@ -1,15 +1,15 @@
-"""Runs that stop and go on under some engine: resuming.py ENGINE FOLDER. Each rank asserts.
+"""Runs that stop and go on under some engines: resuming.py FOLDER ENGINE... Each rank asserts.
 
 A sample is its index and a random draw, so two runs are equal only if their augmentations are.
 """
 
+import functools
 import itertools
 import logging
 import multiprocessing
 import os
 import random
 import sys
-import warnings
 from pathlib import Path
 
 import torch
@@ -17,6 +17,9 @@ import torch.distributed as dist
 from torch.utils import data
 
 import lazyres
+
+RANK = int(os.environ.get("RANK", 0))
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
 
 class Draws(lazyres.LazyDataset):
@@ -32,10 +35,20 @@ class Draws(lazyres.LazyDataset):
         return torch.tensor([index, random.randrange(2**40)])
 
 
+class Damaged(Draws):
+    def __getitem__(self, index):
+        if index == 3:
+            raise OSError("image file is truncated")
+        return super().__getitem__(index)
+
+
+class NoLength:
+    def __iter__(self):
+        return iter(torch.randperm(8 * RANKS).tolist()[RANK::RANKS])
+
+
 def seeded(size=24, batch_size=2, **options):
-    return lazyres.DataLoader(
-        lazyres.Concurrent(Draws(size), "auto"), batch_size, seed=0, **options
-    )
+    return lazyres.DataLoader(Draws(size), batch_size, concurrency="auto", seed=0, **options)
 
 
 def rows(batches):
@@ -43,9 +56,16 @@ def rows(batches):
 
 
 def of_all_ranks(value):
+    if RANKS == 1:
+        return [value]
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def assert_each_once(samples, size):
+    indices = [index for share in of_all_ranks(samples) for index, _ in share]
+    assert sorted(indices) == list(range(size))
 
 
 def torchrun(folder):
@@ -85,13 +105,14 @@ def lightning(folder):
     import lightning
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    ranks = RANKS
 
     class Model(lightning.LightningModule):
         """Saves a checkpoint at every chance, each with the batches that came before it."""
 
-        def __init__(self, make_loader):
+        def __init__(self, make_loader, estimate):
             super().__init__()
+            self.estimate = estimate
             self.layer, self.make_loader = torch.nn.Linear(2, 1), make_loader
             self.got, self.saved = [], {}
 
@@ -106,6 +127,7 @@ def lightning(folder):
             pass
 
         def configure_optimizers(self):
+            assert not self.estimate or self.trainer.estimated_stepping_batches
             return torch.optim.SGD(self.parameters(), 0)
 
         def save(self, when):
@@ -122,80 +144,168 @@ def lightning(folder):
         def on_train_epoch_end(self):
             self.save("epoch")
 
-    def fit(path=None, inside=True, validate=False, loader=None, **options):
+    def fit(path=None, make=None, inside=True, validate=False, estimate=False, **options):
         trainer = lightning.Trainer(
             accelerator="cpu",
             devices=ranks,
             strategy="ddp" if ranks > 1 else "auto",
-            max_epochs=3,
             barebones=True,
-            **options,
+            **{"max_epochs": 3, **options},
         )
-        model = Model(lambda: seeded(8 * ranks, **(loader or {"shuffle": True})))
+        model = Model(make or (lambda: seeded(8 * ranks, shuffle=True)), estimate)
         validation = seeded(2 * ranks) if validate else None
         trainer.fit(model, None if inside else model.make_loader(), validation, ckpt_path=path)
         return model
 
-    names = itertools.count()
+    def samples_of(batches):
+        return [row for _, batch in batches for row in batch]
+
+    def with_options():
+        made.append(lazyres.DataLoader(Damaged(8), concurrency=3, max_failures=1, max_bytes=999))
+        return made[-1]
+
+    names, made = itertools.count(), []
+    for inside in (True, False):  # first inside, so that lazyres imports its loader in the hook
+        used = fit(make=with_options, inside=inside, max_epochs=1).trainer.train_dataloader
+        assert (used.concurrency, used.max_failures, used.max_bytes) == (3, 1, 999)
+        assert made[-1].stats().samples == 8 // ranks
+        assert sum(of_all_ranks(len(made[-1].stats().failures))) == 1
+
     weighted = data.WeightedRandomSampler(range(1, 8 * ranks + 1), 8 * ranks)
+    persistent = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
+    no_length = {
+        "make": lambda: seeded(8 * ranks, sampler=NoLength()),
+        "use_distributed_sampler": False,
+    }
     for options in [
-        {},  # first, so that lazyres imports its loader inside the hook
-        {
-            "inside": False,
-            "loader": {"shuffle": True, "num_workers": 1, "persistent_workers": True},
-        },
+        {},
+        {"estimate": True},
+        {"inside": False, "make": lambda: seeded(8 * ranks, **persistent)},
         {"limit_train_batches": 3},
         {"reload_dataloaders_every_n_epochs": 1},
         {"validate": True},
-        {"inside": False, "loader": {"sampler": weighted}},
+        {"inside": False, "make": lambda: seeded(8 * ranks, sampler=weighted)},
+        {**no_length, "validate": True},
+        {**no_length, "estimate": True},
     ]:
         whole, steps = fit(**options), options.get("limit_train_batches", 4)
-        samples = [row for _, batch in whole.got for row in batch]
-        samples = list(itertools.chain(*of_all_ranks(samples))) if ranks > 1 else samples
+        samples = list(itertools.chain(*of_all_ranks(samples_of(whole.got))))
         assert len(set(samples)) == 3 * steps * 2 * ranks, ("draws repeat", options)
+        if steps == 4 and whole.make_loader().sampler is not weighted:
+            assert_each_once(samples_of(whole.got[4:8]), 8 * ranks)
         for (when, step), path in whole.saved.items():
             if step not in (steps, steps + 1):  # the end of epoch 0, and one batch into epoch 1
                 continue
             resumed = fit(path, **options)
             assert resumed.got == whole.got[step:], (options, when, step)
-            path, expected = resumed.saved["batch", steps + 2], whole.got[steps + 2 :]
-            if (when, step) == ("batch", steps):
-                # Lightning did not count epoch 1 as begun, so it will load no loader's state.
-                counts = torch.load(path)["loops"]["fit_loop"]["epoch_progress"]["current"]
-                assert counts["ready"] == counts["processed"]
-                expected = whole.got[steps:]
-            assert fit(path, **options).got == expected, (options, when, step, "twice")
+            again = fit(resumed.saved["batch", steps + 2], **options)
+            assert again.got == whole.got[steps + 2 :], (options, when, step, "twice")
 
-    class NoLength:
-        def __iter__(self):
-            return iter(range(4))
+    first = fit(max_epochs=1)
+    for batch_size in (1, 4):
+        make = functools.partial(seeded, 8 * ranks, batch_size, shuffle=True)
+        resumed = fit(first.saved["batch", 2], make, validate=True, max_epochs=1)
+        assert samples_of(resumed.got) == samples_of(first.got[2:]), batch_size
+        assert ("validation", resumed.global_step) in resumed.saved
 
-    if ranks == 1:
-        with warnings.catch_warnings(record=True) as caught:
-            fit(loader={"sampler": NoLength()})
-        assert any("would skip that batch" in str(warning.message) for warning in caught)
+
+def fabric(folder):
+    from lightning.fabric import Fabric
+
+    fabric = Fabric(accelerator="cpu", devices=RANKS, strategy="ddp" if RANKS > 1 else "auto")
+    fabric.launch()
+
+    def train(make, steps=None, resume=False):
+        loader = make()
+        state = {"loader": fabric.setup_dataloaders(loader)}
+        if resume:
+            fabric.load(folder / "fabric.ckpt", state)
+            next(iter(state["loader"]))
+        epochs = (state["loader"] for _ in range(loader.epoch, 4))
+        batches = itertools.chain.from_iterable(epochs)
+        got = rows(itertools.islice(batches, steps))
+        fabric.save(folder / "fabric.ckpt", state)
+        assert loader.stats().samples
+        return got
+
+    for make in [
+        lambda: seeded(8 * RANKS, shuffle=True),
+        lambda: seeded(8 * RANKS, sampler=data.DistributedSampler(range(8 * RANKS), RANKS, RANK)),
+    ]:
+        whole = train(make)
+        assert_each_once(whole[16:24], 8 * RANKS)
+        assert [index for index, _ in whole[:8]] != [index for index, _ in whole[8:16]]
+        for steps in (9, 11):
+            assert train(make, steps) + train(make, resume=True) == whole
 
 
 def accelerate(folder):
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DataLoaderConfiguration
 
-    accelerator = Accelerator(cpu=True)
-    prepared = accelerator.prepare(seeded(shuffle=True))
-    assert not isinstance(prepared, lazyres.DataLoader)
-    assert not hasattr(prepared, "stats")
-    assert not set(rows(prepared)) & set(rows(seeded())), "the seed is gone"
+    def start(loader, **settings):
+        configuration = DataLoaderConfiguration(**settings)
+        accelerator = Accelerator(cpu=True, dataloader_config=configuration)
+        return accelerator, accelerator.prepare(loader)
 
-    loader = seeded(sampler=data.DistributedSampler(range(24)))
+    def save(accelerator):
+        accelerator.save_state(folder / "state")
+        accelerator.wait_for_everyone()
+
+    def divided():
+        return seeded(16, sampler=data.DistributedSampler(range(16), RANKS, RANK))
+
+    batches_of_three = data.BatchSampler(data.RandomSampler(range(24)), 3, False)
+    for make, size, settings in [
+        (lambda: seeded(16, shuffle=True), 16, {}),
+        (lambda: seeded(17, shuffle=True), 17, {"use_seedable_sampler": True}),
+        (lambda: seeded(16, shuffle=True), 16, {"use_stateful_dataloader": True}),
+        (lambda: seeded(13, 4, shuffle=True), 13, {"split_batches": True}),
+        (lambda: seeded(16, shuffle=True, num_workers=1, persistent_workers=True), 16, {}),
+        (lambda: seeded(24, 1, batch_sampler=batches_of_three), 24, {}),
+        (divided, 16, {}),
+    ]:
+        _, prepared = start(make(), **settings)
+        whole = [[rows([batch]) for batch in prepared] for _ in range(3)]
+        assert [len(batches) for batches in whole] == [len(prepared)] * 3
+        samples = [row for batch in whole[1] for row in batch]
+        assert len({*itertools.chain(*of_all_ranks(samples))}) == size
+        if size % 2 == 0:
+            assert_each_once(samples, size)
+
+        for steps, skips in [(1, False), (2, True), (len(prepared) - 1, False)]:
+            accelerator, prepared = start(make(), **settings)
+            prepared.set_epoch(1)
+            assert [rows([b]) for b in itertools.islice(prepared, steps)] == whole[1][:steps]
+            save(accelerator)
+            accelerator, prepared = start(make(), **settings)
+            accelerator.load_state(folder / "state")
+            next(iter(prepared))
+            rest = accelerator.skip_first_batches(prepared, steps) if skips else prepared
+            assert [rows([batch]) for batch in rest] == whole[1][steps:], (size, settings, steps)
+            assert [rows([batch]) for batch in prepared] == whole[2]
+            accelerator.wait_for_everyone()
+
+    alone = seeded(16, sampler=data.DistributedSampler(range(16), 1, 0, shuffle=False))
+    for settings in ({}, {"dispatch_batches": True}):
+        shares = of_all_ranks(rows(start(seeded(16), **settings)[1]))
+        alone.set_epoch(0)
+        assert sorted(itertools.chain(*shares)) == rows(alone), "the draws are the seed's"
+
+    for settings in ({}, {"use_stateful_dataloader": True}):
+        loader = lazyres.DataLoader(Damaged(8), 2, max_failures=1)
+        assert len(rows(start(loader, **settings)[1])) == 8 // RANKS
+        assert settings or loader.stats().samples == 8 // RANKS
+
+    accelerator, _ = start([])
+    loader = divided()
     accelerator.register_for_checkpointing(loader)
     batches = iter(loader)
     next(batches)
-    accelerator.save_state(folder / "state")
-    accelerator.wait_for_everyone()
+    save(accelerator)
     rest = rows(batches)
     accelerator.load_state(folder / "state")
     assert rows(loader) == rest
-    assert len(rest) == 10
-    accelerator.end_training()
+    assert len(rest) == 16 // RANKS - 2
 
 
 def transformers(folder):
@@ -206,7 +316,17 @@ def transformers(folder):
             got.extend(rows([x]))
             return {"loss": super().forward(x.float()).sum()}
 
-    class OwnLoader(transformers.Trainer):
+    class Divided(transformers.Trainer):
+        def get_train_dataloader(self):
+            sampler = data.DistributedSampler(range(8 * RANKS), RANKS, RANK)
+            return seeded(8 * RANKS, sampler=sampler, collate_fn=self.data_collator)
+
+    class Prepared(transformers.Trainer):
+        def get_train_dataloader(self):
+            loader = seeded(8 * RANKS, shuffle=True, collate_fn=self.data_collator)
+            return self.accelerator.prepare(loader)
+
+    class Shuffled(transformers.Trainer):
         def get_train_dataloader(self):
             return seeded(8, shuffle=True, collate_fn=self.data_collator)
 
@@ -217,25 +337,27 @@ def transformers(folder):
             per_device_train_batch_size=2,
             num_train_epochs=3,
             save_steps=1,
+            save_strategy="no" if checkpoint else "steps",
             use_cpu=True,
             report_to="none",
             disable_tqdm=True,
         )
         collate = lambda samples: {"x": torch.stack(samples)}  # noqa: E731
-        trainer = kind(Model(2, 1), arguments, collate, lazyres.Concurrent(Draws(8)))
+        trainer = kind(Model(2, 1), arguments, collate, lazyres.Concurrent(Draws(8 * RANKS)))
         trainer.train(checkpoint and str(folder / kind.__name__ / f"checkpoint-{checkpoint}"))
+        trainer.accelerator.wait_for_everyone()
         return list(got)
 
     got = []
-    assert sorted(index for index, _ in train(transformers.Trainer)) == sorted([*range(8)] * 3)
-    alone = seeded(8, shuffle=True)
-    whole = train(OwnLoader)
-    assert whole == rows(alone) + rows(alone) + rows(alone)
-    assert train(OwnLoader, 4) == whole[8:]
-    # In mid-epoch it skips batches with a stock loader, which knows nothing of the seed.
-    resumed = train(OwnLoader, 5)
-    assert not set(resumed[:6]) & set(whole)
-    assert resumed[6:] == whole[16:]
+    whole = train(transformers.Trainer)
+    assert_each_once(whole[8:10] + train(transformers.Trainer, 5)[:6], 8 * RANKS)
+    for kind in (Divided, Prepared, Shuffled):
+        whole = train(kind)
+        assert len(set(whole)) == 24
+        if kind is not Shuffled or RANKS == 1:
+            assert_each_once(whole[8:16], 8 * RANKS)
+        for steps in (4, 5):
+            assert train(kind, steps) == whole[2 * steps :], (kind, steps)
 
 
 if __name__ == "__main__":
@@ -243,5 +365,6 @@ if __name__ == "__main__":
     # A child that is forked at that moment can hang inside os.fork: CPython's gh-112275.
     multiprocessing.set_start_method("forkserver")
     multiprocessing.set_forkserver_preload(["torch"])
-    globals()[sys.argv[1]](Path(sys.argv[2]))
+    for engine in sys.argv[2:]:
+        globals()[engine](Path(sys.argv[1]))
     print("this rank is done")

@@ -25,38 +25,37 @@ ENVIRONMENT = {
 }
 
 
-def run(engine, ranks, folder, **variables):
+def run(engines, ranks, folder, **variables):
     launcher = [sys.executable]
     if ranks > 1:
         launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
         launcher += [f"--master-port={free_port()}"]
-    command = [*launcher, Path(__file__).with_name("resuming.py"), engine, folder]
+    command = [*launcher, Path(__file__).with_name("resuming.py"), folder, *engines]
     environment = os.environ | ENVIRONMENT | variables
     printed = subprocess.check_output(command, cwd=folder, env=environment, text=True)
     assert printed.count("this rank is done") == ranks
 
 
 def test_a_job_saved_on_two_ranks_goes_on_with_three(tmp_path):
-    run("torchrun", 2, tmp_path)
-    run("torchrun", 3, tmp_path)
+    run(["torchrun"], 2, tmp_path)
+    run(["torchrun"], 3, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def with_transformers(tmp_path_factory):
+    """Apart from the other packages, since it needs an older tokenizers than the lock file has."""
+    folder = tmp_path_factory.mktemp("packages")
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    packages = ["transformers==5.27.1", "tokenizers==0.23.3"]
+    subprocess.run([*install, f"--target={folder}", *packages], check=True)
+    return f"{ROOT}{os.pathsep}{folder}"
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_lightning_resumes_from_each_kind_of_checkpoint(ranks, tmp_path):
-    run("lightning", ranks, tmp_path)
-
-
-def test_accelerate_drops_the_seed_of_a_prepared_loader_and_resumes_a_registered_one(tmp_path):
-    run("accelerate", 2, tmp_path)
-
-
-def test_the_hugging_face_trainer_resumes_exactly_only_from_an_epochs_end(tmp_path):
-    # Apart from the other packages, since it needs an older tokenizers than the lock file has.
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-    packages = ["transformers==5.27.1", "tokenizers==0.23.3"]
-    subprocess.run([*install, f"--target={tmp_path / 'packages'}", *packages], check=True)
-    run("transformers", 1, tmp_path, PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path / 'packages'}")
+def test_a_resumed_run_sees_each_sample_once_in_every_framework(ranks, tmp_path, with_transformers):
+    engines = ["lightning", "fabric", "accelerate", "transformers"]  # together, to start only once
+    run(engines, ranks, tmp_path, PYTHONPATH=with_transformers)
 
 
 def test_pix2pix_ends_with_the_same_weights_after_kills(tmp_path, serve_s3):

@@ -189,6 +189,42 @@ def test_a_resumed_epoch_loads_no_earlier_sample():
     assert (len(epoch(second)), second.epoch) == (24, 2)
 
 
+@pytest.mark.parametrize("steps", [0, 1, 5])
+@pytest.mark.parametrize("options", [{}, {"workers": 1, "persistent_workers": True}])
+def test_a_look_at_one_batch_does_not_use_up_a_loaded_position(steps, options):
+    first, second = seeded(shuffle=True), seeded(shuffle=True, **options)
+    batches = iter(first)
+    list(itertools.islice(batches, steps))
+    second.load_state_dict(first.state_dict())
+    assert next(iter(second)) == next(iter(second))
+    assert second.epoch == 0
+    assert list(second) == list(batches)
+    assert epoch(second) == epoch(first)
+
+
+def test_a_loop_of_looks_soon_leaves_a_loaded_position():
+    batches = seeded(shuffle=True)
+    batches.load_state_dict(batches.state_dict())
+    looks = [tuple(next(iter(batches))) for _ in range(8)]
+    assert len(set(looks[3:])) == 5
+
+
+def test_a_look_in_the_middle_of_an_epoch_does_not_spoil_later_states():
+    first, second = seeded(shuffle=True), seeded(shuffle=True)
+    batches = iter(first)
+    next(batches)
+    next(iter(first))
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    assert list(second) == list(batches)
+
+
+@pytest.mark.parametrize("name", ["state_dict", "load_state_dict", "set_epoch", "epoch"])
+def test_a_loader_without_a_seed_says_that_it_needs_one(name):
+    with pytest.raises(AttributeError, match="seed=0"):
+        getattr(lazyres.DataLoader([0]), name)
+
+
 def test_set_epoch_after_a_break_leaves_the_rest_of_that_epoch_out_of_the_state():
     first, second = seeded(), seeded()
     next(iter(first))

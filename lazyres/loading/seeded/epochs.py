@@ -1,4 +1,4 @@
-"""A seeded loader's epochs: which comes next, and where the training loop is in the present one."""
+"""A seeded loader's epochs: each is an order that begins where the loader's progress says."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,64 +7,79 @@ from typing import Any
 import torch
 
 from lazyres.loading.lookahead import SeededIndices
+from lazyres.loading.rng import Seed
 from lazyres.loading.seeded import samplers
-from lazyres.loading.seeded.order import Batching, Order, seed_for
-from lazyres.loading.seeded.position import Position
+from lazyres.loading.seeded.order import Batching, Order, count_parts, rank_key, seed_for
+from lazyres.loading.seeded.position import Position, with_defaults
+from lazyres.loading.seeded.progress import Progress, Reading
 
 
 class Epochs:
     """Also the batch sampler that torch's iterator reads. It does not keep the loader alive."""
 
-    def __init__(self, batching: Batching, seed: int) -> None:
-        self.batching, self.seed = batching, seed
-        #: Where the next `iter` begins, and where a saved state does.
-        self.next = self.saved = Position(0)
-        self.order: Order | None = None
+    #: Of the present epoch.
+    order: Order
+    reading: Reading
+    #: For what is drawn outside of samples: by a stream, or by `worker_init_fn`.
+    workers_seed: Seed
+
+    def __init__(self, batching: Batching, seed: int, progress: Progress) -> None:
+        self.batching = batching
+        self.seed = seed
+        self.progress = progress
         self.is_repeatable = False
+        #: Whether a framework holds each batch back until it has fetched the next.
+        self.is_read_ahead = False
         self._with_epoch = [p for p in samplers.parts(batching.sampler) if hasattr(p, "set_epoch")]
-        self._sampler_epochs = [samplers.epoch_of(part) for part in self._with_epoch]
+        #: As the last `begin` left them. Copies have the same samplers, so they share this list.
+        self._sampler_epochs = self._read_sampler_epochs()
 
-    def move_to(self, position: Position) -> None:
-        self.next = self.saved = position
-        self.order = None
-
-    def begin(self) -> Order:
-        position = self.next
+    def begin(self, overrule_sampler_epoch: bool) -> None:
+        position = self.progress.next
         # All are looked at before any is set, since an outer sampler may pass its epoch on.
-        epochs = [samplers.epoch_of(part) for part in self._with_epoch]
+        is_untouched = self._read_sampler_epochs() == self._sampler_epochs
         if position.sampler_epoch is not None:
             self._set_sampler_epoch(position.sampler_epoch)
-        elif epochs == self._sampler_epochs:
+        elif is_untouched or overrule_sampler_epoch:
             self._set_sampler_epoch(position.epoch)
-        self._sampler_epochs = [samplers.epoch_of(part) for part in self._with_epoch]
+        self._sampler_epochs[:] = self._read_sampler_epochs()
         shown = next((epoch for epoch in self._sampler_epochs if epoch is not None), None)
         position = dataclasses.replace(position, sampler_epoch=shown)
         self.order = Order(self.batching, self.seed, position)
-        self.next, self.saved = Position(position.epoch + 1), self.order.position
-        return self.order
+        self._start_reading(self.order.position, self.order.position.rank)
+
+    def begin_stream(self) -> None:
+        self._start_reading(Position(self.progress.next.epoch), self.batching.rank())
+
+    def _start_reading(self, start: Position, rank: int | None) -> None:
+        self.reading = Reading(self.progress, start, self.is_read_ahead)
+        self.workers_seed = seed_for(self.seed, start.epoch + 1, *rank_key(rank), "workers")
+
+    def _read_sampler_epochs(self) -> list[int | None]:
+        return [samplers.epoch_of(part) for part in self._with_epoch]
 
     def _set_sampler_epoch(self, epoch: int) -> None:
         for part in self._with_epoch:
             part.set_epoch(epoch)
 
-    def receive(self, order: Order, taken: int | None) -> None:
-        """The training loop has got a batch of `order`, or with None has reached its end."""
-        if order is self.order:
-            self.saved = (
-                self.next if taken is None else dataclasses.replace(self.saved, taken=taken)
-            )
-
     def workers_generator(self) -> torch.Generator:
         """For the workers' base seed, which torch would draw from the training loop's generator."""
-        return torch.Generator().manual_seed(seed_for(self.seed, self.next.epoch, "workers")[2])
+        return torch.Generator().manual_seed(self.workers_seed[2])
 
     def __iter__(self) -> Iterator[SeededIndices]:
-        assert self.order is not None
         return self.order.batches
 
     def __len__(self) -> int:
-        count, size = len(self.batching.sampler), self.batching.size or 1
-        return count // size if self.batching.drop_last else -(-count // size)
+        batching = self.batching
+        return count_parts(len(batching.sampler), batching.size or 1, batching.drop_last)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "order": None}
+        return {name: value for name, value in vars(self).items() if name != "order"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "progress" not in state:  # the first release with seeds kept its positions here
+            progress = Progress()
+            progress.next = with_defaults(state.pop("next"))
+            progress.saved = with_defaults(state.pop("saved"))
+            state |= {"progress": progress, "is_read_ahead": False}
+        vars(self).update(state)

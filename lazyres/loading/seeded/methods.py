@@ -13,7 +13,11 @@ from torch.utils import data
 from lazyres.loading.seeded import samplers
 from lazyres.loading.seeded.epochs import Epochs
 from lazyres.loading.seeded.order import Batching, seed_for
-from lazyres.loading.seeded.position import Position, from_state, to_state
+from lazyres.loading.seeded.position import from_state, to_state
+from lazyres.loading.seeded.progress import Progress
+from lazyres.loading.seeded.ranks import knows_its_rank
+from lazyres.loading.seeded.streams import with_own_draws
+from lazyres.system.private import lightning
 
 
 class SeededMethods(data.DataLoader[Any]):
@@ -22,7 +26,7 @@ class SeededMethods(data.DataLoader[Any]):
     @property
     def epoch(self) -> int:
         """The number of the epoch that the next `iter` starts, or goes on with."""
-        return self._lazyres_epochs.next.epoch
+        return self._lazyres_epochs.progress.next.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter` start this epoch. A loaded position within it is kept.
@@ -32,8 +36,7 @@ class SeededMethods(data.DataLoader[Any]):
         """
         if not hasattr(epoch, "__index__") or epoch < 0:
             raise ValueError(f"An epoch is a whole number from 0 up, not {epoch!r}.")
-        epochs = self._lazyres_epochs
-        epochs.move_to(epochs.next if epoch == self.epoch else Position(operator.index(epoch)))
+        self._lazyres_epochs.progress.set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the training loop received, as plain data.
@@ -50,7 +53,7 @@ class SeededMethods(data.DataLoader[Any]):
                 "generators, from `self.generator`, or from the epoch that `set_epoch` gives it."
             )
         epochs.is_repeatable = True
-        return to_state(epochs.saved, epochs.seed, self._length())
+        return to_state(epochs.progress.saved, epochs.seed, self._length())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` yield the rest of the epoch in which `state_dict` gave `state`.
@@ -58,17 +61,23 @@ class SeededMethods(data.DataLoader[Any]):
         loader.load_state_dict(torch.load(path)["loader"])
         """
         self._refuse_stream()
-        self._lazyres_epochs.move_to(from_state(state, self._lazyres_epochs.seed, self._length()))
+        epochs = self._lazyres_epochs
+        epochs.progress.load(from_state(state, epochs.seed, self._length()))
 
     def __iter__(self) -> Any:
         epochs = self._lazyres_epochs
         if isinstance(self.dataset, data.IterableDataset):
-            epochs.move_to(Position(self.epoch + 1))
+            epochs.begin_stream()
+            # A stream that takes its rank's share may count on all ranks shuffling alike.
+            is_repeated = epochs.batching.rank() is not None and not knows_its_rank(self.dataset)
+            if is_repeated and not self.num_workers:
+                return with_own_draws(super().__iter__, epochs.workers_seed)
             return super().__iter__()
         epochs.batching.length = self._length()
-        order = epochs.begin()
+        # Fabric sets the sampler's epoch to a count of its own, which a resume restarts at 0.
+        epochs.begin(overrule_sampler_epoch=lightning.is_called_by_fabric())
         iterator: Any = super().__iter__()
-        iterator.on_batch = functools.partial(epochs.receive, order)
+        iterator.on_batch = epochs.reading.receive
         return iterator
 
     def _length(self) -> int | None:
@@ -86,7 +95,7 @@ class SeededMethods(data.DataLoader[Any]):
             )
 
 
-def add_seed(loader: Any, seed: Any) -> None:
+def add_seed(loader: Any, seed: Any, progress: Progress) -> None:
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise ValueError(f"seed must be a whole number, not {seed!r}.")
     source: Any = loader.batch_sampler
@@ -99,7 +108,7 @@ def add_seed(loader: Any, seed: Any) -> None:
     seed = operator.index(seed)
     # Lightning may repeat assignments on the loader that it rebuilds with a sampler of its own.
     # That one would then read this sampler, and every rank would get the same samples.
-    vars(loader).update(seed=seed, _lazyres_epochs=Epochs(batching, seed))
+    vars(loader).update(seed=seed, _lazyres_epochs=Epochs(batching, seed, progress))
     kind: Any = getattr(loader, "_lazyres_unseeded", type(loader))
     loader.__class__ = _seeded(kind, loader.seed)
 

@@ -8,6 +8,9 @@ from typing import Any
 import xxhash
 
 _FORMAT, _VERSION = "lazyres.DataLoader", 1
+_KEYS = "epoch", "start", "taken", "ranks", "order", "sampler_epoch"
+#: For an order that is one rank's own.
+_KEYS_WITH_RANK = *_KEYS, "rank", "batches"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -22,10 +25,21 @@ class Position:
     order: str = ""
     #: What the sampler's `set_epoch` was given, if the sampler shows it.
     sampler_epoch: int | None = None
+    #: The rank whose order this is. None if all ranks have the same, or there is no process group.
+    rank: int | None = None
+    #: The batches that this rank has received.
+    batches: int = 0
+
+
+def with_defaults(unpickled: Position) -> Position:
+    """A whole position, from one that was pickled before it had `rank` and `batches`."""
+    return Position(**{name: getattr(unpickled, name) for name in _KEYS})
 
 
 def to_state(position: Position, seed: int, length: int | None) -> dict[str, Any]:
-    fields = {"seed": seed, "length": length, **dataclasses.asdict(position)}
+    names = _KEYS if position.rank is None else _KEYS_WITH_RANK
+    fields = {"seed": seed, "length": length}
+    fields |= {name: getattr(position, name) for name in names}
     return {"format": _FORMAT, "version": _VERSION, **fields, "checksum": _checksum(fields)}
 
 
@@ -35,11 +49,12 @@ def from_state(state: Any, seed: int, length: int | None) -> Position:
             f"This is not the state of a lazyres.DataLoader: {state!r:.80}. Pass what the "
             "loader's own state_dict() returned."
         )
-    if type(version := state.get("version")) is int and version > _VERSION:
+    version = state.get("version")
+    if type(version) is int and version > _VERSION:
         raise ValueError(
             f"This state is from a later version of lazyres (format {version}). Upgrade lazyres."
         )
-    names = [field.name for field in dataclasses.fields(Position)]
+    names = _KEYS_WITH_RANK if "rank" in state else _KEYS
     fields = {name: state.get(name) for name in ("seed", "length", *names)}
     if version != _VERSION or state.get("checksum") != _checksum(fields):
         raise ValueError(
@@ -56,7 +71,7 @@ def from_state(state: Any, seed: int, length: int | None) -> Position:
             f"This state is from a dataset of another length: {fields['length']}, where this one "
             f"has {length}. Use the same data, or start afresh with set_epoch({fields['epoch']})."
         )
-    return Position(*(state.get(name) for name in names))  # type: ignore[arg-type]
+    return Position(**{name: state[name] for name in names})
 
 
 def _checksum(fields: dict[str, Any]) -> str:
