@@ -21,16 +21,20 @@ def pickle_dict(
     cache_dir: Argument[str | os.PathLike[str] | None] = None,
     storage_options: Argument[Mapping[str, Any] | None] = None,
     hedge: Argument[bool] = True,
+    trusted: Argument[bool] = False,
 ) -> LazyResource[PickleDict]:
     """A field whose value is the dict in a pickle, joblib or `torch.save` file, read-only.
 
         labels = lazyres.pickle_dict("labels.pkl")
 
     The first use converts the file into `cache_dir`, and all workers and ranks share that copy.
-    Loading a pickle runs code, so the file must be trusted. `hedge` is as for `object_store`.
-    `path_or_url` is the file, and `storage_options` are the options of `object_store` for a URL.
+    `path_or_url` is the file. `storage_options` and `hedge` are as for `object_store`.
+
+    A remote file, and any `torch.save` file, may hold only plain data, NumPy's and torch's types,
+    and what `torch.serialization.add_safe_globals` allows. `trusted=True` lifts that, and lets the
+    file run code. A local pickle loads as with `pickle.load`.
     """
-    return builtin_field(_open, path_or_url, cache_dir, with_hedge(storage_options, hedge))
+    return builtin_field(_open, path_or_url, cache_dir, with_hedge(storage_options, hedge), trusted)
 
 
 def _open(*arguments: Any) -> PickleDict:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import json
 import mmap
 import os
 import sys
@@ -12,28 +13,37 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lazyres.core.log import warn_once
-from lazyres.fields.pickles.formats import load_dict, may_hold_several
+from lazyres.fields.pickles import keys, trust, values
+from lazyres.fields.pickles.formats import is_plain_pickle, load_dict, load_pickle, may_hold_several
 from lazyres.fields.pickles.in_process import run_here
 from lazyres.fields.pickles.progress import Counted, Progress
 from lazyres.fields.pickles.records import MachineRecord, MachineRecords, digest
-from lazyres.fields.pickles.refusals import explaining_loading, explaining_machine
+from lazyres.fields.pickles.refusals import (
+    SEVERAL_PICKLES,
+    explaining_loading,
+    explaining_machine,
+    needs_trust,
+)
 from lazyres.fields.pickles.table import Table, open_table
+from lazyres.fields.pickles.trust import Guard
 from lazyres.fields.pickles.writer import write_table
 from lazyres.storage.backend import ChangedError, Version, changed
 from lazyres.storage.cache_folder import atomic_write, cache_folder, file_lock
 from lazyres.storage.file import File
 from lazyres.storage.opening import open_file
+from lazyres.storage.urls import is_local
 from lazyres.system.files import fstat, open_descriptor, pread
 
 _ATTEMPTS = 3
 _HASH_STEP_MB = 32  # between two looks at the converting child
+_CODE_BYTES = 1 << 20  # for the names that the child reports
 
 
 def converted(
     path_or_url: str | os.PathLike[str],
     cache_dir: str | os.PathLike[str] | None,
     storage_options: Mapping[str, Any] | None,
+    trusted: bool = False,
     versions: dict[str, Version] | None = None,
 ) -> Table:
     """The table for the source's version in `versions`, or else its current one, which is added."""
@@ -43,7 +53,7 @@ def converted(
     for _ in range(_ATTEMPTS):
         with reopen() as source, contextlib.ExitStack() as stack:
             folder = cache_folder(cache_dir)
-            conversion = _Conversion(source, reopen, folder, stack)
+            conversion = _Conversion(source, reopen, folder, stack, trusted)
             try:
                 with explaining_machine(source, folder):
                     table, record = conversion.open(expected)
@@ -51,13 +61,12 @@ def converted(
                 if expected:
                     raise
                 continue
+        if record.has_more:
+            raise ValueError(f"Cannot open {source.name}: {SEVERAL_PICKLES}.")
+        if record.code and not trusted:  # it was converted with more trust than this use has
+            for name in trust.forbidden(record.code, record.file_name):
+                raise ValueError(f"Cannot open {source.name}: {needs_trust(name)}.")
         versions[place] = conversion.version
-        if record.has_more and not expected:
-            warn_once(
-                f"{source.name} goes on after its first pickle, and pickle_dict reads only that "
-                "one, as pickle.load does. If you need the rest, call pickle.load until EOFError, "
-                "and save all entries as one dict."
-            )
         return table
     raise OSError(
         f"{source.name} changed each of the {_ATTEMPTS} times that it was converted. "
@@ -69,12 +78,20 @@ class _Conversion:
     """One attempt to find or make a source's conversion. Raises `ChangedError` if it changes."""
 
     def __init__(
-        self, source: File, reopen: Callable[[], Any], folder: Path, stack: contextlib.ExitStack
+        self,
+        source: File,
+        reopen: Callable[[], Any],
+        folder: Path,
+        stack: contextlib.ExitStack,
+        trusted: bool,
     ) -> None:
         self.version, self._source, self._reopen = source.version, source, reopen
         self._records, self._stack = MachineRecords(folder, source.identity), stack
         self._progress = stack.enter_context(Progress(source.name))
         self._opened: Any = None
+        self._trusted = trusted
+        # A mounted folder's files are read as remote ones are, even if they lie on a disk.
+        self._is_from_elsewhere = source.is_remote and not is_local(source.identity)
         self._hash, self._hashed = hashlib.sha256(), 0
         #: An ETag or the like means the same on every machine, so it can stand for the content.
         self._needs_hash = not (source.is_remote and source.version.tag)
@@ -101,16 +118,38 @@ class _Conversion:
     def _open(self, record: MachineRecord) -> tuple[Table, MachineRecord] | None:
         path = self._records.folder / record.file_name
         table = open_table(path, digest(record.made_from), self._source.name)
-        return None if table is None else (table, record)
+        if table is None:
+            return None
+        if record.code is None and not self._trusted:
+            try:
+                record = record._replace(code=self._code_in(table))
+            except Exception:  # converting the source again says why
+                return None
+        return table, record
+
+    def _code_in(self, table: Table) -> list[str]:
+        """For a copy that an older release made without a guard. Each lookup would run its code."""
+        if not self._source.is_remote and is_plain_pickle(self._file):
+            return []
+        guard = trust.ConvertedGuard()
+        for position in range(table.count):
+            key = table.key(position).removeprefix(bytes([keys.UNIQUE]))
+            for stored in (key, table.record(position)):
+                if stored[0] == values.PICKLED:
+                    load_pickle(io.BytesIO(stored), guard)
+        return sorted(guard.code)
 
     def _recorded(self, version: Version) -> tuple[Table, MachineRecord] | None:
         record = self._records.own()
         if record and record.version == _as_text(version):
-            return self._open(record)
+            found = self._open(record)
+            if found and found[1] != record:
+                self._records.keep(found[1])
+            return found
         # The very same file, down to its change time, is on a disk that the machines share.
         for record in self._records.all().values():
             if record.version == _as_text(version) and (found := self._open(record)):
-                self._records.keep(record)
+                self._records.keep(found[1])
                 return found
         return None
 
@@ -120,7 +159,7 @@ class _Conversion:
             may_match = record.content.startswith(f"{self._source.size} ")
             if may_match and record.content == self._content() and (found := self._open(record)):
                 self._check_unchanged()
-                self._records.keep(record._replace(version=_as_text(self.version)))
+                self._records.keep(found[1]._replace(version=_as_text(self.version)))
                 return found
         return None
 
@@ -130,7 +169,7 @@ class _Conversion:
         # That release's text for a version. For fsspec it was a list that began with the size.
         made_from = f"{size} [{size}, {tag[1:]}" if tag[:1] == "[" else f"{size} {size}:{tag}"
         name = f"{self._records.stem}.lazydict"
-        record = MachineRecord(_as_text(self.version), "", name, made_from, has_more=False)
+        record = MachineRecord(_as_text(self.version), "", name, made_from)
         # It missed a change within the second of a Last-Modified, and one that only ctime shows.
         if tag in ("", changed_at) or not (found := self._open(record)):
             return None
@@ -139,15 +178,17 @@ class _Conversion:
             or may_hold_several(self._file)
         ):
             return None
-        self._records.keep(record)
+        self._records.keep(found[1])
         return found
 
     def _convert(self) -> tuple[Table, MachineRecord]:
         def job() -> None:
             with explaining_loading(self._source.name):
                 file.seek(0)
-                data, has_more[0] = load_dict(io.BufferedReader(Counted(file, progress), 1 << 20))
+                guard = Guard(self._trusted, self._is_from_elsewhere)
+                data = load_dict(io.BufferedReader(Counted(file, progress), 1 << 20), guard)
                 write_table(output, data, digest(made_from), progress)
+                report.write(json.dumps(sorted(guard.code)).encode() + b"\n")
 
         def while_waiting() -> None:
             progress.draw()
@@ -156,16 +197,16 @@ class _Conversion:
         records, progress, version = self._records, self._progress, _as_text(self.version)
         made_from = f"{records.machine} {version}"
         path = records.folder / f"{records.stem}.{digest(made_from).hex()[:16]}.lazydict"
-        has_more = mmap.mmap(-1, 1)  # shared with the child
+        report = mmap.mmap(-1, _CODE_BYTES)  # shared with the child
         self._check_unchanged()  # the wait for the lock may have been long
         with atomic_write(path) as output:
             try:
                 file = self._file
                 progress.start("reading", self._source.size)
                 _run(job, while_waiting)
-                record = MachineRecord(
-                    version, self._content(), path.name, made_from, bool(has_more[0])
-                )
+                report.seek(0)
+                code = json.loads(report.readline())
+                record = MachineRecord(version, self._content(), path.name, made_from, code=code)
             except Exception:
                 self._check_unchanged()  # a file that is being rewritten looks cut off
                 raise

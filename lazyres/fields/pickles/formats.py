@@ -4,19 +4,22 @@ import functools
 import importlib
 import io
 import pickle
+import types
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lazyres.fields.pickles.opcodes import skip_pickle, starts_like_pickle
-from lazyres.fields.pickles.refusals import Unusable
+from lazyres.fields.pickles.refusals import SEVERAL_PICKLES, Unusable
+from lazyres.fields.pickles.trust import Find, Guard
 from lazyres.system.limits import shortage
 from lazyres.system.private import joblib
 
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C  # the first of the pickles in torch.save's older format
 _PADDING = b"\0 \r\n"
 _ZIP, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
+_ZIP_TAIL_BYTES = 1 << 17  # zipfile looks for the end within half of this
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bz2",
@@ -43,16 +46,26 @@ class _SavedByJoblib(Exception):
     """joblib puts arrays between the pickle's opcodes, so only its own unpickler can go on."""
 
 
-def load_dict(file: Any) -> tuple[Mapping[Any, Any], bool]:
-    """The dict in a seekable binary file, and whether the file goes on after it."""
-    data, has_more = _load(file)
+def load_dict(file: Any, guard: Guard) -> Mapping[Any, Any]:
+    """The dict that is all of a seekable binary file."""
+    data = _load(file, guard)
     if not isinstance(data, Mapping):
-        what = "starts with" if has_more else "holds"
         raise Unusable(
-            f"it {what} an object of type {type(data).__name__}, not a dict. Save one dict "
+            f"it holds an object of type {type(data).__name__}, not a dict. Save one dict "
             "instead, such as dict(enumerate(rows))"
         )
-    return data, has_more
+    return data
+
+
+def load_pickle(file: Any, guard: Guard) -> Any:
+    """The plain pickle at the file's position."""
+    return _unpickler_class(guard)(file, encoding=_ENCODING).load()
+
+
+def is_plain_pickle(file: Any) -> bool:
+    file.seek(0)
+    head = _head(file)
+    return starts_like_pickle(head) and _TORCH_MAGIC.to_bytes(10, "little") not in head
 
 
 def may_hold_several(file: Any) -> bool:
@@ -62,7 +75,7 @@ def may_hold_several(file: Any) -> bool:
     return not is_old_torch and skip_pickle(file) and starts_like_pickle(file.read(256))
 
 
-def _load(file: Any) -> tuple[Any, bool]:
+def _load(file: Any, guard: Guard) -> Any:
     head = _head(file)
     if not head:
         raise Unusable("it is empty. Copy or save it again")
@@ -71,37 +84,55 @@ def _load(file: Any) -> tuple[Any, bool]:
         inner = io.BytesIO(decompressor.decompress(file.read()))
         if not decompressor.eof:
             raise EOFError("the compressed data ends too early")
-        loaded, has_more = _load(inner)
-        return loaded, has_more or bool(decompressor.unused_data.strip(_PADDING))
+        _require_end(io.BytesIO(decompressor.unused_data))
+        return _load(inner, guard)
     for magic, module in _COMPRESSIONS.items():
         if head.startswith(magic):
             with importlib.import_module(module).open(file) as inner:
                 # A zip is read back and forth, and each step back decompresses from the start.
-                result = _load(io.BytesIO(inner.read()) if _head(inner).startswith(_ZIP) else inner)
-                while inner.read(1 << 20):  # the checksum is tested only at the end
-                    pass
-                return result
+                if _head(inner).startswith(_ZIP):
+                    return _load(io.BytesIO(inner.read()), guard)
+                return _load(inner, guard)
     if head.startswith(_ZIP):
-        return _load_zip(file)
+        return _load_zip(file, guard)
     for magic, what in _OTHER_KINDS.items():
         if head.startswith(magic):
             raise Unusable(f"it is {what}")
-    return _load_pickle(file, head), bool(file.read(4096).strip(_PADDING))
+    loaded = _load_stream(file, head, guard)
+    _require_end(file)
+    return loaded
 
 
-def _load_zip(file: Any) -> tuple[Any, bool]:
+def _require_end(file: Any) -> None:
+    """It reads to the very end, where a compressed file's checksum is tested."""
+    while rest := file.read(1 << 20):
+        if rest.strip(_PADDING):
+            raise Unusable(SEVERAL_PICKLES)
+
+
+def _load_zip(file: Any, guard: Guard) -> Any:
     is_from_torch = b"/data.pkl" in _head(file)
+    file.seek(max(file.seek(0, io.SEEK_END) - _ZIP_TAIL_BYTES, 0))
+    _, end, after_end = file.read().rpartition(_ZIP_END)
+    rest_of_end = _ZIP_END_BYTES - len(_ZIP_END)
+    has_torchs_end = is_from_torch and bool(end) and len(after_end) >= rest_of_end
+    if has_torchs_end:
+        _require_end(io.BytesIO(after_end[rest_of_end:]))
     try:
         members = zipfile.ZipFile(file).infolist()
     except zipfile.BadZipFile:
-        file.seek(max(file.seek(0, io.SEEK_END) - _ZIP_END_BYTES, 0))
-        if not (is_from_torch and file.read().startswith(_ZIP_END)):
-            raise
-        return _load_torch(file), True  # newer Pythons refuse several of torch's archives in a row
+        if has_torchs_end:  # newer Pythons refuse several of torch's archives in a row
+            raise Unusable(SEVERAL_PICKLES) from None
+        raise
     names = {member.filename.rpartition("/")[2] for member in members}
     if {"data.pkl", "version"} <= names:
         # zipfile lists the last of several archives, which then does not start the file.
-        return _load_torch(file), min(member.header_offset for member in members) > 0
+        if min(member.header_offset for member in members) > 0:
+            raise Unusable(SEVERAL_PICKLES)
+        if "constants.pkl" in names:  # torch.load would run it, past the guard
+            raise Unusable("it is a TorchScript program, not a dict. Use torch.jit.load")
+        guard.applies = True
+        return _load_torch(file, guard)
     if all(name.endswith(".npy") for name in names):
         raise Unusable("it is a NumPy .npz file. Open it in a field, with np.load(path)")
     raise Unusable(
@@ -110,11 +141,13 @@ def _load_zip(file: Any) -> tuple[Any, bool]:
     )
 
 
-def _load_pickle(file: Any, head: bytes) -> Any:
+def _load_stream(file: Any, head: bytes, guard: Guard) -> Any:
     try:
-        loaded = _Unpickler(file, encoding=_ENCODING).load()
+        loaded = load_pickle(file, guard)
     except _SavedByJoblib:
-        return _load_joblib(file)
+        return _load_joblib(file, guard)
+    except Unusable:
+        raise
     except Exception as error:
         if not starts_like_pickle(head):
             raise Unusable(
@@ -128,7 +161,10 @@ def _load_pickle(file: Any, head: bytes) -> Any:
             f"it is a whole pickle, but loading it raised {type(error).__name__}: {error}. Check "
             "that pickle.load reads it here, with the packages' versions that saved it"
         ) from error
-    return _load_torch(file) if type(loaded) is int and loaded == _TORCH_MAGIC else loaded
+    if type(loaded) is int and loaded == _TORCH_MAGIC:
+        guard.applies = True
+        return _load_torch(file, guard)
+    return loaded
 
 
 def _head(file: Any) -> bytes:
@@ -137,33 +173,61 @@ def _head(file: Any) -> bytes:
     return head
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if joblib.is_array_wrapper(module):
-            raise _SavedByJoblib
-        return _find_for_cpu(super().find_class, module, name)
+def _unpickler_class(guard: Guard) -> type[pickle.Unpickler]:
+    """A class, because torch makes the instances itself."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if joblib.is_array_wrapper(module):
+                raise _SavedByJoblib
+            return _find(super().find_class, module, name, guard)
+
+    return Unpickler
 
 
-def _find_for_cpu(find: Callable[[str, str], Any], module: str, name: str) -> Any:
-    # A tensor in a plain pickle holds a torch.save file, which would be loaded onto its old device.
+def _find(find: Find, module: str, name: str, guard: Guard) -> Any:
+    # A tensor in a plain pickle holds a torch.save file. Its own loader would put it on its old
+    # device, and run any code in it.
     if module == "torch.storage":
         from lazyres.system.private.torch import STORAGE_LOADER
 
         if name == STORAGE_LOADER:
-            return lambda data: _load_torch(io.BytesIO(data))
-    return find(module, name)
+            return lambda data: _load_storage(io.BytesIO(data), guard)
+    return guard.find(find, module, name)
 
 
-def _load_torch(file: Any) -> Any:
+def _load_storage(file: Any, guard: Guard) -> Any:
+    # torch writes its older format here, but would also run a TorchScript zip.
+    if _head(file).startswith(_ZIP):
+        return _load_zip(file, guard)
+    return _load_torch(file, guard)
+
+
+def _load_torch(file: Any, guard: Guard) -> Any:
+    """Not with `weights_only`, which refuses NumPy's arrays and the newer pickle protocols."""
     import torch
 
+    guarded_pickle = types.SimpleNamespace(
+        __name__="pickle",
+        Unpickler=_unpickler_class(guard),
+        load=lambda file, **options: load_pickle(file, guard),
+    )
     file.seek(0)
-    return torch.load(file, "cpu", weights_only=False, encoding=_ENCODING)
+    return torch.load(file, "cpu", guarded_pickle, weights_only=False, encoding=_ENCODING)
 
 
-def _load_joblib(file: Any) -> Any:
+def _load_joblib(file: Any, guard: Guard) -> Any:
+    @functools.cache
+    def find_class(module: str, name: str) -> Any:
+        if joblib.is_array_wrapper(module):
+            wrapper = joblib.array_wrapper(name, lambda file: load_pickle(file, guard))
+            if wrapper:
+                return wrapper
+        return _find(find, module, name, guard)
+
     file.seek(0)
     unpickler = joblib.unpickler_for(file)
+    find = unpickler.find_class
     unpickler.encoding = _ENCODING
-    unpickler.find_class = functools.partial(_find_for_cpu, unpickler.find_class)
+    unpickler.find_class = find_class
     return unpickler.load()

@@ -16,6 +16,7 @@ import numpy as np
 
 from lazyres.core.errors import ResourceError
 from lazyres.core.log import warn_once
+from lazyres.core.secrets import leave_out_secrets, say_left_out
 from lazyres.core.state import opened_versions
 from lazyres.fields.pickles import keys, values
 from lazyres.fields.pickles.convert import converted
@@ -46,12 +47,14 @@ class PickleDict(Mapping[Any, Any]):
         path_or_url: str | os.PathLike[str],
         cache_dir: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        trusted: bool = False,
     ) -> None:
         # Absolute, because a copy may be made after the working directory has changed.
         self._arguments = (
             local_path(path_or_url) if is_local(path_or_url) else path_or_url,
             cache_dir and local_path(cache_dir),
             storage_options,
+            trusted,
         )
         self._versions = opened_versions()
         self._table = converted(*self._arguments, self._versions)
@@ -134,8 +137,15 @@ class PickleDict(Mapping[Any, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         # A dataset may keep `self.labels.keys()`, say. A worker then maps the file for itself.
         if is_pickling_for_worker():
-            return _InWorker, (self._arguments, self._versions)
-        return PickleDict, self._arguments
+            return _Unpickled, (self._arguments, self._versions, [])
+        left_out: list[str] = []
+        return _Unpickled, (leave_out_secrets(self._arguments, left_out), {}, left_out)
+
+    def __copy__(self) -> "PickleDict":
+        return self  # nothing can change it, and a copy by way of a pickle would lose its secrets
+
+    def __deepcopy__(self, memo: object) -> "PickleDict":
+        return self
 
     def _warn_if_huge(self, key: object, index_key: bytes, size: int) -> None:
         # As in {"meta": ..., "infos": [...]}. In a dict of many large samples none stands out.
@@ -200,16 +210,21 @@ class PickleDict(Mapping[Any, Any]):
         )
 
 
-class _InWorker(PickleDict):
-    """Opens at first use: a `ChangedError` while a worker starts would not reach the main loop."""
+class _Unpickled(PickleDict):
+    """Opens at first use, so that a checkpoint loads without the file's credentials.
 
-    def __init__(self, arguments: Any, versions: dict[str, Any]) -> None:
-        self._arguments, self._versions = arguments, versions
+    And a `ChangedError` while a worker starts would not reach the main loop.
+    """
+
+    def __init__(self, arguments: Any, versions: dict[str, Any], left_out: list[str]) -> None:
+        self._arguments, self._versions, self._left_out = arguments, versions, left_out
         self._huge_lookups, self._unique_keys, self._hashes = Counter(), {}, None
 
     def __getattr__(self, name: str) -> Any:
         if name != "_table":
             raise AttributeError(name)
+        if self._left_out:
+            say_left_out(self._left_out)
         self._table = converted(*self._arguments, self._versions)
         return self._table
 

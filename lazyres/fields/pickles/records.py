@@ -28,8 +28,10 @@ class MachineRecord(NamedTuple):
     #: The conversion's file name, and the text whose digest is in its header.
     file_name: str
     made_from: str
-    #: Whether the source goes on after the pickle that was converted.
-    has_more: bool
+    #: Whether the source goes on after the pickle that was converted. Only old records say so.
+    has_more: bool = False
+    #: The classes and functions in the source that need trust. None in a record from before trust.
+    code: list[str] | None = None
 
 
 def digest(text: str) -> bytes:

@@ -14,6 +14,19 @@ _READERS = ("joblib", "lz4")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MUST_FIT = "The whole dict must fit in memory once. Split it, or convert it on a larger machine."
 
+SEVERAL_PICKLES = (
+    "it goes on after its first pickle, and the rest would be lost. Load all its parts, as by "
+    "calling pickle.load until EOFError, and save their entries as one dict"
+)
+
+
+def needs_trust(name: str) -> str:
+    return (
+        f"it needs {name}, which is not plain data and could run any code. If you trust the file, "
+        "pass trusted=True to pickle_dict, or allow a harmless class with "
+        "torch.serialization.add_safe_globals"
+    )
+
 
 class ChildDied(Exception):
     """The converting child ended without a report. The text says how."""

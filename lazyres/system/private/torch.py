@@ -88,6 +88,22 @@ def process_group_store() -> Any:
     return distributed_c10d._get_default_store()
 
 
+@functools.cache
+def data_globals() -> set[str]:
+    """The names that `torch.load` takes for data, with one that older releases leave out."""
+    from torch._weights_only_unpickler import _get_allowed_globals
+
+    return {*_get_allowed_globals(), "torch.Tensor"}
+
+
+def safe_globals() -> dict[str, Any]:
+    """What `torch.serialization.add_safe_globals` has allowed, by its name in a pickle."""
+    from torch._weights_only_unpickler import _get_user_allowed_globals
+
+    allowed: dict[str, Any] = _get_user_allowed_globals()  # type: ignore[no-untyped-call, unused-ignore]
+    return allowed
+
+
 def is_rpc_running() -> bool:
     from torch.distributed import rpc
 

@@ -11,9 +11,11 @@ class Labels(lazyres.LazyDataset):
         lambda self: self.path,
         cache_dir=lambda self: self.cache,
         storage_options=lambda self: self.options,
+        trusted=lambda self: self.trusted,
     )
 
-    def __init__(self, path, cache=None, options=None, length=12):
+    def __init__(self, path, cache=None, options=None, length=12, trusted=False):
+        self.trusted = trusted
         self.path, self.options, self.length = path, options, length
         self.cache = cache or Path(path).parent / "cache"
 

@@ -21,7 +21,6 @@ import pytest
 import torch
 
 import lazyres
-from lazyres.core.log import warn_once
 from tests.fields.pickles.support import Labels, OnLoad, cached_files, saved, through_cache
 from tests.helpers import in_forked_child, shown
 
@@ -148,14 +147,19 @@ def test_missing_package_is_named_with_what_to_install(tmp_path, monkeypatch, pa
 
 
 @pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
-def test_several_pickles_get_a_warning_in_every_run_and_one_gets_none(tmp_path, save, caplog):
-    assert list(through_cache(tmp_path, save(DATA))) == list(DATA)
-    assert not caplog.text
-    path = saved(tmp_path, save(DATA) * 2)
-    for _ in range(2):
-        warn_once.cache_clear()
-        assert list(Labels(path).labels) == list(DATA)
-    assert caplog.text.count("labels.pkl goes on after its first pickle") == 2
+def test_further_pickles_are_an_error(tmp_path, save):
+    for rest in (save(DATA), save({})):
+        with pytest.raises(ValueError, match=r"labels\.pkl: it goes on after its first pickle"):
+            through_cache(tmp_path, save(DATA) + rest)
+    assert cached_files(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["protocol 4", "torch", "old torch"])
+def test_padding_is_no_further_pickle_and_hides_none(tmp_path, name):
+    padded = SAVERS[name](DATA) + bytes(5000)
+    assert list(through_cache(tmp_path, padded)) == list(DATA)
+    with pytest.raises(ValueError, match="goes on after its first pickle"):
+        through_cache(tmp_path, padded + pickle.dumps({"more": 1}))
 
 
 def archive_of(open_archive, add):

@@ -68,7 +68,7 @@ def test_tensor_view_is_intact_and_leaves_its_storage_behind(tmp_path, view):
     whole = torch.arange(500 * 500.0).reshape(500, 500)
     data = {i: {"x": view(whole, i)} for i in range(5)}
     torch.save(data, tmp_path / "views.pt")
-    labels = Labels(tmp_path / "views.pt").labels
+    labels = Labels(tmp_path / "views.pt", trusted=type(data[0]["x"]) is Boxes).labels
     assert cached_files(tmp_path)[0].stat().st_size < whole.nbytes / 5
     for i, value in data.items():
         got, wanted = labels[i]["x"], value["x"]

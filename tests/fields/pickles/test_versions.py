@@ -105,11 +105,11 @@ def test_released_conversion_is_used_while_it_is_current(tmp_path, was_used):
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 4])
-def test_released_conversion_of_the_first_of_several_pickles_is_noticed(tmp_path, protocol, caplog):
+def test_released_conversion_of_the_first_of_several_pickles_is_noticed(tmp_path, protocol):
     part = pickle.dumps({"label": "a", "large": bytes(100_000), "rest": [*range(50_000)]}, protocol)
     convert_file_as_released(path := saved(tmp_path, part * 2))
-    assert Labels(path).labels["label"] == "a"
-    assert "goes on after its first pickle" in caplog.text
+    with pytest.raises(ValueError, match="goes on after its first pickle"):
+        len(Labels(path).labels)
 
 
 @contextlib.contextmanager
@@ -140,7 +140,7 @@ def test_server_that_states_no_version_is_judged_by_its_bytes(tmp_path):
     with web_server(tmp_path / "labels.pkl") as url:
         for label in "aab":
             stage(tmp_path, label)
-            dataset = Labels(url, tmp_path / "cache", length=1)
+            dataset = Labels(url, tmp_path / "cache", length=1, trusted=True)
             assert dataset.labels["label"] == label
         stage(tmp_path, "c")
         assert epoch(loader(dataset, "spawn" if WINDOWS else "fork", 1)) == [("label", "b")]
