@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-_CONTAINERS = (
+_CONTAINERS: tuple[type[Any], ...] = (
     *(list, tuple, dict, set, frozenset, collections.deque, collections.UserList),
     *(type({}.keys()), type({}.values()), type({}.items())),
 )

@@ -20,7 +20,9 @@ def array_wrapper(name: str, load_pickle: Callable[[Any], Any]) -> type | None:
     class Wrapper(NumpyArrayWrapper):  # type: ignore[misc]
         def __setstate__(self, state: dict[str, Any]) -> None:
             # A file that replaced a method would be handed the unpickler.
-            vars(self).update({key: state[key] for key in state if not hasattr(Wrapper, key)})
+            for key, value in state.items():
+                if not hasattr(Wrapper, key):
+                    setattr(self, key, value)
 
         def read_array(self, unpickler: Any, *options: Any) -> Any:
             if self.dtype.hasobject:
