@@ -16,7 +16,6 @@ from zlib import crc32
 
 import numpy as np
 
-from lazyres.core.log import warn_once
 from lazyres.fields.pickles.edits import check_lookup, checked_loop, harmless_at
 from lazyres.fields.pickles.keys import canonical
 from lazyres.fields.pickles.rows import Nested, Rows, Shared, write_rows
@@ -69,7 +68,6 @@ class _Sharing:
     def __init__(self) -> None:
         # By id: the container, which keeps that id its own, and its copy once that is finished.
         self._met: dict[int, tuple[Any, Shared | None]] = {}
-        self._is_in_row = False
 
     def share(self, container: Any) -> Shared:
         if isinstance(container, Shared):
@@ -90,16 +88,7 @@ class _Sharing:
 
         def nest(item: Any) -> Nested:
             is_row = is_table and type(item) in (dict, tuple) and len(item) <= _FEW_KEYS
-            if self._is_in_row and isinstance(item, list) and isinstance(item[0], list | dict):
-                warn_once(
-                    "Some rows given to share hold a list of 64 KB or more, which stays shared: "
-                    "its items cannot be edited. To edit a row, take copy.deepcopy(rows[i])."
-                )
-            outer, self._is_in_row = self._is_in_row, is_row
-            try:
-                return Nested(self.share(item), is_row)
-            finally:
-                self._is_in_row = outer
+            return Nested(self.share(item), is_row)
 
         if not isinstance(container, dict):
             rows = write_rows(container, nest)

@@ -71,5 +71,6 @@ def _lost_edit(frame: FrameType) -> TypeError:
         f"{frame.f_code.co_filename}, line {frame.f_lineno}, takes a row of lazyres.share or "
         "pickle_dict, edits it and drops it. Each row is a new copy, so the edit would be lost. "
         "Edit the data before it is shared or saved, or keep the copies, as in "
-        'rows = lazyres.share([{**row, "label": 1} for row in rows]).'
+        'rows = lazyres.share([{**row, "label": 1} for row in rows]). To edit a large list '
+        "inside a row, take copy.deepcopy(rows[i])."
     )

@@ -20,7 +20,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lazyres
-from lazyres.core.log import warn_once
 from lazyres.system import files
 from lazyres.system.private.multiprocessing import as_if_spawning
 from tests.helpers import ROOT, WINDOWS, epoch, in_forked_child, loader, needs_fork, run_script
@@ -351,9 +350,12 @@ def test_a_counter_keeps_its_default_and_another_missing_is_refused():
         lazyres.share(Doubling(a=1))
 
 
-def test_a_row_whose_edits_would_be_lost_is_warned_of(caplog):
-    warn_once.cache_clear()
-    lazyres.share({"annotations": [{"points": [[i, i]]} for i in range(20_000)]})
-    assert not caplog.text
-    lazyres.share([{"points": [[i, i] for i in range(20_000)]}])
-    assert "copy.deepcopy" in caplog.text
+def test_an_edit_in_a_rows_large_list_raises_though_the_row_is_kept():
+    def shift(row):
+        for point in row["points"]:
+            if point[0] > 5:
+                point[0] -= 5
+        return row
+
+    with pytest.raises(TypeError, match=r"copy\.deepcopy"):
+        shift(lazyres.share([{"points": [[i, i] for i in range(20_000)]}])[0])
