@@ -43,7 +43,8 @@ class Files:
 
 
 def mounted(source: Source, cache: int | None = None) -> lazyres.DataLoader[int]:
-    root = lazyres.mount("s3://raw", endpoint_url=source.url, cache=cache, cache_dir=source.scratch)
+    cache_dir = source.scratch if cache else None
+    root = lazyres.mount("s3://raw", endpoint_url=source.url, cache=cache, cache_dir=cache_dir)
     dataset = lazyres.Concurrent(Files(root, source.count), "auto")
     return lazyres.DataLoader(dataset, sampler=Shuffle(source.count), **loaders.OPTIONS)
 

@@ -32,10 +32,6 @@ class Opener(abc.ABC):
     def plan(self, owner: object) -> tuple[object, bool]:
         """What to call it with in the place of the owner, and whether that call may be a wait."""
 
-    @abc.abstractmethod
-    def forget_versions(self, owner: object) -> None:
-        """`lazyres.close` calls this, also in a parent that has never opened the field."""
-
 
 def captured_by(function: FunctionType) -> dict[str, Any]:
     """The globals and the closure's variables that a function names."""

@@ -21,12 +21,13 @@ from lazyres.core.state import (
     FieldState,
     build_versions,
     new_state,
+    owner_built_at,
     release,
     run_finalizer,
     sole_user,
     storage_of,
 )
-from lazyres.core.version_log import give_logs_to_instances, log_key, new_log
+from lazyres.core.version_log import built_at, give_log, give_logs_to_instances, log_key, new_log
 from lazyres.core.worker import (
     ManagedValue,
     Scope,
@@ -200,9 +201,11 @@ class Field(_Descriptor):
             versions = dict(expected)  # a copy, as the build may fail
             token = build_versions.set(versions)
             outer = sole_user.set(is_sole_user)
+            outer_time = owner_built_at.set(built_at(owner, log))
             try:
                 held = build(self.factory, arguments, self.closer, scope, label)
             finally:
+                owner_built_at.reset(outer_time)
                 sole_user.reset(outer)
                 build_versions.reset(token)
             opened = {place: versions[place] for place in versions.keys() - expected.keys()}
@@ -237,12 +240,12 @@ class Field(_Descriptor):
             state.versions = {}
         if log is not None:
             storage[log_key(self.name)] = new_log()
+        elif isinstance(self.factory, Opener):
+            give_log(owner, self.name)
 
     def reset(self, owner: object) -> None:
         """What `close` does besides releasing values. Assigned data stays, as attributes do."""
         self.forget_versions(owner)
-        if isinstance(self.factory, Opener):
-            self.factory.forget_versions(owner)
         storage, key = storage_of(owner), assignment_key(self._key(owner))
         if type(storage.get(key)) is not AssignedData:
             storage.pop(key, None)

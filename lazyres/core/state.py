@@ -20,6 +20,8 @@ P = ParamSpec("P")
 
 #: While a factory runs: what `opened_versions` returns.
 build_versions: ContextVar[dict[str, Any]] = ContextVar("lazyres_build_versions")
+#: While a factory runs: when its owner was built or last closed, by `time.perf_counter_ns`.
+owner_built_at: ContextVar[int] = ContextVar("lazyres_owner_built_at")
 #: While a factory runs whose value goes to one sample at a time, as a pool's does: a function that
 #: tells later whether its caller is that sample.
 sole_user: ContextVar[Callable[[], bool] | None] = ContextVar("lazyres_sole_user", default=None)

@@ -3,6 +3,9 @@
 Workers start from the versions that their parent has opened. If it has opened none, they must
 agree among themselves, and with the workers of later epochs. So they share a small temporary file,
 whose name the owner has from its creation on: the parent may never touch the field.
+
+The name also tells when the owner was created or last closed. The disk cache gives it no version
+that was last confirmed before then.
 """
 
 from __future__ import annotations
@@ -15,13 +18,21 @@ import pickle
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 
 from lazyres.core.worker import Process, current_process, in_thread_worker, logger
-from lazyres.system.private.multiprocessing import call_at_exit, is_pickling_for_worker
+from lazyres.system.private.multiprocessing import (
+    call_at_exit,
+    is_pickling_for_worker,
+    is_worker_starting,
+    passed_to_children,
+)
 
 _numbers = itertools.count()
+# The time of this process's latest log, or of its parent's as it started this process.
+_LATEST = f"{__name__} latest"
 
 
 class VersionLog(str):
@@ -79,7 +90,26 @@ def _require_own(file: int | str) -> None:
 
 
 def new_log() -> VersionLog:
-    return VersionLog(os.path.join(_folder_of(current_process()), str(next(_numbers))))
+    # A spawned worker's imports make the parent's globals a second time. Their time is unknown.
+    created = 0 if is_worker_starting() else time.perf_counter_ns()
+    if created:
+        passed_to_children()[_LATEST] = created
+    return VersionLog(os.path.join(_folder_of(current_process()), f"{next(_numbers)}-{created}"))
+
+
+def built_at(owner: object, log: VersionLog | None) -> int:
+    """A time of `perf_counter_ns` that is not before the owner's creation or its last `close`.
+
+    It is the same for the workers of every epoch, unless the owner has lost its log.
+    """
+    now = time.perf_counter_ns()
+    if log is None and type(owner).__dictoffset__:
+        return now
+    created = 0 if log is None else int(log.rpartition("-")[2])
+    if created:
+        return created
+    latest: int = passed_to_children().get(_LATEST, now)
+    return latest
 
 
 @functools.cache
@@ -100,8 +130,9 @@ def log_key(name: str) -> str:
 
 def give_log(owner: object, name: str) -> None:
     attributes = getattr(owner, "__dict__", None) if type(owner).__dictoffset__ else None
+    log = new_log()  # for an owner with only slots too, so that it counts as the latest
     if isinstance(attributes, dict):
-        attributes.setdefault(log_key(name), new_log())
+        attributes.setdefault(log_key(name), log)
 
 
 def give_logs_to_instances(kind: Any, name: str) -> None:

@@ -10,7 +10,7 @@ from lazyres.core.factory_secrets import function_for_pickle
 from lazyres.core.resource import LazyResource
 from lazyres.core.secrets import leave_out_secrets, say_left_out
 from lazyres.core.sizes import parse_cache_size
-from lazyres.storage.cache.job import distrust
+from lazyres.storage.cache.opening import require_no_cache_dir
 from lazyres.storage.urls import is_local
 from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
@@ -80,13 +80,6 @@ class _Opener(Opener):
                 return resolved, kwargs.get("cache") is not None or not is_local(args[0])
         return owner, False
 
-    def forget_versions(self, owner: object) -> None:
-        if "cache" in self.kwargs:
-            try:
-                distrust(os.fspath(_resolve(self.args[0], owner)))
-            except Exception:  # it may need what only a worker has
-                distrust(None)
-
 
 def makes_requests(open: T) -> T:
     """Mark an `open` whose first argument is a URL as one that may run beside other samples."""
@@ -109,9 +102,10 @@ def with_cache(
     field: LazyResource[T], cache: Argument[CacheSize], cache_dir: Argument[CacheDir]
 ) -> LazyResource[T]:
     """A `builtin_field` whose first argument is a URL, with these two as further arguments."""
-    if cache is None:
+    if cache is None and not _is_lambda(cache_dir):
+        require_no_cache_dir(cache_dir)
         return field
-    if not _is_lambda(cache):
+    if cache is not None and not _is_lambda(cache):
         parse_cache_size(cache)
     opener = cast(_Opener, field.factory)
     kwargs = {**opener.kwargs, "cache": cache, "cache_dir": cache_dir}

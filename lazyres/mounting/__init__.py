@@ -5,12 +5,12 @@ or `libraries`, which answer from a `Mount` (`folder`) and its listing (`tree`).
 """
 
 import os
+import time
 from typing import Any
 
 from lazyres.mounting import workers
 from lazyres.mounting.folder import Mount, mounts
 from lazyres.mounting.install import patch_process
-from lazyres.storage.cache.job import distrust
 from lazyres.storage.cache.opening import Cache
 from lazyres.storage.urls import is_local, local_path
 from lazyres.system.private.multiprocessing import is_worker_starting
@@ -35,8 +35,10 @@ def mount(
     """
     url = os.fspath(url)
     url = local_path(url) if is_local(url) and "::" not in url else url
-    distrust(url)  # the cache must not be older than the listing
-    new = Mount.of(url, options, Cache.of(cache, cache_dir))
+    settings = Cache.of(cache, cache_dir)
+    if settings:  # what it gives must not be older than the listing, even in a field's factory
+        settings = settings._replace(since=time.perf_counter_ns())
+    new = Mount.of(url, options, settings)
     patch_process()
     # A spawned worker runs its script's imports again. It is about to get its parent's listing,
     # or has it already.

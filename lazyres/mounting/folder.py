@@ -25,6 +25,7 @@ from lazyres.storage.backend import (
     Version,
     nothing_below,
 )
+from lazyres.storage.cache.account import account_of, is_same_for_all_accounts
 from lazyres.storage.cache.opening import Cache, open_reader, source_identity
 from lazyres.storage.file import File, RemoteFile
 from lazyres.storage.object_file import SMALL
@@ -44,7 +45,14 @@ _NO_SECRET = ("anon", "anonymous", "hedge", "profile", "region_name", "requester
 mounts: dict[str, Mount] = {}
 
 
+def _root_for(identity: str) -> str:
+    return f"{TOP}{MARK}{xxh3_64_hexdigest(identity.encode(errors='surrogatepass'))}"
+
+
 class Mount:
+    #: A digest of its credentials, where those may decide what the URL holds.
+    account = ""
+
     def __init__(
         self, root: str, name: str, source: tuple[Any, ...] | str, tree: Tree | None = None
     ) -> None:
@@ -58,9 +66,14 @@ class Mount:
     @classmethod
     def of(cls, url: str, options: dict[str, Any], cache: Cache | None) -> Mount:
         mount = cls("", "", (url, options, cache))
-        identity = source_identity(backend := mount.reader.backend, url, options)[0]
-        mount.name = backend.name.rstrip("/")
-        mount.root = f"{TOP}{MARK}{xxh3_64_hexdigest(identity.encode(errors='surrogatepass'))}"
+        backend = mount.reader.backend
+        identity = source_identity(backend, url, options)[0]
+        mount.name, mount.root = backend.name.rstrip("/"), _root_for(identity)
+        if not is_same_for_all_accounts(url):
+            mount.account = account_of(backend, url, options, "any mount")
+        # A web server may show each account its own files, which must not replace another's.
+        if mounts.get(mount.root, mount).account != mount.account:
+            mount.root = _root_for(identity + mount.account)
         return mount
 
     @resource
@@ -143,11 +156,15 @@ class Mount:
                 f"{UNSENT} {self.name}, because its options cannot be pickled: {error}. Give "
                 "`mount` plain values, or use forked workers or threads."
             )
-        return self.root, self.name, source, self._tree
+        return self.root, self.name, source, self._tree, self.account
 
     @classmethod
-    def unpack(cls, root: str, name: str, source: bytes | str, tree: Tree | None) -> Mount:
-        return cls(root, name, source if isinstance(source, str) else pickle.loads(source), tree)
+    def unpack(
+        cls, root: str, name: str, source: bytes | str, tree: Tree | None, account: str
+    ) -> Mount:
+        mount = cls(root, name, source if isinstance(source, str) else pickle.loads(source), tree)
+        mount.account = account
+        return mount
 
 
 #: The start of the error's text, by which `check` knows it.

@@ -139,6 +139,8 @@ class Backend(abc.ABC):
     name: str
     #: The root on its endpoint, for cache keys. It may hold a secret: hash it, never show it.
     identity: str
+    #: Credentials that the backend has found by itself, as in a file. Never show them.
+    login = ""
     policy = RetryPolicy()
     #: Whether a slow GET may be sent again, where the backend can do that.
     hedge = True

@@ -99,8 +99,9 @@ def _open_file(
 ) -> Generator[h5py.File, None, None]:
     _refuse_writing(mode)
     load_plugins()
-    if cache is not None or not is_local(path_or_url):
-        with open_file(path_or_url, storage_options, Cache.of(cache, cache_dir)) as file:
+    settings = Cache.of(cache, cache_dir)
+    if settings or not is_local(path_or_url):
+        with open_file(path_or_url, storage_options, settings) as file:
             file.require_version()
             with open_h5py(file, **h5py_kwargs) as h5:
                 yield h5

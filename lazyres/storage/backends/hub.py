@@ -35,8 +35,11 @@ def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Itera
             address = hub.hf_hub_url(
                 place.repo_id, place.path_in_repo, endpoint=fs.endpoint, **where
             )
-        with open_client(hub.utils.build_hf_headers(token=fs.token)) as client:
-            yield HubBackend(client, address, is_folder, files)
+        headers = hub.utils.build_hf_headers(token=fs.token)
+        with open_client(headers) as client:
+            backend = HubBackend(client, address, is_folder, files)
+            backend.login = headers.get("authorization", "")
+            yield backend
 
 
 class HubBackend(HttpBackend):

@@ -6,7 +6,6 @@ import socket
 import time
 import zlib
 
-from lazyres.storage.urls import is_local, local_path
 from lazyres.system.liveness import start_time
 from lazyres.system.private.multiprocessing import passed_to_children
 
@@ -48,19 +47,9 @@ def job_process() -> str:
     return _job()["process"]
 
 
-def job_token(url: str | None = None) -> str:
-    """The same in all processes of this job, until `distrust` is called for the URL."""
-    job = _job()
-    return job["token"] + (job.get(_key(url), "") if url else "")
-
-
-def distrust(url: str | None) -> None:
-    """Have this process and its later workers confirm the URL's entries anew. None is any URL."""
-    _job()["token" if url is None else _key(url)] = os.urandom(8).hex()
-
-
-def _key(url: str) -> str:
-    return f"url {local_path(url) if is_local(url) else url.rstrip('/')}"
+def job_token() -> str:
+    """The same in all processes of this job."""
+    return _job()["token"]
 
 
 # A parent may never open a field. But it imports this module to declare one, before it has workers.

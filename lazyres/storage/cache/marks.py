@@ -1,24 +1,27 @@
-"""A source's `.jobs` file: the jobs that have used it, in the order in which they first did.
+"""A source's `.jobs` file: the jobs that have used it, in the order in which they did.
 
-The order stands in for a clock, which may be set back and differs between machines. Each job adds a
-mark with a random *stamp*. Whoever then asks the source about an entry writes the newest stamp that
-it had read beforehand into the entry. So an entry that bears a job's stamp, or that of a later
-mark, was confirmed after that job had started.
+The order stands in for a clock, which may be set back and differs between machines. When a dataset
+opens the source, it adds a mark with a random *stamp*, unless its job has added one for the same
+account since the dataset was built. Whoever then asks the source about an entry writes the newest
+of their account's stamps that they had read beforehand into the entry. So an entry that bears the
+stamp of a dataset's mark, or of a later one, was confirmed after that dataset was built.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import time
 from typing import NamedTuple
 
-from lazyres.storage.cache.job import is_running, job_process, machine
+from lazyres.storage.cache.job import is_running, job_process, job_token, machine
 from lazyres.storage.cache_folder import atomic_write
 from lazyres.system.files import append, open_descriptor
 
 _PROCESS = re.compile(r"\w+-\d+-\d+")
 _NEEDLESS_BYTES = 2048  # that the file may hold before it is rewritten
+_KEPT_MARKS = 4  # at either end of a job's
 _OLDEST_SECONDS = 30 * 86400  # of a mark from another machine
 
 
@@ -27,6 +30,26 @@ class Mark(NamedTuple):
     stamp: int
     process: str
     time: int
+
+
+class Asker(NamedTuple):
+    """A dataset's field, as far as it matters for which confirmations it may trust."""
+
+    #: A digest of its credentials.
+    account: str
+    #: When the dataset was built, by `time.perf_counter_ns`, which a machine's processes share.
+    since: int
+
+    def new_token(self) -> str:
+        return f"{job_token()}/{self.account}/{time.perf_counter_ns()}"
+
+    def has_account_of(self, mark: Mark) -> bool:
+        return f"/{self.account}/" in mark.token
+
+    def may_start_at(self, mark: Mark) -> bool:
+        """Whether its own job and account have added the mark, after the dataset was built."""
+        added = mark.token.removeprefix(f"{job_token()}/{self.account}/")
+        return added != mark.token and added.isdecimal() and int(added) >= self.since
 
 
 class Marks(NamedTuple):
@@ -60,18 +83,18 @@ class Marks(NamedTuple):
         processes = {mark.process for mark in self.marks}
         return job_process() in processes or any(is_running(p, self.used) for p in processes)
 
-    def stamps_since(self, token: str, from_any_machine: bool) -> list[int]:
-        """The stamps of the token's first mark and of all later ones. Empty if it has no mark."""
-        tokens = [mark.token for mark in self.marks]
-        later = self.marks[tokens.index(token) :] if token in tokens else []
+    def stamps_for(self, asker: Asker, from_any_machine: bool) -> list[int]:
+        """The stamps of the asker's first mark and its account's later ones. Empty without one."""
+        later = itertools.dropwhile(lambda mark: not asker.may_start_at(mark), self.marks)
         here = "" if from_any_machine else machine()
-        return [mark.stamp for mark in later if mark.process.startswith(here)]
+        return [m.stamp for m in later if asker.has_account_of(m) and m.process.startswith(here)]
 
 
-def add_mark(path: str, name: str, token: str) -> Marks:
+def add_mark(path: str, name: str, asker: Asker) -> Marks:
     """Append this job's mark. Gives the file as it then is."""
     known = Marks.read(path)
-    mark = Mark(token, int.from_bytes(os.urandom(8), "little"), job_process(), int(time.time()))
+    stamp = int.from_bytes(os.urandom(8), "little")
+    mark = Mark(asker.new_token(), stamp, job_process(), int(time.time()))
     kept = _lines(name, *_needed(known.marks))
     if known.size > len(kept) + _NEEDLESS_BYTES:
         # A mark that is appended meanwhile gets lost. Its job notices, and adds another.
@@ -83,14 +106,18 @@ def add_mark(path: str, name: str, token: str) -> Marks:
 
 
 def _needed(marks: list[Mark]) -> list[Mark]:
-    """Those of running jobs. A job adds one after each `lazyres.close`, so only its last few."""
-    tokens: dict[str, dict[str, Mark]] = {}
+    """Those of running jobs, each of which may add one for every dataset that it builds.
+
+    A job's first marks are likely its training set's. An entry whose mark is dropped must be
+    confirmed once more.
+    """
+    jobs: dict[str, list[Mark]] = {}
     for mark in marks:
-        tokens.setdefault(mark.process, {}).setdefault(mark.token, mark)
+        jobs.setdefault(mark.process, []).append(mark)
     needed = {
         mark
-        for own in tokens.values()
-        for mark in list(own.values())[-4:]
+        for own in jobs.values()
+        for mark in own[:_KEPT_MARKS] + own[-_KEPT_MARKS:]
         if is_running(mark.process, mark.time + _OLDEST_SECONDS)
     }
     return [mark for mark in marks if mark in needed]

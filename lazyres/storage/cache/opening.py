@@ -5,19 +5,22 @@ import json
 import os
 import pickle
 import re
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
 from lazyres.core.sizes import parse_cache_size
-from lazyres.core.state import explicit_close
+from lazyres.core.state import owner_built_at
 from lazyres.storage import opening
 from lazyres.storage.aws.options import is_s3
 from lazyres.storage.backend import Backend
 from lazyres.storage.backends.folder import FolderBackend
+from lazyres.storage.cache.account import CREDENTIAL, PASSWORD, SIGNATURE, account_of
 from lazyres.storage.cache.disk import DiskBackend, DiskFile, DiskFolder
-from lazyres.storage.cache.job import distrust, job_process, job_token
+from lazyres.storage.cache.job import job_process
+from lazyres.storage.cache.marks import Asker
 from lazyres.storage.cache.reader import CachedReader
 from lazyres.storage.cache.source import Source
 from lazyres.storage.cache_folder import named_folder
@@ -25,23 +28,32 @@ from lazyres.storage.file import File, RemoteFile
 from lazyres.storage.reader import Reader
 from lazyres.storage.urls import is_local, local_path
 
-# Options that say who asks, or how, and not what for. A new token must find the old entries.
-_NO_PART_OF_SOURCE = re.compile(r"token|secret|pass|auth|cookie|credential|key$|hedge", re.I)
-_SIGNATURE = re.compile(r"(?<=[?&])X-(Amz|Goog)-[\w-]+=[^&]*", re.I)
-_PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _ON_THIS_MACHINE = re.compile(r"localhost|127\.\d+\.\d+\.\d+|::1\b|\b(file|local|memory):|::[^:]*$")
 
 
 class Cache(NamedTuple):
     size: int
     folder: str
+    #: No entry is used that was last confirmed before this time of `time.perf_counter_ns`.
+    since: int = 0
 
     @classmethod
     def of(cls, cache: object, cache_dir: str | os.PathLike[str] | None) -> "Cache | None":
         """From a field's arguments."""
         if cache is None:
+            require_no_cache_dir(cache_dir)
             return None
-        return cls(parse_cache_size(cache), str(named_folder(cache_dir)))
+        since = owner_built_at.get(time.perf_counter_ns())
+        return cls(parse_cache_size(cache), str(named_folder(cache_dir)), since)
+
+
+def require_no_cache_dir(cache_dir: object) -> None:
+    """For a field without `cache`."""
+    if cache_dir is not None:
+        raise ValueError(
+            "cache_dir has no effect without cache, which turns the cache on and sets its size. "
+            'Add one, as in cache="20GB", or leave cache_dir out.'
+        )
 
 
 @contextlib.contextmanager
@@ -78,18 +90,18 @@ def cached(
     if isinstance(backend, DiskBackend):
         identity += f" {backend.inode}"
     name = backend.name.partition("?")[0]
-    source = Source(cache.folder, cache.size, identity, name, job_token(url), is_everywhere)
+    account = account_of(backend, url, options, f"{job_process()} {cache.since}")
+    asker = Asker(account, cache.since)
+    source = Source(cache.folder, cache.size, identity, name, asker, is_everywhere)
     try:
         yield CachedReader(backend, source)
     finally:
         source.close()
-        if explicit_close.get():
-            distrust(url)
 
 
 def source_identity(backend: Backend, url: str, options: Mapping[str, Any]) -> tuple[str, bool]:
     """What tells a source from others, whoever asks. And whether all machines see the same one."""
-    identity = _PASSWORD.sub(r"\1@", _SIGNATURE.sub("", backend.identity))
+    identity = PASSWORD.sub(r"\1@", SIGNATURE.sub("", backend.identity))
     if isinstance(backend, DiskBackend | FolderBackend):
         return identity, False
     is_everywhere = not _ON_THIS_MACHINE.search(identity)
@@ -105,11 +117,16 @@ def source_identity(backend: Backend, url: str, options: Mapping[str, Any]) -> t
     return identity, is_everywhere
 
 
+def _is_part_of_source(option: str) -> bool:
+    """Not if it says who asks, or how. A new token must find the old entries."""
+    return not CREDENTIAL.search(option) and "hedge" not in option.lower()
+
+
 def _plain(value: object) -> object:
     """What is the same of an option in every process, and no secret."""
     if isinstance(value, Mapping):
         items = ((str(k), _plain(v)) for k, v in value.items())
-        return {k: v for k, v in items if v != {} and not _NO_PART_OF_SOURCE.search(k)}
+        return {k: v for k, v in items if v != {} and _is_part_of_source(k)}
     if isinstance(value, (list, tuple)):
         return [*map(_plain, value)]
     if isinstance(value, os.PathLike):

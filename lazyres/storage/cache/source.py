@@ -1,4 +1,4 @@
-"""One source's entries in the cache folder, as this job sees them.
+"""One source's entries in the cache folder, as one field sees them.
 
 An object has a *head*: its version, the stamp of its last confirmation, and all its bytes if they
 are few and were read whole. Any other bytes are kept as *pieces*, which are exactly what was read.
@@ -24,7 +24,7 @@ from lazyres.scheduling import after_batch
 from lazyres.storage.backend import Version
 from lazyres.storage.cache.budget import BLOCK, Budget
 from lazyres.storage.cache.job import job_token
-from lazyres.storage.cache.marks import Marks, add_mark
+from lazyres.storage.cache.marks import Asker, Marks, add_mark
 from lazyres.storage.cache.table import Entry, Slot, Table
 from lazyres.storage.cache_folder import cache_folder, private_subfolder
 from lazyres.storage.open_files import ReopenableFile
@@ -100,15 +100,15 @@ def _unless_broken(
 class Source:
     """Thread-safe. No method raises for a fault of the cache: it warns, and finds or keeps nothing.
 
-    `identity` names the files, `name` is for people, and `token` stands for this job. A source
-    that `is_everywhere` is the same on all machines, unlike a path, so their confirmations count.
+    `identity` names the files, and `name` is for people. A source that `is_everywhere` is the same
+    on all machines, unlike a path, so their confirmations count.
     """
 
     def __init__(
-        self, root: str, size: int, identity: str, name: str, token: str, is_everywhere: bool
+        self, root: str, size: int, identity: str, name: str, asker: Asker, is_everywhere: bool
     ) -> None:
         self._root, self._size, self._name = root, size, name
-        self._token, self._is_everywhere = token, is_everywhere
+        self._asker, self._is_everywhere = asker, is_everywhere
         self._seed = checksum(_encode(identity))
         self._stem = f"{xxh3_128_intdigest(_encode(identity)):032x}"
         opener = functools.partial(_open_table, root, self._stem)
@@ -330,12 +330,12 @@ class Source:
     def _add_mark(self, budget: Budget) -> bool:
         """Unless it is there. False if the source is new, and there is no room for its files."""
         marks = Marks.read(path := f"{self._path}.jobs")
-        if not marks.stamps_since(self._token, from_any_machine=True):
+        if not marks.stamps_for(self._asker, from_any_machine=True):
             needed = 0 if marks.size else 2 * BLOCK
             if needed and not budget.take(needed):
                 return False
             try:
-                marks = add_mark(path, self._name, self._token)
+                marks = add_mark(path, self._name, self._asker)
                 Table(self._path, create=True).check_header()
             finally:
                 if needed:
@@ -360,7 +360,7 @@ class Source:
         return table
 
     def _read_marks(self, marks: Marks) -> None:
-        if stamps := marks.stamps_since(self._token, self._is_everywhere):
+        if stamps := marks.stamps_for(self._asker, self._is_everywhere):
             self.trusted, self._stamp = frozenset(stamps), stamps[-1]
 
     def _warn(self, error: OSError) -> None:

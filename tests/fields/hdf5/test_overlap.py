@@ -1,4 +1,4 @@
-"""Every layout overlaps under `Concurrent`, at few requests and in a fixed order of turns."""
+"""Every layout overlaps under `Concurrent`, at few requests."""
 
 import functools
 import itertools

@@ -260,7 +260,8 @@ def test_entries_that_others_could_have_planted_are_not_used(bucket, warnings):
     assert bucket.epoch_cost(bucket.dataset()) == 3
     assert "Other users" in warnings()[0]
     bucket.cache_dir.chmod(0o777)  # as /tmp is: this user gets a folder of their own in it
-    assert [bucket.epoch_cost(bucket.dataset()) for _ in range(2)] == [3, 0]
+    dataset = bucket.dataset()
+    assert [bucket.epoch_cost(dataset) for _ in range(2)] == [3, 0]
 
 
 def test_no_secret_is_stored_and_a_new_one_finds_the_old_entries(serve, tmp_path):

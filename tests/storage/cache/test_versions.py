@@ -1,4 +1,4 @@
-"""A job confirms an entry once, and never gets a version older than the one at its start."""
+"""A dataset confirms an entry once, and gets no version that is older than itself."""
 
 import io
 import os
@@ -30,7 +30,8 @@ def test_a_subprocess_is_another_job_and_confirms_without_the_bodies(bucket, tmp
         url, endpoint, folder = sys.argv[1:]
         class Data:
             store = lazyres.object_store(url, cache="1 gb", cache_dir=folder, endpoint_url=endpoint)
-        print([[len(Data().store[str(i)]) for i in range(8)] for _ in range(2)])
+        data = Data()
+        print([[len(data.store[str(i)]) for i in range(8)] for _ in range(2)])
     """
     with bucket.traffic() as counts:
         printed = run_script(tmp_path, source, bucket.url, bucket.server.url, bucket.cache_dir)
@@ -144,7 +145,7 @@ def test_close_confirms_anew_also_where_the_parent_never_opened_the_field(
     closed.fill(4, 100, version=1)
     lazyres.close(dataset)
     assert dict(epoch(batches)) == closed.objects
-    assert closed.epoch_cost(closed.dataset()) == other.epoch_cost(other.dataset()) == 0
+    assert closed.epoch_cost(dataset) == other.epoch_cost(untouched) == 0
 
 
 def test_close_reaches_a_new_dataset_of_the_source_and_leaves_few_marks(bucket):
@@ -254,9 +255,11 @@ def test_jobs_with_one_memory_url_keep_their_objects_apart(tmp_path):
         fsspec.filesystem("memory").pipe_file(f"{url}/a", data)
         return once(field, itemgetter("a"))
 
-    assert not once(field, lambda store: "a" in store)  # so this job trusts the next
+    mine = owner_of(field)
+    assert mine.value.url == url  # which opens it, so it would trust the next job
     assert in_another_job(lambda: write_and_read(b"theirs")) == b"theirs"
-    assert write_and_read(b"mine") == b"mine"
+    fsspec.filesystem("memory").pipe_file(f"{url}/a", b"mine")
+    assert mine.value["a"] == b"mine"
 
 
 def test_an_option_that_cannot_be_told_from_another_is_refused(tmp_path):
@@ -364,8 +367,8 @@ def test_nodes_that_share_a_home_keep_their_own_copies_of_a_path_apart(tmp_path)
 def test_another_nodes_word_counts_for_nothing_on_a_path(bucket):
     """Both nodes have a folder of one path and inode, with other content."""
     owner = owner_of(lazyres.object_store(bucket.folder, cache="1MB", cache_dir=bucket.cache_dir))
-    assert "a" not in owner.value
     bucket.write("a", b"theirs")
+    assert "b" not in owner.value
     assert as_node("other", lambda: once(type(owner).value, itemgetter("a"))) == b"theirs"
     assert bucket.write("a", b"mine") == owner.value["a"]
 
