@@ -4,24 +4,27 @@ A hand-written `if self.file is None` may open its handle after `adopt`: in `__l
 the loader calls just before it starts its workers.
 """
 
+import ctypes
 import os
+import threading
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 from lazyres.core.errors import ResourceError
 from lazyres.core.worker import logger
 from lazyres.retrofit import classes
-from lazyres.retrofit.fixes import Refusal, explain
+from lazyres.retrofit.attributes import can_install_descriptor, stored
+from lazyres.retrofit.fixes import Refusal, attribute_for_field, explain
 from lazyres.retrofit.handles import recognise
-from lazyres.retrofit.left_alone import shared_outside
+from lazyres.retrofit.left_alone import is_reopened_by_hand, shared_outside
 from lazyres.retrofit.no_open import resources_of
-from lazyres.retrofit.placeholders import note_positions
-from lazyres.retrofit.planner import Planner
+from lazyres.retrofit.placeholders import ComputedValue, note_positions
+from lazyres.retrofit.planner import Edits, Planner
 from lazyres.retrofit.subclass import Fields, declared_fields
+from lazyres.system.private.python import can_subclass
 
-# The refusals that the user has heard of, by their text.
-_told: set[str] = set()
-_SHARED = "Workers would share this, or fail to get it:\n"
+# By the thread that forks: the attributes whose handles its child must not use.
+_withheld: dict[int, Edits] = {}
 
 
 def adopt_instance(root: Any, fields: Fields, *, decorated: bool = False) -> None:
@@ -30,18 +33,21 @@ def adopt_instance(root: Any, fields: Fields, *, decorated: bool = False) -> Non
     if any(refusal.handle.needs_parent for refusal in planner.refusals):
         # An lmdb database was met before its environment, which the recipe knows by now.
         planner = Planner().run(root, fields)
-    lines = {line: None for each in planner.datasets.values() for line in shared_outside(each)}
-    if planner.refusals:
-        refused = explain(planner.refusals, root, decorated=decorated)
-        # With fields given, the user has chosen what to declare, and may mean to share the rest.
-        has_chosen = fields or declared_fields(type(root))
-        if not (has_chosen or all(refusal.handle.only_warn for refusal in planner.refusals)):
-            del planner  # the traceback would keep its placeholders, and a retry would reuse them
-            raise ResourceError(refused)
-        _told.add(refused)
-        lines[refused] = None
-    if lines:
-        warnings.warn(_SHARED + "\n".join(lines), stacklevel=3)
+    # With fields given, the user may mean to keep a handle that forked workers can use safely.
+    has_chosen = bool(fields or declared_fields(type(root)))
+    unknown = [refusal for refusal in planner.refusals if refusal.handle.only_warn]
+    known = [refusal for refusal in planner.refusals if not refusal.handle.only_warn]
+    refused = [refusal for refusal in known if refusal.handle.shared or not has_chosen]
+    problems = _outside(planner, root, fields)
+    if refused:
+        problems.append(explain(refused, root, decorated=decorated, given=list(fields)))
+    if problems:
+        # The traceback would keep the placeholders, and a retry would reuse them.
+        del planner
+        raise ResourceError("\n".join(problems))
+    if unknown:
+        text = explain(unknown, root, decorated=decorated)
+        warnings.warn(f"Workers would share this, or fail to get it:\n{text}", stacklevel=3)
     edits = planner.edits
     if not any(owner is root for owner, _ in edits):
         edits.append((root, {}))
@@ -53,6 +59,13 @@ def adopt_instance(root: Any, fields: Fields, *, decorated: bool = False) -> Non
 
 
 take_over = adopt_instance  # its name in a class that cloudpickle stored with lazyres 0.1.0
+
+
+def _outside(planner: Planner, root: object, fields: Fields) -> list[str]:
+    lines: list[str] = []
+    for dataset in planner.datasets.values():
+        lines += shared_outside(dataset, fields.keys() if dataset is root else set())
+    return list(dict.fromkeys(lines))
 
 
 def _settle_fields(owner: object) -> None:
@@ -68,24 +81,58 @@ def _settle_fields(owner: object) -> None:
 def _before_fork() -> None:
     note_positions()
     planner = Planner(shallow=True)
+    withheld: Edits = []
     for reference in classes.watched.valuerefs():
         try:
             if (owner := reference()) is not None:
                 known = len(planner.refusals)
-                _warn_once(owner, planner.run(owner).refusals[known:])
+                withheld += _to_withhold(owner, planner.run(owner).refusals[known:])
         except RuntimeError:  # another thread is changing it
             logger.debug("Could not look for new handles before a fork", exc_info=True)
     classes.apply(planner.edits)
+    _withheld[threading.get_ident()] = withheld
 
 
-def _warn_once(owner: object, refusals: list[Refusal]) -> None:
-    """For a client that was opened after `adopt`. Nothing can be raised from a fork's hook."""
-    if any(refusal.handle.shared for refusal in refusals):
-        text = explain(refusals, owner, decorated=False)
-        if text not in _told:
-            _told.add(text)
-            logger.warning("%s%s", _SHARED, text)
+def _to_withhold(root: object, refusals: list[Refusal]) -> Edits:
+    """For a client that was opened after `adopt`.
+
+    A fork's hook cannot raise, and the child may be no worker. So the child raises if it uses it.
+    """
+    shared = [each for each in refusals if each.handle.shared and not each.handle.only_warn]
+    if not shared:
+        return []
+    text = explain(shared, root, decorated=False)
+    raising = ComputedValue(_refuse, f"A forked process would share this with its parent.\n{text}")
+    edits: Edits = []
+    for refusal in shared:
+        node = attribute_for_field(refusal.node)
+        while node.parent and not _can_replace(node.parent.value, node.key):
+            node = attribute_for_field(node.parent)
+        if node.parent and not is_reopened_by_hand(node.parent.value, node.key):
+            edits.append((node.parent.value, {node.key: raising}))
+    return edits
+
+
+def _can_replace(owner: object, name: str) -> bool:
+    return can_subclass(type(owner)) and can_install_descriptor(type(owner), name)
+
+
+def _refuse(text: str) -> NoReturn:
+    raise ResourceError(text)
+
+
+def _after_fork_in_child() -> None:
+    edits = _withheld.pop(threading.get_ident(), [])
+    _withheld.clear()
+    # Keep the handles alive for good: a finalizer would end the parent's session.
+    handles = [stored(owner).get(name) for owner, changes in edits for name in changes]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handles))
+    classes.apply(edits)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _withheld.pop(threading.get_ident(), None),
+        after_in_child=_after_fork_in_child,
+    )

@@ -4,7 +4,7 @@ import ast
 import sys
 import threading
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from lazyres.core.resource import Per
@@ -69,34 +69,44 @@ class Refusal(NamedTuple):
     base: Hashable = None
 
 
-def explain(refusals: list[Refusal], root: object, *, decorated: bool) -> str:
-    """One line for each attribute, and then the calls that declare fields for them."""
+def explain(
+    refusals: list[Refusal], root: object, *, decorated: bool, given: Sequence[str] = ()
+) -> str:
+    """One line for each attribute, and then the calls that declare fields for them.
+
+    `given` names the fields of the call that was refused.
+    """
     refused = {refusal.key for refusal in refusals}
     by_attribute: dict[Node, Refusal] = {}
     for refusal in refusals:
         # A transaction or an HDF5 dataset follows its file, once that is declared.
         if refusal.base not in refused:
             by_attribute.setdefault(refusal.node.anchor(), refusal)
-    lines: list[str] = []
-    calls: dict[str, list[str]] = {}
+    lines = [
+        f"{node.path_from(type(root).__name__)} holds {handle.kind}, which cannot be reopened "
+        f"because {handle.why}."
+        for node, handle, *_ in list(by_attribute.values())[:_SHOWN]
+    ]
+    # One call has all the fields of an object, as it would be refused with fewer.
+    calls: dict[str, dict[str, str]] = {}
     imports: set[str] = set()
-    for node, handle, *_ in list(by_attribute.values())[:_SHOWN]:
-        lines.append(
-            f"{node.path_from(type(root).__name__)} holds {handle.kind}, which cannot be reopened "
-            f"because {handle.why}."
-        )
+    for node, handle, *_ in by_attribute.values():
         attribute = attribute_for_field(node)
         owner = attribute.parent or attribute
         is_decorator = decorated and owner.parent is None
         start = "@lazyres.declare(" if is_decorator else f"lazyres.adopt({owner.path}, "
-        field = field_for(handle) if attribute is node else lazy_field()
-        imports.update(imports_for(field))
-        calls.setdefault(start, []).append(f"{attribute.key}={field}")
+        if start in calls or len(calls) < _SHOWN:
+            field = field_for(handle) if attribute is node else lazy_field()
+            imports.update(imports_for(field))
+            calls.setdefault(start, {})[attribute.key] = f"{attribute.key}={field}"
     if len(by_attribute) > _SHOWN:
         lines.append(f"There are {len(by_attribute) - _SHOWN} more.")
     # A field on the class serves every instance, and the line shows this one's path.
     caveat = ", and read from `self` what differs between instances, such as a path" * decorated
     lines.append(_ONLY_OPENS)
-    lines.append(f"Declare {'it' if len(by_attribute) == 1 else 'them'}{caveat}:")
-    code = [*sorted(imports), *(f"{start}{', '.join(fields)})" for start, fields in calls.items())]
+    beside = f", beside {' and '.join(given)}" if given else ""
+    lines.append(f"Declare {'it' if len(by_attribute) == 1 else 'them'}{beside}{caveat}:")
+    code = sorted(imports)
+    for start in reversed(calls):  # helper objects first, or their holder would be refused
+        code.append(f"{start}{', '.join(calls[start].values())})")
     return "\n".join([*lines, *(f"    {line}" for line in code)])

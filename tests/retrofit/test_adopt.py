@@ -2,6 +2,7 @@
 
 import abc
 import ast
+import contextlib
 import copy
 import gc
 import graphlib
@@ -12,6 +13,7 @@ import pickle
 import shutil
 import sqlite3
 import sys
+import textwrap
 import threading
 import types
 import weakref
@@ -320,18 +322,50 @@ def test_a_handle_that_cannot_be_replaced_where_it_is_is_refused(hide, reason, d
         lazyres.adopt(Holds(hidden=hide(zipfile.ZipFile(data / "rows.zip"))))
 
 
-def test_with_fields_given_another_refused_handle_is_a_warning(data):
-    with (data / "log.txt").open("w") as log, pytest.warns(UserWarning, match=r"Holds\.log") as got:
+def test_with_fields_given_another_handle_is_still_refused(data):
+    with (data / "log.txt").open("w") as log, pytest.raises(ResourceError, match="beside extra"):
         lazyres.adopt(Holds(log=log), extra=LazyResource(lambda self: 1))
-    assert got[0].filename == __file__
 
 
-def test_a_client_that_is_opened_after_the_adoption_is_logged_once_before_a_fork(data, caplog):
-    dataset = lazyres.adopt(Holds(late_db=None))
-    dataset.late_db = sqlite3.connect(data / "late.db")
-    assert in_forked_child(lambda: 1) == in_forked_child(lambda: 1)
-    assert caplog.text.count("Holds.late_db holds an sqlite connection") == 1
-    dataset.late_db.close()
+def test_the_lines_of_a_refusal_work_in_their_order(data):
+    connections = {f"db{i}": sqlite3.connect(data / "rows.db") for i in range(7)}
+    helper = Holds(db=sqlite3.connect(data / "rows.db"))
+    dataset = Holds(**connections, helper=helper)
+    with pytest.raises(ResourceError) as refused:
+        lazyres.adopt(dataset)
+    exec(textwrap.dedent(str(refused.value).partition("them:\n")[2]), globals() | locals())
+    assert (len(lazyres.stats(dataset)), list(lazyres.stats(helper))) == (7, ["db"])
+    lazyres.close(dataset), lazyres.close(helper)
+
+
+class Late(Holds):
+    db = None
+
+    def __getitem__(self, i):
+        return self.db.execute("select ?", (i,)).fetchone()[0]
+
+
+class LateByHand(Late):
+    pid = None
+
+    def __getitem__(self, i):
+        if self.db is None or self.pid != os.getpid():
+            self.db, self.pid = sqlite3.connect(":memory:"), os.getpid()
+        return super().__getitem__(i)
+
+
+@needs_fork
+def test_a_client_that_is_opened_after_the_adoption_raises_in_a_worker_that_uses_it(data):
+    dataset, by_hand = lazyres.adopt(Late()), lazyres.adopt(LateByHand())
+    with contextlib.closing(sqlite3.connect(data / "late.db")) as dataset.db:
+        with pytest.raises(ResourceError, match=r"Late\.db holds an sqlite connection") as refused:
+            epoch(loader(dataset))
+        assert dataset[3] == by_hand[3] == 3
+        assert epoch(loader(by_hand)) == list(range(COUNT))
+        cure = [line for line in str(refused.value).splitlines() if "lazyres.adopt(" in line]
+        exec(cure[0].strip(), globals() | locals())
+        assert epoch(loader(dataset)) == list(range(COUNT))
+    by_hand.db.close()
 
 
 def test_a_handle_that_a_thread_local_gains_after_the_adoption_is_not_shared(data):

@@ -37,24 +37,27 @@ class Named(Holds):
     own = None
 
     def __getitem__(self, i):
-        return DB, Clients.db, self.own
+        return through_a_helper(), Clients.db, self.own
 
 
-def test_handles_in_globals_and_class_attributes_are_a_warning_until_they_are_wrapped(monkeypatch):
+def through_a_helper():
+    return DB
+
+
+def test_handles_in_globals_and_class_attributes_are_refused_until_they_are_wrapped(monkeypatch):
     def assign(make):
         monkeypatch.setitem(globals(), "DB", make())
-        monkeypatch.setattr(Clients, "db", make())
+        monkeypatch.setattr(Clients, "db", {"main": make()})
         monkeypatch.setattr(Named, "own", make())
 
     db = sqlite3.connect(":memory:")
     monkeypatch.setitem(globals(), "UNUSED", db)
     assign(lambda: db)
-    with pytest.warns(UserWarning, match="lazyres.per_worker") as got:
+    with pytest.raises(lazyres.ResourceError, match=r"lazyres\.per_worker") as got:
         lazyres.adopt(ConcatDataset([Named(), Named()]))
-    lines = str(got[0].message).splitlines()[1:]
+    lines = str(got.value).splitlines()
     names = sorted(line.partition(" holds an sqlite connection")[0] for line in lines)
     assert names == ["Clients.db", "Named.own", "The global DB"]
-    assert got[0].filename == __file__
     assign(lambda: lazyres.per_worker(lambda: sqlite3.connect(":memory:")))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -63,20 +66,21 @@ def test_handles_in_globals_and_class_attributes_are_a_warning_until_they_are_wr
 
 
 @needs_fork
-def test_a_netcdf_variable_is_a_warning_and_its_field_gives_right_rows(tmp_path):
+@pytest.mark.parametrize("format", ["NETCDF3_64BIT_OFFSET", "NETCDF4"])
+def test_a_netcdf_variable_is_refused_and_its_field_gives_right_rows(tmp_path, format):
     class Rows(Holds):
         def __getitem__(self, i):
             return int(self.t[i, -1])
 
-    with netCDF4.Dataset(path := tmp_path / "a.nc", "w", format="NETCDF3_64BIT_OFFSET") as file:
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w", format=format) as file:
         file.createDimension("i", len(Rows()))
         file.createDimension("x", 4096)
         file.createVariable("t", "i4", ("i", "x"))[:] = np.arange(len(Rows()))[:, None]
     dataset = Rows(t=netCDF4.Dataset(path)["t"])
-    with pytest.warns(UserWarning, match=r"Rows\.t holds a netCDF variable") as got:
+    with pytest.raises(lazyres.ResourceError, match=r"Rows\.t holds a netCDF variable") as got:
         lazyres.adopt(dataset)
-    fix = str(got[0].message).splitlines()[-1].strip()
-    exec(fix.replace("...", repr(str(path))), {**globals(), "dataset": dataset})
+    fix = str(got.value).splitlines()[-1].strip()
+    exec(fix, {**globals(), "dataset": dataset})
     assert epoch(loader(dataset)) == list(range(len(dataset)))
 
 

@@ -33,7 +33,7 @@ class HandleInfo:
     shared_in_process: bool = False
     #: It may become reopenable once the handle that it belongs to has been described.
     needs_parent: bool = False
-    #: Forked workers can share some of its kind, so `adopt` warns where it would otherwise refuse.
+    #: It may be no handle at all, so `adopt` warns where it would otherwise refuse.
     only_warn: bool = False
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 from lazyres.core.resource import Per
 from lazyres.retrofit.fixes import call
 from lazyres.retrofit.recipes.base import HandleInfo, Recipe
+from lazyres.retrofit.recipes.file_identity import by_open_name
 from lazyres.storage.urls import without_secrets
 from lazyres.system.private.xarray import has_open_file
 
@@ -81,8 +82,11 @@ def _describe_rref(_: Any) -> HandleInfo:
 def _describe_netcdf_variable(variable: Any) -> HandleInfo | None:
     if not variable.group().isopen():
         return None
-    source = f"netCDF4.Dataset(...)[{variable.name!r}]"
-    return HandleInfo("a netCDF variable", source, _NATIVE, only_warn=True)
+    group = variable.group()
+    file_id = by_open_name(group.filepath())
+    name = f"{group.path}/{variable.name}".lstrip("/")
+    source = f"{call('netCDF4.Dataset', file_id.path if file_id else ...)}[{name!r}]"
+    return HandleInfo("a netCDF variable", source, _NATIVE)
 
 
 def _describe_xarray_file(manager: Any) -> HandleInfo | None:
