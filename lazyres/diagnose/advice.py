@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import re
 import textwrap
 from typing import NewType
 
@@ -92,6 +93,21 @@ class Fix(enum.Enum):
     @classmethod
     def of(cls, text: str) -> Fix | None:
         return next((fix for fix in cls if text.startswith(_comment(fix.value[0]))), None)
+
+
+def with_fields_together(fixes: list[str]) -> dict[str, Advice]:
+    """For each fix that gives an object a field, one with all its fields: `adopt` refuses fewer."""
+    by_owner: dict[str, dict[str, str]] = {}
+    for fix in fixes:
+        if Fix.of(fix) is Fix.FIELD:
+            match = re.search(r"^lazyres\.adopt\((.+?), (\w+=.*)\)$", fix, re.MULTILINE)
+            if match is not None:
+                by_owner.setdefault(match[1], {})[fix] = match[2]
+    together = {}
+    for owner, fields in by_owner.items():
+        name, _, field = ", ".join(fields.values()).partition("=")
+        together |= dict.fromkeys(fields, Fix.FIELD(owner=owner, name=name, field=field))
+    return together
 
 
 def no_fix(prose: str, example: str = "") -> Advice:

@@ -19,7 +19,7 @@ from lazyres.diagnose.inspection.pickling import PickleTester
 from lazyres.diagnose.inspection.script import Script
 from lazyres.diagnose.processes.events import SAMPLING, Outcome
 from lazyres.diagnose.processes.isolation import INSIDE_CHECK, is_under_gevent
-from lazyres.diagnose.report import CODES, Finding, Report, condensed, listed
+from lazyres.diagnose.report import CODES, Finding, Report, condensed, listed, with_whole_fixes
 from lazyres.diagnose.rules import (
     duplicate_samples,
     growing,
@@ -163,7 +163,7 @@ def _gather_and_judge(evidence: Evidence, ignored: list[str], folder: Path) -> R
     elif evidence.starts_no_processes:
         notes.append("Processes cannot start here, so this loader reads without workers.")
     codes = {finding.code for finding in findings}
-    findings = condensed(finding for finding in findings if finding.code not in ignored)
+    findings = condensed(with_whole_fixes([f for f in findings if f.code not in ignored]))
     may_read = bool(evidence.methods) and not is_under_gevent()
     fixes = harmful_fix.worth_trying(findings) if may_read else []
     notes += _drop_pointless_trials(evidence, codes, ignored, folder)

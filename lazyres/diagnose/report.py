@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterable
 
 from lazyres.core.errors import ResourceError
-from lazyres.diagnose.advice import Advice, Fix
+from lazyres.diagnose.advice import Advice, Fix, with_fields_together
 
 CODES = (
     "shared-handle",
@@ -102,13 +102,22 @@ def finding(code: str, path: str, message: str, fix: Advice) -> Finding:
     return Finding(code, path, message, fix)
 
 
+def _place_in_report(finding: Finding) -> tuple[int, int, int]:
+    """`adopt` refuses a dataset until all its other handles are safe, so their fixes come first."""
+    code, fix = CODES.index(finding.code), Fix.of(finding.fix)
+    if fix is Fix.FIELD:
+        return code, 1, -finding.path.count(".")  # helper objects before their holder
+    return code, 2 if fix in (Fix.ADOPT, Fix.SEND_LAMBDAS) else 0, 0
+
+
+def with_whole_fixes(findings: list[Finding]) -> list[Finding]:
+    together = with_fields_together([each.fix for each in findings])
+    return [dataclasses.replace(each, fix=together.get(each.fix, each.fix)) for each in findings]
+
+
 def condensed(findings: Iterable[Finding]) -> list[Finding]:
     """The findings in the order of `CODES`, with only the first few of those that are alike."""
-    # A bare `adopt` refuses a dataset until its other handles have their fields, so it comes last.
-    bare = (Fix.ADOPT, Fix.SEND_LAMBDAS)
-    unique = sorted(
-        dict.fromkeys(findings), key=lambda f: (CODES.index(f.code), Fix.of(f.fix) in bare)
-    )
+    unique = sorted(dict.fromkeys(findings), key=_place_in_report)
     groups = collections.defaultdict(list)
     for each in unique:
         without_indices = re.sub(r"\[.*?\]", "[]", each.path)

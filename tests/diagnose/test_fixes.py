@@ -378,8 +378,32 @@ def test_fix_clears_its_finding_and_symptom_writes_no_file_and_changes_no_sample
         assert sorted(epoch(loader(user.dataset, "fork"))) == sorted(original)
         if proof.at_import:
             user = module(f"{textwrap.dedent(proof.source)}\n{fix}", HEADER)
+        if name == "writable HDF5":  # the worker's own import of the module touches the file
+            lazyres.close(user.dataset)
         assert sorted(epoch(loader(user.dataset, proof.method, 1))) == sorted(original)
     assert files_in(folder) == files
+
+
+@needs_forking_check
+def test_the_fixes_of_several_handles_can_be_pasted_in_their_order(module, folder):
+    source = """
+        from sqlite3 import connect
+
+        outside = connect("rows.db")
+
+        class Rows(Six):
+            def __getitem__(self, i):
+                connections = self.a, self.b, self.helper.db, outside
+                return [db.execute("select text from rows").fetchall()[i][0] for db in connections]
+
+        helper = Six(db=connect("rows.db"))
+        dataset = Rows(a=connect("rows.db"), b=connect("rows.db"), helper=helper)
+    """
+    user = module(source, HEADER)
+    for finding in checked(user).findings:
+        exec(finding.fix, vars(user))
+    assert checked(user).findings == []
+    assert epoch(loader(user.dataset, "fork")) == [[row] * 4 for row in ROWS]
 
 
 # A worker that imported the module of a writable handle would itself open that for writing.

@@ -49,7 +49,10 @@ def read_after(fix: str, loader: Any, dataset: Any, plan: Plan, log: EventLog) -
     given = {"dataset": dataset, "lazyres": lazyres, "loader": loader}
     hidden = {name: scope[name] for name in given if name in scope}
     scope.update(given)
-    exec(fix, scope)
+    try:
+        exec(fix, scope)
+    except lazyres.ResourceError:  # `adopt` needs the fix of another handle first
+        return
     dataset = scope["dataset"]
     scope.update(hidden)
     replaced = before.keys() - {id(node.value) for node in _objects(dataset)}
