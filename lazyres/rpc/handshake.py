@@ -72,7 +72,7 @@ def resolve_key(authkey: str | bytes | None) -> bytes:
 
 def greet_server(sock: DeadlineSocket, key: bytes) -> Channel:
     client_hello = _hello()
-    sock.send([client_hello])
+    sock.send(client_hello)
     stream = TlsStream(sock, client_context())
     stream.advance_handshake()  # waiting for the server's hello first would cost a round trip
     server_hello = _read_hello(sock, "server")
@@ -102,7 +102,7 @@ def greet_client(
 ) -> Channel:
     """`admit` is asked only about a client that has the key."""
     server_hello = _hello()
-    sock.send([server_hello])
+    sock.send(server_hello)
     client_hello = _read_hello(sock, "client")
     stream = TlsStream(sock, identity.context)
     stream.finish_handshake()
@@ -129,10 +129,11 @@ def _read_hello(sock: DeadlineSocket, peer: str) -> bytes:
     hello = b""
     size = len(MAGIC) + 1 + _NONCE_BYTES
     while len(hello) < size:
-        data = sock.receive(size - len(hello))
-        if not data:
+        piece = bytearray(size - len(hello))
+        count = sock.receive_into(piece)
+        if not count:
             raise ConnectionError("the connection was closed")
-        hello += data
+        hello += piece[:count]
         # After each piece, so that junk is refused however short it is.
         if not MAGIC.startswith(hello[: len(MAGIC)]):
             raise ProtocolError("something other than the lazyres protocol")

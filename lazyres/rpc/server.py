@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lazyres.core.log import warn_once
@@ -20,7 +20,7 @@ from lazyres.rpc.admission import Admission
 from lazyres.rpc.client import MAX_MESSAGE_BYTES
 from lazyres.rpc.errors import ProtocolError, describe
 from lazyres.rpc.handshake import Channel, WrongKey, greet_client, resolve_key
-from lazyres.rpc.replies import CALL_ID, KeptReplies
+from lazyres.rpc.replies import CALL_ID, CallLog, KeptReplies
 from lazyres.rpc.sockets import FOREVER, DeadlineSocket, format_address, parse_address
 from lazyres.rpc.tls import new_server_identity
 from lazyres.system.limits import descriptor_limit, shortage
@@ -254,8 +254,7 @@ class Server:
     def _reply(self, request: _Request, sock: DeadlineSocket) -> list[Any]:
         """Runs the call, unless it is the repeat of one that has run."""
         if self._is_read_only:
-            with self._permit(request, sock):
-                return self._run(request)
+            return self._run(request, sock)
 
         log = self._replies.log_of(request.connection)
         if log is not None:
@@ -263,9 +262,7 @@ class Server:
                 raise TimeoutError("the call that it repeats did not end in time")
             try:
                 if request.number > log.last_started:
-                    with self._permit(request, sock):
-                        self._replies.call_started(log, request.number)
-                        parts = self._run(request)
+                    parts = self._run(request, sock, log)
                     self._replies.keep(log, parts[0])
                     return parts
                 kept = self._replies.reply_to(log, request.number)
@@ -276,12 +273,12 @@ class Server:
 
         # The call may have run, here or before a restart, and its reply is gone.
         if request.name in _OPERATORS:
-            with self._permit(request, sock):
-                return self._run(request)
+            return self._run(request, sock)
         return codec.encode(None, MAX_MESSAGE_BYTES).parts
 
-    @contextlib.contextmanager
-    def _permit(self, request: _Request, sock: DeadlineSocket) -> Iterator[None]:
+    def _run(
+        self, request: _Request, sock: DeadlineSocket, log: CallLog | None = None
+    ) -> list[Any]:
         """Waits until the call is among the `max_calls`. Raises if it should no longer start."""
         must_queue = self._permits.empty()
         try:
@@ -292,11 +289,13 @@ class Server:
             # The caller's timeout began before ours, and Ctrl-C may have ended it even sooner.
             if self._closed.is_set() or (must_queue and sock.has_peer_left()):
                 raise ConnectionError("the connection was closed before its call could start")
-            yield
+            if log is not None:
+                self._replies.call_started(log, request.number)
+            return self._call_object(request)
         finally:
             self._permits.put(None)
 
-    def _run(self, request: _Request) -> list[Any]:
+    def _call_object(self, request: _Request) -> list[Any]:
         """The buffers of the reply. For an object of the user's there is only one."""
         try:
             result = _method(self._object, request.name)(*request.args, **request.kwargs)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, TypeVar
-
-T = TypeVar("T")
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 #: A host and a port, or the path of a Unix socket.
 Endpoint: TypeAlias = tuple[str, int] | str
@@ -28,7 +27,6 @@ _TCP_OPTIONS = {
 # The same for a request that is never acknowledged, which keep-alive does not cover. Not for
 # replies: a busy tunnel may hold those back for longer.
 _UNHEARD_MS = 25_000
-_MAX_CHUNKS = 512  # of one `sendmsg`; the kernel takes 1,024
 # Changing a socket's timeout is a system call. So it stays at this step, and a wait is repeated,
 # until the deadline is nearer than that. On Windows, Ctrl-C and `shutdown` end no wait early.
 _STEP_SECONDS = 0.5 if sys.platform == "win32" else 4.0
@@ -83,45 +81,49 @@ class DeadlineSocket:
         self._max_credit = grace
         self._credit_per_byte = 1 / bytes_per_second
 
-    def send(self, chunks: Iterable[bytes]) -> None:
-        pending = [memoryview(chunk) for chunk in chunks]
-        while pending:
-            if sys.platform == "linux":
-                sent = self._attempt(self._socket.sendmsg, pending[:_MAX_CHUNKS])
-            else:
-                sent = self._attempt(self._socket.send, pending[0])
-            while pending and sent >= len(pending[0]):
-                sent -= len(pending.pop(0))
-            if sent:
-                pending[0] = pending[0][sent:]
+    def send(self, data: bytes) -> None:
+        sent = 0
+        if sys.platform == "linux" and self._pid == os.getpid():
+            # There is nearly always room, and `socket.send` would spend a system call on asking.
+            try:  # noqa: SIM105
+                sent = os.write(self._socket.fileno(), data)
+            except BlockingIOError:
+                pass
+        while sent < len(data):
+            sent += self._attempt(self._socket.send, memoryview(data)[sent:])
 
-    def receive(self, max_bytes: int) -> bytes:
+    def receive_into(self, buffer: bytearray | memoryview) -> int:
         """At least one byte, or none if the peer has hung up."""
-        data = self._attempt(self._socket.recv, max_bytes)
+        count = self._attempt(self._socket.recv_into, buffer)
         if self._credit_per_byte:
-            earned = self._deadline + len(data) * self._credit_per_byte
+            earned = self._deadline + count * self._credit_per_byte
             self._deadline = min(earned, time.monotonic() + self._max_credit)
-        return data
+        return count
 
     def has_peer_left(self) -> bool:
-        self._set_timeout(0.0)
-        try:
-            return not self._socket.recv(1, socket.MSG_PEEK)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
+        """For a time when the peer has nothing to say, so that any input means the end."""
+        if self._pid != os.getpid():
+            return True
+        if sys.platform == "win32":
+            readable, _, _ = select.select([self._socket], [], [], 0)
+            return bool(readable)
+        poll = select.poll()  # `select` fails for a descriptor above 1,023
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
 
     def drain(self, max_bytes: int) -> None:
         """Send no more, and discard what the peer is still sending.
 
         Closing at once would reset the connection, and the peer would never read our last message.
         """
+        discarded = bytearray(1 << 16)
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
             while max_bytes > 0:
-                data = self.receive(1 << 16)
-                if not data:
+                count = self.receive_into(discarded)
+                if not count:
                     return
-                max_bytes -= len(data)
+                max_bytes -= count
 
     def interrupt(self) -> None:
         """End the connection for the peer, and for a thread that is blocked on it."""
@@ -143,7 +145,7 @@ class DeadlineSocket:
         self._timeout = seconds
         self._socket.settimeout(seconds)
 
-    def _attempt(self, operation: Callable[[Any], T], argument: Any) -> T:
+    def _attempt(self, operation: Callable[[Any], int], argument: Any) -> int:
         while True:
             # Under gevent, a fork carries calls in progress into the child. If it sent a record
             # too, TLS would use one nonce twice.

@@ -20,13 +20,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lazyres.rpc.sockets import DeadlineSocket
 
-# Encrypted or received at a time. A connection keeps two buffers of this size, which should stay in
-# the processor's cache.
-_CHUNK_BYTES = 1 << 16
-# Chunks are sent together up to this size, since each send wakes the peer.
-_BATCH_BYTES = 1 << 19
+# Encrypted and sent, or received, at a time. Each step in Python costs as much as encrypting tens
+# of kilobytes, so most messages should take one. A connection's buffers grow to this size at most.
+_CHUNK_BYTES = 1 << 19
 
 # OpenSSL takes process-wide locks while it sets up a session, and Python releases the GIL there.
 # A child that is forked at that moment would wait for them for ever. So a fork waits for this lock,
@@ -96,6 +96,8 @@ class TlsStream(io.RawIOBase):
         self._socket = sock
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
+        # Not a bytearray, which would write to its pages and so take memory for all of them.
+        self._received = np.empty(_CHUNK_BYTES, np.uint8).data
         is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
         with _setup_lock:
             self._session = context.wrap_bio(self._incoming, self._outgoing, is_server)
@@ -126,53 +128,47 @@ class TlsStream(io.RawIOBase):
 
     def send(self, parts: Iterable[Any]) -> None:
         """Send flat byte buffers without joining them."""
-        batch = []
-        batch_bytes = 0
         for part in parts:
             rest = memoryview(part)
             while rest:
-                written = self._session.write(rest[:_CHUNK_BYTES])
+                written = self._session.write(rest[: _CHUNK_BYTES - self._outgoing.pending])
                 rest = rest[written:]
-                batch.append(self._outgoing.read())
-                batch_bytes += written
-                if batch_bytes >= _BATCH_BYTES:
-                    self._socket.send(batch)
-                    batch = []
-                    batch_bytes = 0
-        self._socket.send(batch)
+                if self._outgoing.pending >= _CHUNK_BYTES:
+                    self._flush()
+        self._flush()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         """Waits for one record, and decrypts all that have arrived. 0 if the peer has hung up."""
-        while True:
-            filled = self._decrypt_into(memoryview(buffer))
-            if filled or not self._receive():
-                return filled
-
-    def _decrypt_into(self, buffer: memoryview) -> int:
-        filled = 0
+        incoming = self._incoming
+        session = self._session
         size = len(buffer)
-        try:
-            # Asked first, because the exception below costs more than a small record does.
-            while filled < size and (self._incoming.pending or self._session.pending()):
-                # Given a buffer, `read` returns a count. Its stub says bytes.
-                count: int = self._session.read(_CHUNK_BYTES, buffer[filled:])  # type: ignore[assignment]
-                if not count:
-                    raise ConnectionError("the connection was closed")
-                filled += count
-        except ssl.SSLWantReadError:
-            pass  # the rest of a record is still on its way
-        except ssl.SSLError as error:
-            raise ConnectionError(f"data was changed on its way ({error.reason})") from None
+        filled = 0
+        # Asked first, because the exception below costs more than a small record does.
+        needs_data = not incoming.pending and not session.pending()
+        while not filled:
+            if needs_data and not self._receive():
+                return 0
+            try:
+                while filled < size:
+                    # Given a buffer, `read` returns a count. Its stub says bytes.
+                    count: int = session.read(_CHUNK_BYTES, buffer[filled:])  # type: ignore[assignment]
+                    filled += count
+                    if not count or not incoming.pending:
+                        return filled
+            except ssl.SSLWantReadError:
+                needs_data = True  # the rest of a record is still on its way
+            except ssl.SSLError as error:
+                raise ConnectionError(f"data was changed on its way ({error.reason})") from None
         return filled
 
     def _receive(self) -> bool:
-        data = self._socket.receive(_CHUNK_BYTES)
-        self._incoming.write(data)
-        return bool(data)
+        count = self._socket.receive_into(self._received)
+        self._incoming.write(self._received[:count])
+        return count > 0
 
     def _flush(self) -> None:
         if self._outgoing.pending:
-            self._socket.send([self._outgoing.read()])
+            self._socket.send(self._outgoing.read())

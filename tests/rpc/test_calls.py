@@ -41,6 +41,13 @@ def test_a_message_of_many_large_buffers_arrives_whole(ref):
     assert torch.equal(tensor, torch.arange(2_000_000))
 
 
+def test_messages_of_sizes_around_a_record_and_a_chunk_arrive_whole(ref):
+    data = np.random.default_rng(0).bytes(2**20)
+    for edge in (2**13, 2**14, 2**19):
+        for size in range(edge - 130, edge + 2, 3):
+            assert ref.echo(data[:size]) == ((data[:size],), {})
+
+
 def test_private_names_and_attributes_are_not_served(ref, store):
     with pytest.raises(AttributeError, match="'_secret' is private"):
         ref._secret()

@@ -153,17 +153,17 @@ def test_a_call_whose_caller_has_given_up_is_not_started(start, store):
 
 
 def test_a_hang_up_at_the_deadline_is_a_timeout(start, store, monkeypatch):
-    def oversleep(sock, size, recv=socket.socket.recv):
+    def oversleep(sock, buffer, recv_into=socket.socket.recv_into):
         """As on a busy machine, the caller wakes only after the server's timer has fired too."""
         if threading.current_thread() is threading.main_thread():
             select.select([sock], [], [])
-        return recv(sock, size)
+        return recv_into(sock, buffer)
 
     address = start(max_calls=1)
     with authenticated(address) as first:
         first.request(dumps(("held", ("first",), {}, 60.0)))
         eventually(lambda: store.calls)
-        monkeypatch.setattr(socket.socket, "recv", oversleep)
+        monkeypatch.setattr(socket.socket, "recv_into", oversleep)
         with pytest.raises(TimeoutError):
             Rows(address, timeout=0.3).ref.held("abandoned")
         store.gate.set()
