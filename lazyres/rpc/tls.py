@@ -11,33 +11,21 @@ from __future__ import annotations
 import datetime
 import functools
 import io
-import os
 import secrets
 import ssl
 import tempfile
-import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyres.rpc.fork_guard import no_fork
 from lazyres.rpc.sockets import DeadlineSocket
 
 # Encrypted and sent, or received, at a time. Each step in Python costs as much as encrypting tens
 # of kilobytes, so most messages should take one. A connection's buffers grow to this size at most.
 _CHUNK_BYTES = 1 << 19
-
-# OpenSSL takes process-wide locks while it sets up a session, and Python releases the GIL there.
-# A child that is forked at that moment would wait for them for ever. So a fork waits for this lock,
-# which is never held during a wait for the network.
-_setup_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_setup_lock.acquire,
-        after_in_parent=_setup_lock.release,
-        after_in_child=_setup_lock.release,
-    )
 
 
 class ServerIdentity(NamedTuple):
@@ -54,7 +42,7 @@ def new_server_identity() -> ServerIdentity:
     pem = serialization.Encoding.PEM
     password = secrets.token_hex(32).encode()
     name = x509.Name.from_rfc4514_string("CN=lazyres")
-    with _setup_lock, tempfile.TemporaryDirectory(prefix="lazyres-tls-") as folder:
+    with no_fork(), tempfile.TemporaryDirectory(prefix="lazyres-tls-") as folder:
         private_key = ec.generate_private_key(ec.SECP256R1())
         certificate = x509.CertificateBuilder(
             issuer_name=name,
@@ -83,7 +71,7 @@ def new_server_identity() -> ServerIdentity:
 @functools.cache
 def client_context() -> ssl.SSLContext:
     """Takes any certificate. The key's proof then shows whether it is the server's."""
-    with _setup_lock:
+    with no_fork():
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False
@@ -99,13 +87,13 @@ class TlsStream(io.RawIOBase):
         # Not a bytearray, which would write to its pages and so take memory for all of them.
         self._received = np.empty(_CHUNK_BYTES, np.uint8).data
         is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
-        with _setup_lock:
+        with no_fork():
             self._session = context.wrap_bio(self._incoming, self._outgoing, is_server)
 
     def advance_handshake(self) -> bool:
         """Send what this side has to say so far. True if the handshake is complete."""
         try:
-            with _setup_lock:
+            with no_fork():
                 self._session.do_handshake()
         except ssl.SSLWantReadError:
             self._flush()
