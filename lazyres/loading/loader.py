@@ -21,7 +21,6 @@ from lazyres.loading.rebuilding import in_place_of_stock
 from lazyres.loading.seeded.epochs import Epochs
 from lazyres.loading.seeded.lightning import follow
 from lazyres.loading.seeded.methods import SeededMethods, add_seed
-from lazyres.loading.seeded.progress import Progress
 from lazyres.loading.stats import EpochRecord, LoaderStats, Settings
 from lazyres.system import gevent
 from lazyres.system.private import accelerate, lightning
@@ -123,18 +122,15 @@ class DataLoader(data.DataLoader[T_co]):
             raise ValueError(
                 'multiprocessing_context means nothing with worker_type="thread". Leave one out.'
             )
-        progress = Progress()
         original = lightning.loader_being_rebuilt()
         if type(original) is type(self):
             # Lightning does not see options that a subclass sets, nor any if this module was first
             # imported inside `train_dataloader`.
             vars(self).update({name: getattr(original, name) for name in _OPTIONS})
             vars(self).update(_lazyres_original=original)
-            if original._lazyres_epochs is not None:
-                progress = original._lazyres_epochs.progress
         concurrent_for(self)  # now, and not at the first epoch, if the options do not fit
         if seed is not None or self._lazyres_seed is not None:
-            add_seed(self, self._lazyres_seed if seed is None else seed, progress)
+            add_seed(self, self._lazyres_seed if seed is None else seed, self._lazyres_original)
 
     @property
     def multiprocessing_context(self) -> Any:

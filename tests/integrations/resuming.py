@@ -42,13 +42,18 @@ class Damaged(Draws):
         return super().__getitem__(index)
 
 
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(16).reshape(8, 2))
+
+
 class NoLength:
     def __iter__(self):
         return iter(torch.randperm(8 * RANKS).tolist()[RANK::RANKS])
 
 
-def seeded(size=24, batch_size=2, **options):
-    return lazyres.DataLoader(Draws(size), batch_size, concurrency="auto", seed=0, **options)
+def seeded(size=24, batch_size=2, seed=0, **options):
+    return lazyres.DataLoader(Draws(size), batch_size, concurrency="auto", seed=seed, **options)
 
 
 def rows(batches):
@@ -201,7 +206,19 @@ def lightning(folder):
             again = fit(resumed.saved["batch", steps + 2], **options)
             assert again.got == whole.got[steps + 2 :], (options, when, step, "twice")
 
+    def looked_at():
+        loader = seeded(8 * ranks, seed=1, shuffle=True)
+        next(iter(loader))
+        return loader
+
+    whole = fit(make=looked_at)
+    for step in (4, 5):
+        assert fit(whole.saved["batch", step], looked_at).got == whole.got[step:]
+
     first = fit(max_epochs=1)
+    other = fit(make=lambda: seeded(8 * ranks, seed=1, shuffle=True), max_epochs=1)
+    orders = [[index for index, _ in samples_of(run.got)] for run in (first, other)]
+    assert orders[0] != orders[1], "the seed decides the order"
     for batch_size in (1, 4):
         make = functools.partial(seeded, 8 * ranks, batch_size, shuffle=True)
         resumed = fit(first.saved["batch", 2], make, validate=True, max_epochs=1)
@@ -295,6 +312,22 @@ def accelerate(folder):
         loader = lazyres.DataLoader(Damaged(8), 2, max_failures=1)
         assert len(rows(start(loader, **settings)[1])) == 8 // RANKS
         assert settings or loader.stats().samples == 8 // RANKS
+
+    for settings in ({}, {"dispatch_batches": False}):
+        accelerator, prepared = start(lazyres.DataLoader(Stream(), 2, seed=0), **settings)
+        whole = rows(prepared)
+        assert sorted(itertools.chain(*of_all_ranks(whole))) == rows([torch.stack([*Stream()])])
+        assert rows(accelerator.skip_first_batches(prepared, 1)) == whole[2:]
+        save(accelerator)
+    skipped = accelerator.skip_first_batches(lazyres.DataLoader(Stream(), 2, seed=0), 3)
+    assert rows(skipped) == [(12, 13), (14, 15)]
+
+    if RANKS > 1:  # one process goes on from two
+        _, prepared = start(seeded(16, shuffle=True))
+        seen = list(itertools.chain(*of_all_ranks(rows(itertools.islice(prepared, 3)))))
+        single = seeded(16, shuffle=True)
+        single.load_state_dict(prepared.state_dict())
+        assert sorted(index for index, _ in seen + rows(single)) == list(range(16))
 
     accelerator, _ = start([])
     loader = divided()

@@ -10,7 +10,6 @@ from lazyres.system.private.lightning import FitLoop
 
 def follow(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> Iterator[Any]:
     """A generator, since Lightning's epoch is settled only when it asks for a batch."""
-    epochs = loader._lazyres_epochs
     state = loop.unloaded_state(loader)
     if state is not None:
         loader.load_state_dict(state)
@@ -19,6 +18,22 @@ def follow(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> It
     # position in epoch 3. And a loader that it reloads for each epoch would always be at 0.
     if loop.epoch > loader.epoch:
         loader.set_epoch(loop.epoch)
+    is_resumed = loader._lazyres_epochs.progress.next.taken > 0
+    batches = _batches(loop, loader, start)
+    first = list(itertools.islice(batches, 1))
+    if not first and is_resumed and loop.is_at_first_batch:
+        # The loader is an epoch ahead of Lightning, as after a look at a batch before `fit`. So the
+        # catching up above has not left the epoch that ended with the checkpoint.
+        batches = _batches(loop, loader, start)
+        first = list(itertools.islice(batches, 1))
+    if first:
+        yield first.pop()
+    loop.count_epoch_as_started()  # a loop that reads ahead took that batch before its epoch began
+    yield from batches
+
+
+def _batches(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> Iterator[Any]:
+    epochs = loader._lazyres_epochs
     epochs.is_read_ahead = loop.reads_ahead
     try:
         batches = start()
@@ -31,7 +46,5 @@ def follow(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> It
         left = epochs.order.batches_left()
         if left is not None:
             loop.expect_batches(left, len(loader))
-    yield from itertools.islice(batches, 1)
-    loop.count_epoch_as_started()  # a loop that reads ahead took that batch before its epoch began
     yield from batches
     reading.use_up_start()

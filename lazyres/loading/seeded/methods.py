@@ -95,7 +95,8 @@ class SeededMethods(data.DataLoader[Any]):
             )
 
 
-def add_seed(loader: Any, seed: Any, progress: Progress) -> None:
+def add_seed(loader: Any, seed: Any, original: Any) -> None:
+    """`original` is the loader that Lightning is rebuilding as this one, or None."""
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise ValueError(f"seed must be a whole number, not {seed!r}.")
     source: Any = loader.batch_sampler
@@ -106,6 +107,11 @@ def add_seed(loader: Any, seed: Any, progress: Progress) -> None:
     else:
         batching = Batching(source, None, drop_last=False)
     seed = operator.index(seed)
+    progress = Progress()
+    if original is not None and original._lazyres_epochs is not None:
+        progress = original._lazyres_epochs.progress
+        is_replaced = batching.sampler is not original._lazyres_epochs.batching.sampler
+        batching.lacks_seed = is_replaced and type(batching.sampler) is data.DistributedSampler
     # Lightning may repeat assignments on the loader that it rebuilds with a sampler of its own.
     # That one would then read this sampler, and every rank would get the same samples.
     vars(loader).update(seed=seed, _lazyres_epochs=Epochs(batching, seed, progress))

@@ -24,6 +24,8 @@ Step = tuple[list[Draw], int]
 
 _CHECKED_INDICES = 256
 _LONGEST_TABLE = 1 << 27
+# A DistributedSampler adds the epoch to its seed, so seed 1 must not be seed 0 an epoch later.
+_SEED_SPACING = 1_000_003
 
 
 def seed_for(*key: Any) -> Seed:
@@ -66,6 +68,8 @@ class Batching:
     sharing: Sharing | None = None
     #: From `skip_first_batches`. It counts from the epoch's start, whatever position is loaded.
     skipped_batches: int | None = None
+    #: Whether the sampler is a `DistributedSampler` that Lightning made, without the user's seed.
+    lacks_seed: bool = False
 
     def rank(self) -> int | None:
         return None if self.is_common else ranks.group_rank()
@@ -112,7 +116,7 @@ class Order:
             items = samplers.read(sampler, order_seed)
             return ranks.rotated(items) if is_rotated else items
 
-        whole = samplers.whole_order(sampler, order_seed) if batching.size else None
+        whole = self._whole_order(order_seed, saved) if batching.size else None
         items = read() if whole is None else iter(whole)
         head = list(itertools.islice(items, _CHECKED_INDICES))
         items = itertools.chain(head, items)
@@ -135,6 +139,19 @@ class Order:
             self.position = dataclasses.replace(self.position, taken=sum(map(len, done)))
         return self._numbered(self._cut(items))
 
+    def _whole_order(self, order_seed: Seed, saved: Position) -> Any:
+        sampler = self._batching.sampler
+        if not self._batching.lacks_seed:
+            return samplers.whole_order(sampler, order_seed)
+        if saved.order:
+            # The first release with seeds left Lightning's order as it was. Its epoch ends in it.
+            whole = samplers.whole_order(sampler, order_seed)
+            if self._checksum(whole) == saved.order:
+                return whole
+        sampler = copy.copy(sampler)
+        sampler.seed = (sampler.seed + self._seed * _SEED_SPACING) % (1 << 63)
+        return samplers.whole_order(sampler, order_seed)
+
     def batches_left(self) -> int | None:
         """How many batches this order has. None if only reading it would tell."""
         batching, position = self._batching, self.position
@@ -146,7 +163,7 @@ class Order:
             share = count_parts(undealt, position.ranks, batching.sampler.drop_last)
         return count_parts(share - position.taken, batching.size, batching.drop_last)
 
-    def _checksum(self, head: list[Any]) -> str:
+    def _checksum(self, head: Iterable[Any]) -> str:
         indices = head if self._batching.size else itertools.chain.from_iterable(head)
         first = [_plain(index) for index in itertools.islice(indices, _CHECKED_INDICES)]
         return xxhash.xxh3_64_hexdigest(repr(first).encode())

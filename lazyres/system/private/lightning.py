@@ -51,6 +51,10 @@ class FitLoop:
         return int(self._loop.epoch_progress.current.processed)
 
     @property
+    def is_at_first_batch(self) -> bool:
+        return not self._loop.epoch_loop.batch_progress.current.ready
+
+    @property
     def reads_ahead(self) -> bool:
         """It does so to see the end coming, if its loaders have no length."""
         fetcher = self._loop._data_fetcher
