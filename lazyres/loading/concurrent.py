@@ -1,10 +1,12 @@
 """`Concurrent`: the waits of a batch's samples overlap, with an ordinary `__getitem__`."""
 
 import functools
+import itertools
 import mmap
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
+from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset, Subset
@@ -12,12 +14,14 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 from lazyres.core.field import close
 from lazyres.core.resource import resource
 from lazyres.core.sizes import parse_size
-from lazyres.core.worker import in_thread_worker, worker_id
+from lazyres.core.worker import in_thread_worker, worker_id, worker_info
 from lazyres.core.worker_errors import raise_faithfully
 from lazyres.loading.failures import Failures
-from lazyres.loading.lookahead import BatchRequest
-from lazyres.loading.mistakes import Mistakes
+from lazyres.loading.isolation.turns import Isolation
+from lazyres.loading.lookahead import BatchRequest, SeededIndices
+from lazyres.loading.mistakes import UnmarkedWaits
 from lazyres.loading.mixin import note_sample
+from lazyres.loading.parts import has_parts, part_of
 from lazyres.loading.prefetcher import Prefetcher
 from lazyres.loading.reseed import HeldRngState
 from lazyres.loading.rng import GlobalRngState, Seed, SharedRngState
@@ -26,15 +30,19 @@ from lazyres.scheduling import current_sample
 from lazyres.scheduling.scheduler import Scheduler
 from lazyres.scheduling.waits import unscheduled_rng
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 DEFAULT_MAX_BYTES = "512MB"
+
+#: In a sample: the wrapper that runs it. Any other that it reads through is nested in that one.
+_runner: ContextVar[object] = ContextVar("lazyres_runner", default=None)
 
 
 class _Flag:
     """Warns once of each thing. In shared memory, so that the next epoch's forked workers know."""
 
-    _KINDS = ("single", "unmarked", "attribute", "batched", "reseed")
+    _KINDS = ("single", "unmarked", "serial", "batched")
 
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, len(self._KINDS))
@@ -51,18 +59,21 @@ class _Flag:
 class Concurrent(Dataset[T_co]):
     """Wraps a map-style dataset so that many of its samples wait at once.
 
-    Samples take turns, each with its own random state, so the batches do not depend on
-    `concurrency`. Wrap the outermost dataset. Other attributes are forwarded to it.
+    It is for a loader that a framework builds. `lazyres.DataLoader` takes the same options itself.
 
-        dataset = lazyres.Concurrent(dataset, "auto")
-        loader = lazyres.DataLoader(dataset, batch_size=64, num_workers=4)
+        dataset = lazyres.Concurrent(dataset)
+        loader = torch.utils.data.DataLoader(dataset, batch_size=64, num_workers=4)
+
+    Samples take turns, each with its own random state and its own view of the dataset's attributes,
+    so the batches do not depend on `concurrency`. Wrap the outermost dataset. Other attributes are
+    forwarded to it.
 
     Args:
-        concurrency: How many samples a worker keeps in flight, with turns in a fixed order. "auto"
-            finds the number, and gives the turn to whichever sample is ready.
-        reseed: Give each sample its own stream in the generators that the dataset holds, too.
+        concurrency: The most samples that a worker keeps in flight. "auto" finds the number.
+        reseed: False leaves the generators that the dataset holds alone, so that each worker draws
+            the same numbers from its copies.
         max_failures: How many distinct samples may raise in a worker. Each is logged and replaced.
-        max_bytes: About how much a worker reads ahead under "auto": bytes, or text like "2GB".
+        max_bytes: About how much a worker reads ahead: bytes, or text like "2GB".
     """
 
     dataset: Any
@@ -70,14 +81,14 @@ class Concurrent(Dataset[T_co]):
     _warned: _Flag
     _may_warn = True
     # Not under their public names, which would hide the wrapped dataset's attributes.
-    _lazyres_reseed, _lazyres_max_failures, _lazyres_max_bytes = False, 0, 512 * 10**6
+    _lazyres_reseed, _lazyres_max_failures, _lazyres_max_bytes = True, 0, 512 * 10**6
 
     def __init__(
         self,
         dataset: Dataset[T_co] | Sequence[T_co],
         concurrency: int | Literal["auto"] = "auto",
         *,
-        reseed: bool = False,
+        reseed: bool = True,
         max_failures: int = 0,
         max_bytes: int | str = DEFAULT_MAX_BYTES,
     ) -> None:
@@ -97,8 +108,7 @@ class Concurrent(Dataset[T_co]):
             dataset=dataset,
             concurrency=checked_concurrency(concurrency),
             _warned=_Flag(),
-            _lazyres_reseed=bool(reseed)
-            or (isinstance(dataset, Concurrent) and dataset._lazyres_reseed),
+            _lazyres_reseed=bool(reseed),
             _lazyres_max_bytes=parse_size(max_bytes, "max_bytes"),
         )
 
@@ -113,8 +123,8 @@ class Concurrent(Dataset[T_co]):
         return Prefetcher(self._lazyres_schedulers())
 
     @resource
-    def _lazyres_mistakes(self) -> Mistakes:
-        return Mistakes(self.dataset, self._warned.warn)
+    def _lazyres_unmarked(self) -> UnmarkedWaits:
+        return UnmarkedWaits(functools.partial(self._warned.warn, "unmarked"))
 
     @resource
     def _lazyres_failures(self) -> Failures:
@@ -125,29 +135,46 @@ class Concurrent(Dataset[T_co]):
         rng: GlobalRngState
         if in_thread_worker():
             rng = SharedRngState()
+        elif self._lazyres_reseed:
+            rng = HeldRngState(self.dataset, by_part=self._lazyres_by_part)
         else:
-            rng = HeldRngState(self.dataset) if self._lazyres_reseed else GlobalRngState()
+            rng = GlobalRngState()
+        isolation = None
+        # Thread workers run in parallel on one dataset, so none of them may swap its attributes.
+        if self.concurrency != 1 and not in_thread_worker():
+            isolation = Isolation(functools.partial(self._warned.warn, "serial"))
         settings = settings_for_worker()
         max_bytes = self._lazyres_max_bytes
-        return functools.partial(Scheduler, self.concurrency, max_bytes, rng, settings)
+        return functools.partial(Scheduler, self.concurrency, max_bytes, rng, settings, isolation)
+
+    @property
+    def _lazyres_by_part(self) -> bool:
+        """A subclass's own `__getitem__` may read any part of a `ConcatDataset`."""
+        return type(self).__getitem__ is Concurrent.__getitem__ and has_parts(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> T_co:
-        if (sample := current_sample()) is not None:  # some Concurrent is running it already
-            if self._lazyres_reseed and type(sample.scheduler.rng) is GlobalRngState:
-                self._warned.warn("reseed", "Give reseed=True to the outermost Concurrent too.")
-            return self._load_or_replace(index, sample.seed)
+        sample = current_sample()
+        if sample is not None:
+            if _runner.get() is self:
+                return self._load(index)
+            return self._load_or_replace(index, (), sample.seed, self._load)
         if worker_id() == 0:
             self._warn_of_single_samples()
         rng = self._lazyres_scheduler.rng
         (seed,) = rng.draw(1)
-        rng.refresh()
+        rng.refresh(is_frequent=True)
         callers_rng, token = rng.save(), unscheduled_rng.set(rng if self._lazyres_reseed else None)
+
+        def load(index: Any) -> T_co:
+            rng.enter(index)
+            return self._load(index)
+
         try:
             rng.start(seed)
-            return self._load_or_replace(index, seed)
+            return self._load_or_replace(index, (), seed, load)
         finally:
             unscheduled_rng.reset(token)
             rng.restore(callers_rng)
@@ -158,25 +185,38 @@ class Concurrent(Dataset[T_co]):
         if current_sample() is not None and not is_request:
             return self.dataset.__getitems__(indices) if as_one else [self[i] for i in indices]
         load = in_these_modes(self._load_whole_batch if as_one else self._load_in_batch)
+        by_part = self._lazyres_by_part
 
         def loads(batch: Sequence[Any]) -> list[Callable[[], Any]]:
-            return [functools.partial(load, index) for index in ([batch] if as_one else batch)]
+            if as_one:
+                return [functools.partial(load, batch)]
+            others = batch.spares if type(batch) is SeededIndices and batch.spares else batch
+            return [functools.partial(load, index, others, by_part) for index in batch]
 
         if isinstance(indices, BatchRequest):
+            if self._lazyres_max_failures and indices.starts_epoch:
+                self._lazyres_failures.start_epoch()
+                self._lazyres_failures.remember(itertools.chain(*indices.prefetch))
             results = self._lazyres_prefetcher.fetch(indices, loads, as_one)
         else:
             if len(indices) == 1:  # worker 0, the one that warns, starts with a full batch
                 self._warn_of_single_samples()
             self._may_warn = False
-            results = self._run_batch(loads(indices))
+            results = self._run_batch(indices, loads(indices), as_one)
         return results[0] if as_one else results
 
-    def _run_batch(self, loads: list[Callable[[], Any]]) -> list[Any]:
+    def _run_batch(
+        self, indices: Sequence[Any], loads: list[Callable[[], Any]], as_one: bool
+    ) -> list[Any]:
         scheduler = self._lazyres_scheduler
         if scheduler.closed or scheduler.concurrency != self.concurrency:
             close(self, "_lazyres_scheduler")  # after an interrupt, or a change of `concurrency`
             scheduler = self._lazyres_scheduler
-        return scheduler.finish(scheduler.submit(loads, scheduler.rng.draw(len(loads))))
+        if type(indices) is SeededIndices:
+            seeds = [indices.batch_seed] if as_one else indices.seeds
+        else:
+            seeds = scheduler.rng.draw(len(loads))
+        return scheduler.finish(scheduler.submit(loads, seeds))
 
     def _lazyres_loads_whole_batches(self) -> bool:
         """Whether the dataset has its own `__getitems__`, which the stock loader would call."""
@@ -195,12 +235,19 @@ class Concurrent(Dataset[T_co]):
         )
         return True
 
-    def _load_or_replace(self, index: Any, seed: Seed) -> T_co:
+    def _load_or_replace(
+        self, index: Any, others: Sequence[Any], seed: Seed, load: Callable[[Any], T]
+    ) -> T:
         # An index past the end is no bad sample: its IndexError ends a `for` over the dataset.
-        if not self._lazyres_max_failures or (type(index) is int and index >= len(self)):
-            return self._load(index)
-        sample: T_co = self._lazyres_failures.load(self.dataset, index, seed[2], self._load)
-        return sample
+        if not self._lazyres_max_failures or self._is_past_the_end(index):
+            return load(index)
+        # A worker process serves one loader. Elsewhere a second one may read held-out samples.
+        if worker_info() is not None:
+            self._lazyres_failures.remember([index])
+        return self._lazyres_failures.load(index, others, seed[2], load)
+
+    def _is_past_the_end(self, index: Any) -> bool:
+        return type(index) is int and isinstance(self.dataset, Sized) and index >= len(self.dataset)
 
     def _load(self, index: Any) -> T_co:
         try:
@@ -212,21 +259,34 @@ class Concurrent(Dataset[T_co]):
 
     def _load_whole_batch(self, indices: Sequence[Any]) -> Any:
         try:
-            return self.dataset.__getitems__(list(indices))
+            return _isolated(self.dataset, lambda: self.dataset.__getitems__(list(indices)))
         except StopIteration as error:
             raise _ends_epoch(indices) from error
         except Exception as error:
             raise_faithfully(error)
 
-    def _load_in_batch(self, index: Any) -> Any:
-        # `self[index]`, and not `_load`: a subclass may have its own `__getitem__`.
+    def _load_in_batch(self, index: Any, others: Sequence[Any], by_part: bool) -> Any:
+        sample = current_sample()
+        assert sample is not None
+        _runner.set(self)
+
+        def load(index: Any) -> Any:
+            def read() -> Any:
+                sample.scheduler.rng.enter(index)
+                return self[index]  # and not `_load`: a subclass may have its own `__getitem__`
+
+            return _isolated(part_of(self.dataset, index) if by_part else self.dataset, read)
+
+        load_or_replace = functools.partial(self._load_or_replace, index, others, sample.seed, load)
         try:
-            mistakes = self._lazyres_mistakes
-            if mistakes.samples_left > 0 and (sample := current_sample()):
-                return mistakes.watch(sample, lambda: self[index])
-            return self[index]
+            unmarked = self._lazyres_unmarked
+            if unmarked.samples_left > 0 and self.concurrency != 1:
+                return unmarked.watch(load_or_replace)
+            return load_or_replace()
         except StopIteration as error:
             raise _ends_epoch(index) from error
+        finally:
+            _runner.set(None)
 
     def _warn_of_single_samples(self) -> None:
         if self._may_warn and self.concurrency != 1:
@@ -256,8 +316,15 @@ class Concurrent(Dataset[T_co]):
             super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        reseed = ", reseed=True" if self._lazyres_reseed else ""
+        reseed = "" if self._lazyres_reseed else ", reseed=False"
         return f"Concurrent({self.dataset!r}, concurrency={self.concurrency!r}{reseed})"
+
+
+def _isolated(dataset: Any, load: Callable[[], T]) -> T:
+    sample = current_sample()
+    if sample is None or sample.scheduler.isolation is None:
+        return load()
+    return sample.scheduler.isolation.run(sample, dataset, load)
 
 
 def own_getitems(dataset: Any) -> type | None:

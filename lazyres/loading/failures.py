@@ -1,21 +1,28 @@
 """`max_failures`: another sample in the place of one that raises."""
 
+import contextlib
 import errno
+import itertools
+import pickle
 import random
 import socket
 import ssl
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from lazyres.core.errors import ResourceError, add_note
 from lazyres.core.worker import logger
 from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import Failure
 from lazyres.storage.backend import ChangedError
 from lazyres.system.limits import shortage
 
+T = TypeVar("T")
+
+_NONE_LEFT = object()
 _NOT_THE_SAMPLES = (
     *(ConnectionError, TimeoutError, PermissionError, socket.gaierror, ssl.SSLError),
-    *(ResourceError, ChangedError, ImportError),
+    *(ResourceError, ChangedError, ImportError, NameError, NotImplementedError),
 )
 _OF_THE_SYSTEM = {
     *(errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.ENOTCONN, errno.EROFS),
@@ -24,47 +31,97 @@ _OF_THE_SYSTEM = {
 # Clients of HTTP, clouds and databases have classes of their own, with such words in their names.
 _WORDS = ("Connect", "Timeout", "Credential", "Unavailable", "OperationalError", "OutOfMemory")
 
+# Enough for a replacement, unless the data has a long run of bad samples.
+_REMEMBERED = 256
+
+_NO_REPLACEMENT = (
+    "max_failures has no sample to put in its place: it takes one that the same loader reads, and "
+    "knows of none here. Pass max_failures to lazyres.DataLoader instead."
+)
+
 
 class Failures:
     """The samples that have failed in one worker."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._failed: set[int] = set()
+        self._failed: set[Hashable] = set()
+        #: Indices that this worker's loader is known to read.
+        self._known: list[Any] = []
 
-    def load(self, dataset: Any, index: Any, seed: Any, load: Callable[[Any], Any]) -> Any:
-        """`load(index)`, or else of another index that depends on `seed` and `index` alone."""
-        others, tried = None, set()
+    def start_epoch(self) -> None:
+        self._failed.clear()
+        self._known.clear()
+
+    def remember(self, indices: Iterable[Any]) -> None:
+        self._known += itertools.islice(indices, _REMEMBERED - len(self._known))
+
+    def load(self, index: Any, others: Sequence[Any], seed: int, load: Callable[[Any], T]) -> T:
+        """`load(index)`, or else that of one of `others`, or else of a remembered index.
+
+        Any other index of the dataset might be held out for validation.
+        """
+        candidates = self._candidates(index, others, seed)
         while True:
             try:
                 return load(index)
             except Exception as error:
-                # A key that is no position, such as a name, gives no way to draw another.
-                if not hasattr(index, "__index__") or not is_bad_sample(error):
+                if not is_bad_sample(error):
                     raise
-                index = int(index)
                 self._count(index, error)
-                tried.add(index)
-                if len(tried) >= len(dataset):
+                index = next(candidates, _NONE_LEFT)
+                if index is _NONE_LEFT:
+                    add_note(error, _NO_REPLACEMENT)
                     raise
-            others = others or random.Random(repr((seed, index)))
-            while index in tried:
-                index = others.randrange(len(dataset))
 
-    def _count(self, index: int, error: Exception) -> None:
+    def _candidates(self, index: Any, others: Sequence[Any], seed: int) -> Iterator[Any]:
+        tried = {_key(index)}
+        generator = random.Random(seed)
+        for group in (others, self._known):
+            for other in generator.sample(list(group), len(group)):
+                if _key(other) not in tried:
+                    tried.add(_key(other))
+                    yield other
+
+    def _count(self, index: Any, error: Exception) -> None:
+        key = _key(index)
         text = f"{type(error).__name__}: {error}"
-        is_new = index not in self._failed
-        self._failed.add(index)
+        is_new = key not in self._failed
+        self._failed.add(key)
         if len(self._failed) > self._limit:
-            add_note(error, f"More than max_failures={self._limit} samples failed in this worker.")
+            add_note(error, _too_many(self._limit))
             raise error
         if is_new:
-            logger.warning("Sample %d failed, and another takes its place. %s", index, text)
-        traffic.get().failures.append((index, text))
+            logger.warning("Sample %r failed, and another takes its place. %s", key, text)
+        pickled = None
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        traffic.get().failures.append(Failure(key, text, pickled))
+
+
+def raise_too_many(failure: Failure, limit: int) -> NoReturn:
+    """In the training loop, for a failure that took the count over all workers past the limit."""
+    error: Exception = ResourceError(f"Sample {failure.key!r} failed. {failure.text}")
+    if failure.pickled is not None:
+        with contextlib.suppress(Exception):
+            error = pickle.loads(failure.pickled)
+    add_note(error, _too_many(limit))
+    raise error
+
+
+def _too_many(limit: int) -> str:
+    return f"More than max_failures={limit} samples have failed. Mend the data, or raise the limit."
+
+
+def _key(index: Any) -> Hashable:
+    if hasattr(index, "tolist"):  # NumPy's and torch's
+        index = index.tolist()
+    key: Hashable = index if isinstance(index, int | str) else repr(index)
+    return key
 
 
 def is_bad_sample(error: BaseException | None) -> bool:
-    """False for an outage, denied access or an exhausted resource, which any sample would meet."""
+    """False for an outage, denied access, an exhausted resource or code that is missing."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

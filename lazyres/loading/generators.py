@@ -24,7 +24,7 @@ from lazyres.system.private.python import global_random
 Path = tuple[Any, ...]
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
-_CONTAINERS = (list, tuple, set, frozenset, collections.deque)
+CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _LEAVES = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, torch.Tensor)
 _NOT_THE_DATASETS = {"logging", "multiprocessing", "threading", "asyncio", "botocore", "tempfile"}
 # A table of rows is not searched to its end. It is taken to hold no generator if its first rows do
@@ -32,13 +32,14 @@ _NOT_THE_DATASETS = {"logging", "multiprocessing", "threading", "asyncio", "boto
 _ROWS, _FEW_ROWS, _OBJECTS = 1024, 32, 2048
 
 
-def find_generators(dataset: Any) -> tuple[list[tuple[Any, Path]], int]:
-    """Each generator once, and the number of objects that were looked at.
+def find_generators(dataset: Any, skip: Iterable[Any] = ()) -> tuple[list[tuple[Any, Path]], int]:
+    """Each generator once, and the number of objects that were looked at. `skip` is not.
 
     The global ones are left out, since every sample has its own state of those anyway.
     """
     seeded = global_random(), global_random_state(), torch.default_generator
     seen = {id(value): value for value in (*seeded, vars(np.random)["get_bit_generator"]())}
+    seen |= {id(value): value for value in skip}
     return _search((), dataset, seen), len(seen)
 
 
@@ -47,18 +48,18 @@ def _search(path: Path, value: Any, seen: dict[int, Any]) -> list[tuple[Any, Pat
     while queue:
         path, value = queue.popleft()
         kind: Any = type(value)
-        if id(value) in seen or _is_leaf(kind):
+        if id(value) in seen or is_leaf(kind):
             continue
         seen[id(value)] = value
         if issubclass(kind, _GENERATORS):
             found.append((value, path))
             continue
-        queue += (((path, name), member) for name, member in _members(value))
-        items = (((path, key), item) for key, item in _items(value))
-        if len(first := list(itertools.islice(items, _FEW_ROWS))) < _FEW_ROWS:
+        queue += (((path, name), member) for name, member in members(value))
+        rows = (((path, key), item) for key, item in items(value))
+        if len(first := list(itertools.islice(rows, _FEW_ROWS))) < _FEW_ROWS:
             queue += first
         else:
-            found += _search_table(itertools.chain(first, items), seen)
+            found += _search_table(itertools.chain(first, rows), seen)
     return found
 
 
@@ -74,20 +75,20 @@ def _search_table(rows: Iterable[tuple[Path, Any]], seen: dict[int, Any]) -> lis
 
 
 @functools.cache
-def _is_leaf(kind: type) -> bool:
+def is_leaf(kind: type) -> bool:
     is_other = str(kind.__module__).partition(".")[0] in _NOT_THE_DATASETS
     return is_other or issubclass(kind, (*_LEAVES, random.SystemRandom))
 
 
-def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+def items(value: Any) -> Iterable[tuple[Any, Any]]:
     if issubclass(type(value), dict):
         pairs = enumerate(dict.items(value))
         return ((key if type(key) is str else i, item) for i, (key, item) in pairs)
-    base = next((base for base in _CONTAINERS if issubclass(type(value), base)), None)
+    base = next((base for base in CONTAINERS if issubclass(type(value), base)), None)
     return enumerate(base.__iter__(value)) if base else ()
 
 
-def _members(value: Any) -> Iterator[tuple[str, Any]]:
+def members(value: Any) -> Iterator[tuple[str, Any]]:
     kind: Any = type(value)
     if kind is FieldState:  # with per="thread", each thread's value has the same path
         yield from (("", e.current.value) for _, e in value.all_entries() if e.current)
@@ -113,7 +114,7 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
     elif code.is_dataset(kind) or not kind.__module__.startswith("lazyres."):
         with contextlib.suppress(AttributeError):
             yield from object.__getattribute__(value, "__dict__").copy().items()
-        for name, slot in _slots(kind):
+        for name, slot in slots(kind):
             with contextlib.suppress(AttributeError):
                 yield name, slot.__get__(value)
         yield "__class__", kind
@@ -130,6 +131,6 @@ def _class_attributes(kind: type) -> list[tuple[type, str]]:
 
 
 @functools.cache
-def _slots(kind: type) -> list[tuple[str, Any]]:
-    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
-    return [pair for pair in itertools.chain(*members) if inspect.ismemberdescriptor(pair[1])]
+def slots(kind: type) -> list[tuple[str, Any]]:
+    declared = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return [pair for pair in itertools.chain(*declared) if inspect.ismemberdescriptor(pair[1])]

@@ -1,13 +1,12 @@
 """Overlap across batches: each request for a batch tells its worker which batches come next.
 
-The worker could peek at its queue instead, but what it found there would depend on timing, and so
-would the order of turns.
+The worker could peek at its queue instead, but that holds only `prefetch_factor` batches.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +23,8 @@ class SeededIndices(list[Any]):
     collate_seed: Seed
     #: The samples that the training loop will have taken with this batch.
     taken: int
+    #: For `max_failures`: indices of the epoch that are the same wherever it was resumed.
+    spares: Sequence[Any] = ()
 
 
 class BatchRequest(list[Any]):

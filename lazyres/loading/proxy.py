@@ -22,6 +22,7 @@ from lazyres.loading.dataset_pickling import pickled_by_value
 from lazyres.loading.lookahead import Lookahead
 from lazyres.loading.reports import collate_and_report
 from lazyres.loading.seeded.fetching import SeededFetcher
+from lazyres.loading.worker_seeding import WorkerSetup
 from lazyres.scheduling.window import LARGEST
 from lazyres.system.private import torch as private
 
@@ -34,7 +35,7 @@ _SAMPLES_AHEAD = 4 * LARGEST
 
 def concurrent_for(loader: DataLoader[Any]) -> Concurrent[Any] | None:
     """A new `Concurrent` with the loader's options. None if the dataset is read as it is."""
-    dataset = loader.dataset
+    dataset = _with_concurrent_outermost(loader.dataset)
     if isinstance(dataset, Concurrent):
         concurrent = copy.copy(dataset)
         concurrent.concurrency = loader.concurrency or dataset.concurrency
@@ -52,19 +53,42 @@ def concurrent_for(loader: DataLoader[Any]) -> Concurrent[Any] | None:
     )
 
 
+def _with_concurrent_outermost(dataset: Any) -> Any:
+    """Swap the two where `random_split` has put a `Subset` around a `Concurrent`.
+
+    Inside, it would not know which samples the loader reads, and so could replace no bad one.
+    """
+    if type(dataset) is not data.Subset:
+        return dataset
+    inner = _with_concurrent_outermost(dataset.dataset)
+    if type(inner) is not Concurrent or not inner._lazyres_max_failures:
+        return dataset
+    outer = copy.copy(inner)
+    outer.dataset = data.Subset(inner.dataset, dataset.indices)
+    return outer
+
+
 class LoaderProxy:
     """Makes one iterator, and stands for the loader in it."""
 
     def __init__(self, loader: DataLoader[Any], workers: int) -> None:
-        self._loader = loader
+        self.users_loader = loader
         self.num_workers = workers
         self.concurrent = concurrent_for(loader)
         self.dataset: Any = loader.dataset if self.concurrent is None else self.concurrent
         self.collate_fn: Callable[[Any], Any] = loader.collate_fn
         self.worker_init_fn = loader.worker_init_fn
+        is_stream = isinstance(loader.dataset, data.IterableDataset)
+        self._is_seeded = loader._lazyres_epochs is not None and not is_stream
+        if self.concurrent is not None and self._is_seeded:
+            self.concurrent._lazyres_reseed = True
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        return getattr(self.users_loader, name)
+
+    @property
+    def failure_limit(self) -> int:
+        return 0 if self.concurrent is None else self.concurrent._lazyres_max_failures
 
     def inline_iterator(self) -> iterators.Inline:
         self.timeout = 0  # torch allows none without workers
@@ -81,6 +105,10 @@ class LoaderProxy:
         return iterators.Threads(self)
 
     def process_iterator(self) -> iterators.Processes:
+        setup = WorkerSetup(self.users_loader.dataset, self.worker_init_fn)
+        self.worker_init_fn = setup.init_worker
+        if not self._is_seeded:
+            self.collate_fn = setup.reseed(self.collate_fn, of_dataset=self.concurrent is None)
         self._wrap(keep_order=True)
         self.collate_fn = functools.partial(collate_and_pack, self.collate_fn)
         is_forked = (self.multiprocessing_context or multiprocessing).get_start_method() == "fork"
@@ -93,26 +121,24 @@ class LoaderProxy:
         return iterators.Processes(self)
 
     def _wrap(self, keep_order: bool) -> None:
-        loader, epochs = self._loader, self._loader._lazyres_epochs
-        batched, batches = self.batch_sampler is not None, private.index_sampler(loader)
+        epochs = self.users_loader._lazyres_epochs
+        batched = self.batch_sampler is not None
+        batches = private.index_sampler(self.users_loader)
         collate: Callable[[Any], Any] | None = self.collate_fn
         if epochs is not None:
             self.generator = epochs.workers_generator()
-        is_seeded = epochs is not None and not isinstance(self.dataset, data.IterableDataset)
-        if self.concurrent is not None:
-            self.concurrent._lazyres_reseed |= is_seeded
-        if is_seeded:
-            init, shown = self.worker_init_fn, loader.dataset
-            self.dataset = SeededFetcher(self.dataset, self.collate_fn, batched, init, shown)
-            self.worker_init_fn, batches, collate = self.dataset.init_worker, epochs, None
+        if self._is_seeded:
+            self.dataset = SeededFetcher(self.dataset, self.collate_fn, batched)
+            batches = epochs
+            collate = None
         if self.concurrent is not None:
             batches = Lookahead(batches, batched, max(self.num_workers, 1), _SAMPLES_AHEAD)
             if collate is not None and not batched:
                 collate = functools.partial(_only_sample, collate)
-        if is_seeded or self.concurrent is not None:
+        if self._is_seeded or self.concurrent is not None:
             private.set_batch_sampler(self, batches)
-            if keep_order or is_seeded:  # only then does torch deal batches to workers in rotation
-                self.in_order = True
+            if keep_order or self._is_seeded:
+                self.in_order = True  # only then does torch deal batches to workers in rotation
         self.collate_fn = functools.partial(collate_and_report, collate, batched)
 
 

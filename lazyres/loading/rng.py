@@ -62,11 +62,17 @@ class GlobalRngState:
             torch_.manual_seed(seed[2])
         return functools.partial(_draw_seeds, python, numpy, torch_)
 
-    def refresh(self) -> None:
+    def refresh(self, is_frequent: bool = False) -> None:
         """Look for generators that are new. The global ones never are."""
 
     def notice(self, built: Any) -> None:
-        """Note a field's new value, for the next `refresh`."""
+        """Note a field's new value, for `after_build`."""
+
+    def after_build(self) -> None:
+        """Look for the generators in the values that were noticed."""
+
+    def enter(self, index: Any) -> None:
+        """The sample that has just started goes on to load this index."""
 
     def start(self, seed: Seed) -> None:
         self._seed_python(seed[0])

@@ -68,7 +68,7 @@ class Settings(NamedTuple):
     uses_processes: bool
     is_persistent: bool
     is_stream: bool
-    #: None if the dataset is not a `Concurrent`.
+    #: None if samples do not overlap.
     concurrency: int | str | None
 
 
@@ -92,7 +92,7 @@ class EpochRecord:
         """Count what a worker has done since its previous report, of this epoch or the last."""
         totals, before = self.totals, previous.traffic if previous else Traffic()
         self.batches += 1
-        self.failures += report.traffic.failures
+        self.failures += [(failure.key, failure.text) for failure in report.traffic.failures]
         totals["samples"] += report.samples
         for name in _COUNTS:
             totals[name] += getattr(report.traffic, name) - getattr(before, name)
@@ -103,13 +103,21 @@ class EpochRecord:
         self.totals["cpu"] += cpu
         self.totals["blocked"] += blocked
 
+    def reads_without_overlap(self) -> bool:
+        if self.settings.concurrency is not None or self.settings.is_stream:
+            return False
+        # The first few requests may only have opened a file or listed a folder.
+        samples = self.totals["samples"]
+        remote_reads = self.totals["requests"] - self.totals["local_reads"]
+        return bool(samples >= _SURE_OVERLAP and remote_reads >= samples / 2)
+
     def stats(self) -> LoaderStats:
         samples, *counts = (
             self.totals[name]
             for name in ("samples", "requests", "bytes", "retries", "hedges", "cache_hits")
         )
         requests, size, retries, hedges, hits = counts
-        seconds, failures = self.ended - self.started, list(self.failures)
+        seconds, failures = self.ended - self.started, list(dict.fromkeys(self.failures))
         return LoaderStats(
             samples, seconds, self.waited, requests, size, retries, hedges, hits, failures,
             self._advice(),
@@ -136,7 +144,7 @@ class EpochRecord:
         ):
             return "Bandwidth is the limit: give the fields a `cache`, as large as the disk allows."
         if settings.concurrency is None and not settings.is_stream:
-            return 'Samples wait one by one: wrap the dataset in `lazyres.Concurrent(..., "auto")`.'
+            return 'Samples wait one by one: give the loader `concurrency="auto"`.'
         if not totals["waits"]:
             return "Samples block outside `lazyres.waiting()`, one at a time: raise `num_workers`."
         if settings.concurrency != "auto":

@@ -3,7 +3,16 @@
 import contextvars
 import dataclasses
 import os
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Failure(NamedTuple):
+    """A sample that was replaced."""
+
+    key: Any
+    text: str
+    #: Its error, or None if that has no pickle.
+    pickled: bytes | None
 
 
 @dataclasses.dataclass(slots=True)
@@ -11,6 +20,8 @@ class Traffic:
     """Any thread may add to these. They steer and inform, so a lost count does no harm."""
 
     requests: int = 0
+    #: Those of the requests that went to a local folder.
+    local_reads: int = 0
     bytes: int = 0
     retries: int = 0
     #: Answers that asked for fewer requests: 429, 503 and the like.
@@ -21,8 +32,8 @@ class Traffic:
     #: Seconds, added up over reads that overlap: in all, and of those for HTTP bodies to arrive.
     reading: float = 0.0
     receiving: float = 0.0
-    #: The samples that were replaced, each with its error's text, until they are reported.
-    failures: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
+    #: The samples that were replaced, until they are reported.
+    failures: list[Failure] = dataclasses.field(default_factory=list)
 
 
 #: A worker has its own, and so has the iterator of a loader without workers.

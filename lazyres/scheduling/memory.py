@@ -16,8 +16,10 @@ _FLAT = {bytes, str, int, float, bool, bytearray, type(None)}
 class ReadAheadMemory:
     """A finished sample counts with its own size, and one in flight with that of recent ones."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, waits_for_first: bool = True) -> None:
+        """With `waits_for_first`, nothing is read ahead until the size of one sample is known."""
         self._limit = limit
+        self._waits_for_first = waits_for_first
         self.held = self.expected = 0.0
         self._samples = self._bytes_seen = 0
         self._buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -27,8 +29,10 @@ class ReadAheadMemory:
             self._bytes_seen = traffic.get().bytes
 
     def has_room(self) -> bool:
-        """Whether another sample fits. None does until the size of one is known."""
-        return self._samples > 0 and self.held + self.expected <= self._limit
+        """Whether another sample fits."""
+        if not self._samples:
+            return not self._waits_for_first
+        return self.held + self.expected <= self._limit
 
     def measure(self, result: Any) -> int:
         try:

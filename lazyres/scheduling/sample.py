@@ -39,8 +39,13 @@ class Cancelled(BaseException):
 class Observer(Protocol):
     """Is called on a sample's thread, while it holds the turn."""
 
-    def before_wait(self) -> None: ...
+    def before_wait(self) -> bool:
+        """Returns whether the sample may give up its turn."""
+
     def after_wait(self) -> None: ...
+
+    def after_build(self) -> None:
+        """A field has got its value."""
 
 
 class Batch:

@@ -15,7 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from lazyres.core.errors import ResourceError
 from lazyres.core.worker import end_thread
@@ -37,6 +37,10 @@ from lazyres.scheduling.window import FixedWindow, Window
 from lazyres.system import gevent
 from lazyres.system.processes import wake_without_preempting
 
+T = TypeVar("T")
+
+_SMALL_BATCH = 16
+
 #: The threads that have lent the turn to some scheduler's samples, and wait to get it back.
 lenders: set[int] = set()
 
@@ -45,11 +49,20 @@ class RngState(Protocol):
     """Global state that goes with the turn: the random generators."""
 
     def draw(self, count: int) -> list[Any]: ...
-    def refresh(self) -> None: ...
+    def refresh(self, is_frequent: bool = False) -> None: ...
     def notice(self, built: Any) -> None: ...
+    def after_build(self) -> None: ...
     def start(self, seed: Any) -> None: ...
+    def enter(self, index: Any) -> None: ...
     def save(self) -> Any: ...
     def restore(self, state: Any) -> None: ...
+
+
+class Isolation(Protocol):
+    """The dataset's state that goes with the turn: what a sample has set on it."""
+
+    def begin_batch(self) -> None: ...
+    def run(self, sample: Sample, dataset: Any, load: Callable[[], T]) -> T: ...
 
 
 class Scheduler:
@@ -61,11 +74,13 @@ class Scheduler:
         max_bytes: int,
         rng: RngState,
         settings: Settings | None,
+        isolation: Isolation | None = None,
     ) -> None:
         self.concurrency = concurrency
         self.rng = rng
+        self.isolation = isolation
         self.window = Window() if concurrency == "auto" else FixedWindow(concurrency)
-        self._memory = ReadAheadMemory(max_bytes)
+        self._memory = ReadAheadMemory(max_bytes, waits_for_first=concurrency == "auto")
         self.closed = False
         #: See `after_batch`. A sample may add one without the turn.
         self.chores: set[Callable[[], None]] = set()
@@ -168,12 +183,17 @@ class Scheduler:
         if due:
             self._memory.held -= due.bytes
         self._due = due
-        self.rng.refresh()
+        self.rng.refresh(is_frequent=due is not None and len(due.results) < _SMALL_BATCH)
+        if self.isolation is not None:
+            self.isolation.begin_batch()
         callers_rng = self.rng.save()
         lenders.add(threading.get_ident())
         try:
-            self._pass_turn()
-            self._await_turn(patience, deadline)
+            if self.concurrency == 1:
+                self._run_on_this_thread()
+            else:
+                self._pass_turn()
+                self._await_turn(patience, deadline)
             for _ in range(len(self.chores)):
                 self.chores.pop()()
         except BaseException:  # Ctrl-C above all: do not sit out the waits in flight
@@ -183,6 +203,12 @@ class Scheduler:
             lenders.discard(threading.get_ident())
             self._due = None
             self.rng.restore(callers_rng)
+
+    def _run_on_this_thread(self) -> None:
+        """Nothing can overlap, so a handle that is bound to this thread may as well work."""
+        while self._caller_waits():
+            sample = self._new.popleft()
+            sample.context.run(self._run, sample)
 
     def _pass_turn(self) -> None:
         self._turns += 1
@@ -277,15 +303,18 @@ class Scheduler:
             batch.bytes += size
             self._memory.held += size
 
+    def _may_give_up_turn(self, sample: Sample) -> bool:
+        traffic.get().waits += 1
+        if self.concurrency == 1:
+            return False
+        return sample.observer is None or sample.observer.before_wait()
+
     def _give_up_turn(self, sample: Sample) -> Any:
         """Returns the sample's random state, for `_take_turn`."""
-        if sample.observer:
-            sample.observer.before_wait()
         saved = self.rng.save()
         if self._settings:
             sample.settings = self._settings.end_turn(sample.settings)
         sample.state = WAITING
-        traffic.get().waits += 1
         self._ended_without_wait = False
         sample.waited_from = time.perf_counter()
         sample.neighbours = len(self._in_flight)

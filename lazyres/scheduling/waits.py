@@ -17,7 +17,7 @@ unscheduled_rng: ContextVar[Any] = ContextVar("lazyres_unscheduled_rng", default
 class waiting:
     """Mark a blocking call, so that the other samples of a concurrent batch run meanwhile.
 
-    Code in the block runs in parallel with them and must not use the global random generators.
+    Code in the block runs in parallel with them. It must be thread-safe, and use no generator.
     Outside a concurrent batch it does nothing.
 
         with lazyres.waiting():
@@ -36,10 +36,18 @@ class waiting:
         if sample.scheduler.closed:
             sample.raise_cancelled()
         self._sample = sample
-        self._saved = sample.scheduler._give_up_turn(sample)
+        if sample.scheduler._may_give_up_turn(sample):
+            self._saved = sample.scheduler._give_up_turn(sample)
+        else:
+            sample.state = NO_YIELD  # the block may take a lock, and then wait again
 
     def __exit__(self, *_: object) -> None:
-        if (sample := self._sample) is not None:
+        sample = self._sample
+        if sample is None:
+            return
+        if sample.state is NO_YIELD:
+            sample.state = RUNNING
+        else:
             sample.scheduler._take_turn(sample, self._saved)
 
 
@@ -81,13 +89,16 @@ def no_yield() -> Iterator[None]:
         if sample:
             sample.state = RUNNING
         if not (sample and sample.scheduler.closed):
-            rng.refresh()  # a field's factory may have made a generator
+            rng.after_build()  # a field's factory may have made a generator
             rng.restore(saved)
 
 
 def notice_built(value: Any) -> None:
     if rng := _current_rng():
         rng.notice(value)
+    sample = current_sample()
+    if sample is not None and sample.observer is not None:
+        sample.observer.after_build()
 
 
 def _current_rng() -> Any:

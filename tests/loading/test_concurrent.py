@@ -152,12 +152,9 @@ def test_draws_repeat_with_another_global_bit_generator():
     assert runs[0] == runs[1]
 
 
-def test_order_of_turns_does_not_depend_on_timing():
-    def run():
-        held = random.Random(0)
-        return batch(lambda i: [(wait(), held.random()) for _ in range(i % 4)], 24, 5)
-
-    assert run() == run() == run()
+def test_the_default_is_auto_and_one_sample_at_a_time_stays_on_the_callers_thread():
+    assert lazyres.Concurrent([]).concurrency == "auto"
+    assert set(batch(lambda _: wait() or threading.get_ident(), 4, 1)) == {threading.get_ident()}
 
 
 def test_earliest_failure_is_raised_and_nothing_is_left_running():

@@ -270,32 +270,3 @@ def test_unmarked_waits_are_warned_of_once(concurrency):
 def test_work_and_marked_waits_are_not_taken_for_unmarked_ones():
     assert warnings_of(lazyres.Concurrent(Function(lambda _: sum(range(200_000))))) == []
     assert warnings_of(lazyres.Concurrent(Function(lambda _: wait() or time.sleep(0.002)))) == []
-
-
-class Crop:
-    def randomize(self, index):
-        self.corner = [index]
-
-
-class Stateful(Function):
-    def __getitem__(self, index):
-        self.load(self, index)
-
-
-@pytest.mark.parametrize(
-    ("load", "expected"),
-    [
-        (lambda self, i: (setattr(self, "_index", i), wait()), ["Stateful._index"]),
-        (lambda self, i: (self.steps[0].randomize(i), wait()), ["Crop.corner"]),
-        (lambda self, i: (wait(), setattr(self, "index", i)), []),
-        (lambda self, i: (setattr(self, "path", "/".join("ab")), wait()), []),
-        (lambda self, i: (vars(self).setdefault("client", object()), wait()), []),
-    ],
-    ids=["own", "a transform's", "after the wait", "an equal value", "set once"],
-)
-def test_an_attribute_that_changes_under_a_waiting_sample_is_warned_of_once(load, expected):
-    dataset = Stateful(load)
-    dataset.steps = [Crop()]
-    assert [
-        text.split()[3].rstrip(",") for text in warnings_of(lazyres.Concurrent(dataset))
-    ] == expected

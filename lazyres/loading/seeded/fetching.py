@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
 from lazyres.core.resource import resource
 from lazyres.core.worker import in_thread_worker, worker_info
 from lazyres.loading.concurrent import Concurrent, own_getitems
@@ -14,27 +12,17 @@ from lazyres.loading.reports import Collated
 from lazyres.loading.reseed import HeldRngState
 from lazyres.loading.rng import GlobalRngState, SharedRngState
 from lazyres.scheduling.waits import unscheduled_rng
-from lazyres.system.private import torch as private
 
 
 class SeededFetcher:
     """Given to torch's iterator as its dataset."""
 
-    def __init__(
-        self, dataset: Any, collate: Callable[[Any], Any], batched: bool, init: Any, shown: Any
-    ) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
         self.dataset, self._collate, self._batched = dataset, collate, batched
-        self._init, self._shown = init, shown
-
-    def init_worker(self, number: int) -> None:
-        if not in_thread_worker():
-            private.replace_worker_dataset(get_worker_info(), self._shown)
-        if self._init is not None:
-            self._init(number)
 
     @resource
     def _samples_rng(self) -> GlobalRngState:
-        return SharedRngState() if in_thread_worker() else HeldRngState(self.dataset)
+        return SharedRngState() if in_thread_worker() else HeldRngState(self.dataset, by_part=True)
 
     @resource
     def _collates_rng(self) -> GlobalRngState:
@@ -59,6 +47,7 @@ class SeededFetcher:
             samples = []
             for index, seed in zip(indices, indices.seeds, strict=True):
                 rng.start(seed)
+                rng.enter(index)
                 samples.append(self.dataset[index])
             return samples
 

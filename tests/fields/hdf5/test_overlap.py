@@ -243,7 +243,7 @@ def test_greenlets_may_hold_a_lock_around_a_read(server, groups, tmp_path):
     script = """
         from gevent import monkey; monkey.patch_all()
         import functools, sys, threading, unittest.mock, lazyres
-        from lazyres.scheduling.auto import AutoScheduler, Scheduler  # which need no torch
+        from lazyres.scheduling.scheduler import Scheduler  # which needs no torch
 
         class Locked:
             file, x = lazyres.h5_file(sys.argv[1]), lazyres.h5_array(sys.argv[1], "3/x")
@@ -253,8 +253,9 @@ def test_greenlets_may_hold_a_lock_around_a_read(server, groups, tmp_path):
                 with self.lock:
                     return self.file[str(i)].attrs["label"], len(self.x[:i])
 
-        for kind, limit in ((Scheduler, 4), (AutoScheduler, 1 << 20)):
-            scheduler, dataset = kind(limit, unittest.mock.Mock(), None), Locked()
+        for concurrency in (4, "auto"):
+            scheduler = Scheduler(concurrency, 1 << 20, unittest.mock.Mock(), None)
+            dataset = Locked()
             loads = [functools.partial(dataset.__getitem__, i) for i in (9, 19, 29)]
             assert scheduler.finish(scheduler.submit(loads, loads)) == [(9, 9), (19, 19), (29, 29)]
     """
