@@ -10,7 +10,7 @@ import copy
 import functools
 import multiprocessing
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
@@ -19,8 +19,9 @@ from lazyres.loading import iterators
 from lazyres.loading.batch_pickling import collate_and_pack
 from lazyres.loading.concurrent import Concurrent
 from lazyres.loading.dataset_pickling import pickled_by_value
-from lazyres.loading.lookahead import Lookahead
+from lazyres.loading.lookahead import Lookahead, SeededIndices
 from lazyres.loading.reports import collate_and_report
+from lazyres.loading.seeded.epochs import Epochs
 from lazyres.loading.seeded.fetching import SeededFetcher
 from lazyres.loading.worker_seeding import WorkerSetup
 from lazyres.scheduling.window import LARGEST
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 # While a request takes ten times the usual, a worker gets through about this many other samples.
 _SAMPLES_AHEAD = 4 * LARGEST
+# They travel with every batch.
+_SPARES = 64
 
 
 def concurrent_for(loader: DataLoader[Any]) -> Concurrent[Any] | None:
@@ -127,9 +130,9 @@ class LoaderProxy:
         collate: Callable[[Any], Any] | None = self.collate_fn
         if epochs is not None:
             self.generator = epochs.workers_generator()
-        if self._is_seeded:
+        if epochs is not None and self._is_seeded:
             self.dataset = SeededFetcher(self.dataset, self.collate_fn, batched)
-            batches = epochs
+            batches = _WithSpares(epochs) if self.failure_limit else epochs
             collate = None
         if self.concurrent is not None:
             batches = Lookahead(batches, batched, max(self.num_workers, 1), _SAMPLES_AHEAD)
@@ -140,6 +143,25 @@ class LoaderProxy:
             if keep_order or self._is_seeded:
                 self.in_order = True  # only then does torch deal batches to workers in rotation
         self.collate_fn = functools.partial(collate_and_report, collate, batched)
+
+
+class _WithSpares:
+    """A seed's batches, with replacements that depend on neither batch size nor position."""
+
+    def __init__(self, epochs: Epochs) -> None:
+        self._epochs = epochs
+
+    def __len__(self) -> int:
+        return len(self._epochs)
+
+    def __iter__(self) -> Iterator[SeededIndices]:
+        spares = self._epochs.order.first_indices[:_SPARES]
+        return map(functools.partial(_add_spares, spares), self._epochs)
+
+
+def _add_spares(spares: list[Any], batch: SeededIndices) -> SeededIndices:
+    batch.spares = spares
+    return batch
 
 
 def _only_sample(convert: Callable[[Any], Any], samples: list[Any]) -> Any:

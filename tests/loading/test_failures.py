@@ -1,5 +1,7 @@
+import contextlib
 import errno
-import warnings
+import random
+import sqlite3
 
 import pytest
 import requests
@@ -50,12 +52,12 @@ def test_failures_are_logged_once_and_listed_in_each_epoch_and_a_seed_fixes_the_
 
 
 def test_one_distinct_failure_too_many_is_raised():
-    assert len(epoch(loader(forgiving(limit=1, size=4), workers=0, sampler=[3] * 9))) == 9
+    assert epoch(loader(forgiving(limit=1), workers=0, sampler=[3, 3, 3, 0] * 2)) == [0] * 8
     with pytest.raises(OSError, match="truncated") as raised:
         epoch(loader(forgiving(limit=2), workers=0))
     assert "max_failures=2" in shown(raised.value)
     with pytest.raises(ZeroDivisionError):
-        forgiving(lambda index: 1 / 0, limit=99, size=5)[0]
+        forgiving(lambda index: 1 / 0, limit=99).__getitems__(range(5))
 
 
 def refused(status):
@@ -76,6 +78,8 @@ def wrapped(cause):
         ConnectionResetError(),
         PermissionError(),
         MemoryError(),
+        NameError(),
+        NotImplementedError(),
         OSError(errno.EMFILE, "Too many open files"),
         OSError(errno.ENOSPC, "No space left"),
         lazyres.ChangedError(),
@@ -93,7 +97,7 @@ def test_what_any_sample_would_meet_is_raised_at_once(error):
         raise error
 
     with pytest.raises(type(error)):
-        forgiving(load)[0]
+        forgiving(load).__getitems__([0, 1])
     assert tried == [0]
 
 
@@ -109,7 +113,7 @@ def test_a_missing_object_is_replaced_but_an_outage_or_a_missing_bucket_is_not(s
 
     tried = []
     dataset = lazyres.Concurrent(Objects("s3://bucket/data", 4), max_failures=4)
-    assert dataset[3] == content(keys[tried[-1]])
+    assert dataset.__getitems__([3, 1]) == [content(keys[1])] * 2
     tried.clear()
     with pytest.raises(Exception, match="NoSuchBucket"):
         lazyres.Concurrent(Objects("s3://other/data", 4), max_failures=4)[0]
@@ -127,22 +131,71 @@ def test_bad_arguments_and_indices_past_the_end_are_errors():
         lazyres.Concurrent(Batched(int), max_failures=1)
 
 
+TRAIN = list(range(3, 12))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("split", ["Subset", "sampler"])
 @pytest.mark.parametrize(
-    ("options", "warns"),
+    "options",
     [
-        ({"sampler": data.SubsetRandomSampler(range(20))}, True),
-        ({"sampler": data.WeightedRandomSampler([0] * 4 + [1] * 20, 24)}, True),
-        ({"batch_sampler": data.BatchSampler(range(20), 2, False)}, True),
-        ({"dataset": data.Subset(forgiving(), range(20))}, True),
-        ({"dataset": lazyres.Concurrent(data.Subset(range(24), [0, 1]), max_failures=1)}, False),
-        ({"dataset": forgiving(limit=0), "sampler": range(20)}, False),
-        ({"sampler": data.RandomSampler(range(24), num_samples=5)}, False),
-        ({"sampler": data.DistributedSampler(range(24), 2, 0)}, False),
-        ({"batch_sampler": [list(range(24))]}, False),
+        {"kind": data.DataLoader},
+        {"kind": lazyres.DataLoader, "batch_size": 1},
+        {"kind": lazyres.DataLoader, "batch_size": 1, "seed": 0},
     ],
+    ids=["stock", "alone in its batch", "seeded"],
 )
-def test_a_split_that_replacements_would_cross_is_warned_of(options, warns):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        lazyres.DataLoader(**{"dataset": forgiving(), **options})
-    assert ["held-out" in str(warning.message) for warning in caught] == [True] * warns
+def test_a_replacement_is_never_a_held_out_sample(options, split, workers):
+    dataset = forgiving(size=1000)
+    if split == "Subset":
+        samples = epoch(loader(data.Subset(dataset, TRAIN), workers=workers, **options))
+    else:
+        samples = epoch(loader(dataset, workers=workers, sampler=TRAIN, **options))
+    assert samples[2:] == TRAIN[2:]
+    assert set(samples[:2]) <= set(TRAIN[2:])
+
+
+def test_without_any_replacement_the_error_names_the_cure():
+    with pytest.raises(OSError, match="truncated") as raised:
+        epoch(loader(forgiving(), workers=0, batch_size=2, sampler=[0, 1, 3, 4]))
+    assert "Pass max_failures to lazyres.DataLoader" in shown(raised.value)
+
+
+def test_the_loader_needs_no_concurrency_and_counts_over_all_workers(start_method):
+    def run(limit):
+        options = {"kind": lazyres.DataLoader, "max_failures": limit}
+        return epoch(loader(Function(decode), start_method, **options))  # 3 is worker 0's, 4 not
+
+    samples = run(3)
+    assert [index for index, sample in enumerate(samples) if sample != index] == sorted(BAD)
+    with pytest.raises(OSError, match="truncated") as raised:
+        run(2)
+    assert "max_failures=2" in shown(raised.value)
+
+
+def test_without_concurrency_a_connection_of_the_callers_thread_still_works():
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        dataset = Function(lambda i: db.execute("select ?", (decode(i),)).fetchone()[0])
+        assert epoch(loader(dataset, workers=0, kind=lazyres.DataLoader, max_failures=3))[-1] == 23
+
+
+@pytest.mark.parametrize("done", [4, 20])
+def test_a_resumed_run_gets_the_same_replacements_at_another_batch_size(done):
+    def make(batch_size):
+        sampler = [*range(5, 17), 3, *range(18, 24), 0, 1, 2, 4, 17]
+        options = {"kind": lazyres.DataLoader, "max_failures": 3, "seed": 0, "sampler": sampler}
+        dataset = Function(lambda index: (decode(index), random.random()))
+        return loader(dataset, workers=0, batch_size=batch_size, concurrency="auto", **options)
+
+    first, resumed = make(4), make(1)
+    batches = iter(first)
+    for _ in range(done // 4):
+        next(batches)
+    resumed.load_state_dict(first.state_dict())
+    assert epoch(resumed) == epoch(batches)
+
+
+def test_keys_that_are_no_numbers_are_replaced_too():
+    rows = {"a": 1, "b": 2}
+    options = {"kind": lazyres.DataLoader, "sampler": ["a", "c"], "max_failures": 1}
+    assert epoch(loader(rows, workers=0, **options)) == [1, 1]

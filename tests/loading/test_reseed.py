@@ -5,40 +5,40 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 
 import lazyres
 from lazyres.loading.generators import find_generators
-from tests.helpers import QUICKEST, epoch, loader, not_under_wine
+from tests.helpers import QUICKEST, available, epoch, loader, not_under_wine
 from tests.loading.test_concurrent import Function, wait
 
-NAMED = random.Random(0)
-STAND_IN = lazyres.per_worker(lambda: np.random.default_rng(0))
+NAMED = random.Random(1)
+STAND_IN = lazyres.per_worker(lambda: np.random.default_rng(2))
 
 
 class Slotted:
     __slots__ = ("rng",)
 
     def __init__(self):
-        self.rng = np.random.RandomState(np.random.PCG64(0))
+        self.rng = np.random.RandomState(np.random.PCG64(3))
 
 
 class Everywhere(lazyres.LazyDataset):
-    """A generator of each kind, all with one seed, in each place where one can be."""
+    """A generator of each kind, in each place where one can be."""
 
-    of_class = np.random.RandomState(0)
-    field = lazyres.LazyResource(lambda self: np.random.default_rng(0))
-    of_thread = lazyres.LazyResource(lambda self: random.Random(0), per="thread")
+    of_class = np.random.RandomState(4)
+    field = lazyres.LazyResource(lambda self: np.random.default_rng(5))
+    of_thread = lazyres.LazyResource(lambda self: random.Random(6), per="thread")
 
-    pooled = lazyres.pool(lambda self, key: random.Random(0))
+    pooled = lazyres.pool(lambda self, key: random.Random(7))
 
     def __init__(self):
-        self.own = self.alias = random.Random(0)
-        self.deep = {"a": [(Slotted(),)], 7: collections.deque([np.random.default_rng(0)])}
+        self.own = self.alias = random.Random(8)
+        self.deep = {"a": [(Slotted(),)], 7: collections.deque([np.random.default_rng(9)])}
         self.table = [{"label": i} for i in range(2000)]
-        self.many = [None] * 1000 + [random.Random(0) for _ in range(30)]
-        self.bound = random.Random(0).random
-        self.partial = functools.partial(np.random.Generator.random, np.random.default_rng(0))
+        self.many = [None] * 1000 + [random.Random(10) for _ in range(30)]
+        self.bound = random.Random(11).random
+        self.partial = functools.partial(np.random.Generator.random, np.random.default_rng(12))
 
     def __len__(self):
         return 16
@@ -61,7 +61,7 @@ class Everywhere(lazyres.LazyDataset):
 
 def two_epochs(dataset, concurrency, method=QUICKEST, **options):
     torch.manual_seed(0)
-    batches = loader(lazyres.Concurrent(dataset, concurrency, reseed=True), method, **options)
+    batches = loader(lazyres.Concurrent(dataset, concurrency), method, **options)
     return epoch(batches) + epoch(batches)
 
 
@@ -75,8 +75,8 @@ def test_no_draw_repeats_and_a_seed_gives_the_same_at_any_concurrency(quick_star
 def test_the_callers_generators_are_left_as_they_were():
     dataset = Everywhere()
     assert two_epochs(dataset, 1, workers=0) == two_epochs(dataset, 8, workers=0)
-    assert lazyres.Concurrent(dataset, reseed=True)[0][0] != random.Random(0).random()
-    assert dataset.own.random() == random.Random(0).random()
+    assert lazyres.Concurrent(dataset)[0][0] != Everywhere()[0][0]
+    assert dataset.own.random() == Everywhere().own.random()
 
 
 def test_generators_in_closures_and_replaced_ones_are_found():
@@ -86,7 +86,7 @@ def test_generators_in_closures_and_replaced_ones_are_found():
     def own():
         return inner.rng.random()
 
-    batches = loader(lazyres.Concurrent(Subset(inner, range(4)), reseed=True), workers=0)
+    batches = loader(lazyres.Concurrent(Subset(inner, range(4))), workers=0)
     samples = []
     for _ in range(2):
         inner.rng, _ = random.Random(0), generator.manual_seed(0)
@@ -99,7 +99,7 @@ def test_generators_in_closures_and_replaced_ones_are_found():
 def test_albumentations_flips_are_independent_and_differ_between_workers_and_epochs(kind):
     import albumentations as a
 
-    steps = [a.Compose([flip()], seed=1) for flip in (a.HorizontalFlip, a.VerticalFlip)]
+    steps = [a.Compose([a.HorizontalFlip()], seed=2), a.Compose([a.VerticalFlip()], seed=3)]
     steps.append(a.Compose([a.OneOf([a.GaussNoise(p=1)], p=1)], seed=1))
 
     def load(index):
@@ -126,11 +126,92 @@ def test_nested_tables_are_not_searched_to_their_end_but_datasets_are():
     assert [generator for generator, _ in find_generators(parts)[0]] == [parts[-1].rng]
 
 
-def test_reseed_inside_another_concurrent_is_inherited_or_warned_of():
-    inner = lazyres.Concurrent(Everywhere(), reseed=True)
-    assert "reseed=True)" in repr(lazyres.Concurrent(inner)).rpartition("concurrency")[2]
-    with pytest.warns(UserWarning, match="outermost"):
-        lazyres.Concurrent(Subset(inner, [0, 1])).__getitems__([0, 1])
+def test_reseed_false_leaves_each_worker_its_copies():
+    dataset = lazyres.Concurrent(Twins(), 1, reseed=False)
+    samples = epoch(loader(dataset, kind=lazyres.DataLoader))
+    assert samples[:4] == samples[4:8]
+
+
+class Twins(lazyres.LazyDataset):
+    """Two pairs of generators with one seed, as for an image and its mask."""
+
+    for_image = lazyres.LazyResource(lambda self: np.random.default_rng(7))
+    for_mask = lazyres.LazyResource(lambda self: np.random.default_rng(7))
+
+    def __init__(self):
+        self.pair = [random.Random(7), random.Random(7)]
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        image = self.for_image.random(), self.pair[0].random()
+        wait()
+        return image, (self.for_mask.random(), self.pair[1].random())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"concurrency": "auto"}, {"seed": 0}, {"max_failures": 1}], ids=str
+)
+def test_generators_in_one_state_stay_in_step_and_never_repeat(quick_start_method, options):
+    batches = loader(Twins(), quick_start_method, kind=lazyres.DataLoader, **options)
+    images, masks = zip(*epoch(batches), *epoch(batches), strict=True)
+    assert images == masks
+    assert len({number for image in images for number in image}) == 64
+
+
+class Masking:
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __call__(self, samples):
+        return [(sample, self.rng.random()) for sample in samples]
+
+
+@pytest.mark.parametrize("options", [{}, {"concurrency": 4}], ids=str)
+def test_the_loader_alone_repeats_no_generator_of_the_dataset_or_collate_fn(start_method, options):
+    options = {"kind": lazyres.DataLoader, "collate_fn": Masking(), **options}
+    batches = loader(Everywhere(), start_method, **options)
+    numbers = [n for _ in range(2) for sample, mask in epoch(batches) for n in (*sample, mask)]
+    assert len(set(numbers)) == len(numbers)
+
+
+def test_the_loader_alone_leaves_global_draws_and_worker_init_fns_seeds_as_they_were():
+    def init(number):
+        get_worker_info().dataset.rng.seed(number)
+
+    def run(kind):
+        torch.manual_seed(0)
+        dataset = Function(lambda _: (dataset.rng.random(), torch.rand(()).item()), 8)
+        dataset.rng = random.Random()
+        return epoch(loader(dataset, available("fork"), kind=kind, worker_init_fn=init))
+
+    assert run(lazyres.DataLoader) == run(DataLoader)
+
+
+class Noise(IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        return (self.rng.choice(range(2**60)) for _ in range(8))
+
+
+class ShuffledThenDivided(IterableDataset):
+    def __init__(self):
+        self.rng, self.transform = random.Random(1), Masking()
+
+    def __iter__(self):
+        worker = get_worker_info()
+        keys = self.rng.sample(range(32), 32)
+        return iter(self.transform(keys[worker.id :: worker.num_workers]))
+
+
+def test_a_streams_generators_do_not_repeat_unless_its_workers_must_agree(quick_start_method):
+    assert len(set(epoch(loader(Noise(), quick_start_method, kind=lazyres.DataLoader)))) == 16
+    batches = loader(ShuffledThenDivided(), quick_start_method, kind=lazyres.DataLoader)
+    keys, draws = zip(*epoch(batches), strict=True)
+    assert (sorted(keys), len(set(draws))) == (list(range(32)), 32)
 
 
 def test_a_datasets_own_attributes_of_the_same_names_stay_visible():

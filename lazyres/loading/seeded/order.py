@@ -120,6 +120,11 @@ class Order:
         items = read() if whole is None else iter(whole)
         head = list(itertools.islice(items, _CHECKED_INDICES))
         items = itertools.chain(head, items)
+        #: The first of this rank's indices, wherever the epoch is resumed.
+        self.first_indices = head if batching.size else list(itertools.chain(*head))
+        if whole is not None:
+            share = head[getattr(sampler, "rank", 0) :: rank_count]
+            self.first_indices = [_plain(index) for index in share]
         if dealer is not None and (whole is not None or rank_count == 1):
             rank = None  # all ranks have the same state
         present = dataclasses.replace(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from lazyres.scheduling import traffic
 from lazyres.storage.backend import (
     Backend,
     Part,
@@ -45,6 +46,7 @@ class FolderBackend(TreeBackend):
     def get(
         self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
     ) -> Part:
+        traffic.get().local_reads += 1
         if not (leads_out(key) or is_special(key)):
             with (
                 self._unless_missing(key),
