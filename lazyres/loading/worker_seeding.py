@@ -4,6 +4,7 @@ torch gives each worker another seed for the global generators. The generators t
 `collate_fn` holds get one here, unless each sample seeds them anyway.
 """
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,8 @@ class WorkerSetup:
             unscheduled_rng.set(self._generators)
         if self._init is not None:  # afterwards, so that seeds which it sets hold
             self._init(number)
+            if self._generators is not None:
+                self._generators.refresh(is_frequent=False)
 
     def _held(self) -> HeldGenerators:
         if not self._reseeds_dataset:
@@ -69,15 +72,21 @@ class _WorkersGenerators(SharedRngState):
         super().__init__()
         self._held = held
         self._seed = seed
-        self._seeded: set[Path] = set()
+        self._found: set[Any] = set()
+        #: How many generators have been seeded at each path: a field may be built again.
+        self._counts: collections.Counter[Path] = collections.Counter()
 
     def refresh(self, is_frequent: bool = True) -> None:
-        """One that has taken the place of another is left as it is: the user has seeded it."""
-        if self._held.refresh(is_frequent):
-            for held in self._held.all:
-                if held.path not in self._seeded:
-                    self._seeded.add(held.path)
-                    held.seed(self._seed)
+        is_after_build = self._held.has_new
+        if not self._held.refresh(is_frequent):
+            return
+        for held in self._held.all:
+            # If the user's code has put another in the place of one, it has also seeded that.
+            is_users = self._counts[held.path] > 0 and not is_after_build
+            if held.generator not in self._found and not is_users:
+                held.seed((self._seed + (self._counts[held.path] << 32)) % 2**64)
+                self._counts[held.path] += 1
+        self._found = {held.generator for held in self._held.all}
 
     def notice(self, built: Any) -> None:
         self._held.notice(built)

@@ -132,7 +132,7 @@ def test_decoding_calls_for_workers_although_samples_are_remote(serve_s3, tmp_pa
     assert advised(after_one_batch(batches)) == ["num_workers"]
 
 
-@pytest.mark.parametrize(("concurrency", "advice"), [(None, "Concurrent"), (2, "concurrency")])
+@pytest.mark.parametrize(("concurrency", "advice"), [(None, "concurrency"), (2, "concurrency")])
 def test_latency_calls_for_overlap(concurrency, advice, serve_s3, tmp_path):
     keys, server = fill(tmp_path, 16 * (concurrency or 1)), serve_s3(tmp_path, delay_ms=50)
     dataset = Objects(server.url, keys)
