@@ -69,7 +69,8 @@ def search(dataset: Any) -> Found:
     while queue:
         visit = queue.popleft()
         value = visit.item.value
-        if id(value) not in seen and not _is_leaf(type(value)):
+        kind: type = type(value)
+        if id(value) not in seen and not _is_leaf(kind):
             seen[id(value)] = value
             queue += _look_at(visit, found)
     return found
@@ -78,7 +79,8 @@ def search(dataset: Any) -> Found:
 def _look_at(visit: _Visit, found: Found) -> Iterator[_Visit]:
     """Add the object to `found` if it belongs there, and give what is to be looked at next."""
     item, place, depth = visit
-    value, kind = item.value, type(item.value)
+    value = item.value
+    kind: type = type(value)
     if _has_position(kind):
         found.files.append(item)
     elif kind is FieldState:
@@ -123,9 +125,9 @@ def _look_at_container(visit: _Visit, found: Found) -> Iterator[_Visit]:
     item, place, depth = visit
     values = (value for _, value in generators.items(item.value))
     first = list(itertools.islice(values, SMALL_DICT + 1))
-    inside = _Place.ITEM if place is _Place.ATTRIBUTE else place
+    inside: _Place = _Place.ITEM if place is _Place.ATTRIBUTE else place
     if len(first) > SMALL_DICT:
-        kind = type(first[0])
+        kind: type = type(first[0])
         if not (_is_dataset(kind) or callable(first[0]) or issubclass(kind, io.IOBase)):
             return  # a table of rows
     elif isinstance(item.value, dict) and place is _Place.ATTRIBUTE:
@@ -137,7 +139,7 @@ def _look_at_container(visit: _Visit, found: Found) -> Iterator[_Visit]:
 
 
 def _is_holder(value: Any, place: _Place) -> bool:
-    kind = type(value)
+    kind: type = type(value)
     if _is_dataset(kind):
         return True
     if kind.__module__ == "lazyres" or place is _Place.LIBRARY:

@@ -74,10 +74,11 @@ class Watch:
 
     def _members(self) -> Iterator[Slot]:
         for holder in self._holders:
-            for name, descriptor in generators.slots(type(holder)):
+            kind: type = type(holder)
+            for name, descriptor in generators.slots(kind):
                 slot = self._known.get((id(holder), name))
                 if slot is None:
-                    role = self.role_of(name, type(holder)) or Role.UNKNOWN
+                    role = self.role_of(name, kind) or Role.UNKNOWN
                     slot = self._known[id(holder), name] = Member(holder, descriptor, role)
                 yield slot
 
@@ -137,7 +138,7 @@ class Watch:
     def has_empty_cache(self) -> bool:
         """Whether an attribute waits to be filled, as in `if self.file is None:`."""
         for holder in self._holders:
-            kind = type(holder)
+            kind: type = type(holder)
             if _is_librarys(kind):
                 continue
             for name, value in list((attributes_of(holder) or {}).items()):
