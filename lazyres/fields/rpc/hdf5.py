@@ -12,6 +12,7 @@ from lazyres.fields.hdf5 import H5Array
 from lazyres.fields.hdf5.selection import select
 from lazyres.fields.rpc.folder import ServedFolder
 from lazyres.rpc.client import MAX_MESSAGE_BYTES
+from lazyres.storage.backend import ChangedError
 from lazyres.system.extras import require
 
 
@@ -27,7 +28,9 @@ class ServedFile(ServedFolder):
         self._name, self._file = os.path.basename(path), Path(path).resolve()
         super().__init__(str(self._file.parent))
         # Through H5Array, since h5py would run one read at a time, under its global lock.
-        self._array = functools.lru_cache(4096)(functools.partial(H5Array, os.path.abspath(path)))
+        self._array = functools.lru_cache(4096)(self._open_array)
+        self._path = os.path.abspath(path)
+        self._first_version: tuple[int, int, int] | None = None
 
     def read(self, name: str, index: Any = ()) -> Any:
         """`file[name][index]`. Values of variable length come as lists, not as object arrays."""
@@ -53,6 +56,22 @@ class ServedFile(ServedFolder):
             return None
         found = self._name.startswith(prefix) and self.get_file_range(self._name, 0, 0)
         return {self._name: found[1:]} if found else {}, ""
+
+    def _open_array(self, name: str) -> H5Array:
+        # An open array keeps its version of the file. One that opened a newer version would give,
+        # say, new labels for the old features.
+        if self._first_version is None:
+            self._first_version = self._current_version()
+        array = H5Array(self._path, name)
+        if self._current_version() != self._first_version:
+            raise ChangedError(
+                f"{self._name} has changed since the server first read it. Restart the server."
+            )
+        return array
+
+    def _current_version(self) -> tuple[int, int, int]:
+        status = os.stat(self._path)
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _locate(self, path: str) -> Path | None:
         return self._file if path == self._name else None

@@ -227,3 +227,16 @@ def test_hdf5_file_is_served_under_its_name_with_nothing_beside_it(root):
     (root / "a/blob").unlink()
     (root / "a/blob").symlink_to("file")
     assert (served.get_file_range("data.h5", 0, None), listed(served)) == (None, [])
+
+
+@posix_only("replacing an open file")
+def test_datasets_of_a_replaced_hdf5_file_are_never_mixed(root):
+    for name, value in [("data.h5", 1), ("new.h5", 2)]:
+        with h5py.File(root / name, "w") as file:
+            file["features"] = [value]
+            file["labels"] = [value]
+    served = ServedFile(str(root / "data.h5"))
+    assert served.read("features", 0) == 1
+    os.replace(root / "new.h5", root / "data.h5")
+    with pytest.raises(lazyres.ChangedError, match="Restart the server"):
+        served.read("labels", 0)
