@@ -149,7 +149,7 @@ def it_is_a_field_and_the_same_proxy(_):
     dataset.ref = rpc.remote("home", Peer)
     assert dataset.ref.seen() == []
     dataset.ref = "a fake"
-    assert (dataset.ref, in_forked_child(lambda: len(dataset.ref))) == ("a fake", 40)
+    assert (dataset.ref, in_forked_child(lambda: dataset.ref)) == ("a fake", "a fake")
     assert len(Relayed(rpc.RRef([1, 2])).ref) == 2  # one that this process owns
 
 
