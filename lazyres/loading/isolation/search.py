@@ -80,7 +80,7 @@ def _look_at(visit: _Visit, found: Found) -> Iterator[_Visit]:
     """Add the object to `found` if it belongs there, and give what is to be looked at next."""
     item, place, depth = visit
     value = item.value
-    kind: type = type(value)
+    kind: Any = type(value)
     if _has_position(kind):
         found.files.append(item)
     elif kind is FieldState:

@@ -138,7 +138,7 @@ class Watch:
     def has_empty_cache(self) -> bool:
         """Whether an attribute waits to be filled, as in `if self.file is None:`."""
         for holder in self._holders:
-            kind: type = type(holder)
+            kind: Any = type(holder)
             if _is_librarys(kind):
                 continue
             for name, value in list((attributes_of(holder) or {}).items()):
