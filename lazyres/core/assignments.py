@@ -14,6 +14,7 @@ import dataclasses
 import pickle
 import sys
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -94,8 +95,8 @@ class _Trial(pickle.Pickler):
         kind = type(value)
         if value is tuple:
             return NotImplemented
-        # A local class or a lambda is no handle, and large data need not be gone through.
-        if issubclass(kind, type | FunctionType) or hooks.is_bulk_data(value):
+        # A lambda, a local class or a path is no handle, and large data need not be gone through.
+        if issubclass(kind, type | FunctionType | PurePath) or hooks.is_bulk_data(value):
             return tuple, ()
         if hasattr(kind, "close") or hasattr(kind, "__exit__") or hooks.is_client(value):
             raise TypeError(f"a {kind.__name__} is a handle")

@@ -21,13 +21,12 @@ from lazyres.core.state import (
     FieldState,
     build_versions,
     new_state,
-    owner_built_at,
     release,
     run_finalizer,
     sole_user,
     storage_of,
 )
-from lazyres.core.version_log import built_at, give_log, give_logs_to_instances, log_key, new_log
+from lazyres.core.version_log import give_log, give_logs_to_instances, log_key, new_log
 from lazyres.core.worker import (
     ManagedValue,
     Scope,
@@ -113,7 +112,7 @@ class Field(_Descriptor):
         twin = type(self).__new__(type(self))
         state = dict(vars(self))
         if getattr(self.factory, "__self__", None) is self:
-            state["factory"] = types.MethodType(self.factory.__func__, twin)  # type: ignore[attr-defined]
+            state["factory"] = types.MethodType(self.factory.__func__, twin)
         twin.__setstate__(state)
         return twin
 
@@ -195,31 +194,18 @@ class Field(_Descriptor):
     ) -> ManagedValue[Any]:
         state, started = self.state(owner), time.perf_counter()
         known = state.versions
-        log = state.owner_dict.get(log_key(self.name))
-        expected = known if log is None else log.read() | known
-        while True:
-            versions = dict(expected)  # a copy, as the build may fail
-            token = build_versions.set(versions)
-            outer = sole_user.set(is_sole_user)
-            outer_time = owner_built_at.set(built_at(owner, log))
-            try:
-                held = build(self.factory, arguments, self.closer, scope, label)
-            finally:
-                owner_built_at.reset(outer_time)
-                sole_user.reset(outer)
-                build_versions.reset(token)
-            opened = {place: versions[place] for place in versions.keys() - expected.keys()}
-            agreed = log.add(opened) if opened and log is not None else opened
-            if opened.items() <= agreed.items():
-                break
-            held.release()  # another worker was first, and has another version
-            expected = agreed | expected
-        if any(state.last_versions.get(place, new) != new for place, new in opened.items()):
+        outer = sole_user.set(is_sole_user)
+        try:
+            held, versions = self._build_agreed(state, scope, label, arguments)
+        finally:
+            sole_user.reset(outer)
+        if any(state.last_versions.get(place, new) != new for place, new in versions.items()):
             try:
                 require_no_workers(owner, f"The file of {label} has changed")
             except ResourceError:
                 held.release()
                 raise
+            state.last_versions = {}
         with state.process.lock:
             # A thread worker's versions end with it, and a `close` during the build discards them.
             if not in_thread_worker() and state.versions is known:
@@ -228,6 +214,28 @@ class Field(_Descriptor):
             state.build_seconds += time.perf_counter() - started
         hooks.built(held.value)
         return held
+
+    def _build_agreed(
+        self, state: FieldState, scope: Scope, label: str, arguments: tuple[Any, ...]
+    ) -> tuple[ManagedValue[Any], dict[str, Any]]:
+        """A value from the versions of its files that the parent and other workers have."""
+        log = state.owner_dict.get(log_key(self.name))
+        expected = state.versions if log is None else log.read() | state.versions
+        while True:
+            versions = dict(expected)  # a copy, as the build may fail
+            token = build_versions.set(versions)
+            try:
+                held = build(self.factory, arguments, self.closer, scope, label)
+            finally:
+                build_versions.reset(token)
+            opened = {place: versions[place] for place in versions.keys() - expected.keys()}
+            if log is None or not opened:
+                return held, versions
+            agreed = log.add(opened)
+            if opened.items() <= agreed.items():
+                return held, versions
+            held.release()  # another worker was first, and has another version
+            expected = agreed | expected
 
     def forget_versions(self, owner: object) -> None:
         storage = storage_of(owner)

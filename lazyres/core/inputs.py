@@ -10,6 +10,7 @@ import dis
 import functools
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -161,13 +162,13 @@ class _Search:
         """A quick function that gives the step's value for its key, and runs no user's code."""
         kind = type(holder)
         if not step.is_attribute:
-            return dict.get.__get__(holder) if issubclass(kind, dict) else None  # type: ignore[no-any-return]
+            return dict.get.__get__(holder) if issubclass(kind, dict) else None
         if issubclass(kind, type | ModuleType):
             return None
         attributes = _attributes_of(holder)
         member = next(_members(kind, step.key), None)
         if type(member) is MemberDescriptorType:
-            return lambda name: getattr(holder, name, None)
+            return self._slot_getter(holder)
         if not hasattr(type(member), "__get__"):
             if step.key in attributes:
                 return attributes.get
@@ -177,6 +178,14 @@ class _Search:
         if holder is self._owner:
             self._read_member(member, step.key)
         return None
+
+    def _slot_getter(self, holder: object) -> Callable[[str], Any] | None:
+        if holder is not self._owner:
+            return lambda name: getattr(holder, name, None)
+        if not type(holder).__weakrefoffset__:  # its own field would keep it alive
+            return None
+        owner = weakref.ref(holder)
+        return lambda name: getattr(owner(), name, None)
 
     def _read_member(self, member: Any, name: str) -> None:
         if issubclass(type(member), Field):

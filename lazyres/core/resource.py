@@ -3,54 +3,42 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
 from lazyres.core import hooks
+from lazyres.core.assignable import Assignable
+from lazyres.core.assignable import Per as Per
 from lazyres.core.assignments import (
-    CONSTRUCTORS,
     AssignedData,
-    AssignedHandle,
-    Assignment,
     StoodIn,
-    assignment_key,
-    is_data,
     is_loading,
-    length_of,
     require_no_workers,
-    running_methods,
 )
-from lazyres.core.connection_watch import ConnectionWatch
 from lazyres.core.errors import ResourceError
-from lazyres.core.factory import Opener, default_close, require_signature
-from lazyres.core.field import Field, close, release_after, release_taken
-from lazyres.core.inputs import are_identical, have_changed, inputs_of
+from lazyres.core.factory import Opener, require_signature
+from lazyres.core.field import release_after, release_taken
+from lazyres.core.inputs import have_changed, inputs_of
 from lazyres.core.state import (
     FieldState,
     OverlappedBuild,
     ScopeEntry,
-    UnsetField,
-    can_hold_states,
 )
 from lazyres.core.worker import (
-    Input,
     ManagedValue,
     Scope,
     cache_epoch,
     current_thread,
     current_worker,
-    in_thread_worker,
 )
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 T = TypeVar("T")
-Per = Literal["worker", "thread"]
 
 
-class LazyResource(Field, Generic[T]):
+class LazyResource(Assignable, Generic[T]):
     """A field that `factory(owner)` builds at first use, once in each worker.
 
         class Captions(lazyres.LazyDataset):
@@ -91,45 +79,35 @@ class LazyResource(Field, Generic[T]):
             try:
                 owner_dict = owner.__dict__
                 state = owner_dict[name]
-                if (
-                    state.cache_epoch == cache_epoch.value
-                    and state.owner_dict is owner_dict
-                    and state.field is self
-                ):
-                    if not state.conditions:
+                # The hot path. The two usual cases come first, since a loop doubles its time.
+                if state.cache_epoch == cache_epoch.value and state.owner_dict is owner_dict:
+                    if state.if_no_input is self:
                         return state.value
-                    for get, key, value in state.conditions:
-                        if get(key) is not value:
-                            break
-                    else:
-                        return state.value
+                    if state.if_one_input is self:
+                        if owner_dict[state.input_name] is state.input_value:
+                            return state.value
+                    elif state.field is self:
+                        for get, key, value in state.conditions:
+                            if get(key) is not value:
+                                break
+                        else:
+                            return state.value
             except (AttributeError, KeyError):
                 pass
             return resolve(owner)
 
         return read, self._assign, self._delete
 
-    def _scope(self, state: FieldState) -> Scope:
-        if self.per == "thread" or (state.is_per_sample and hooks.current_sample()):
-            return current_thread()
-        return current_worker()
-
-    def _inputs(self, owner: object) -> tuple[Input, ...]:
-        return inputs_of(self, owner)
-
-    def current(self, owner: object) -> ManagedValue[T] | None:
-        """The value that the field has for the caller, if it has one already."""
-        state = self.find_state(owner)
-        entry = state.entries.get(self._scope(state)) if state else None
-        return entry.current if entry else None
-
     def _resolve(self, owner: object) -> Any:
-        state = self.state(owner)
+        state = self.find_state(owner) or self.state(owner)
         scope = self._scope(state)
-        entry = state.entry(scope)
+        entry = state.entries.get(scope) or state.entry(scope)
         latest = entry.current or entry.overlapped
-        if latest and latest.inputs and not are_identical(latest.inputs):
-            self._follow_inputs(owner, state, scope, latest)
+        if latest is not None:
+            for get, key, value in latest.inputs:
+                if get(key) is not value:
+                    self._follow_inputs(owner, state, scope, latest)
+                    break
         held = entry.current
         if held is None or (scope is state.process and state.cache_epoch < 0):
             held = self._obtain(owner, state, scope)
@@ -154,7 +132,7 @@ class LazyResource(Field, Generic[T]):
             inputs = tuple((get, key, old) for get, key, old in inputs if old is not None)
         state.invalidate()
         if not have_changed(inputs):
-            latest.inputs = self._inputs(owner)
+            latest.inputs = inputs_of(self, owner)
             return
         if type(self._assignment(state)) is StoodIn:
             self._set_assignment(state, None)
@@ -231,11 +209,6 @@ class LazyResource(Field, Generic[T]):
         state.last_inputs = held.inputs
         return held
 
-    def _observe(self, owner: object, held: ManagedValue[Any]) -> None:
-        held.inputs = self._inputs(owner)
-        if self.per == "worker" and hooks.may_hold_connection(held.value):
-            held.watch = ConnectionWatch(self.label(owner), held.value, owner)
-
     def _moves_to_sample(
         self, owner: object, state: FieldState, scope: Scope, held: ManagedValue[Any]
     ) -> bool:
@@ -257,7 +230,7 @@ class LazyResource(Field, Generic[T]):
         with hooks.no_yield():
             argument, is_wait = self.factory.plan(owner)
         if is_wait:
-            entry.overlapped = OverlappedBuild(argument, self._inputs(owner))
+            entry.overlapped = OverlappedBuild(argument, inputs_of(self, owner))
         return argument
 
     def _build_in_wait(
@@ -289,134 +262,6 @@ class LazyResource(Field, Generic[T]):
         if isinstance(assignment, StoodIn):
             assignment.require_same_length(self.label(owner), build.held.value)
         return build.held
-
-    def _assignment(self, state: FieldState) -> Assignment | None:
-        return state.owner_dict.get(assignment_key(state.key))
-
-    def _set_assignment(self, state: FieldState, assignment: Assignment | None) -> None:
-        if assignment is None:
-            state.owner_dict.pop(assignment_key(state.key), None)
-        else:
-            state.owner_dict[assignment_key(state.key)] = assignment
-
-    def _take_assigned(self, owner: object, state: FieldState, scope: Scope) -> None:
-        """Give `scope` what was assigned in another thread or process, or to the original."""
-        assignment = self._assignment(state)
-        if isinstance(assignment, AssignedHandle):
-            raise assignment.error(self.label(owner), self.name)
-        if isinstance(assignment, AssignedData):
-            held = ManagedValue(assignment.value, None, scope, user_assigned=True)
-            held.inputs = ((state.owner_dict.get, assignment_key(state.key), assignment),)
-            state.entry(scope).current = held
-            hooks.built(held.value)
-
-    def _assign(self, owner: object, value: Any) -> None:
-        if value is self:  # a dataclass's __init__ passes the field as its own default
-            return
-        if issubclass(type(value), Field):
-            raise TypeError(
-                f"A field cannot be assigned to {self.label(owner)}. Declare it on the class, "
-                f"or call lazyres.adopt(dataset, {self.name}=...)."
-            )
-        state = self.state(owner)
-        if type(value) in (FieldState, UnsetField):
-            self._undo_assignment(state, value)
-        elif self._is_callers_own(owner, state, value):
-            self._keep(owner, state, value)
-        elif self._stands_in(owner, state, value):
-            self.stand_in(owner, value)
-        elif is_data(value):
-            self._assign_everywhere(owner, state, AssignedData(value))
-            self._take_assigned(owner, state, self._scope(state))
-        else:
-            self._assign_everywhere(owner, state, AssignedHandle(type(value).__name__))
-            self._keep(owner, state, value)
-
-    def _is_callers_own(self, owner: object, state: FieldState, value: Any) -> bool:
-        """Whether a thread or a sample assigns for itself, as when it reconnects."""
-        if hooks.holds_connection(value, id(owner)) and is_loading(owner):
-            state.is_per_sample = True
-            return True
-        if in_thread_worker() or (value is None and not can_hold_states(owner)):
-            return True
-        if self.per == "worker":
-            return False
-        if hooks.current_sample() is not None:
-            return True
-        return threading.current_thread() is not threading.main_thread() and not is_data(value)
-
-    def _stands_in(self, owner: object, state: FieldState, value: Any) -> bool:
-        """Whether the class's own code has opened what the field would build."""
-        methods = running_methods(owner)
-        current = self.current(owner)
-        is_empty = current is None or current.value is None
-        if methods & CONSTRUCTORS and not state.builds:
-            return (is_empty and self._is_rebuilt(value)) or not is_data(value)
-        # As in `if self.file is None: self.file = ...`.
-        return bool(methods) and current is not None and is_empty and not is_data(value)
-
-    def _is_rebuilt(self, data: object) -> bool:
-        """Whether workers build their own in the place of this first value from `__init__`."""
-        return hooks.is_mapped(data)
-
-    def stand_in(self, owner: object, value: object) -> None:
-        """Let `value` serve the caller. Workers and copies build their own."""
-        state, length = self.state(owner), length_of(value)
-        self._set_assignment(state, StoodIn(length) if length else None)
-        self._keep(owner, state, value)
-
-    def unset(self, owner: object) -> None:
-        """Forget what the caller has assigned, and close nothing."""
-        state = self.state(owner)
-        self._set_assignment(state, None)
-        state.entry(self._scope(state)).set_aside()
-        state.invalidate()
-
-    def _keep(self, owner: object, state: FieldState, value: object) -> None:
-        scope = self._scope(state)
-        cleanup = None if value is None else functools.partial(self.closer or default_close, value)
-        held = ManagedValue(value, cleanup, scope, user_assigned=True)
-        self._observe(owner, held)
-        if type(self._assignment(state)) is AssignedHandle:  # the factory has no part in it
-            held.inputs = ()
-        entry = state.entry(scope)
-        with entry.lock:
-            state.invalidate()
-            entry.set_aside()
-            entry.current = held
-
-    def _assign_everywhere(self, owner: object, state: FieldState, assignment: Assignment) -> None:
-        if not can_hold_states(owner):
-            raise TypeError(
-                f"An assignment to {self.label(owner)} could not reach workers. Add '__dict__' and "
-                "'__weakref__' to the class's __slots__, or override the field in a subclass."
-            )
-        require_no_workers(owner, f"{self.label(owner)} is being assigned")
-        state.undo = [self._assignment(state)]
-        self._set_assignment(state, assignment)
-        for _, entry in state.all_entries():
-            entry.set_aside()
-        state.invalidate()
-
-    def _undo_assignment(self, state: FieldState, found: object) -> None:
-        """A `__setstate__` that uses setattr, or mock.patch as it ends, assigns what it found.
-
-        In `__dict__` that is the field's own state, which means "as before".
-        """
-        state.inherit_versions(found)
-        if state.undo:
-            self._set_assignment(state, state.undo.pop())
-        is_built = not isinstance(self._assignment(state), AssignedData | AssignedHandle)
-        for _, entry in state.all_entries():
-            with entry.lock:
-                entry.set_aside()
-                if is_built and entry.replaced:
-                    entry.current = entry.replaced.pop()
-        state.invalidate()
-
-    def _delete(self, owner: object) -> None:
-        self._set_assignment(self.state(owner), None)
-        close(owner, self.name)
 
 
 class _Decorator(Protocol):

@@ -104,6 +104,10 @@ class FieldState:
         "conditions",
         "entries",
         "field",
+        "if_no_input",
+        "if_one_input",
+        "input_name",
+        "input_value",
         "is_per_sample",
         "key",
         "last_inputs",
@@ -128,6 +132,10 @@ class FieldState:
         #: `value` may be handed out while this equals `worker.cache_epoch`, and `conditions` hold.
         self.cache_epoch = -1
         self.conditions: tuple[Input, ...] = ()
+        #: `field` if there are no conditions, or only one on an attribute of the owner. Else None.
+        self.if_no_input: object = None
+        self.if_one_input: object = None
+        self.input_name, self.input_value = "", None
         #: The value holds a connection, so the samples of a concurrent batch each have their own.
         self.is_per_sample = False
         #: What the last value was built from, and what running workers may therefore still have.
@@ -156,6 +164,12 @@ class FieldState:
 
     def cache_value(self, value: Any, conditions: tuple[Input, ...]) -> None:
         self.value, self.conditions = value, conditions
+        self.if_no_input = None if conditions else self.field
+        self.if_one_input = None
+        if len(conditions) == 1:
+            get, self.input_name, self.input_value = conditions[0]
+            if get == self.owner_dict.get and self.input_name in self.owner_dict:
+                self.if_one_input = self.field
         self.cache_epoch = self.process.generation
 
     def invalidate(self) -> None:
@@ -182,6 +196,7 @@ class FieldState:
         for state in states:
             state.owner_dict, state.owner_ref = {}, None
             state.invalidate()
+            state.input_value = None
             state.conditions = state.last_inputs = ()  # they refer to the owner's dict
             values += [held for _, entry in state.all_entries() for held in entry.take()]
         run_finalizer(release, values, is_explicit=False)  # though a `close` may be running

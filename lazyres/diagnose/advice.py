@@ -103,7 +103,7 @@ def with_fields_together(fixes: list[str]) -> dict[str, Advice]:
             match = re.search(r"^lazyres\.adopt\((.+?), (\w+=.*)\)$", fix, re.MULTILINE)
             if match is not None:
                 by_owner.setdefault(match[1], {})[fix] = match[2]
-    together = {}
+    together: dict[str, Advice] = {}
     for owner, fields in by_owner.items():
         name, _, field = ", ".join(fields.values()).partition("=")
         together |= dict.fromkeys(fields, Fix.FIELD(owner=owner, name=name, field=field))

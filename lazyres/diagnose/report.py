@@ -105,9 +105,11 @@ def finding(code: str, path: str, message: str, fix: Advice) -> Finding:
 def _place_in_report(finding: Finding) -> tuple[int, int, int]:
     """`adopt` refuses a dataset until all its other handles are safe, so their fixes come first."""
     code, fix = CODES.index(finding.code), Fix.of(finding.fix)
+    if fix in (Fix.GLOBAL, Fix.STAND_IN):
+        return code, 0, 0
     if fix is Fix.FIELD:
         return code, 1, -finding.path.count(".")  # helper objects before their holder
-    return code, 2 if fix in (Fix.ADOPT, Fix.SEND_LAMBDAS) else 0, 0
+    return code, 2 if fix in (Fix.ADOPT, Fix.SEND_LAMBDAS) else 1, 0
 
 
 def with_whole_fixes(findings: list[Finding]) -> list[Finding]:

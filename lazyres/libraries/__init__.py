@@ -6,6 +6,15 @@ from typing import Any
 from lazyres.core import hooks
 from lazyres.libraries import connections, h5py, lmdb, torch
 
+# Some of these have an `__exit__`, though they hold nothing that a fork must not share.
+_TABLES = [
+    ("torch", "Tensor"),
+    ("pandas", "DataFrame"),
+    ("pyarrow", "Table"),
+    ("datasets", "Dataset"),
+    ("datasets", "DatasetDict"),
+]
+
 
 def _is_instance(value: object, module: str, name: str) -> bool:
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
@@ -30,9 +39,10 @@ def _is_array(value: Any) -> bool:
 def _is_bulk_data(value: Any) -> bool:
     if _is_instance(value, "numpy", "ndarray"):
         return not value.dtype.hasobject
-    if str(type(value).__module__).startswith("lazyres.fields.pickles"):  # `share`, `pickle_dict`
+    # `share`, `pickle_dict` and `per_worker` know how to reach workers.
+    if str(type(value).__module__).startswith(("lazyres.fields.pickles", "lazyres.retrofit.stand")):
         return True
-    return _is_instance(value, "torch", "Tensor") or _is_instance(value, "pandas", "DataFrame")
+    return any(_is_instance(value, module, name) for module, name in _TABLES)
 
 
 hooks.is_stateless = _is_stateless

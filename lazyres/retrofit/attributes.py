@@ -1,6 +1,7 @@
 """An object's attributes as they are stored, and the descriptor that resolves a placeholder."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from types import MemberDescriptorType
@@ -80,7 +81,7 @@ class Attribute(Field):
     def __init__(self, name: str, covered: Any) -> None:
         #: What the class had under this name: a slot, a default value or a cached property.
         self.name, self.covered, self.closer = name, covered, None
-        self.factory = resolve
+        self.factory = functools.partial(resolve)  # no function whose code reads the owner
         self._bind()
 
     def _accessors(self) -> tuple[Callable[..., Any], ...]:

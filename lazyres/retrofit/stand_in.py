@@ -6,6 +6,7 @@ import contextlib
 import copy
 import inspect
 import operator
+import sys
 import types
 import uuid
 import weakref
@@ -15,10 +16,11 @@ from typing import Any, TypeVar, overload
 
 from lazyres.core.assignments import is_loading
 from lazyres.core.errors import ResourceError
-from lazyres.core.factory import require_signature
+from lazyres.core.factory import Opener, require_signature
 from lazyres.core.field import Field, StandIn
 from lazyres.core.resource import LazyResource, Per
 from lazyres.core.worker import worker_id
+from lazyres.retrofit.made_at_import import share_versions
 
 T = TypeVar("T")
 
@@ -61,6 +63,8 @@ def per_worker(field_or_function: Any, *, per: Per = "worker") -> Any:
         raise ValueError(f"A pool belongs to a whole worker, so it cannot take per={per!r}.")
     stand_in = _stand_in(uuid.uuid4().hex)
     stand_in.__setstate__((field, None))
+    if isinstance(field.factory, Opener):
+        share_versions(stand_in._lazyres_inner, sys._getframe(1))
     return stand_in
 
 

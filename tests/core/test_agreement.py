@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import types
+from pathlib import Path
 from unittest import mock
 
 import h5py
@@ -106,6 +107,13 @@ def test_a_patch_reaches_workers_and_is_undone(paths):
     with mock.patch.object(dataset, "rows", [7]):
         assert epoch(loader(dataset)) == [7]
     assert epoch(loader(dataset)) == here(dataset) == A[2:]
+
+
+def test_paths_and_objects_of_the_users_are_data_too(paths):
+    dataset = Rows(paths[0])
+    dataset.rows = Theirs(Path(paths[0]))
+    dataset.rows.rows = [5, 6]
+    assert epoch(loader(dataset)) == [5, 6]
 
 
 class Masked(Rows):

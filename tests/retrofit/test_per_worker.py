@@ -272,3 +272,29 @@ def test_a_client_in_a_class_attribute_is_right_and_overlaps(tmp_path, serve_s3)
     server = serve_s3(tmp_path, delay_ms=200)
     assert run_script(tmp_path, BOTO, server.url).split() == [f"image{i}" for i in range(16)]
     assert server.stats()["peak_in_flight"] >= 4
+
+
+def test_spawned_workers_keep_to_one_version_of_a_globals_file(tmp_path):
+    script = """
+        import multiprocessing, os, pickle, lazyres
+
+        used = lazyres.per_worker(lazyres.pickle_dict("labels.pkl"))
+        unused = lazyres.per_worker(lazyres.pickle_dict("other.pkl"))
+
+        def show():
+            print(used[0], unused[0], flush=True)
+
+        def write(name, version):
+            with open("new", "wb") as file:
+                pickle.dump({0: version}, file)
+            os.replace("new", name)
+
+        if __name__ == "__main__":
+            write("labels.pkl", "first")
+            assert used[0] == "first"
+            for version in ("second", "third"):
+                write("labels.pkl", version), write("other.pkl", version)
+                worker = multiprocessing.get_context("spawn").Process(target=show)
+                worker.start(), worker.join(60)
+    """
+    assert run_script(tmp_path, script).splitlines() == ["first second"] * 2
