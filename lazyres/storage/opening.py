@@ -1,12 +1,14 @@
 """From a URL to its backend. Each backend's module is imported at its first use."""
 
 import contextlib
+import io
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from lazyres.storage.aws.options import is_s3
+from lazyres.storage.backends.folder import on_its_disk
 from lazyres.storage.file import File, LocalFile, RemoteFile
 from lazyres.storage.reader import Reader
 from lazyres.storage.urls import is_local, is_web, local_path, without_secrets
@@ -51,7 +53,10 @@ def open_file(
     if mounted := find_mounted(os.fspath(path_or_url)):
         yield mounted
     elif is_local(path_or_url):
-        with open(local_path(path_or_url), "rb", buffering=0, opener=open_descriptor) as file:
+        path = local_path(path_or_url)
+        with on_its_disk(path):
+            file = io.FileIO(path, opener=open_descriptor)
+        with file:
             yield LocalFile(file)
     else:
         with open_reader(os.fspath(path_or_url), options or {}, is_folder=False) as reader:

@@ -121,6 +121,17 @@ def test_disk_that_is_gone_is_no_missing_key_and_no_bad_sample(tmp_path, leaves_
         epoch(loader(both, workers=WORKERS))
 
 
+@pytest.mark.parametrize("cache", [None, "1MB"])
+def test_file_on_a_disk_that_is_gone_is_told_from_one_missing_file(tmp_path, cache):
+    (tmp_path / "mount point").mkdir()
+    for folder, code in [(".", errno.ENOENT), ("mount point", errno.EIO), ("gone", errno.EIO)]:
+        path = tmp_path / folder / "a.h5"
+        for field in (lazyres.h5_array(path, "x", cache=cache), lazyres.h5_file(path, cache=cache)):
+            with pytest.raises(FileNotFoundError, match=r"a\.h5") as caught:
+                owner_of(field).value  # noqa: B018
+            assert caught.value.errno == code
+
+
 @posix_only("symbolic links")
 def test_link_to_nothing_is_an_error_where_it_is_in_the_way(tmp_path):
     (tmp_path / "train").symlink_to(tmp_path / "unmounted")

@@ -18,6 +18,7 @@ from lazyres.fields.builtin import (
 )
 from lazyres.fields.hdf5.array import H5Array
 from lazyres.fields.hdf5.opening import load_plugins, open_path
+from lazyres.storage.backends.folder import on_its_disk
 from lazyres.storage.cache.opening import Cache, open_file
 from lazyres.storage.file import File
 from lazyres.storage.urls import is_local, local_path
@@ -106,7 +107,10 @@ def _open_file(
             with open_h5py(file, **h5py_kwargs) as h5:
                 yield h5
         return
-    with open_path(path := local_path(path_or_url), **h5py_kwargs) as h5:
+    path = local_path(path_or_url)
+    with on_its_disk(path):
+        h5 = open_path(path, **h5py_kwargs)
+    with h5:
         # SWMR is for a file that grows while it is read. Some drivers take a pattern for a path.
         if not h5.swmr_mode and os.path.isfile(path):
             with open_file(path, None, None) as file:

@@ -108,6 +108,20 @@ class FolderBackend(TreeBackend):
         return not os.path.isdir(self._root) or _is_empty_folder(self._root)
 
 
+@contextlib.contextmanager
+def on_its_disk(path: str) -> Iterator[None]:
+    """Tell a missing file, which may be one bad sample, from a disk that is not mounted."""
+    try:
+        yield
+    except FileNotFoundError:
+        folder = os.path.dirname(os.path.realpath(path))
+        if not os.path.isdir(folder) or _is_empty_folder(folder):
+            raise source_absent(
+                f"No such file: {path}. There is nothing in {folder}. Is its disk mounted?"
+            ) from None
+        raise
+
+
 def _is_empty_folder(path: str | Path) -> bool:
     try:
         with os.scandir(path) as entries:

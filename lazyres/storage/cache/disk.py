@@ -8,7 +8,7 @@ import functools
 import os
 
 from lazyres.storage.backend import Backend, Page, Part, Version, changed
-from lazyres.storage.backends.folder import FolderBackend
+from lazyres.storage.backends.folder import FolderBackend, on_its_disk
 from lazyres.storage.file import is_same_file
 from lazyres.storage.open_files import ReopenableFile
 from lazyres.storage.opening import open_file
@@ -48,7 +48,9 @@ class DiskFolder(FolderBackend, DiskBackend):
 class DiskFile(DiskBackend):
     def __init__(self, url: str) -> None:
         self.name = local_path(url)
-        self.identity, self.inode = os.path.realpath(self.name), os.stat(self.name).st_ino
+        self.identity = os.path.realpath(self.name)
+        with on_its_disk(self.name):
+            self.inode = os.stat(self.name).st_ino
         self._file = ReopenableFile(functools.partial(open_file, self.name))
 
     def get(
