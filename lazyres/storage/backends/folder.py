@@ -61,11 +61,11 @@ class FolderBackend(TreeBackend):
         raise missing(self.name + key)
 
     def children(self, folder: str, timeout: float | None) -> Iterator[tuple[str, None]]:
-        if not folder and self.is_empty(timeout):
-            raise nothing_below(self._root)
         if is_special(folder) or os.path.isfile(self._root + folder[:-1]):
             return
         with self._unless_missing(folder), os.scandir(self._root + folder) as entries:
+            if not folder:
+                self._require_disks(folder)
             for entry in entries:
                 if entry.is_symlink() and not os.path.exists(entry):
                     # It may stand for a whole folder. A listing that includes it raises there.

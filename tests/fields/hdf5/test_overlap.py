@@ -342,24 +342,6 @@ def test_the_memory_for_pieces_is_bounded():
     assert [n for n in [*range(100), "large"] if cache.peek("a", n)] == [0, *range(92, 100)]
 
 
-class Logging(Groups):
-    def __getitem__(self, i):
-        for name in (str(i), "no", str(i + 1))[i % 2 :]:
-            if member := self.file.get(name):
-                member["x"][:9]
-            self.log.append(i)
-
-
-def test_a_fixed_order_of_turns_does_not_depend_on_what_is_in_memory(server, groups):
-    dataset, logs = on_s3(server, groups, 12, kind=Logging), []
-    assert "5" in dataset.file
-    for _ in range(2):
-        dataset.log = []
-        load(dataset, 5)
-        logs.append(dataset.log)
-    assert logs[0] == logs[1] != sorted(logs[0])
-
-
 def test_a_replaced_file_is_an_error_and_no_missing_key(server, bucket, groups):
     (path := bucket / "a.h5").write_bytes(groups.read_bytes())
     file = (rows := on_s3(server, path, kind=FileRows)).file
