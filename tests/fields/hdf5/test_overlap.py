@@ -153,6 +153,20 @@ def test_each_sample_gets_the_shard_that_it_pointed_the_field_at(server, bucket,
     eventually(lambda: not any(opened))
 
 
+@pytest.mark.parametrize("closes", [False, True])
+@pytest.mark.parametrize("kind", [Rows, FileRows])
+def test_a_sample_that_reads_the_field_again_still_gets_its_shard(server, bucket, kind, closes):
+    class Shards(kind):
+        def __getitem__(self, i):
+            self.path = f"s3://{bucket.name}/{i}.h5"
+            if closes:
+                lazyres.close(self)
+            return [super(Shards, self).__getitem__(row)[0] for row in (0, 3)]
+
+    paths = [write(bucket / f"{i}.h5", np.full((4, 30_000), i)) for i in range(8)]
+    assert load(on_s3(server, paths[0], 8, kind=Shards)) == [[i, i] for i in range(8)]
+
+
 @pytest.mark.parametrize("question", ["get", "__contains__", "__getitem__"])
 def test_a_file_that_another_sample_closes_is_an_error_and_no_missing_key(server, groups, question):
     class Closing(FileRows):
