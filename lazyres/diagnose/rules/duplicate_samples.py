@@ -36,9 +36,9 @@ _BY_INDEX = no_fix(
 )
 _SPLITTING = {"get_worker_info", "shard", "split_by_worker"}
 _SPLIT_BY_HAND = no_fix(
-    "Pass the items through lazyres.shard while their order is still the same in every worker, and "
-    "shuffle after that. Or shuffle first with a generator that all workers seed alike, such as "
-    "random.Random(self.epoch). Sort what comes from a set."
+    "Give lazyres.shard a list of the keys, which each worker may have shuffled, and read after "
+    "that. A generator must come in one order in all workers and ranks: shuffle after the split, "
+    "or with a seed that all have, such as random.Random(self.epoch)."
 )
 
 
