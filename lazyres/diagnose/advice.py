@@ -53,8 +53,9 @@ class Fix(enum.Enum):
     )
     SHARE = "Keep one read-only copy for all workers:", "{assignments}"
     RESEED = (
-        "Give each sample its own stream in every generator that the dataset holds:",
-        "dataset = lazyres.Concurrent({arguments}){loader}",
+        "This loader seeds those generators anew for each worker and epoch. If a framework builds "
+        "the loader, give it lazyres.Concurrent(dataset) instead:",
+        _LOADER,
     )
     SHARD = (
         "Give each worker its share. In a distributed run, shard also asks for rank and "

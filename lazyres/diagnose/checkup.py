@@ -236,7 +236,7 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
     """Notes on what the trials could not show."""
     trials, inventory = evidence.trials, evidence.inventory
     has_two = any(len(workers) > 1 for workers in trials.readings().values())
-    if inventory.generators and not has_two and not evidence.starts_no_processes:
+    if inventory.generators and not has_two and not loaders.is_ours(evidence.loader):
         first = inventory.generators[0]
         yield f"No two workers read samples, so {first} may repeat its numbers in them."
     if evidence.script.would_run_again and set(evidence.methods) - {"fork"}:

@@ -82,11 +82,37 @@ def test_it_is_the_whole_collated_batch_that_must_leave_the_worker():
 
 
 @needs_forking_check
-def test_generator_of_collate_fn_repeats_and_reseed_is_not_offered_for_it():
-    mixup = random.Random(0)
-    (finding,) = lazyres.check(loader(Holder(), collate_fn=Mixup(mixup))).findings
+def test_generator_of_collate_fn_repeats_until_the_fix():
+    old = loader(Holder(), batch_size=5, collate_fn=Mixup(random.Random(0)))
+    assert len({weight for _, weight in old}) == 2
+    (finding,) = lazyres.check(old).findings
     assert (finding.code, finding.path) == ("repeated-randomness", "loader.collate_fn.rng")
+    new = paste(finding.fix, dataset=old.dataset, loader=old)["loader"]
+    assert lazyres.check(new).ok
+    assert len({weight for _, weight in [*new, *new]}) == 8
+    seeded = loader(old.dataset, batch_size=5, kind=type(new), collate_fn=old.collate_fn, seed=0)
+    assert lazyres.check(seeded).ok
+    assert len({weight for _, weight in [*seeded, *seeded]}) == 8
+
+
+@needs_forking_check
+def test_generator_of_a_stream_repeats_until_the_fix():
+    stream = reading(lambda self: (self.rng.random() for _ in range(9)), rng=random.Random(0))
+    old = loader(stream)
+    (finding,) = lazyres.check(old).findings
+    new = paste(finding.fix, dataset=stream, loader=old)["loader"]
+    assert lazyres.check(new).ok
+    assert len(set(epoch(new))) == 18
+
+
+@pytest.mark.parametrize("kind", [DataLoader, lazyres.DataLoader])
+@needs_forking_check
+def test_under_concurrent_generators_repeat_only_if_that_was_asked_for(kind):
+    noisy = reading(lambda self, index: self.rng.random(), rng=random.Random(0))
+    assert lazyres.check(loader(lazyres.Concurrent(noisy), kind=kind)).ok
+    (finding,) = lazyres.check(loader(lazyres.Concurrent(noisy, reseed=False), kind=kind)).findings
     assert says_none_is_known(finding.fix)
+    assert "reseed=False" in finding.fix
 
 
 class Mixup:

@@ -7,12 +7,11 @@ from lazyres.diagnose import loaders
 from lazyres.diagnose.advice import Advice, Fix, no_fix
 from lazyres.diagnose.evidence import Evidence
 from lazyres.diagnose.report import ALIKE, Finding, finding, listed
-from lazyres.diagnose.rules import sample_mismatch
 from lazyres.diagnose.worker_runs.plan import Reading
 
 _MESSAGE = (
     "Every worker draws the same numbers from this generator{others}, and again in each epoch. The "
-    "loader seeds only the global generators of random, NumPy and torch."
+    "stock loader seeds only the global generators of random, NumPy and torch."
 )
 # Code that seeded each generator from `torch.initial_seed()` would make them all draw alike.
 SEED_IN_WORKER = no_fix(
@@ -21,6 +20,7 @@ SEED_IN_WORKER = no_fix(
     "and the global ones have torch.initial_seed() itself. But leave alone a generator that "
     "orders a stream before it is split: that one must be alike in all workers."
 )
+_ALLOW_RESEEDING = no_fix("Unless you want the same numbers, take reseed=False out of Concurrent.")
 _SEEDED_ALIKE = (
     "It leaves a global generator in the same state in every worker, so they all draw the same "
     "numbers, and again in each epoch."
@@ -32,12 +32,11 @@ _DO_NOT_SEED = no_fix(
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
-    every = repeated(evidence)
-    for of_loader in (False, True):
-        if paths := [path for path in every if path.startswith("loader.") is of_loader]:
-            others = f" and from {listed(paths[1 : ALIKE + 1])}" if paths[1:] else ""
-            fix = SEED_IN_WORKER if of_loader else _fix(evidence)
-            yield finding("repeated-randomness", paths[0], _MESSAGE.format(others=others), fix)
+    paths = repeated(evidence)
+    if paths:
+        others = f" and from {listed(paths[1 : ALIKE + 1])}" if paths[1:] else ""
+        message = _MESSAGE.format(others=others)
+        yield finding("repeated-randomness", paths[0], message, _fix(evidence))
     can_matter = evidence.plan.worker_init_fn and loaders.seed_of(evidence.loader) is None
     if can_matter and any(map(_start_alike, evidence.trials.readings().values())):
         path = evidence.worker_init_fn.path
@@ -52,16 +51,26 @@ def _start_alike(readings: list[Reading]) -> bool:
 
 
 def repeated(evidence: Evidence) -> list[str]:
-    is_seeded = loaders.seed_of(evidence.loader) is not None
     found = [
         path
         for readings in evidence.trials.readings().values()
         for path in (readings[0].states if len(readings) > 1 else ())
-        if _is_repeated(path, readings)
-        # A loader with a seed reseeds the generators of a map-style dataset itself.
-        and (not is_seeded or readings[0].streams or path.startswith("loader."))
+        if _is_repeated(path, readings) and not _is_reseeded(path, evidence)
     ]
     return list(dict.fromkeys(found))
+
+
+def _is_reseeded(path: str, evidence: Evidence) -> bool:
+    """Whether `lazyres.DataLoader` seeds it. It does so for batches, of which a trial has none."""
+    from torch.utils.data import IterableDataset
+
+    if not loaders.is_ours(evidence.loader):
+        return False
+    if path.startswith("loader."):
+        return True
+    if isinstance(evidence.dataset, IterableDataset):
+        return False  # it leaves alone those that may order the stream
+    return loaders.seed_of(evidence.loader) is not None or not _keeps_copies(evidence.dataset)
 
 
 def _is_repeated(path: str, readings: list[Reading]) -> bool:
@@ -77,25 +86,16 @@ def _is_repeated(path: str, readings: list[Reading]) -> bool:
 
 
 def _fix(evidence: Evidence) -> Advice:
-    from torch.utils.data import IterableDataset
-
-    from lazyres.loading.concurrent import Concurrent
-
-    dataset, loader, expected = evidence.dataset, evidence.loader, evidence.trials.expected
-    if isinstance(dataset, IterableDataset) or not loaders.is_plain(loader):
+    if _keeps_copies(evidence.dataset):
+        return _ALLOW_RESEEDING
+    if loaders.is_ours(evidence.loader) or not loaders.is_plain(evidence.loader):
         return SEED_IN_WORKER
     if evidence.inventory.torch_generators and evidence.with_pickling:
         return SEED_IN_WORKER  # a torch.Generator does not even reach such workers
-    if isinstance(dataset, Concurrent):
-        if type(dataset) is not Concurrent or dataset._lazyres_reseed:
-            return SEED_IN_WORKER
-        arguments = f"dataset.dataset, {dataset.concurrency!r}"
-        for name in ("max_failures", "max_bytes"):
-            value = getattr(dataset, f"_lazyres_{name}")
-            arguments += f", {name}={value}" * (value != getattr(Concurrent, f"_lazyres_{name}"))
-    elif expected and sample_mismatch.can_overlap(expected):
-        arguments = "dataset"
-    else:
-        arguments = "dataset, 1"  # one sample at a time, as now
-    line = "" if loader is None else f"\nloader = lazyres.DataLoader({loaders.arguments(loader)})"
-    return Fix.RESEED(arguments=f"{arguments}, reseed=True", loader=line)
+    return loaders.changed(Fix.RESEED, evidence.loader)
+
+
+def _keeps_copies(dataset: object) -> bool:
+    from lazyres.loading.concurrent import Concurrent
+
+    return isinstance(dataset, Concurrent) and not dataset._lazyres_reseed

@@ -87,10 +87,6 @@ def _in_streams(expected: Reading, reading: Reading) -> str | None:
     return None
 
 
-def can_overlap(expected: Reading) -> bool:
-    return bool(expected.overlapped) and not _mismatch(expected, [expected.overlapped], set())
-
-
 def _mismatches(trials: TrialResults) -> Iterator[Finding]:
     if not (expected := trials.expected):
         return
