@@ -59,7 +59,8 @@ class Fix(enum.Enum):
     )
     SHARD = (
         "Give each worker its share. In a distributed run, shard also asks for rank and "
-        f"world_size. The class goes below the dataset's. {_AT_IMPORT}:",
+        "world_size: pass the real ones, or 0 and 1 if each rank has its own data already. "
+        f"The class goes below the dataset's. {_AT_IMPORT}:",
         _SHARDED,
     )
     GETATTR = f"Raise AttributeError for dunder names. {_AT_IMPORT}:", _GUARDED

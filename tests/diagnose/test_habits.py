@@ -65,11 +65,16 @@ def test_shares_that_are_padded_to_one_length_pass():
     assert check(padded).findings == []
 
 
-def test_stream_that_its_rank_has_split_keeps_all_of_that_share(monkeypatch):
+def test_fix_for_an_unsplit_stream_does_not_guess_whether_ranks_have_split_it(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     dataset = reading(lambda self: range(1, 40, 2))
     (finding,) = check(dataset).findings
     paste(finding.fix, dataset=dataset, Stream=Stream)
+    with pytest.raises(ValueError, match="needs both rank= and world_size="):
+        epoch(loader(dataset))
+    assert "0 and 1 if each rank has its own data" in finding.fix.replace("\n# ", " ")
+    filled = finding.fix.replace("__iter__())", "__iter__(), rank=0, world_size=1)")
+    paste(filled, dataset=dataset, Stream=Stream)
     assert sorted(epoch(loader(dataset))) == list(range(1, 40, 2))
 
 

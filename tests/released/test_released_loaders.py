@@ -69,5 +69,5 @@ def test_state_saved_in_a_process_group_finishes_its_epoch_in_the_saved_order(tm
             assert epochs["distributed", moment] == saved["distributed"][moment]["epochs"]
         # Under shuffle=True the release gave each rank all samples, so only this epoch is pinned.
         rest = samples(saved["shuffle"]["mid-epoch"]["epochs"][0])
-        assert samples(epochs["shuffle", "mid-epoch"][0]) in (rest, rest[rank::2])
+        assert samples(epochs["shuffle", "mid-epoch"][0]) == rest
         assert epochs["shuffle", "last batch"][0] == []
