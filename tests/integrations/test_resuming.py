@@ -1,3 +1,5 @@
+import contextlib
+import json
 import os
 import shutil
 import signal
@@ -23,6 +25,10 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+
+# For killed.py. STEPS is each rank's in an epoch, so the checkpoint and the kill are in epoch 1.
+EPOCHS, STEPS, BATCH_SIZE = 3, 6, 2
+SAVED_AT, KILLED_AT = 8, 11
 
 
 def run(engines, ranks, folder, **variables):
@@ -56,6 +62,41 @@ def with_transformers(tmp_path_factory):
 def test_a_resumed_run_sees_each_sample_once_in_every_framework(ranks, tmp_path, with_transformers):
     engines = ["lightning", "fabric", "accelerate", "transformers"]  # together, to start only once
     run(engines, ranks, tmp_path, PYTHONPATH=with_transformers)
+
+
+@pytest.fixture(scope="module")
+def killed_runs(tmp_path_factory, with_transformers):
+    folder = tmp_path_factory.mktemp("killed")
+    command = [sys.executable, "-m", "tests.integrations.killed", folder]
+    environment = os.environ | ENVIRONMENT | {"PYTHONPATH": with_transformers}
+    with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as job:
+        try:
+            assert job.wait(350) == 0
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)  # the workers that killed runs have left
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    "framework", ["lightning", "estimated_steps", "fabric", "accelerate", "transformers"]
+)
+def test_a_killed_run_goes_on_in_a_new_process(framework, ranks, killed_runs):
+    def batches(name, rank):
+        log = killed_runs / f"{framework}-{ranks}" / f"{name}-{rank}.jsonl"
+        return [json.loads(line) for line in log.read_text().splitlines()]
+
+    epoch = []
+    for rank in range(ranks):
+        trained = batches("killed", rank)[:SAVED_AT] + batches("resumed", rank)
+        assert len(trained) == EPOCHS * STEPS
+        assert trained == batches("whole", rank)
+        epoch += [index for batch in trained[STEPS : 2 * STEPS] for index, _ in batch]
+    # Each sample once, and another in the place of the bad one.
+    size = STEPS * BATCH_SIZE * ranks
+    assert len(epoch) == size
+    assert set(epoch) == set(range(size)) - {3}
 
 
 def test_pix2pix_ends_with_the_same_weights_after_kills(tmp_path, serve_s3):
