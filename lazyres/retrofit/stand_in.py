@@ -43,7 +43,7 @@ def per_worker(field_or_function: Any, *, per: Per = "worker") -> Any:
     """Stand in for a value that each worker builds once, where there is no instance for a field.
 
         Boto.s3_client = lazyres.per_worker(lazyres.s3_client())
-        db = lazyres.per_worker(lambda: sqlite3.connect("captions.db"), per="thread")
+        db = lazyres.per_worker(lambda: sqlite3.connect("captions.db"))
 
     `field_or_function` is a field, or a function without arguments. A generator cleans up after
     its `yield`. With `per="thread"` each thread has a value of its own. Assign a global or a class
