@@ -64,9 +64,13 @@ def _among(values: dict[str, Any]) -> list[str]:
         elif type(value) in (str, tuple, dict) and len(value) < 4096:
             found: list[str] = []
             leave_out_secrets(value, found)
-            # In the user's own dicts, a word such as `key` means anything.
-            secrets += [name for name in found if " " in name or SECRET_NAME.search(name)]
+            # In the user's own dicts, a word such as `key` or `token` means anything.
+            secrets += [name for name in found if " " in name or _is_secret_key(name)]
     return secrets
+
+
+def _is_secret_key(name: str) -> bool:
+    return name != "token" and SECRET_NAME.search(name) is not None
 
 
 def _spelt_out(function: FunctionType) -> list[str]:
@@ -74,7 +78,14 @@ def _spelt_out(function: FunctionType) -> list[str]:
     code = function.__code__
     if any(name in _SOURCES or SECRET_NAME.search(name) for name in code.co_names):
         return []
-    keywords = [name for names in code.co_consts if type(names) is tuple for name in names]
-    keywords += code.co_consts  # as in `{"Authorization": ...}`
-    texts = [name for name in keywords if type(name) is str and name.isidentifier()]
-    return [name for name in texts if SECRET_NAME.search(name)]
+    constants = code.co_consts
+    keywords = [name for names in constants if type(names) is tuple for name in names]
+    secrets = [name for name in keywords if _is_word(name) and SECRET_NAME.search(name)]
+    if any(constant is True for constant in constants):  # `token=True` asks for the saved login
+        secrets = [name for name in secrets if "token" not in name]
+    # As in `{"Authorization": ...}`.
+    return secrets + [name for name in constants if _is_word(name) and _is_secret_key(name)]
+
+
+def _is_word(constant: object) -> bool:
+    return type(constant) is str and constant.isidentifier()

@@ -21,12 +21,20 @@ from lazyres.core.state import (
     FieldState,
     build_versions,
     new_state,
+    owner_built_at,
     release,
     run_finalizer,
     sole_user,
     storage_of,
 )
-from lazyres.core.version_log import give_log, give_logs_to_instances, log_key, new_log
+from lazyres.core.version_log import (
+    VersionLog,
+    built_at,
+    give_log,
+    give_logs_to_instances,
+    log_key,
+    new_log,
+)
 from lazyres.core.worker import (
     ManagedValue,
     Scope,
@@ -77,6 +85,15 @@ def _drop_annotation(owner: Any, name: str) -> None:
             return {key: value for key, value in found.items() if key != name}
 
         owner.__annotate__ = without_it
+
+
+def _differ(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    return any(old[place] != new[place] for place in old.keys() & new.keys())
+
+
+def _is_elsewhere(logged: dict[str, Any], versions: dict[str, Any], state: FieldState) -> bool:
+    """Whether this process's first value is of another file than workers have opened."""
+    return bool(logged) and state.builds == 0 and not versions.keys() <= logged.keys()
 
 
 class Field(_Descriptor):
@@ -194,12 +211,16 @@ class Field(_Descriptor):
     ) -> ManagedValue[Any]:
         state, started = self.state(owner), time.perf_counter()
         known = state.versions
+        log = state.owner_dict.get(log_key(self.name))
+        logged = {} if log is None else log.read()
+        outer_time = owner_built_at.set(built_at(owner, log))
         outer = sole_user.set(is_sole_user)
         try:
-            held, versions = self._build_agreed(state, scope, label, arguments)
+            held, versions = self._build_agreed(log, logged | known, scope, label, arguments)
         finally:
             sole_user.reset(outer)
-        if any(state.last_versions.get(place, new) != new for place, new in versions.items()):
+            owner_built_at.reset(outer_time)
+        if _differ(state.last_versions, versions) or _is_elsewhere(logged, versions, state):
             try:
                 require_no_workers(owner, f"The file of {label} has changed")
             except ResourceError:
@@ -216,11 +237,14 @@ class Field(_Descriptor):
         return held
 
     def _build_agreed(
-        self, state: FieldState, scope: Scope, label: str, arguments: tuple[Any, ...]
+        self,
+        log: VersionLog | None,
+        expected: dict[str, Any],
+        scope: Scope,
+        label: str,
+        arguments: tuple[Any, ...],
     ) -> tuple[ManagedValue[Any], dict[str, Any]]:
         """A value from the versions of its files that the parent and other workers have."""
-        log = state.owner_dict.get(log_key(self.name))
-        expected = state.versions if log is None else log.read() | state.versions
         while True:
             versions = dict(expected)  # a copy, as the build may fail
             token = build_versions.set(versions)

@@ -80,7 +80,7 @@ def _paths_in(code: CodeType) -> list[_Path]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             paths += _paths_in(constant)
-    return [path for path in paths if path.steps]
+    return paths
 
 
 def _path_from(variable: str, following: Iterator[dis.Instruction]) -> _Path:
@@ -127,19 +127,23 @@ class _Search:
         if type(function) is not FunctionType or function in self._seen:
             return
         self._seen.add(function)
-        code = function.__code__
+        code, captured = function.__code__, captured_by(function)
         for path in _paths_in(code):
-            if code.co_argcount and path.variable == code.co_varnames[0]:
+            if code.co_argcount == 0 or path.variable != code.co_varnames[0]:
+                self._read_outside(captured.get(path.variable), path)
+            elif path.steps:
                 self._read.update(self._follow(self._owner, path))
-            else:
-                self._read_outside(function, path)
+            else:  # the owner is passed on, as in `open_db(self)`
+                for helper in captured.values():
+                    if type(helper) is FunctionType:
+                        self.read_function(helper, name)
         if "super" in code.co_names:
             for member in _members(type(self._owner), name):
                 self._read_member(member, name)
 
-    def _read_outside(self, function: FunctionType, path: _Path) -> None:
+    def _read_outside(self, variable: object, path: _Path) -> None:
         """Of other objects only text counts, as in `per_worker(lambda: connect(self.url))`."""
-        found = self._follow(captured_by(function).get(path.variable), path)
+        found = self._follow(variable, path)
         values = [value for _, _, value in found.values()]
         if values and issubclass(type(values[-1]), str | os.PathLike):
             self._read.update(found)
@@ -156,6 +160,9 @@ class _Search:
             value = get(step.key)
             found[id(holder), step.key] = (get, step.key, value)
             holder = value
+            if "_val" in _attributes_of(holder):  # OmegaConf keeps each value in such a node
+                get = _attributes_of(holder).get
+                found[id(holder), "_val"] = (get, "_val", get("_val"))
         return found
 
     def _getter(self, holder: Any, step: _Step) -> Callable[[Any], Any] | None:
@@ -174,6 +181,10 @@ class _Search:
                 return attributes.get
             if member is not None:  # a default in the class
                 return lambda name: attributes.get(name, getattr(kind, name, None))
+            # A configuration's `__getattr__` looks into the object itself, or a dict that it has.
+            for entries in (holder, *attributes.values()) if hasattr(kind, "__getattr__") else ():
+                if issubclass(type(entries), dict) and dict.__contains__(entries, step.key):
+                    return dict.get.__get__(entries)
             return attributes.get if kind.__dictoffset__ else None
         if holder is self._owner:
             self._read_member(member, step.key)

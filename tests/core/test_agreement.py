@@ -6,7 +6,6 @@ import inspect
 import json
 import os
 import pickle
-import types
 from pathlib import Path
 from unittest import mock
 
@@ -204,6 +203,24 @@ class Configured(Theirs):
     rows = lazyres.h5_array(lambda self: self.options.files["train"], "rows")
 
 
+class Settings:
+    def __init__(self, **entries):
+        self.entries = entries
+
+    def __getattr__(self, name):
+        if name.startswith("__") or name == "entries":
+            raise AttributeError(name)
+        return self.entries[name]
+
+
+def open_rows(dataset):
+    return h5py.File(dataset.path)["rows"]
+
+
+class Helped(Theirs):
+    rows = lazyres.LazyResource(lambda self: open_rows(self))
+
+
 class Pooled(Theirs):
     part = lazyres.pool(lambda self, name: h5py.File(self.path)[name][:])
 
@@ -221,14 +238,14 @@ class Global(Theirs):
 
 def test_every_kind_of_field_follows_a_changed_path(paths, quick_start_method):
     configured = Configured(None)
-    configured.options = types.SimpleNamespace(files={"train": paths[0]})
-    datasets = [configured, *(kind(paths[0]) for kind in (Rows, Own, Pooled, Global))]
-    assert [here(dataset) for dataset in datasets] == [A] * 5
+    configured.options = Settings(files={"train": paths[0]})
+    datasets = [configured, *(kind(paths[0]) for kind in (Rows, Own, Helped, Pooled, Global))]
+    assert [here(dataset) for dataset in datasets] == [A] * 6
     configured.options.files["train"] = paths[1]
     for dataset in datasets:
         dataset.path = paths[1]
     whole = ConcatDataset(datasets)
-    assert epoch(loader(whole, quick_start_method, workers=1)) == here(whole) == B * 5
+    assert epoch(loader(whole, quick_start_method, workers=1)) == here(whole) == B * 6
 
 
 def test_the_old_value_is_closed_and_an_equal_path_builds_nothing(paths):
@@ -268,6 +285,17 @@ def test_a_change_that_persistent_workers_would_miss_is_refused(paths, quick_sta
         len(dataset)
     del batches
     assert here(dataset) == B
+
+
+def test_a_parent_that_never_used_the_field_cannot_open_another_file_than_its_workers(paths):
+    dataset = Rows(paths[0])
+    batches = loader(Subset(dataset, A), workers=1, persistent_workers=True)
+    assert epoch(batches) == A
+    dataset.path = paths[1]
+    with pytest.raises(ResourceError, match="persistent_workers"):
+        len(dataset)
+    dataset.path = paths[0]
+    assert len(dataset) == 4
 
 
 def test_persistent_thread_workers_follow_a_change(paths):

@@ -103,3 +103,9 @@ def test_a_stored_dataset_uses_the_environment_or_says_what_is_missing(tmp_path)
     assert "aws_secret_access_key" in said
     assert used == "from-outside too"
     assert "holds a secret (password)" in missing
+
+
+def test_a_function_that_only_speaks_of_tokens_is_stored():
+    rows = [{"token": "cat"}]
+    words = Holds(lazyres.per_worker(lambda: [row["token"] for row in rows]))
+    assert b"cat" in pickle.dumps(words)
