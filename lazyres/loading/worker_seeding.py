@@ -20,7 +20,7 @@ from lazyres.scheduling.waits import unscheduled_rng
 from lazyres.system.private import torch as private
 
 _ORDERING = {"shuffle", "permutation", "permuted", "randperm", "sample", "choice", "choices"}
-_DIVIDING = {"get_worker_info", "shard"}
+_DIVIDING = {"get_worker_info", "shard", "rank", "get_rank", "world_size", "get_world_size"}
 
 
 class WorkerSetup:

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -30,6 +32,34 @@ class Draws:
 class Stream(data.IterableDataset):
     def __iter__(self):
         return ((index, random.random()) for index in torch.randperm(SIZE).tolist())
+
+
+def shuffled(keys):
+    np.random.shuffle(keys)
+    return keys
+
+
+class ShufflesThenSlices(data.IterableDataset):
+    def __iter__(self):
+        return ((index, random.random()) for index in self.keys())
+
+    def keys(self):
+        return shuffled(list(range(SIZE)))[dist.get_rank() :: 2]
+
+
+class SlicesItsOwnOrder(data.IterableDataset):
+    def __init__(self, rank):
+        self.rank = rank
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        for sample in self.rng.sample(range(SIZE), SIZE)[self.rank :: 2]:
+            yield int(sample), random.random()
+
+
+class SlicesTorchsOrder(SlicesItsOwnOrder):
+    def __iter__(self):
+        return ((index, 0) for index in torch.randperm(SIZE).tolist()[self.rank :: 2])
 
 
 class Shuffling:
@@ -107,16 +137,20 @@ OTHERS = {
     "in order": lambda rank: {},
     "equal": lambda rank: {"sampler": data.DistributedSampler(Draws(), 1, 0)},
 }
+# A fork beside gloo's threads can hang.
+WORKER = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+DIVIDED_STREAMS = {
+    "global order": lambda rank: {"dataset": ShufflesThenSlices()},
+    "global order in a worker": lambda rank: {"dataset": SlicesTorchsOrder(rank), **WORKER},
+    "own order": lambda rank: {"dataset": SlicesItsOwnOrder(rank)},
+    "own order in a worker": lambda rank: {"dataset": SlicesItsOwnOrder(rank), **WORKER},
+}
 WITHOUT_STATE = {
     "own random": lambda rank: {"sampler": OwnRandom()},
     "stream": lambda rank: {"dataset": Stream()},
-    "worker": lambda rank: {
-        "dataset": Stream(),
-        "num_workers": 1,
-        "multiprocessing_context": "spawn",  # a fork beside gloo's threads can hang
-    },
+    "worker": lambda rank: {"dataset": Stream(), **WORKER},
 }
-CASES = UNDIVIDED | DIVIDED | OTHERS | WITHOUT_STATE
+CASES = UNDIVIDED | DIVIDED | OTHERS | WITHOUT_STATE | DIVIDED_STREAMS
 
 
 def make(name, rank):
@@ -134,6 +168,7 @@ def run_rank(rank, folder):
     state_without_group = state_after_two_batches(make("shuffled", rank))
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     random.seed(0)
+    np.random.seed(rank)
     torch.manual_seed(0)
     got = {name: list(loader) for name, loader in loaders.items()}
     for name in UNDIVIDED | DIVIDED | OTHERS:
@@ -187,11 +222,12 @@ def test_ranks_get_different_samples_and_draws_from_what_does_not_divide_the_dat
         assert len(first) == len(second), name
         assert set(indices(first[:2])) != set(indices(second[:2])), name
         assert not draws(first) & draws(second), name
-    assert not draws(ranks[0]["in order"]) & draws(ranks[1]["in order"])
+    for name in ("in order", "own order", "own order in a worker"):
+        assert not draws(ranks[0][name]) & draws(ranks[1][name]), name
 
 
 def test_nothing_is_lost_or_divided_twice(ranks):
-    for name in DIVIDED:
+    for name in DIVIDED | DIVIDED_STREAMS:
         assert sorted(indices(ranks[0][name] + ranks[1][name])) == list(range(SIZE)), name
     for name in ("shuffled", "in order", "by epoch", "own random", "alone"):
         assert sorted(indices(ranks[1][name])) == list(range(SIZE)), name
@@ -213,4 +249,5 @@ def test_an_epoch_that_began_with_one_order_for_all_ranks_ends_with_it(ranks):
 
 
 if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["torch"])
     run_rank(int(sys.argv[2]), Path(sys.argv[1]))

@@ -12,6 +12,7 @@ from lazyres.loading.seeded import samplers
 from lazyres.loading.seeded.order import Batching, Order, count_parts, rank_key, seed_for
 from lazyres.loading.seeded.position import Position, with_defaults
 from lazyres.loading.seeded.progress import Progress, Reading
+from lazyres.loading.seeded.streams import needs_common_seed
 
 
 class Epochs:
@@ -48,8 +49,11 @@ class Epochs:
         self.order = Order(self.batching, self.seed, position)
         self._start_reading(self.order.position, self.order.position.rank)
 
-    def begin_stream(self) -> None:
-        self._start_reading(Position(self.progress.next.epoch), self.batching.rank())
+    def begin_stream(self, stream: Any) -> None:
+        rank = self.batching.rank()
+        if rank and needs_common_seed(stream):
+            rank = None
+        self._start_reading(Position(self.progress.next.epoch), rank)
 
     def _start_reading(self, start: Position, rank: int | None) -> None:
         self.reading = Reading(self.progress, start, self.is_read_ahead)

@@ -15,7 +15,7 @@ from lazyres.loading.seeded.epochs import Epochs
 from lazyres.loading.seeded.order import Batching, seed_for
 from lazyres.loading.seeded.position import from_state, to_state
 from lazyres.loading.seeded.progress import Progress
-from lazyres.loading.seeded.ranks import knows_its_rank
+from lazyres.loading.seeded.ranks import group_rank
 from lazyres.loading.seeded.streams import with_own_draws
 from lazyres.system.private import lightning
 
@@ -67,10 +67,8 @@ class SeededMethods(data.DataLoader[Any]):
     def __iter__(self) -> Any:
         epochs = self._lazyres_epochs
         if isinstance(self.dataset, data.IterableDataset):
-            epochs.begin_stream()
-            # A stream that takes its rank's share may count on all ranks shuffling alike.
-            is_repeated = epochs.batching.rank() is not None and not knows_its_rank(self.dataset)
-            if is_repeated and not self.num_workers:
+            epochs.begin_stream(self.dataset)
+            if group_rank() is not None and not self.num_workers:
                 return with_own_draws(super().__iter__, epochs.workers_seed)
             return super().__iter__()
         epochs.batching.length = self._length()

@@ -7,7 +7,7 @@ ask them, since one rank may run a loader alone. It gives each rank a seed of it
 import itertools
 import random
 import re
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,10 @@ def takes_a_share(sampler: Any, dataset_length: int | None) -> bool:
     return False
 
 
+def names_a_rank(names: Iterable[str]) -> bool:
+    return _RANK_NAME.search(" ".join(names).lower()) is not None
+
+
 def knows_its_rank(iterable: Any) -> bool:
     """Whether it names a rank, in an attribute or in `__iter__`, or holds this rank's numbers."""
     attributes = getattr(iterable, "__dict__", {})
@@ -60,7 +64,7 @@ def knows_its_rank(iterable: Any) -> bool:
     code = getattr(getattr(iterable, "__iter__", None), "__code__", None)
     if code is not None:
         names += [*code.co_names, *code.co_freevars, *code.co_varnames, *code.co_cellvars]
-    if _RANK_NAME.search(" ".join(names).lower()):
+    if names_a_rank(names):
         return True
     numbers = {
         value
