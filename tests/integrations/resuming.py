@@ -52,6 +52,10 @@ class NoLength:
         return iter(torch.randperm(8 * RANKS).tolist()[RANK::RANKS])
 
 
+class OwnBatches(data.BatchSampler):
+    pass
+
+
 def seeded(size=24, batch_size=2, seed=0, **options):
     return lazyres.DataLoader(Draws(size), batch_size, concurrency="auto", seed=seed, **options)
 
@@ -125,6 +129,8 @@ def lightning(folder):
             return self.make_loader()
 
         def training_step(self, batch, _):
+            if isinstance(batch, list):  # from several loaders
+                batch = batch[0]
             self.got.append((self.current_epoch, rows([batch])))
             return self.layer(batch.float()).sum()
 
@@ -224,6 +230,31 @@ def lightning(folder):
         resumed = fit(first.saved["batch", 2], make, validate=True, max_epochs=1)
         assert samples_of(resumed.got) == samples_of(first.got[2:]), batch_size
         assert ("validation", resumed.global_step) in resumed.saved
+
+    def plain(batch_size):
+        return seeded(8 * ranks, batch_size, shuffle=True)
+
+    def with_batch_sampler(batch_size):
+        sampler = data.DistributedSampler(range(8 * ranks), ranks, RANK)
+        return seeded(8 * ranks, 1, batch_sampler=OwnBatches(sampler, batch_size, False))
+
+    def beside_a_shorter(batch_size):
+        return [plain(batch_size), seeded(2 * ranks)]
+
+    # After 2 batches of 2, an epoch of batches of 4 seems to be over.
+    halfway = {"validate": True, "val_check_interval": 0.5}
+    for make, when, options in [
+        (plain, "validation", halfway),
+        (plain, "validation", {**halfway, "estimate": True}),
+        (plain, "batch", {"limit_train_batches": 0.75}),
+        (with_batch_sampler, "validation", {**halfway, "use_distributed_sampler": False}),
+        (beside_a_shorter, "batch", {}),
+    ]:
+        first = fit(make=functools.partial(make, 2), max_epochs=1, **options)
+        for batch_size in (1,) if "limit_train_batches" in options else (1, 4):
+            changed = functools.partial(make, batch_size)
+            resumed = fit(first.saved[when, 2], changed, max_epochs=1, **options)
+            assert samples_of(resumed.got) == samples_of(first.got[2:]), (make, options, batch_size)
 
 
 def fabric(folder):

@@ -9,7 +9,14 @@ from lazyres.system.private.lightning import FitLoop
 
 
 def follow(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> Iterator[Any]:
-    """A generator, since Lightning's epoch is settled only when it asks for a batch."""
+    """The batches of Lightning's epoch, which is settled only when it asks for the first."""
+    if hasattr(loader._lazyres_epochs.batching.sampler, "__len__"):
+        loop.suspend_counting()
+    return _follow(loop, loader, start)
+
+
+def _follow(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> Iterator[Any]:
+    loop.resume_counting()
     state = loop.unloaded_state(loader)
     if state is not None:
         loader.load_state_dict(state)
@@ -45,6 +52,6 @@ def _batches(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> 
     if epochs.progress.saved.start + epochs.progress.saved.taken:
         left = epochs.order.batches_left()
         if left is not None:
-            loop.expect_batches(left, len(loader))
+            loop.set_batches_done(loader, len(loader) - left)
     yield from batches
     reading.use_up_start()

@@ -142,6 +142,7 @@ class Order:
             # That rank has had as many batches as this one, but maybe of other sizes.
             done = itertools.islice(read(), saved.batches)
             self.position = dataclasses.replace(self.position, taken=sum(map(len, done)))
+        self._read = read
         return self._numbered(self._cut(items))
 
     def _whole_order(self, order_seed: Seed, saved: Position) -> Any:
@@ -160,9 +161,13 @@ class Order:
     def batches_left(self) -> int | None:
         """How many batches this order has. None if only reading it would tell."""
         batching, position = self._batching, self.position
-        if not batching.size or not hasattr(batching.sampler, "__len__"):
+        if not hasattr(batching.sampler, "__len__"):
             return None
         share = len(batching.sampler)
+        if not batching.size:
+            ends = itertools.accumulate(len(list(batch)) for batch in self._read())
+            done = itertools.takewhile(lambda end: end <= position.taken, ends)
+            return share - len(list(done))
         if position.start:  # only a DistributedSampler's order is dealt anew
             undealt = len(batching.sampler.dataset) - position.start
             share = count_parts(undealt, position.ranks, batching.sampler.drop_last)

@@ -1,5 +1,6 @@
 """Lightning's loops, which offer a loader no hooks. This does not import it."""
 
+import functools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -92,11 +93,28 @@ class FitLoop:
             progress.increment_ready()
             progress.increment_started()
 
-    def expect_batches(self, left: int, whole: int) -> None:
-        """Make a resumed epoch end after `left` batches, also if their size has changed."""
+    def suspend_counting(self) -> None:
+        """Until `resume_counting`, only a batch that was marked as the last ends the epoch.
+
+        A job that stopped in the middle of an epoch and goes on with twice the ranks has had as
+        many batches as an epoch now holds. Lightning would not ask for another.
+        """
+        epoch_loop = self._loop.epoch_loop
+        is_last = functools.partial(getattr, epoch_loop.batch_progress, "is_last_batch")
+        epoch_loop._num_ready_batches_reached = is_last
+
+    def resume_counting(self) -> None:
+        vars(self._loop.epoch_loop).pop("_num_ready_batches_reached", None)
+
+    def set_batches_done(self, loader: Any, done: int) -> None:
+        """Correct a resumed epoch's count, which is wrong after a change of batch size or ranks."""
         fetcher = self._loop._data_fetcher
-        is_only_loader = len(self._loop._combined_loader.flattened) == 1
-        if is_only_loader and fetcher.length == whole and 0 < left <= whole:
+        combined = self._loop._combined_loader
+        if loader not in combined.flattened:
+            return
+        limit = combined.limits[combined.flattened.index(loader)]
+        # Of several loaders, one decides how long the epoch is.
+        if fetcher.length == limit and 0 <= done < limit:
             counts = self._loop.epoch_loop.batch_progress.current
-            counts.ready = counts.started = counts.processed = counts.completed = whole - left
-            fetcher.fetched = whole - left
+            counts.ready = counts.started = counts.processed = counts.completed = done
+            fetcher.fetched = done
