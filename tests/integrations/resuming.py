@@ -129,6 +129,7 @@ def lightning(folder):
             return self.make_loader()
 
         def training_step(self, batch, _):
+            self.save("step")  # as after an exception, or a signal from SLURM
             if isinstance(batch, list):  # from several loaders
                 batch = batch[0]
             self.got.append((self.current_epoch, rows([batch])))
@@ -205,7 +206,8 @@ def lightning(folder):
         if steps == 4 and whole.make_loader().sampler is not weighted:
             assert_each_once(samples_of(whole.got[4:8]), 8 * ranks)
         for (when, step), path in whole.saved.items():
-            if step not in (steps, steps + 1):  # the end of epoch 0, and one batch into epoch 1
+            batches_begun = step + 1 if when == "step" else step
+            if batches_begun not in (steps, steps + 1):  # epoch 0's last batch, or epoch 1's first
                 continue
             resumed = fit(path, **options)
             assert resumed.got == whole.got[step:], (options, when, step)

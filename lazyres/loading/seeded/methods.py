@@ -53,7 +53,12 @@ class SeededMethods(data.DataLoader[Any]):
                 "generators, from `self.generator`, or from the epoch that `set_epoch` gives it."
             )
         epochs.is_repeatable = True
-        return to_state(epochs.progress.saved, epochs.seed, self._length())
+        position = epochs.progress.saved
+        loop = lightning.calling_loop()
+        if loop is not None and loop.is_in_step:
+            # An exception or a cluster's signal has cut the step short, so its batch comes again.
+            position = epochs.progress.previous
+        return to_state(position, epochs.seed, self._length())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` yield the rest of the epoch in which `state_dict` gave `state`.

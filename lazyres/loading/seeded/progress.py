@@ -16,6 +16,8 @@ class Progress:
         self.next = Position(0)
         #: What `state_dict` gives.
         self.saved = Position(0)
+        #: What `saved` was before the latest batch.
+        self.previous = Position(0)
         #: How many more iterators may take one batch, and leave a loaded position as it is.
         self.looks_left = 0
         #: Iterators from before the last move no longer count.
@@ -33,7 +35,7 @@ class Progress:
             self.looks_left = 0
 
     def _move_to(self, position: Position) -> None:
-        self.next = self.saved = position
+        self.next = self.saved = self.previous = position
         self.moves += 1
 
 
@@ -56,6 +58,7 @@ class Reading:
         progress = self._progress
         if self._moves != progress.moves:
             return
+        progress.previous = progress.saved
         if taken is None:
             progress.saved = Position(max(progress.next.epoch, self._start.epoch + 1))
             if not self._is_read_ahead:

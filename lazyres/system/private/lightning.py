@@ -30,7 +30,7 @@ def is_called_by_fabric() -> bool:
 
 
 def calling_loop() -> "FitLoop | None":
-    """The loop that is asking for its training loader's iterator. None for other callers."""
+    """The loop that is asking its training loader for an iterator or a state, or else None."""
     is_its_loader = False
     for module, frame in _callers():
         is_its_loader |= module.endswith(".utilities.combined_loader")
@@ -41,7 +41,7 @@ def calling_loop() -> "FitLoop | None":
 
 
 class FitLoop:
-    """A `Trainer`'s loop over epochs, while it fetches a batch."""
+    """A `Trainer`'s loop over epochs."""
 
     def __init__(self, loop: Any) -> None:
         self._loop = loop
@@ -54,6 +54,11 @@ class FitLoop:
     @property
     def is_at_first_batch(self) -> bool:
         return not self._loop.epoch_loop.batch_progress.current.ready
+
+    @property
+    def is_in_step(self) -> bool:
+        counts = self._loop.epoch_loop.batch_progress.current
+        return bool(counts.ready > counts.processed)
 
     @property
     def reads_ahead(self) -> bool:
