@@ -76,7 +76,7 @@ def test_a_folder_counts_too(tmp_path, counts):
     (tmp_path / "k").write_bytes(DATA)
     owner = owner_of(lazyres.object_store(tmp_path))
     assert (owner.value.list(), owner.value["k"]) == (["k"], DATA)
-    assert untimed(counts) == Traffic(requests=2, bytes=len(DATA))
+    assert untimed(counts) == Traffic(requests=2, bytes=len(DATA), local_reads=1)
 
 
 def test_s3fs_counts_its_requests_and_bytes(serve, counts):

@@ -28,6 +28,8 @@ def with_checks(file: h5py.File, path: str) -> h5py.File:
 class _Checks:
     """What all objects of one open file share."""
 
+    _opened: os.stat_result
+
     def __init__(self, file: h5py.File, path: str) -> None:
         self._path = path
         #: By the file and the name of their dataset.

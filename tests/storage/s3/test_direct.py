@@ -210,6 +210,7 @@ def test_chunked_body_is_read_in_one_request(kind, serve):
 def test_no_error_reply_ends_the_direct_gets(error, serve, caplog):
     server = serve(lambda r: r.send_s3_error(*error) if "bad" in r.path else r.send_file(b"data"))
     dataset = ByStore(server.url)
+    assert dataset.s3["good"] == b"data"  # or a missing key would make it list the store
     for _ in range(5):
         with pytest.raises((KeyError, ClientError)):
             dataset.s3["bad"]
