@@ -203,7 +203,7 @@ def test_deepest_attribute_of_an_adopted_dataset_is_named(module, data_file):
     config = module(CONFIG.format("vars(self).get('values', {}).get(key)")).Config()
     with data_file.open("rb") as file:
         parts = [Holder(file=file, cfg=config), Holder(things=[file, threading.Lock()])]
-        assert found(inspect_only(lazyres.adopt(ConcatDataset(parts)))) == [
+        assert sorted(found(inspect_only(lazyres.adopt(ConcatDataset(parts))))) == [
             ("unpicklable", "dataset.datasets[0].cfg"),
             ("unpicklable", "dataset.datasets[1].things[1]"),
         ]

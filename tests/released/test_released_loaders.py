@@ -64,7 +64,7 @@ def resume_on_rank(rank):
 
 def test_state_saved_in_a_process_group_finishes_its_epoch_in_the_saved_order(tmp_path):
     ranks = loaders.in_two_ranks(resume_on_rank, tmp_path)
-    for rank, (epochs, saved) in enumerate(zip(ranks, recorded("states-of-ranks"), strict=True)):
+    for epochs, saved in zip(ranks, recorded("states-of-ranks"), strict=True):
         for moment in MOMENTS:
             assert epochs["distributed", moment] == saved["distributed"][moment]["epochs"]
         # Under shuffle=True the release gave each rank all samples, so only this epoch is pinned.

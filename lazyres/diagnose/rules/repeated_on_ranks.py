@@ -69,13 +69,14 @@ def _common_to_all_ranks(own: set[str], deadline: float) -> set[str] | None:
 
     from lazyres.system.private.torch import process_group_store
 
-    store = distributed.PrefixStore("lazyres-check", process_group_store())
+    store = process_group_store()
     own_rank = distributed.get_rank()
-    call = store.add(f"calls of {own_rank}", 1)  # each rank's nth check meets the others' nth
-    store.set(f"{own_rank} {call}", json.dumps(sorted(own)))
+    # Each rank's nth check is compared with the others' nth.
+    call = store.add(f"lazyres-check/calls/{own_rank}", 1)
+    store.set(f"lazyres-check/{call}/{own_rank}", json.dumps(sorted(own)))
     common = own
     for rank in range(distributed.get_world_size()):
-        digests = _digests_at(store, f"{rank} {call}", deadline)
+        digests = _digests_at(store, f"lazyres-check/{call}/{rank}", deadline)
         if not digests:
             return None
         common = common & digests
