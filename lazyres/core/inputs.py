@@ -169,7 +169,7 @@ class _Search:
         """A quick function that gives the step's value for its key, and runs no user's code."""
         kind = type(holder)
         if not step.is_attribute:
-            return dict.get.__get__(holder) if issubclass(kind, dict) else None
+            return _raw_get(holder) if issubclass(kind, dict) else None
         if issubclass(kind, type | ModuleType):
             return None
         attributes = _attributes_of(holder)
@@ -184,7 +184,7 @@ class _Search:
             # A configuration's `__getattr__` looks into the object itself, or a dict that it has.
             for entries in (holder, *attributes.values()) if hasattr(kind, "__getattr__") else ():
                 if issubclass(type(entries), dict) and dict.__contains__(entries, step.key):
-                    return dict.get.__get__(entries)
+                    return _raw_get(entries)
             return attributes.get if kind.__dictoffset__ else None
         if holder is self._owner:
             self._read_member(member, step.key)
@@ -207,6 +207,12 @@ class _Search:
             self.read_function(member.fget, name)
         elif type(member) is FunctionType:
             self.read_function(member, name)
+
+
+def _raw_get(entries: dict[Any, Any]) -> Callable[[Any], Any]:
+    """Not a subclass's own `get`."""
+    get: Callable[[Any], Any] = dict.get.__get__(entries)
+    return get
 
 
 def _members(kind: type, name: str) -> Iterator[Any]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from lazyres.core.worker import worker_info
-from lazyres.loading import shard_order
 from lazyres.loading.shard_agreement import Agreement, first_agreement
 from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
@@ -55,6 +54,9 @@ def shard(
 
 
 def _share(iterable: Iterable[T], rank: int, world_size: int, even: bool) -> Iterator[T]:
+    # It imports NumPy, which `adopt` and `LazyMixin` must not load.
+    from lazyres.loading import shard_order
+
     def divide(whole: Iterable[Any]) -> Iterator[Any]:
         if even and world_size > 1:
             of_rank = _padded_share(whole, rank, world_size)
@@ -94,6 +96,8 @@ def _padded_share(whole: Iterable[T], rank: int, world_size: int) -> Iterator[T]
 
 def _common_order(items: Sequence[Any], agreement: Agreement | None) -> Sequence[int]:
     """The items' positions, in an order of their content that all workers and ranks have."""
+    from lazyres.loading import shard_order
+
     if len(items) == 0:
         return []
     keys = shard_order.sort_keys(items)
@@ -105,6 +109,8 @@ def _common_order(items: Sequence[Any], agreement: Agreement | None) -> Sequence
 
 
 def _compared_start(stream: Iterator[T], agreement: Agreement) -> Iterator[T]:
+    from lazyres.loading import shard_order
+
     for position, item in enumerate(itertools.islice(stream, _COMPARED_ITEMS)):
         agreement.require(position, shard_order.names_in(item))
         yield item
