@@ -5,7 +5,7 @@ import itertools
 import mmap
 import operator
 import warnings
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
 
@@ -14,29 +14,29 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 from lazyres.core.field import close
 from lazyres.core.resource import resource
 from lazyres.core.sizes import parse_size
-from lazyres.core.worker import in_thread_worker, worker_id, worker_info
+from lazyres.core.worker import in_thread_worker, worker_id
 from lazyres.core.worker_errors import raise_faithfully
 from lazyres.loading.failures import Failures
 from lazyres.loading.isolation.turns import Isolation
 from lazyres.loading.lookahead import BatchRequest, SeededIndices
 from lazyres.loading.mistakes import UnmarkedWaits
 from lazyres.loading.mixin import note_sample
-from lazyres.loading.parts import has_parts, part_of
+from lazyres.loading.parts import has_parts
 from lazyres.loading.prefetcher import Prefetcher
 from lazyres.loading.reseed import HeldRngState
 from lazyres.loading.rng import GlobalRngState, Seed, SharedRngState
+from lazyres.loading.runner import SampleRunner
 from lazyres.loading.torch_modes import in_these_modes, settings_for_worker
 from lazyres.scheduling import current_sample
 from lazyres.scheduling.scheduler import Scheduler
 from lazyres.scheduling.waits import unscheduled_rng
 
-T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 DEFAULT_MAX_BYTES = "512MB"
 
-#: In a sample: the wrapper that runs it. Any other that it reads through is nested in that one.
-_runner: ContextVar[object] = ContextVar("lazyres_runner", default=None)
+#: While a batch's sample is in a subclass's `__getitem__`: that wrapper. Any other is nested in it.
+_running: ContextVar[object] = ContextVar("lazyres_running", default=None)
 
 
 class _Flag:
@@ -128,7 +128,7 @@ class Concurrent(Dataset[T_co]):
 
     @resource
     def _lazyres_failures(self) -> Failures:
-        return Failures(self._lazyres_max_failures)
+        return Failures(self._lazyres_max_failures, self.dataset)
 
     def _lazyres_schedulers(self) -> Callable[[], Scheduler]:
         """Makes schedulers, and does not keep this wrapper alive."""
@@ -158,9 +158,9 @@ class Concurrent(Dataset[T_co]):
     def __getitem__(self, index: Any) -> T_co:
         sample = current_sample()
         if sample is not None:
-            if _runner.get() is self:
+            if _running.get() is self:
                 return self._load(index)
-            return self._load_or_replace(index, (), sample.seed, self._load)
+            return self._load_single(index, sample.seed, self._load)
         if worker_id() == 0:
             self._warn_of_single_samples()
         rng = self._lazyres_scheduler.rng
@@ -174,7 +174,7 @@ class Concurrent(Dataset[T_co]):
 
         try:
             rng.start(seed)
-            return self._load_or_replace(index, (), seed, load)
+            return self._load_single(index, seed, load)
         finally:
             unscheduled_rng.reset(token)
             rng.restore(callers_rng)
@@ -184,14 +184,13 @@ class Concurrent(Dataset[T_co]):
         as_one = self._lazyres_loads_whole_batches() and getattr(indices, "batched", True)
         if current_sample() is not None and not is_request:
             return self.dataset.__getitems__(indices) if as_one else [self[i] for i in indices]
-        load = in_these_modes(self._load_whole_batch if as_one else self._load_in_batch)
-        by_part = self._lazyres_by_part
+        run = in_these_modes(self._lazyres_runner(as_one).run)
 
         def loads(batch: Sequence[Any]) -> list[Callable[[], Any]]:
-            if as_one:
-                return [functools.partial(load, batch)]
             others = batch.spares if type(batch) is SeededIndices and batch.spares else batch
-            return [functools.partial(load, index, others, by_part) for index in batch]
+            return [
+                functools.partial(run, index, others) for index in ([batch] if as_one else batch)
+            ]
 
         if isinstance(indices, BatchRequest):
             if self._lazyres_max_failures and indices.starts_epoch:
@@ -204,6 +203,16 @@ class Concurrent(Dataset[T_co]):
             self._may_warn = False
             results = self._run_batch(indices, loads(indices), as_one)
         return results[0] if as_one else results
+
+    def _lazyres_runner(self, as_one: bool) -> SampleRunner:
+        read: Callable[[Any], Any] = self._load
+        if as_one:
+            read = self._load_whole_batch
+        elif type(self).__getitem__ is not Concurrent.__getitem__:
+            read = self._load_by_subclass
+        failures = self._lazyres_failures if self._lazyres_max_failures else None
+        unmarked = None if as_one or self.concurrency == 1 else self._lazyres_unmarked
+        return SampleRunner(self.dataset, read, self._lazyres_by_part, failures, unmarked)
 
     def _run_batch(
         self, indices: Sequence[Any], loads: list[Callable[[], Any]], as_one: bool
@@ -235,19 +244,10 @@ class Concurrent(Dataset[T_co]):
         )
         return True
 
-    def _load_or_replace(
-        self, index: Any, others: Sequence[Any], seed: Seed, load: Callable[[Any], T]
-    ) -> T:
-        # An index past the end is no bad sample: its IndexError ends a `for` over the dataset.
-        if not self._lazyres_max_failures or self._is_past_the_end(index):
+    def _load_single(self, index: Any, seed: Seed, load: Callable[[Any], T_co]) -> T_co:
+        if not self._lazyres_max_failures:
             return load(index)
-        # A worker process serves one loader. Elsewhere a second one may read held-out samples.
-        if worker_info() is not None:
-            self._lazyres_failures.remember([index])
-        return self._lazyres_failures.load(index, others, seed[2], load)
-
-    def _is_past_the_end(self, index: Any) -> bool:
-        return type(index) is int and isinstance(self.dataset, Sized) and index >= len(self.dataset)
+        return self._lazyres_failures.load(load, (), seed[2], index)
 
     def _load(self, index: Any) -> T_co:
         try:
@@ -259,34 +259,18 @@ class Concurrent(Dataset[T_co]):
 
     def _load_whole_batch(self, indices: Sequence[Any]) -> Any:
         try:
-            return _isolated(self.dataset, lambda: self.dataset.__getitems__(list(indices)))
-        except StopIteration as error:
-            raise _ends_epoch(indices) from error
+            return self.dataset.__getitems__(list(indices))
+        except StopIteration:
+            raise
         except Exception as error:
             raise_faithfully(error)
 
-    def _load_in_batch(self, index: Any, others: Sequence[Any], by_part: bool) -> Any:
-        sample = current_sample()
-        assert sample is not None
-        _runner.set(self)
-
-        def load(index: Any) -> Any:
-            def read() -> Any:
-                sample.scheduler.rng.enter(index)
-                return self[index]  # and not `_load`: a subclass may have its own `__getitem__`
-
-            return _isolated(part_of(self.dataset, index) if by_part else self.dataset, read)
-
-        load_or_replace = functools.partial(self._load_or_replace, index, others, sample.seed, load)
+    def _load_by_subclass(self, index: Any) -> T_co:
+        token = _running.set(self)
         try:
-            unmarked = self._lazyres_unmarked
-            if unmarked.samples_left > 0 and self.concurrency != 1:
-                return unmarked.watch(load_or_replace)
-            return load_or_replace()
-        except StopIteration as error:
-            raise _ends_epoch(index) from error
+            return self[index]
         finally:
-            _runner.set(None)
+            _running.reset(token)
 
     def _warn_of_single_samples(self) -> None:
         if self._may_warn and self.concurrency != 1:
@@ -320,13 +304,6 @@ class Concurrent(Dataset[T_co]):
         return f"Concurrent({self.dataset!r}, concurrency={self.concurrency!r}{reseed})"
 
 
-def _isolated(dataset: Any, load: Callable[[], T]) -> T:
-    sample = current_sample()
-    if sample is None or sample.scheduler.isolation is None:
-        return load()
-    return sample.scheduler.isolation.run(sample, dataset, load)
-
-
 def own_getitems(dataset: Any) -> type | None:
     """The class whose `__getitems__` the stock loader would reach, if there is one."""
     passing_on = Subset.__getitems__, Concurrent.__getitems__
@@ -349,7 +326,3 @@ def checked_concurrency(concurrency: Any) -> int | Literal["auto"]:
             f'concurrency must be "auto" or a whole number from 1 up, not {concurrency!r}.'
         )
     return operator.index(concurrency)
-
-
-def _ends_epoch(index: Any) -> RuntimeError:
-    return RuntimeError(f"Sample {index!r} raised StopIteration, which would end the epoch early.")

@@ -7,11 +7,11 @@ import pickle
 import random
 import socket
 import ssl
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from typing import Any, NoReturn, TypeVar
 
 from lazyres.core.errors import ResourceError, add_note
-from lazyres.core.worker import logger
+from lazyres.core.worker import logger, worker_info
 from lazyres.scheduling import traffic
 from lazyres.scheduling.counts import Failure
 from lazyres.storage.backend import ChangedError
@@ -43,8 +43,9 @@ _NO_REPLACEMENT = (
 class Failures:
     """The samples that have failed in one worker."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, dataset: Any) -> None:
         self._limit = limit
+        self._dataset = dataset
         self._failed: set[Hashable] = set()
         #: Indices that this worker's loader is known to read.
         self._known: list[Any] = []
@@ -56,23 +57,31 @@ class Failures:
     def remember(self, indices: Iterable[Any]) -> None:
         self._known += itertools.islice(indices, _REMEMBERED - len(self._known))
 
-    def load(self, index: Any, others: Sequence[Any], seed: int, load: Callable[[Any], T]) -> T:
+    def load(self, load: Callable[[Any], T], others: Sequence[Any], seed: int, index: Any) -> T:
         """`load(index)`, or else that of one of `others`, or else of a remembered index.
 
         Any other index of the dataset might be held out for validation.
         """
+        # A worker process serves one loader. Elsewhere a second one may read held-out samples.
+        if len(self._known) < _REMEMBERED and worker_info() is not None:
+            self._known.append(index)
         candidates = self._candidates(index, others, seed)
         while True:
             try:
                 return load(index)
             except Exception as error:
-                if not is_bad_sample(error):
+                if not is_bad_sample(error) or self._is_past_the_end(index):
                     raise
                 self._count(index, error)
                 index = next(candidates, _NONE_LEFT)
                 if index is _NONE_LEFT:
                     add_note(error, _NO_REPLACEMENT)
                     raise
+
+    def _is_past_the_end(self, index: Any) -> bool:
+        """Such an index is no bad sample. Its IndexError ends a `for` over the dataset."""
+        has_length = isinstance(self._dataset, Sized)
+        return type(index) is int and has_length and index >= len(self._dataset)
 
     def _candidates(self, index: Any, others: Sequence[Any], seed: int) -> Iterator[Any]:
         tried = {_key(index)}

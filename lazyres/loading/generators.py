@@ -67,7 +67,8 @@ def _search_table(rows: Iterable[tuple[Path, Any]], seen: dict[int, Any]) -> lis
     found, before = [], len(seen)
     for count, (path, row) in enumerate(rows, 1):
         seen[id(path)] = path  # so that a row counts as looked at, also if it is a mere number
-        found += _search(path, row, seen)
+        if not is_leaf(type(row)):  # type: ignore[arg-type]
+            found += _search(path, row, seen)
         is_enough = count >= _ROWS or (count >= _FEW_ROWS and len(seen) - before > _OBJECTS)
         if is_enough and not found and not code.is_dataset(type(row)):
             break

@@ -8,6 +8,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from lazyres.core import hooks
@@ -39,8 +40,8 @@ class Cancelled(BaseException):
 class Observer(Protocol):
     """Is called on a sample's thread, while it holds the turn."""
 
-    def before_wait(self) -> bool:
-        """Returns whether the sample may give up its turn."""
+    def before_wait(self, caller: FrameType) -> bool:
+        """Returns whether the sample may give up its turn for the block that `caller` enters."""
 
     def after_wait(self) -> None: ...
 

@@ -15,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
+from types import FrameType
 from typing import Any, Literal, Protocol, TypeVar
 
 from lazyres.core.errors import ResourceError
@@ -62,7 +63,7 @@ class Isolation(Protocol):
     """The dataset's state that goes with the turn: what a sample has set on it."""
 
     def begin_batch(self) -> None: ...
-    def run(self, sample: Sample, dataset: Any, load: Callable[[], T]) -> T: ...
+    def run(self, sample: Sample, dataset: Any, read: Callable[[Any], T], index: Any) -> T: ...
 
 
 class Scheduler:
@@ -303,11 +304,11 @@ class Scheduler:
             batch.bytes += size
             self._memory.held += size
 
-    def _may_give_up_turn(self, sample: Sample) -> bool:
+    def _may_give_up_turn(self, sample: Sample, caller: FrameType) -> bool:
         traffic.get().waits += 1
         if self.concurrency == 1:
             return False
-        return sample.observer is None or sample.observer.before_wait()
+        return sample.observer is None or sample.observer.before_wait(caller)
 
     def _give_up_turn(self, sample: Sample) -> Any:
         """Returns the sample's random state, for `_take_turn`."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -36,7 +37,7 @@ class waiting:
         if sample.scheduler.closed:
             sample.raise_cancelled()
         self._sample = sample
-        if sample.scheduler._may_give_up_turn(sample):
+        if sample.scheduler._may_give_up_turn(sample, sys._getframe(1)):
             self._saved = sample.scheduler._give_up_turn(sample)
         else:
             sample.state = NO_YIELD  # the block may take a lock, and then wait again

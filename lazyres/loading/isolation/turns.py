@@ -14,7 +14,6 @@ What the other samples see of its changes depends on the slot's role.
 from __future__ import annotations
 
 import collections
-import inspect
 import numbers
 import weakref
 from collections.abc import Callable
@@ -33,7 +32,6 @@ _PRIVATE = (Role.SCRATCH, Role.CACHE)
 _TOTALS = (Role.COUNTER, Role.EXTREME)
 # A few waits that keep the turn cost little, as when a file is opened at its first use.
 _KEPT_TURNS_BEFORE_WARNING = 64
-_OF_WAITING = ("lazyres.scheduling.waits", "lazyres.scheduling.scheduler", __name__)
 
 
 class Isolation:
@@ -47,8 +45,12 @@ class Isolation:
         self._waiting: set[_SampleState] = set()
         #: The slots that may hold another value than their shared one.
         self._diverged: set[Slot] = set()
-        #: Whether code may have run outside a turn: the training loop, or the inside of a wait.
-        self._needs_look = False
+        #: False as long as no sample has changed anything, which most datasets' never do.
+        self._has_slots = False
+        #: The samples that are in a `waiting()` block of the user's, whose code may set anything.
+        self._users_waits: set[_SampleState] = set()
+        #: How often such a block has ended, or the training loop has run.
+        self._outside_runs = 0
         self._kept_turns: collections.Counter[str] = collections.Counter()
         self._started = 0
         self._batches = 0
@@ -57,7 +59,7 @@ class Isolation:
         self._oldest_writer = 0
 
     def begin_batch(self) -> None:
-        self._needs_look = True
+        self._outside_runs += 1
         self._batches += 1
         if self._batches.bit_count() == 1:  # ever more seldom: a list may have a new transform
             for watch in self._watches.values():
@@ -68,50 +70,51 @@ class Isolation:
         for watch in self._watches.values():
             watch.is_stale = True
 
-    def run(self, sample: Sample, dataset: Any, load: Callable[[], T]) -> T:
-        """`load()`, which reads from `dataset`."""
+    def run(self, sample: Sample, dataset: Any, read: Callable[[Any], T], index: Any) -> T:
+        """`read(index)`, which reads from `dataset`."""
         watch = self._watches.get(id(dataset))
         keeps_turn = False
         if watch is None:
             watch = self._watches[id(dataset)] = Watch(dataset, self._known)
             keeps_turn = watch.has_empty_cache()
-        state = _SampleState(self, watch, keeps_turn)
-        try:
-            return self._run(sample, state, load)
-        except Exception:
-            if not state.saw_replaced_value or sample.cancelled:
-                raise
-        # Another sample has replaced a cached handle during this one's wait, and may have closed
-        # it. That is no fault of this sample's, so it runs again as if it were alone.
-        sample.scheduler.rng.start(sample.seed)
-        return self._run(sample, _SampleState(self, watch, keeps_turn=True), load)
-
-    def _run(self, sample: Sample, state: _SampleState, load: Callable[[], T]) -> T:
-        self._started += 1
-        state.number = self._started
-        self._begin_turn(state)
-        sample.observer = state
-        try:
-            return load()
-        finally:
-            sample.observer = None
-            if not sample.scheduler.closed:  # the samples of a closed one take no turns
-                self._end_sample(state)
+        while True:
+            self._started += 1
+            state = sample.observer = _SampleState(self, watch, self._started, keeps_turn)
+            self._begin_turn(state)
+            try:
+                return read(index)
+            except Exception:
+                if not state.saw_replaced_value or sample.cancelled:
+                    raise
+            finally:
+                sample.observer = None
+                if not sample.scheduler.closed:  # the samples of a closed one take no turns
+                    self._end_sample(state)
+            # Another sample has replaced a cached handle during this one's wait, and may have
+            # closed it. That is no fault of this sample's, so it runs again as if it were alone.
+            sample.scheduler.rng.start(sample.seed)
+            keeps_turn = True
 
     def _begin_turn(self, state: _SampleState) -> None:
         watch = state.watch
-        if self._needs_look or self._waiting or len(self._watches) > 1:
-            self._needs_look = False
-            for slot, _ in watch.changes(by_sample=False):
-                slot.shared = slot.current
-                self._oldest_writer = self._started + (state.view is not None)
-        self._waiting.discard(state)
-        if state.view is None:
+        if self._users_waits or watch.looked_at != self._outside_runs:
+            self._note_outside_changes(state)
+        if state.view is not None:
+            self._waiting.discard(state)
+            if self._has_slots:
+                self._show(self._own_values(state, state.view))
+        elif self._diverged:
             self._show({})
-        else:
-            self._show(self._own_values(state, state.view))
         if watch.is_stale:
             watch.search()
+
+    def _note_outside_changes(self, state: _SampleState) -> None:
+        """What the training loop or the inside of a wait has set holds for all later samples."""
+        state.watch.looked_at = self._outside_runs
+        for slot, _ in state.watch.changes(by_sample=False):
+            slot.shared = slot.current
+            is_starting = state.view is None
+            self._oldest_writer = self._started if is_starting else self._started + 1
 
     def _own_values(self, state: _SampleState, view: dict[Slot, Any]) -> dict[Slot, Any]:
         own = dict(view)
@@ -143,6 +146,7 @@ class Isolation:
         # A file that the dataset has since dropped is still this sample's, and perhaps others'.
         files = [slot for slot in self._diverged if type(slot) is Position]
         for slot, old in watch.changes(by_sample=True, also=files):
+            self._has_slots = True
             slot.changes += 1
             state.changed.add(slot)
             self._diverged.add(slot)
@@ -162,8 +166,8 @@ class Isolation:
             watch.search()
 
     def _end_sample(self, state: _SampleState) -> None:
-        self._waiting.discard(state)
-        self._note_changes(state)
+        if self._has_slots or not state.watch.is_quiet():
+            self._note_changes(state)
         if state.changed:
             self._publish(state)
         if self._diverged:
@@ -184,30 +188,38 @@ class Isolation:
             if namespace.name is not None and len(namespace.slots) > 2 * SMALL_DICT:
                 namespace.forget_removed([other.view or {} for other in self._waiting])
 
-    def _begin_wait(self, state: _SampleState) -> bool:
+    def _begin_wait(self, state: _SampleState, caller: FrameType) -> bool:
         if state.keeps_turn:
             return False
-        self._note_changes(state)
-        view = {slot: slot.current for slot in state.watch.slots()}
+        watch = state.watch
+        view = {}
+        if self._has_slots or not watch.is_quiet():
+            self._note_changes(state)
+            view = {slot: slot.current for slot in (*watch.slots(), *self._diverged)}
         if state.changed_cache:
             self._count_kept_turn(
                 f"each changes {state.changed_cache.label}, which the next one reads, before a "
                 "wait. Keep that value in a local variable, or cache it with `lazyres.pool`."
             )
             return False
-        if (view or state.watch.has_files) and self._block_needs_turn(state, view):
-            return False
-        for slot in self._diverged:
-            view.setdefault(slot, slot.current)
+        if not caller.f_globals.get("__name__", "").startswith("lazyres."):
+            if (view or watch.has_files) and self._block_needs_turn(state, view, caller):
+                return False
+            self._users_waits.add(state)
         state.view = view
         self._waiting.add(state)
         return True
 
-    def _block_needs_turn(self, state: _SampleState, view: dict[Slot, Any]) -> bool:
+    def _end_wait(self, state: _SampleState) -> None:
+        if state in self._users_waits:
+            self._users_waits.remove(state)
+            self._outside_runs += 1
+        self._begin_turn(state)
+
+    def _block_needs_turn(
+        self, state: _SampleState, view: dict[Slot, Any], frame: FrameType
+    ) -> bool:
         """The inside of a `with lazyres.waiting():` runs while others' values are in place."""
-        frame = _frame_that_waits()
-        if frame is None:
-            return False
         varying = [
             slot
             for slot in view
@@ -232,12 +244,12 @@ class Isolation:
 class _SampleState:
     """One sample's side. It is the sample's `Observer`."""
 
-    def __init__(self, isolation: Isolation, watch: Watch, keeps_turn: bool) -> None:
+    def __init__(self, isolation: Isolation, watch: Watch, number: int, keeps_turn: bool) -> None:
         self._isolation = isolation
         self.watch = watch
         self.keeps_turn = keeps_turn
         #: Its place in the order in which samples start.
-        self.number = 0
+        self.number = number
         #: What the slots held when its last wait began. None before its first.
         self.view: dict[Slot, Any] | None = None
         self.changed: set[Slot] = set()
@@ -246,11 +258,11 @@ class _SampleState:
         self.must_publish = False
         self.saw_replaced_value = False
 
-    def before_wait(self) -> bool:
-        return self._isolation._begin_wait(self)
+    def before_wait(self, caller: FrameType) -> bool:
+        return self._isolation._begin_wait(self, caller)
 
     def after_wait(self) -> None:
-        self._isolation._begin_turn(self)
+        self._isolation._end_wait(self)
 
     def after_build(self) -> None:
         self._isolation.notice_field()
@@ -268,13 +280,3 @@ def _merged(slot: Slot, old: Any) -> Any:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def _frame_that_waits() -> FrameType | None:
-    """The frame that is entering `waiting()`. None if it is lazyres's own."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") in _OF_WAITING:
-        frame = frame.f_back
-    if frame is None or frame.f_globals.get("__name__", "").startswith("lazyres."):
-        return None
-    return frame

@@ -18,12 +18,14 @@ from lazyres.loading.isolation.search import (
     methods_of,
     search,
 )
-from lazyres.loading.isolation.slots import Member, Namespace, Position, Slot
+from lazyres.loading.isolation.slots import MISSING, Member, Namespace, Position, Slot
 from lazyres.loading.isolation.usage import Code, Role, names_in_block
 
 #: The namespaces and slots that exist, by the id of what they stand for. The parts of a
 #: `ConcatDataset` often share a transform, and must agree on what it last held.
 Known = weakref.WeakValueDictionary[object, Any]
+
+_flatten = itertools.chain.from_iterable
 
 
 class Change(NamedTuple):
@@ -38,6 +40,8 @@ class Watch:
         self.namespaces: list[Namespace] = []
         #: The slots that are in no dict, and so are each read at every look.
         self.polled: list[Slot] = []
+        #: For its user: when it last looked for changes from outside a turn.
+        self.looked_at = -1
         self.search()
 
     def search(self) -> None:
@@ -53,10 +57,8 @@ class Watch:
         self.namespaces = list(self._namespaces_in(found))
         self.polled = [*self._members(), *(self._positions() if seeks else ())]
         # Views follow their dicts, so one pass in C compares all entries with their copies.
-        self._entries = [namespace.entries for namespace in self.namespaces]
-        self._copies = [namespace.copy for namespace in self.namespaces]
-        self._entry_views = _views(self._entries)
-        self._copy_views = _views(self._copies)
+        self._entry_views = _views([namespace.entries for namespace in self.namespaces])
+        self._copy_views = _views([namespace.copy for namespace in self.namespaces])
 
     def _namespaces_in(self, found: Found) -> Iterator[Namespace]:
         for holder in self._holders:
@@ -93,7 +95,7 @@ class Watch:
 
     def role_of(self, name: str, owner: type) -> Role | None:
         """The owner's own methods come first, since another class may use the same name."""
-        role = Code(methods_of(owner)).role_of(name) or self._code.role_of(name)
+        role = _own_role(name, owner) or self._code.role_of(name)
         # albumentations reads `params` first when it replays. That must not end the overlap.
         return Role.SCRATCH if role is Role.CACHE and _is_librarys(owner) else role
 
@@ -116,12 +118,12 @@ class Watch:
                 changes += self._changes_in(namespace, by_sample)
         return changes
 
+    def is_quiet(self) -> bool:
+        """Whether a look would find nothing. It runs at the end of every turn."""
+        return not (self.polled or self.is_stale) and self._entries_are_unchanged()
+
     def _entries_are_unchanged(self) -> bool:
-        if list(map(len, self._entries)) != list(map(len, self._copies)):
-            return False
-        entries = itertools.chain.from_iterable(self._entry_views)
-        copies = itertools.chain.from_iterable(self._copy_views)
-        return all(map(operator.is_, entries, copies))
+        return all(map(operator.is_, _flatten(self._entry_views), _flatten(self._copy_views)))
 
     def _changes_in(self, namespace: Namespace, by_sample: bool) -> Iterator[Change]:
         for key, old, new in namespace.differences():
@@ -138,12 +140,12 @@ class Watch:
     def has_empty_cache(self) -> bool:
         """Whether an attribute waits to be filled, as in `if self.file is None:`."""
         for holder in self._holders:
-            kind: Any = type(holder)
+            kind: type = type(holder)
             if _is_librarys(kind):
                 continue
             for name, value in list((attributes_of(holder) or {}).items()):
                 is_empty = value is None or value is False
-                if is_empty and Code(methods_of(kind)).role_of(name) is Role.CACHE:
+                if is_empty and _own_role(name, kind) is Role.CACHE:
                     return True
         return False
 
@@ -165,12 +167,17 @@ class Watch:
         return bool(self._files)
 
 
+def _own_role(name: str, owner: type) -> Role | None:
+    return Code(methods_of(owner)).role_of(name)
+
+
 def _is_librarys(kind: type) -> bool:
     return code.is_library(kind.__module__) and not code.is_dataset(kind)
 
 
 def _views(dicts: list[dict[Any, Any]]) -> list[Iterable[Any]]:
-    return [*map(dict.keys, dicts), *map(dict.values, dicts)]
+    """With a mark after each dict's keys, at which another length shows as a difference."""
+    return [view for each in dicts for view in (dict.keys(each), (MISSING,), dict.values(each))]
 
 
 def _mode(file: object) -> str:
