@@ -21,7 +21,6 @@ from lazyres.loading.isolation.turns import Isolation
 from lazyres.loading.lookahead import BatchRequest, SeededIndices
 from lazyres.loading.mistakes import UnmarkedWaits
 from lazyres.loading.mixin import note_sample
-from lazyres.loading.parts import has_parts
 from lazyres.loading.prefetcher import Prefetcher
 from lazyres.loading.reseed import HeldRngState
 from lazyres.loading.rng import GlobalRngState, Seed, SharedRngState
@@ -136,21 +135,16 @@ class Concurrent(Dataset[T_co]):
         if in_thread_worker():
             rng = SharedRngState()
         elif self._lazyres_reseed:
-            rng = HeldRngState(self.dataset, by_part=self._lazyres_by_part)
+            rng = HeldRngState(self.dataset)
         else:
             rng = GlobalRngState()
         isolation = None
         # Thread workers run in parallel on one dataset, so none of them may swap its attributes.
         if self.concurrency != 1 and not in_thread_worker():
-            isolation = Isolation(functools.partial(self._warned.warn, "serial"))
+            isolation = Isolation(self.dataset, functools.partial(self._warned.warn, "serial"))
         settings = settings_for_worker()
         max_bytes = self._lazyres_max_bytes
         return functools.partial(Scheduler, self.concurrency, max_bytes, rng, settings, isolation)
-
-    @property
-    def _lazyres_by_part(self) -> bool:
-        """A subclass's own `__getitem__` may read any part of a `ConcatDataset`."""
-        return type(self).__getitem__ is Concurrent.__getitem__ and has_parts(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -160,21 +154,16 @@ class Concurrent(Dataset[T_co]):
         if sample is not None:
             if _running.get() is self:
                 return self._load(index)
-            return self._load_single(index, sample.seed, self._load)
+            return self._load_single(index, sample.seed)
         if worker_id() == 0:
             self._warn_of_single_samples()
         rng = self._lazyres_scheduler.rng
         (seed,) = rng.draw(1)
         rng.refresh(is_frequent=True)
         callers_rng, token = rng.save(), unscheduled_rng.set(rng if self._lazyres_reseed else None)
-
-        def load(index: Any) -> T_co:
-            rng.enter(index)
-            return self._load(index)
-
         try:
             rng.start(seed)
-            return self._load_single(index, seed, load)
+            return self._load_single(index, seed)
         finally:
             unscheduled_rng.reset(token)
             rng.restore(callers_rng)
@@ -212,7 +201,7 @@ class Concurrent(Dataset[T_co]):
             read = self._load_by_subclass
         failures = self._lazyres_failures if self._lazyres_max_failures else None
         unmarked = None if as_one or self.concurrency == 1 else self._lazyres_unmarked
-        return SampleRunner(self.dataset, read, self._lazyres_by_part, failures, unmarked)
+        return SampleRunner(read, failures, unmarked)
 
     def _run_batch(
         self, indices: Sequence[Any], loads: list[Callable[[], Any]], as_one: bool
@@ -244,10 +233,10 @@ class Concurrent(Dataset[T_co]):
         )
         return True
 
-    def _load_single(self, index: Any, seed: Seed, load: Callable[[Any], T_co]) -> T_co:
+    def _load_single(self, index: Any, seed: Seed) -> T_co:
         if not self._lazyres_max_failures:
-            return load(index)
-        return self._lazyres_failures.load(load, (), seed[2], index)
+            return self._load(index)
+        return self._lazyres_failures.load(self._load, (), seed[2], index)
 
     def _load(self, index: Any) -> T_co:
         try:

@@ -1,40 +1,38 @@
-"""Which part of a `ConcatDataset` a sample comes from.
+"""Noticing which part of a `ConcatDataset` a sample reads.
 
-It may have thousands, each with transforms and generators of its own. A sample can only change
-those of its part, so no other needs to be seeded or watched.
+It may have thousands, each with transforms and generators of its own. A sample can change only
+those of the parts that it reads, so no others need to be seeded or watched.
 """
 
-import bisect
-import operator
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset
+
+from lazyres.scheduling.waits import notice_part
+
+_FEW_PARTS = 8
 
 
-def has_parts(dataset: Any) -> bool:
-    while _reads_like(dataset, Subset):
-        dataset = dataset.dataset
-    return _reads_like(dataset, ConcatDataset)
+class Parts(list[Any]):
+    """Stands in for `ConcatDataset.datasets`. Its pickle and its copies are plain lists."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        if not isinstance(index, slice):
+            notice_part(part)
+        return part
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
 
 
-def part_of(dataset: Any, index: Any) -> Any:
-    """The innermost dataset that `dataset[index]` is known to read."""
-    try:
-        while True:
-            if _reads_like(dataset, Subset):
-                index = dataset.indices[operator.index(index)]
-                dataset = dataset.dataset
-            elif _reads_like(dataset, ConcatDataset):
-                index = range(len(dataset))[operator.index(index)]
-                number = bisect.bisect_right(dataset.cumulative_sizes, index)
-                if number > 0:
-                    index -= dataset.cumulative_sizes[number - 1]
-                dataset = dataset.datasets[number]
-            else:
-                return dataset
-    except (TypeError, LookupError):  # a list of indices, or one for which the dataset will raise
-        return dataset
+def has_many_parts(dataset: Any) -> bool:
+    if ConcatDataset not in type(dataset).__mro__:
+        return False
+    parts = vars(dataset).get("datasets")
+    return type(parts) in (list, Parts) and len(parts) > _FEW_PARTS  # type: ignore[arg-type]
 
 
-def _reads_like(dataset: Any, kind: Any) -> bool:
-    return getattr(type(dataset), "__getitem__", None) is kind.__getitem__
+def follow_parts(dataset: ConcatDataset[Any]) -> None:
+    if type(dataset.datasets) is not Parts:
+        dataset.datasets = Parts(dataset.datasets)

@@ -108,10 +108,8 @@ class LoaderProxy:
         return iterators.Threads(self)
 
     def process_iterator(self) -> iterators.Processes:
-        setup = WorkerSetup(self.users_loader.dataset, self.worker_init_fn)
+        setup = WorkerSetup(self.users_loader.dataset, self.worker_init_fn, self._not_yet_seeded())
         self.worker_init_fn = setup.init_worker
-        if not self._is_seeded:
-            self.collate_fn = setup.reseed(self.collate_fn, of_dataset=self.concurrent is None)
         self._wrap(keep_order=True)
         self.collate_fn = functools.partial(collate_and_pack, self.collate_fn)
         is_forked = (self.multiprocessing_context or multiprocessing).get_start_method() == "fork"
@@ -122,6 +120,14 @@ class LoaderProxy:
                 self.dataset, self.collate_fn, self.worker_init_fn
             )
         return iterators.Processes(self)
+
+    def _not_yet_seeded(self) -> list[Any]:
+        """What holds generators that no sample or batch seeds."""
+        if self._is_seeded:
+            return []
+        if self.concurrent is None:
+            return [self.dataset, self.collate_fn]
+        return [self.collate_fn] if self.concurrent._lazyres_reseed else []
 
     def _wrap(self, keep_order: bool) -> None:
         epochs = self.users_loader._lazyres_epochs

@@ -10,11 +10,14 @@ import torch
 import xxhash
 
 from lazyres.loading.generators import Path, find_generators
-from lazyres.loading.parts import has_parts, part_of
+from lazyres.loading.isolation.search import search
+from lazyres.loading.parts import follow_parts
 from lazyres.loading.rng import GlobalRngState, Seed
 
 # A search of so few objects costs little beside a batch of the usual size.
 _FEW_OBJECTS = 100
+# So many cost less to seed for every sample than to sort by the parts of a `ConcatDataset`.
+_FEW_GENERATORS = 8
 
 
 class Held(NamedTuple):
@@ -45,7 +48,7 @@ class HeldGenerators:
         self._calls = 0
         self._next_search = 0
         self._is_small = False
-        self.has_new = False
+        self._built: set[Any] = set()
 
     def refresh(self, is_frequent: bool = False) -> bool:
         """Search again if that is due, as code may replace generators. Returns whether it was.
@@ -54,15 +57,23 @@ class HeldGenerators:
         """
         self._calls += 1
         is_due = self._calls >= self._next_search or (self._is_small and not is_frequent)
-        if is_due or self.has_new:
+        if is_due or self._built:
             self._search()
             return True
         return False
 
     def notice(self, built: Any) -> None:
         """Note a field's new value. It can be found only once the field has stored it."""
-        if find_generators(built)[0]:
-            self.has_new = True
+        self._built.update(generator for generator, _ in find_generators(built)[0])
+
+    def add_built(self) -> bool:
+        """Add those that were noticed, if any. Other new ones may be the running sample's own."""
+        if not self._built:
+            return False
+        wanted = self._built | {held.generator for held in self.all}
+        self._search()
+        self.all = [held for held in self.all if held.generator in wanted]
+        return True
 
     def _search(self) -> None:
         found, objects = find_generators(self._root, self._skipped)
@@ -70,7 +81,7 @@ class HeldGenerators:
         self.all = [Held(each, path, self._key(each, path, is_first)) for each, path in found]
         self._is_small = objects < _FEW_OBJECTS
         self._next_search = 4 * self._calls - 2
-        self.has_new = False
+        self._built = set()
 
     def _key(self, generator: Any, path: Path, is_first: bool) -> bytes:
         if path not in self._key_by_path:
@@ -85,74 +96,81 @@ class HeldGenerators:
         return self._key_by_path[path]
 
 
-class _Saved(NamedTuple):
-    of_globals: Any
-    #: None if no sample held the turn.
-    seed: int | None
-    part: Any
-    states: dict[Any, Any]
-
-
 class HeldRngState(GlobalRngState):
     """Gives each sample its own state of the held generators too."""
 
-    def __init__(self, dataset: Any, by_part: bool = False) -> None:
-        """With `by_part`, each `start` must be followed by `enter`."""
+    def __init__(self, dataset: Any) -> None:
         super().__init__()
         self._dataset = dataset
         self._generators = HeldGenerators(dataset)
-        self._by_part = by_part and has_parts(dataset)
+        #: Those that any sample may use, and those of each part of a long `ConcatDataset`.
+        self._common: list[Held] = []
         self._of_parts: dict[int, list[Held]] = {}
         #: Of the sample that holds the turn, and None while the caller does.
         self._seed: int | None = None
-        self._part: Any = None
+        self._entered: tuple[Any, ...] = ()
         #: The states that the caller left, of those generators that samples have used since.
         self._callers: dict[Any, Any] = {}
 
     def refresh(self, is_frequent: bool = False) -> None:
         if self._generators.refresh(is_frequent):
-            self._of_parts.clear()
+            self._sort()
 
     def notice(self, built: Any) -> None:
         self._generators.notice(built)
 
     def after_build(self) -> None:
-        if self._generators.has_new:
-            self.refresh()
+        if self._generators.add_built():
+            self._sort()
+
+    def _sort(self) -> None:
+        self._common = self._generators.all
+        self._of_parts.clear()
+        if len(self._common) > _FEW_GENERATORS:
+            concatenations = search(self._dataset).concatenations
+            for concatenation in concatenations:
+                follow_parts(concatenation)
+            self._common = self._held_by(self._dataset, [each.datasets for each in concatenations])
+
+    def _held_by(self, root: Any, skip: Iterable[Any] = ()) -> list[Held]:
+        own = {generator for generator, _ in find_generators(root, skip)[0]}
+        return [held for held in self._generators.all if held.generator in own]
 
     # Most datasets hold none, and these run at every turn.
 
     def start(self, seed: Seed) -> None:
         GlobalRngState.start(self, seed)
         self._seed = seed[2]
-        self._part = None
-        if self._generators.all:
-            self._set({})
+        self._entered = ()
+        if self._common:
+            self._set(self._common, {})
 
-    def enter(self, index: Any) -> None:
-        if self._by_part:
-            self._part = part_of(self._dataset, index)
-            self._set({})
+    def enter(self, part: Any) -> None:
+        if self._seed is None:
+            return
+        before = self._in_use()
+        self._entered += (part,)
+        if len(self._common) < len(self._generators.all):
+            self._set(self._in_use()[len(before) :], {})
 
-    def save(self) -> _Saved:
+    def save(self) -> Any:
         states = {}
         if self._generators.all and self._seed is not None:
             states = {held.generator: _get_state(held.generator) for held in self._in_use()}
-        return _Saved(GlobalRngState.save(self), self._seed, self._part, states)
+        return GlobalRngState.save(self), self._seed, self._entered, states
 
-    def restore(self, state: _Saved) -> None:
-        GlobalRngState.restore(self, state.of_globals)
-        self._seed = state.seed
-        self._part = state.part
-        if state.seed is None:
+    def restore(self, state: Any) -> None:
+        of_globals, self._seed, self._entered, states = state
+        GlobalRngState.restore(self, of_globals)
+        if self._seed is None:
             while self._callers:
                 _set_state(*self._callers.popitem())
         elif self._generators.all:
-            self._set(state.states)
+            self._set(self._in_use(), states)
 
-    def _set(self, states: dict[Any, Any]) -> None:
+    def _set(self, generators: list[Held], states: dict[Any, Any]) -> None:
         assert self._seed is not None
-        for held in self._in_use():
+        for held in generators:
             if held.generator not in self._callers:
                 self._callers[held.generator] = _get_state(held.generator)
             if held.generator in states:
@@ -161,15 +179,14 @@ class HeldRngState(GlobalRngState):
                 held.seed(self._seed)
 
     def _in_use(self) -> list[Held]:
-        everything = self._generators.all
-        if not self._by_part or not everything:
-            return everything
-        if self._part is None:
-            return []
-        if id(self._part) not in self._of_parts:
-            own = {generator for generator, _ in find_generators(self._part)[0]}
-            self._of_parts[id(self._part)] = [held for held in everything if held.generator in own]
-        return self._of_parts[id(self._part)]
+        in_use = list(self._common)
+        if len(in_use) == len(self._generators.all):
+            return in_use
+        for part in self._entered:
+            if id(part) not in self._of_parts:
+                self._of_parts[id(part)] = self._held_by(part)
+            in_use += self._of_parts[id(part)]
+        return list(dict.fromkeys(in_use))
 
 
 def _path_of_part(path: Path) -> Path:

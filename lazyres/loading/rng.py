@@ -71,8 +71,8 @@ class GlobalRngState:
     def after_build(self) -> None:
         """Look for the generators in the values that were noticed."""
 
-    def enter(self, index: Any) -> None:
-        """The sample that has just started goes on to load this index."""
+    def enter(self, part: Any) -> None:
+        """The sample is about to read from this part of a `ConcatDataset`."""
 
     def start(self, seed: Seed) -> None:
         self._seed_python(seed[0])

@@ -6,7 +6,6 @@ from typing import Any
 
 from lazyres.loading.failures import Failures
 from lazyres.loading.mistakes import UnmarkedWaits
-from lazyres.loading.parts import part_of
 from lazyres.scheduling.sample import context_sample
 
 
@@ -15,16 +14,11 @@ class SampleRunner:
 
     def __init__(
         self,
-        dataset: Any,
         read: Callable[[Any], Any],
-        by_part: bool,
         failures: Failures | None,
         unmarked: UnmarkedWaits | None,
     ) -> None:
-        """`read(index)` reads from `dataset`, and with `by_part` only from that index's part."""
-        self._dataset = dataset
         self._read = read
-        self._by_part = by_part
         self._failures = failures
         self._unmarked = unmarked
 
@@ -46,14 +40,5 @@ class SampleRunner:
     def _load(self, index: Any) -> Any:
         sample = context_sample.get()
         assert sample is not None
-        dataset, read = self._dataset, self._read
-        if self._by_part:
-            dataset, read = part_of(dataset, index), self._read_part
         isolation = sample.scheduler.isolation
-        return read(index) if isolation is None else isolation.run(sample, dataset, read, index)
-
-    def _read_part(self, index: Any) -> Any:
-        sample = context_sample.get()
-        assert sample is not None
-        sample.scheduler.rng.enter(index)
-        return self._read(index)
+        return self._read(index) if isolation is None else isolation.run(sample, self._read, index)

@@ -5,6 +5,7 @@ torch gives each worker another seed for the global generators. The generators t
 """
 
 import collections
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,88 +13,67 @@ from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 from lazyres.loading import code
 from lazyres.loading.generators import Path, find_generators
-from lazyres.loading.isolation.search import methods_of, search
-from lazyres.loading.isolation.usage import Code
+from lazyres.loading.isolation.search import search
+from lazyres.loading.isolation.usage import code_of
 from lazyres.loading.reseed import HeldGenerators
 from lazyres.loading.rng import SharedRngState
 from lazyres.scheduling.waits import unscheduled_rng
 from lazyres.system.private import torch as private
 
-_ORDERING = {"shuffle", "permutation", "permuted", "randperm", "sample", "choice", "choices"}
+_ORDERING = re.compile("shuffl|perm|sort|order|choice|^sample$|sampler", re.IGNORECASE)
 _DIVIDING = {"get_worker_info", "shard", "rank", "get_rank", "world_size", "get_world_size"}
 
 
 class WorkerSetup:
     """Travels to each worker in one pickle with the dataset, and so refers to its copy."""
 
-    def __init__(self, dataset: Any, init: Callable[[int], None] | None) -> None:
+    def __init__(self, dataset: Any, init: Callable[[int], None] | None, roots: list[Any]) -> None:
+        """The generators that `roots` hold are seeded."""
         self._dataset = dataset
         self._init = init
-        self._collate: Callable[[Any], Any] | None = None
-        self._reseeds_dataset = False
-        self._generators: _WorkersGenerators | None = None
-
-    def reseed(self, collate: Callable[[Any], Any], of_dataset: bool) -> Callable[[Any], Any]:
-        """Seed the generators of `collate`, and perhaps the dataset's. Returns what replaces it."""
-        self._collate = collate
-        self._reseeds_dataset = of_dataset
-        return self._refresh_and_collate
+        self._roots = roots
 
     def init_worker(self, number: int) -> None:
         info = get_worker_info()
         assert info is not None
         private.replace_worker_dataset(info, self._dataset)
-        if self._collate is not None:
-            self._generators = _WorkersGenerators(self._held(), info.seed)
-            self._generators.refresh()
-            unscheduled_rng.set(self._generators)
+        if self._roots:
+            kept = _generators_of_order(self._dataset, has_init=self._init is not None)
+            generators = _WorkersGenerators(HeldGenerators(self._roots, kept), info.seed)
+            unscheduled_rng.set(generators)
         if self._init is not None:  # afterwards, so that seeds which it sets hold
             self._init(number)
-            if self._generators is not None:
-                self._generators.refresh(is_frequent=False)
-
-    def _held(self) -> HeldGenerators:
-        if not self._reseeds_dataset:
-            return HeldGenerators(self._collate, skipped=[self._dataset])
-        kept = _generators_of_order(self._dataset, has_init=self._init is not None)
-        return HeldGenerators((self._dataset, self._collate), skipped=kept)
-
-    def _refresh_and_collate(self, samples: Any) -> Any:
-        assert self._generators is not None
-        assert self._collate is not None
-        self._generators.refresh()  # a sample may have made a generator
-        return self._collate(samples)
 
 
 class _WorkersGenerators(SharedRngState):
-    """Seeds each held generator once, when it is found, and leaves the global ones alone."""
+    """Seeds each held generator once: now, or when a field builds it.
+
+    One that other code makes later is left as it is, since that code has chosen its seed.
+    """
 
     def __init__(self, held: HeldGenerators, seed: int) -> None:
         super().__init__()
         self._held = held
         self._seed = seed
-        self._found: set[Any] = set()
+        self._seeded: set[Any] = set()
         #: How many generators have been seeded at each path: a field may be built again.
         self._counts: collections.Counter[Path] = collections.Counter()
-
-    def refresh(self, is_frequent: bool = True) -> None:
-        is_after_build = self._held.has_new
-        if not self._held.refresh(is_frequent):
-            return
-        for held in self._held.all:
-            # If the user's code has put another in the place of one, it has also seeded that.
-            is_users = self._counts[held.path] > 0 and not is_after_build
-            if held.generator not in self._found and not is_users:
-                held.seed((self._seed + (self._counts[held.path] << 32)) % 2**64)
-                self._counts[held.path] += 1
-        self._found = {held.generator for held in self._held.all}
+        held.refresh()
+        self._seed_new()
 
     def notice(self, built: Any) -> None:
         self._held.notice(built)
 
     def after_build(self) -> None:
-        if self._held.has_new:
-            self.refresh()
+        if self._held.add_built():
+            self._seed_new()
+
+    def _seed_new(self) -> None:
+        for held in self._held.all:
+            if held.generator not in self._seeded:
+                held.seed((self._seed + (self._counts[held.path] << 32)) % 2**64)
+                self._counts[held.path] += 1
+        self._seeded = {held.generator for held in self._held.all}
 
 
 def _generators_of_order(dataset: Any, has_init: bool) -> list[Any]:
@@ -108,9 +88,9 @@ def _generators_of_order(dataset: Any, has_init: bool) -> list[Any]:
     holders = [holder.value for holder in found.holders]
     streams = [type(holder) for holder in holders if isinstance(holder, IterableDataset)]
     libraries = {_package(kind) for kind in streams if _is_library_stream(kind)}
-    functions = found.functions + [method for kind in streams for method in methods_of(kind)]
-    names = Code(functions).names_from(["__iter__", "__next__"])
-    divides_own_order = bool(names & _ORDERING) and (has_init or bool(names & _DIVIDING))
+    names = code_of(frozenset(found.functions)).names_from(["__iter__", "__next__"])
+    draws_order = any(map(_ORDERING.search, names))
+    divides_own_order = draws_order and (has_init or bool(names & _DIVIDING))
     if not libraries and not divides_own_order:
         return []
     transforms = [

@@ -45,8 +45,11 @@ class Observer(Protocol):
 
     def after_wait(self) -> None: ...
 
-    def after_build(self) -> None:
-        """A field has got its value."""
+    def after_build(self, value: Any) -> None:
+        """A field has got this value."""
+
+    def enter(self, part: Any) -> None:
+        """The sample is about to read from this part of a `ConcatDataset`."""
 
 
 class Batch:

@@ -99,7 +99,18 @@ def notice_built(value: Any) -> None:
         rng.notice(value)
     sample = current_sample()
     if sample is not None and sample.observer is not None:
-        sample.observer.after_build()
+        sample.observer.after_build(value)
+
+
+def notice_part(part: Any) -> None:
+    """A sample is about to read from this part of a `ConcatDataset`."""
+    sample = current_sample()
+    if sample is not None and sample.state not in (RUNNING, NO_YIELD):
+        return  # only the holder of the turn may change the generators
+    if rng := _current_rng():
+        rng.enter(part)
+    if sample is not None and sample.observer is not None:
+        sample.observer.enter(part)
 
 
 def _current_rng() -> Any:

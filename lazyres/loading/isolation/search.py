@@ -9,15 +9,17 @@ import functools
 import io
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import ConcatDataset
 
 from lazyres.core.field import StandIn
 from lazyres.core.state import FieldState
 from lazyres.core.worker import current_worker
 from lazyres.loading import code, generators
+from lazyres.loading.parts import has_many_parts
 from lazyres.system.private.locks import is_mutex
 
 #: Each entry is compared at the end of every turn. A larger dict is taken for a table or a cache.
@@ -27,7 +29,9 @@ _FEW_ENTRIES = 16
 # As deep as a file lies in another library's object: `tar.fileobj`, `reader.container.file`.
 _LIBRARY_DEPTH = 2
 # torchvision's transforms are modules, each with a dozen dicts that no sample changes.
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_modules", "_buffers"}
+# Further objects of the user's classes are taken for the rows of a table.
+_MOST_RECORDS = 64
 _PLAIN_OBJECTS = ("types", "argparse")
 
 
@@ -46,10 +50,16 @@ class Found:
     dicts: list[Named] = dataclasses.field(default_factory=list)
     #: Whatever has `seek` and `tell`.
     files: list[Named] = dataclasses.field(default_factory=list)
-    functions: list[types.CodeType] = dataclasses.field(default_factory=list)
+    #: The user's functions that they name, and their methods unless those are a library's.
+    functions: set[types.CodeType] = dataclasses.field(default_factory=set)
+    #: Those with many parts, which are not searched.
+    concatenations: list[ConcatDataset[Any]] = dataclasses.field(default_factory=list)
+    #: How many of the holders are neither datasets nor transforms.
+    records: int = 0
 
 
 class _Place(enum.Enum):
+    ROOT = "is what samples are read from, whatever its class"
     ATTRIBUTE = "is an attribute of a holder, or an entry of one of its few-entry dicts"
     ITEM = "is in a list or another container"
     VARIABLE = "is a global or a closed-over variable, which other code may use too"
@@ -65,7 +75,7 @@ class _Visit(NamedTuple):
 def search(dataset: Any) -> Found:
     found = Found()
     seen: dict[int, Any] = {}
-    queue = collections.deque([_Visit(Named(dataset, "", type(dataset)), _Place.ATTRIBUTE)])
+    queue = collections.deque([_Visit(Named(dataset, "", type(dataset)), _Place.ROOT)])
     while queue:
         visit = queue.popleft()
         value = visit.item.value
@@ -81,7 +91,7 @@ def _look_at(visit: _Visit, found: Found) -> Iterator[_Visit]:
     item, place, depth = visit
     value = item.value
     kind: Any = type(value)
-    if _has_position(kind):
+    if _has_position(kind) and place is not _Place.ROOT:
         found.files.append(item)
     elif kind is FieldState:
         # A value that is one thread's, or leased from a pool, is one sample's already.
@@ -92,7 +102,7 @@ def _look_at(visit: _Visit, found: Found) -> Iterator[_Visit]:
         yield from _look_at_container(visit, found)
     elif issubclass(kind, type | types.FunctionType | types.MethodType | functools.partial):
         if kind is types.FunctionType and not code.is_library(value.__module__):
-            found.functions.append(value.__code__)
+            found.functions.add(value.__code__)
         is_class = issubclass(kind, type)
         for name, member in generators.members(value):
             inside = _Place.ATTRIBUTE if is_class else _Place.VARIABLE
@@ -106,19 +116,33 @@ def _look_at(visit: _Visit, found: Found) -> Iterator[_Visit]:
     else:
         members = dict(generators.members(value))
         # An object with a lock was written for threads, as a `ZipFile` or a client is.
-        if any(map(is_mutex, members.values())) and not _is_dataset(kind):
+        is_dataset = place is _Place.ROOT or _is_dataset(kind)
+        if not is_dataset and any(map(is_mutex, members.values())):
             return
-        if _is_holder(value, place):
-            found.holders.append(item)
-            for name, member in members.items():
-                if name == "_modules":
-                    yield _Visit(Named(member, item.name, kind), _Place.ITEM)
-                elif name not in _MODULE_INTERNALS:
-                    yield _Visit(Named(member, name, kind), _Place.ATTRIBUTE)
+        if is_dataset or _is_holder(value, place):
+            yield from _look_at_holder(item, members, found)
         elif depth < _LIBRARY_DEPTH:
             members.pop("__class__", None)
             for member in members.values():
                 yield _Visit(item._replace(value=member), _Place.LIBRARY, depth + 1)
+
+
+def _look_at_holder(item: Named, members: dict[str, Any], found: Found) -> Iterator[_Visit]:
+    kind: Any = type(item.value)
+    if not callable(item.value) and not _is_dataset(kind):
+        found.records += 1
+        if found.records > _MOST_RECORDS:
+            return
+    found.holders.append(item)
+    found.functions.update(_methods_of(kind))
+    if has_many_parts(item.value):
+        found.concatenations.append(item.value)
+        del members["datasets"]
+    for name, member in members.items():
+        if name == "_modules":
+            yield _Visit(Named(member, item.name, kind), _Place.ITEM)
+        elif name not in _MODULE_INTERNALS and (name != "_buffers" or member):
+            yield _Visit(Named(member, name, kind), _Place.ATTRIBUTE)
 
 
 def _look_at_container(visit: _Visit, found: Found) -> Iterator[_Visit]:
@@ -140,8 +164,6 @@ def _look_at_container(visit: _Visit, found: Found) -> Iterator[_Visit]:
 
 def _is_holder(value: Any, place: _Place) -> bool:
     kind: type = type(value)
-    if _is_dataset(kind):
-        return True
     if kind.__module__ == "lazyres" or place is _Place.LIBRARY:
         return False
     if callable(value):  # a transform
@@ -154,7 +176,8 @@ def _is_holder(value: Any, place: _Place) -> bool:
 def _is_dataset(kind: type) -> bool:
     """A map-style dataset need not be torch's `Dataset`."""
     is_users = not code.is_library(kind.__module__)
-    return code.is_dataset(kind) or (is_users and hasattr(kind, "__getitem__"))
+    has_items = hasattr(kind, "__getitem__")
+    return code.is_dataset(kind) or (is_users and issubclass(kind, Sized) and has_items)
 
 
 @functools.cache
@@ -168,22 +191,22 @@ def _is_leaf(kind: type) -> bool:
 
 
 @functools.cache
-def methods_of(kind: type) -> list[types.CodeType]:
-    """Those that a sample may run. A library's transform has state too, so its methods count."""
+def _methods_of(kind: type) -> list[types.CodeType]:
+    """Those that a sample may run. Another library's would take long to read, and are left out."""
     return [
         function.__code__
-        for base in kind.__mro__
-        if base is not torch.nn.Module and not base.__module__.startswith("lazyres")
+        for base in code.own_bases(kind)
         for name, member in vars(base).items()
         if name not in code.PARENT_ONLY
         for function in code.functions_in(member)
-        if not function.__module__.startswith("lazyres")
+        if not str(function.__module__).startswith("lazyres")
     ]
 
 
 def attributes_of(holder: Any) -> dict[str, Any] | None:
     """Its real `__dict__`, if it has one."""
-    if not type(holder).__dictoffset__:
+    try:
+        attributes = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
         return None
-    attributes = object.__getattribute__(holder, "__dict__")
     return attributes if type(attributes) is dict else None

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import inspect
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from lazyres.core.state import FieldState
-from lazyres.loading.isolation.usage import Role
+from lazyres.loading.isolation.usage import Code, Role
 
 #: The value of an attribute or an entry that does not exist.
 MISSING: Any = object()
 
 
 class Slot:
-    """One such place. `name` is what the user's code calls it, and `label` what a message does."""
+    """One such place. The user's code calls it `name`, and reaches it through `attribute`."""
 
     def __init__(self, name: str, label: str, role: Role, value: Any) -> None:
         self.name = name
+        self.attribute = name
         self.label = label
         self.role = role
-        #: What it held before any sample changed it.
-        self.original = value
         #: What it held when it was last looked at or written.
         self.current = value
         #: What a new sample starts with, and what the training loop sees.
         self.shared = value
         self.changes = 0
+        #: Whether a sample may rely on it without having changed it.
+        self.is_watched = True
+        #: Whether the samples that were waiting at its first change have been told its old value.
+        self.is_in_views = False
 
     def read(self) -> Any:
         raise NotImplementedError
@@ -66,12 +73,12 @@ class Position(Slot):
 
     def __init__(self, file: Any, name: str, label: str) -> None:
         self._file = file
-        super().__init__(name, label, Role.UNKNOWN, self.read())
+        super().__init__(name, label, Role.SCRATCH, self.read())
 
     def read(self) -> Any:
         try:
             return self._file.tell()
-        except (OSError, ValueError, RuntimeError):
+        except Exception:
             return MISSING
 
     def write(self, value: Any) -> None:
@@ -90,11 +97,10 @@ class Entry(Slot):
         self._entries = namespace.entries
         self._copy = namespace.copy
         self._key = key
-        if namespace.name is None:
-            super().__init__(str(key), f"{namespace.owner.__name__}.{key}", role, value)
-        else:
-            label = f"{namespace.owner.__name__}.{namespace.name}[{key!r}]"
-            super().__init__(namespace.name, label, role, value)
+        attribute = namespace.name or str(key)
+        name = key if type(key) is str else attribute
+        super().__init__(name, f"{namespace.owner.__name__}.{attribute}", role, value)
+        self.attribute = attribute
 
     def read(self) -> Any:
         return dict.get(self._entries, self._key, MISSING)
@@ -121,7 +127,9 @@ class Namespace:
         self.name = name
         #: The entries as they were when they were last looked at.
         self.copy = dict(dict.items(entries))
-        self.slots: dict[Hashable, Entry] = {}
+        #: A slot lives as long as a sample that has changed it, or as long as it is in `watched`.
+        self.slots: WeakValueDictionary[Hashable, Entry] = WeakValueDictionary()
+        self.watched: dict[Hashable, Entry] = {}
 
     def differences(self) -> list[tuple[Hashable, Any, Any]]:
         """Each key that has changed since the last look, with its old value and its new one."""
@@ -138,21 +146,31 @@ class Namespace:
         # A field keeps its values here, for all samples.
         return [change for change in changed if type(change[2]) is not FieldState]
 
-    def slot_for(
-        self, key: Hashable, old: Any, role_of: Callable[[str, type], Role | None]
-    ) -> Entry | None:
-        """For a key that a sample has changed. None if it has added an entry to a cache."""
-        if key not in self.slots:
-            role = role_of(key, self.owner) if type(key) is str else None
-            is_new = old is MISSING or (old is None and type(key) is not str)
-            if self.name is not None and role is None and is_new:
-                return None
-            self.slots[key] = Entry(self, key, role or Role.UNKNOWN, old)
-        return self.slots[key]
+    def slot_for(self, key: Hashable, old: Any, new: Any, code: Code) -> Entry:
+        """For a key that a sample has changed."""
+        slot = self.slots.get(key)
+        if slot is None:
+            slot = self.slots[key] = Entry(self, key, self._role_of(key, code), old)
+        # A cache's keys come and go, and samples that kept all of its values would fill the memory.
+        is_replaced = type(key) is str and old is not MISSING and new is not MISSING
+        if self.name is None or key in code.names or is_replaced:
+            self.watched[key] = slot
+        elif new is MISSING:
+            self.watched.pop(key, None)
+        slot.is_watched = key in self.watched
+        return slot
 
-    def forget_removed(self, views: list[dict[Slot, Any]]) -> None:
-        """A cache that evicts would otherwise leave a slot behind for each key that it had."""
-        for key, slot in list(self.slots.items()):
-            is_gone = slot.shared is MISSING and slot.current is MISSING
-            if is_gone and all(view.get(slot, slot.original) is MISSING for view in views):
-                del self.slots[key]
+    def _role_of(self, key: Hashable, code: Code) -> Role:
+        if self.name is None:
+            return role_of_attribute(str(key), self.owner, code)
+        if type(key) is str and key in code.roles:
+            return code.roles[key]
+        if isinstance(self.entries, collections.Counter):
+            return Role.COUNTER
+        return code.roles.get(f"{self.name}[]", Role.SCRATCH)
+
+
+def role_of_attribute(name: str, owner: type, code: Code) -> Role:
+    if isinstance(inspect.getattr_static(owner, name, None), functools.cached_property):
+        return Role.CACHE
+    return code.roles.get(name, Role.UNKNOWN)

@@ -1,34 +1,35 @@
 """Which values a sample sees in each of its turns.
 
-After a wait, a sample sees every slot as it left it. That includes those that it did not change:
-`self.flip = False` changes nothing if the last sample left False, and must hold all the same.
-What the other samples see of its changes depends on the slot's role.
+A new sample starts with the latest values, as it would if samples ran one after the other. After a
+wait it sees the slots as it left them. That includes those that it did not change: `self.flip =
+False` changes nothing if the last sample left False, and must hold all the same. The exceptions
+depend on the slot's role.
 
-    SCRATCH   Nothing until it ends, so that none of them sees half of an update.
-    CACHE     The same. It also keeps its turn, or the others would each fill the cache again.
-    COUNTER   Each change at once. A sample that has not changed it sees the latest value.
-    EXTREME   The same.
-    UNKNOWN   Each change at once. Changes to a number add up, in case it is a counter.
+    COUNTER, EXTREME  A sample that has not changed it sees the latest value. Changes are merged.
+    CACHE             A sample that changes it keeps its turn, so that no other sees half an update.
+                      One whose code has not come to it yet sees the latest value.
+    UNKNOWN           Changes to a number add up, in case it is a counter.
 """
 
 from __future__ import annotations
 
 import collections
+import inspect
 import numbers
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-from lazyres.loading.isolation.search import SMALL_DICT
-from lazyres.loading.isolation.slots import MISSING, Position, Slot
-from lazyres.loading.isolation.usage import Role
+from lazyres.loading.generators import find_generators, is_leaf
+from lazyres.loading.isolation.search import search
+from lazyres.loading.isolation.slots import Position, Slot
+from lazyres.loading.isolation.usage import Past, Role
 from lazyres.loading.isolation.watch import Known, Watch
 from lazyres.scheduling.sample import Sample
 
 T = TypeVar("T")
 
-_PRIVATE = (Role.SCRATCH, Role.CACHE)
 _TOTALS = (Role.COUNTER, Role.EXTREME)
 # A few waits that keep the turn cost little, as when a file is opened at its first use.
 _KEPT_TURNS_BEFORE_WARNING = 64
@@ -37,10 +38,11 @@ _KEPT_TURNS_BEFORE_WARNING = 64
 class Isolation:
     """For the samples of one scheduler. Only the holder of the turn calls it."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self, dataset: Any, warn: Callable[[str], None]) -> None:
+        self._dataset = dataset
         self._warn = warn
         self._known: Known = weakref.WeakValueDictionary()
-        #: By the id of the dataset, or of the part of a `ConcatDataset`, which each keeps alive.
+        #: By the id of the dataset, or of a part of a `ConcatDataset`, which each keeps alive.
         self._watches: dict[int, Watch] = {}
         self._waiting: set[_SampleState] = set()
         #: The slots that may hold another value than their shared one.
@@ -51,12 +53,8 @@ class Isolation:
         self._users_waits: set[_SampleState] = set()
         #: How often such a block has ended, or the training loop has run.
         self._outside_runs = 0
-        self._kept_turns: collections.Counter[str] = collections.Counter()
-        self._started = 0
         self._batches = 0
-        #: A sample that started before this number leaves no private change behind. The shared
-        #: values are newer than its own.
-        self._oldest_writer = 0
+        self._kept_turns: collections.Counter[str] = collections.Counter()
 
     def begin_batch(self) -> None:
         self._outside_runs += 1
@@ -65,26 +63,17 @@ class Isolation:
             for watch in self._watches.values():
                 watch.is_stale = True
 
-    def notice_field(self) -> None:
-        """A field has been built, and its value may be a file."""
-        for watch in self._watches.values():
-            watch.is_stale = True
-
-    def run(self, sample: Sample, dataset: Any, read: Callable[[Any], T], index: Any) -> T:
-        """`read(index)`, which reads from `dataset`."""
-        watch = self._watches.get(id(dataset))
+    def run(self, sample: Sample, read: Callable[[Any], T], index: Any) -> T:
         keeps_turn = False
-        if watch is None:
-            watch = self._watches[id(dataset)] = Watch(dataset, self._known)
-            keeps_turn = watch.has_empty_cache()
         while True:
-            self._started += 1
-            state = sample.observer = _SampleState(self, watch, self._started, keeps_turn)
-            self._begin_turn(state)
+            state = sample.observer = _SampleState(self, keeps_turn)
+            self._add_watch(state, self._dataset)
+            if self._diverged:
+                self._show({})
             try:
                 return read(index)
             except Exception:
-                if not state.saw_replaced_value or sample.cancelled:
+                if not state.has_old_cache or sample.cancelled:
                     raise
             finally:
                 sample.observer = None
@@ -95,40 +84,22 @@ class Isolation:
             sample.scheduler.rng.start(sample.seed)
             keeps_turn = True
 
-    def _begin_turn(self, state: _SampleState) -> None:
-        watch = state.watch
+    def _add_watch(self, state: _SampleState, dataset: Any) -> None:
+        watch = self._watches.get(id(dataset))
+        if watch is None:
+            watch = self._watches[id(dataset)] = Watch(dataset, self._known)
+        if watch not in state.watches:
+            self._catch_up(watch)
+            state.watches.append(watch)
+
+    def _catch_up(self, watch: Watch) -> None:
+        """What the training loop or the inside of a wait has set holds for all later samples."""
         if self._users_waits or watch.looked_at != self._outside_runs:
-            self._note_outside_changes(state)
-        if state.view is not None:
-            self._waiting.discard(state)
-            if self._has_slots:
-                self._show(self._own_values(state, state.view))
-        elif self._diverged:
-            self._show({})
+            watch.looked_at = self._outside_runs
+            for slot, _ in watch.changes(by_sample=False):
+                slot.shared = slot.current
         if watch.is_stale:
             watch.search()
-
-    def _note_outside_changes(self, state: _SampleState) -> None:
-        """What the training loop or the inside of a wait has set holds for all later samples."""
-        state.watch.looked_at = self._outside_runs
-        for slot, _ in state.watch.changes(by_sample=False):
-            slot.shared = slot.current
-            is_starting = state.view is None
-            self._oldest_writer = self._started if is_starting else self._started + 1
-
-    def _own_values(self, state: _SampleState, view: dict[Slot, Any]) -> dict[Slot, Any]:
-        own = dict(view)
-        for slot in state.watch.slots():
-            if slot not in own and type(slot) is not Position:
-                own[slot] = slot.original  # its first change came during this sample's wait
-        for slot, value in list(own.items()):
-            if slot in state.changed or value is slot.shared:
-                continue
-            if slot.role in _TOTALS:
-                del own[slot]
-            elif slot.role is Role.CACHE or value is MISSING or slot.shared is MISSING:
-                state.saw_replaced_value = True
-        return own
 
     def _show(self, own: dict[Slot, Any]) -> None:
         """Make these slots hold these values, and all others their shared ones."""
@@ -142,98 +113,100 @@ class Isolation:
         self._diverged = set(own)
 
     def _note_changes(self, state: _SampleState) -> None:
-        watch = state.watch
-        # A file that the dataset has since dropped is still this sample's, and perhaps others'.
-        files = [slot for slot in self._diverged if type(slot) is Position]
-        for slot, old in watch.changes(by_sample=True, also=files):
-            self._has_slots = True
-            slot.changes += 1
-            state.changed.add(slot)
+        for watch in state.watches:
+            if not self._has_slots and watch.is_quiet():
+                continue
+            # A file that the dataset has since dropped is still this sample's, and perhaps others'.
+            files = [slot for slot in self._diverged if type(slot) is Position]
+            for slot, old in watch.changes(by_sample=True, also=files):
+                self._note_change(state, watch, slot, old)
+            if watch.is_stale:
+                watch.search()
+
+    def _note_change(self, state: _SampleState, watch: Watch, slot: Slot, old: Any) -> None:
+        self._has_slots = True
+        slot.changes += 1
+        state.changed.add(slot)
+        if slot.is_watched and not slot.is_in_views:
+            slot.is_in_views = True
+            for other in self._waiting:
+                other.view.setdefault(slot, old)
+        kind: type = type(slot.current)
+        if slot.role is Role.CACHE:
+            state.changed_cache = slot
+            # Its key and its data may be two attributes. Mixed from two samples, they would differ.
+            for own in self._diverged:
+                if own.role not in _TOTALS:
+                    own.shared = own.current
+        elif not is_leaf(kind) and find_generators(slot.current)[0]:
+            # Another sample would draw from it, or seed it, while this one waits.
+            state.held_back.add(slot)
             self._diverged.add(slot)
-            if slot.role not in _PRIVATE:
-                slot.shared = _merged(slot, old)
-            elif slot.changes == 1 and (old is None or old is MISSING):
-                # It may be filled once, behind a condition that does not name it.
-                slot.shared = slot.current
-                self._oldest_writer = self._started + 1
-                state.must_publish = True
-            if slot.role is Role.CACHE:
-                state.changed_cache = slot
-                state.must_publish = True
-            if slot.role is Role.CACHE or slot.changes == 1:
-                watch.is_stale = True
-        if watch.is_stale:
-            watch.search()
+            return
+        slot.shared = _merged(slot, old)
+        self._diverged.add(slot)
+        if slot.role is Role.CACHE or (slot.changes == 1 and not is_leaf(kind)):
+            watch.is_stale = True  # it may be a transform or an open file
 
     def _end_sample(self, state: _SampleState) -> None:
-        if self._has_slots or not state.watch.is_quiet():
-            self._note_changes(state)
-        if state.changed:
-            self._publish(state)
+        self._note_changes(state)
+        for slot in state.held_back:
+            slot.shared = slot.current
         if self._diverged:
             self._show({})
-
-    def _publish(self, state: _SampleState) -> None:
-        """All of a sample's private values become the shared ones, or none does.
-
-        A cache's key and its data may be two attributes. Mixed from two samples, they would differ.
-        """
-        has_private = any(slot.role in _PRIVATE for slot in state.changed)
-        if state.must_publish or (has_private and state.number >= self._oldest_writer):
-            self._oldest_writer = self._started + 1 if state.must_publish else state.number
-            for slot in state.watch.slots():
-                if slot.role in _PRIVATE:
-                    slot.shared = slot.current
-        for namespace in state.watch.namespaces:
-            if namespace.name is not None and len(namespace.slots) > 2 * SMALL_DICT:
-                namespace.forget_removed([other.view or {} for other in self._waiting])
 
     def _begin_wait(self, state: _SampleState, caller: FrameType) -> bool:
         if state.keeps_turn:
             return False
-        watch = state.watch
-        view = {}
-        if self._has_slots or not watch.is_quiet():
-            self._note_changes(state)
-            view = {slot: slot.current for slot in (*watch.slots(), *self._diverged)}
+        self._note_changes(state)
         if state.changed_cache:
             self._count_kept_turn(
                 f"each changes {state.changed_cache.label}, which the next one reads, before a "
                 "wait. Keep that value in a local variable, or cache it with `lazyres.pool`."
             )
             return False
+        state.view = {slot: slot.current for slot in self._slots_of(state)}
         if not caller.f_globals.get("__name__", "").startswith("lazyres."):
-            if (view or watch.has_files) and self._block_needs_turn(state, view, caller):
+            if self._block_needs_turn(state, caller):
                 return False
             self._users_waits.add(state)
-        state.view = view
         self._waiting.add(state)
         return True
 
+    def _slots_of(self, state: _SampleState) -> Iterator[Slot]:
+        for watch in state.watches:
+            if self._has_slots or watch.polled:
+                yield from watch.slots()
+        yield from self._diverged
+
     def _end_wait(self, state: _SampleState) -> None:
+        self._waiting.discard(state)
         if state in self._users_waits:
             self._users_waits.remove(state)
             self._outside_runs += 1
-        self._begin_turn(state)
+        for watch in state.watches:
+            self._catch_up(watch)
+        if state.view or self._diverged:
+            self._show(_own_values(state))
 
-    def _block_needs_turn(
-        self, state: _SampleState, view: dict[Slot, Any], frame: FrameType
-    ) -> bool:
+    def _block_needs_turn(self, state: _SampleState, frame: FrameType) -> bool:
         """The inside of a `with lazyres.waiting():` runs while others' values are in place."""
         varying = [
             slot
-            for slot in view
-            if slot.role not in _TOTALS and type(slot) is not Position
+            for slot in state.view
+            if slot.is_watched and slot.role not in _TOTALS and type(slot) is not Position
             if slot.changes > 1 or slot in state.changed
         ]
-        label = state.watch.used_in_block(frame, varying)
-        if label is not None:
-            self._count_kept_turn(
-                f"{frame.f_code.co_name} uses {label} inside `lazyres.waiting()`, and all samples "
-                "share that. Copy a value to a local variable before the block, and open a file "
-                'in a field with per="thread".'
-            )
-        return label is not None
+        for watch in state.watches:
+            label = watch.used_in_block(frame, varying)
+            if label is not None:
+                self._count_kept_turn(
+                    f"{frame.f_code.co_name} uses {label} inside `lazyres.waiting()`, and all "
+                    "samples share that. Use a local variable in the block, and open a file in a "
+                    'field with per="thread".'
+                )
+                return True
+        return False
 
     def _count_kept_turn(self, reason: str) -> None:
         self._kept_turns[reason] += 1
@@ -244,19 +217,20 @@ class Isolation:
 class _SampleState:
     """One sample's side. It is the sample's `Observer`."""
 
-    def __init__(self, isolation: Isolation, watch: Watch, number: int, keeps_turn: bool) -> None:
+    changed_cache: Slot | None = None
+    #: Whether it has been given back a cache that another sample has replaced.
+    has_old_cache = False
+
+    def __init__(self, isolation: Isolation, keeps_turn: bool) -> None:
         self._isolation = isolation
-        self.watch = watch
         self.keeps_turn = keeps_turn
-        #: Its place in the order in which samples start.
-        self.number = number
-        #: What the slots held when its last wait began. None before its first.
-        self.view: dict[Slot, Any] | None = None
+        #: Of the dataset, and of each part of a `ConcatDataset` that it has read from.
+        self.watches: list[Watch] = []
+        #: What the slots held when its last wait began.
+        self.view: dict[Slot, Any] = {}
         self.changed: set[Slot] = set()
-        self.changed_cache: Slot | None = None
-        #: Whether it has filled or replaced something that later samples are to use.
-        self.must_publish = False
-        self.saw_replaced_value = False
+        #: The changes that others see only once it has ended.
+        self.held_back: set[Slot] = set()
 
     def before_wait(self, caller: FrameType) -> bool:
         return self._isolation._begin_wait(self, caller)
@@ -264,14 +238,54 @@ class _SampleState:
     def after_wait(self) -> None:
         self._isolation._end_wait(self)
 
-    def after_build(self) -> None:
-        self._isolation.notice_field()
+    def after_build(self, value: Any) -> None:
+        found = search([value])
+        if found.files or found.holders or isinstance(value, dict):
+            for watch in self.watches:
+                watch.is_stale = True
+
+    def enter(self, part: Any) -> None:
+        self._isolation._note_changes(self)  # or the part's watch would take them for the loop's
+        self._isolation._add_watch(self, part)
+
+
+def _own_values(state: _SampleState) -> dict[Slot, Any]:
+    """What a sample is to see after its wait, where that may differ from the shared values."""
+    own = {slot: value for slot, value in state.view.items() if slot in state.changed}
+    replaced = {
+        slot: value
+        for slot, value in state.view.items()
+        if slot not in own and slot.is_watched and slot.role not in _TOTALS
+        if value is not slot.shared
+    }
+    caches = [slot for slot in replaced if slot.role is Role.CACHE]
+    if not caches and not any(type(slot) is Position for slot in replaced):
+        return own | replaced
+    past = _past(state)
+    if any(slot.name in past.mentioned for slot in caches):
+        state.has_old_cache = True
+    elif caches:  # it will look at the cache afresh, and needs only what it may have set itself
+        replaced = {
+            slot: value
+            for slot, value in replaced.items()
+            if slot.name in past.stored or slot.role is Role.UNKNOWN or type(slot) is Position
+        }
+    if "seek" not in past.mentioned:
+        replaced = {slot: value for slot, value in replaced.items() if type(slot) is not Position}
+    return own | replaced
+
+
+def _past(state: _SampleState) -> Past:
+    pasts = [watch.code.past(inspect.currentframe()) for watch in state.watches]
+    mentioned = set().union(*(past.mentioned for past in pasts))
+    return Past(mentioned, set().union(*(past.stored for past in pasts)))
 
 
 def _merged(slot: Slot, old: Any) -> Any:
     """The shared value, after a sample has changed the slot from `old` to its current value."""
     new, shared = slot.current, slot.shared
-    if old is shared or type(slot) is Position or not all(map(_is_number, (old, new, shared))):
+    is_plain_store = slot.role in (Role.SCRATCH, Role.CACHE)
+    if is_plain_store or old is shared or not all(map(_is_number, (old, new, shared))):
         return new
     if slot.role is Role.EXTREME:
         return max(new, shared) if new > old else min(new, shared)

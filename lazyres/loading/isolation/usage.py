@@ -1,13 +1,12 @@
-"""How a dataset's code uses a name.
+"""How a dataset's code uses its attributes and keys.
 
 `self.shard = 1` after 0 looks just like `self.count += 1`, but two samples that do the first must
-leave 1, and two that do the second must leave 2. Only the code tells them apart. This reads the
-order in which it loads and stores the name.
+leave 1, and two that do the second must leave 2. Only the code tells them apart, by the order in
+which it loads and stores the name.
 """
 
 from __future__ import annotations
 
-import dis
 import enum
 import functools
 import itertools
@@ -16,10 +15,10 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from lazyres.system.private import bytecode
+from lazyres.system.private.bytecode import Use
+
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__", "forward")
-_DUPLICATES = ("COPY", "DUP_TOP", "DUP_TOP_TWO")  # the first step of `+=` and its kin
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
-_SWAPS = ("SWAP", "ROT_TWO")  # the last step before their store
 
 
 class Role(enum.Enum):
@@ -30,21 +29,24 @@ class Role(enum.Enum):
     UNKNOWN = "is set where the code does not name it, or in more than one of these ways"
 
 
-class _Use(NamedTuple):
-    #: "load", "store", or "update" for both in one line.
-    action: str
-    #: The name before the dot or bracket. `row.label` is another variable than `self.label`.
-    receiver: object
-    is_extreme: bool = False
+class Past(NamedTuple):
+    """What a sample's code may have done so far."""
+
+    mentioned: set[str]
+    stored: set[str]
 
 
 class Code:
     """Some functions, which call each other by name."""
 
-    def __init__(self, functions: Iterable[CodeType]) -> None:
+    def __init__(self, functions: frozenset[CodeType]) -> None:
         self._by_name: dict[str, list[CodeType]] = defaultdict(list)
-        for function in dict.fromkeys(functions):
+        for function in sorted(functions, key=lambda each: (each.co_filename, each.co_firstlineno)):
             self._by_name[function.co_name].append(function)
+        self._functions = functions
+        self._pasts: dict[tuple[tuple[CodeType, int], ...], Past] = {}
+        #: Every attribute, global and string in them.
+        self.names: set[str] = set().union(*map(bytecode.names, functions))
 
     def names_from(self, names: Iterable[str]) -> set[str]:
         """These names, and all that the functions of these names mention, at any depth."""
@@ -52,134 +54,97 @@ class Code:
         queue = list(found)
         for name in queue:
             for function in self._by_name.get(name, ()):
-                new = _names(function) - found
+                new = bytecode.names(function) - found
                 found |= new
                 queue += new
         return found
 
-    def mentions(self, name: str) -> bool:
-        functions = itertools.chain.from_iterable(self._by_name.values())
-        return any(name in _names(function) for function in functions)
+    @functools.cached_property
+    def own_attributes(self) -> set[str]:
+        """The names that they set on `self`."""
+        lines = itertools.chain(*map(bytecode.lines, self._functions))
+        uses = [use for line in lines for use in line.uses]
+        return {use.name for use in uses if use.action == "store" and use.receiver == "self"}
 
-    def role_of(self, name: str) -> Role | None:
-        """None if no sample's code is seen to set it."""
-        runs = [
-            list(self._uses(function, name, set()))
-            for entry_point in _ENTRY_POINTS
-            for function in self._by_name.get(entry_point, ())
-        ]
-        all_uses = list(itertools.chain.from_iterable(runs))
-        receivers = {use.receiver for use in all_uses if use.action != "load"}
-        if not receivers:
-            return None
-        runs = [[use for use in run if use.receiver in receivers] for run in runs]
-        is_set_first = any(run[0].action == "store" for run in runs if run)
-        updates = [use for use in all_uses if use.action == "update"]
-        if not updates:
-            return Role.SCRATCH if is_set_first else Role.CACHE
-        if is_set_first:
-            return Role.UNKNOWN
-        return Role.EXTREME if updates[0].is_extreme else Role.COUNTER
+    @functools.cached_property
+    def roles(self) -> dict[str, Role]:
+        """Of each name that a sample's code sets. `counts[]` stands for any key of `counts`."""
+        entry_points = [each for name in _ENTRY_POINTS for each in self._by_name.get(name, ())]
+        runs = [list(self._uses(function, set())) for function in entry_points]
+        # `row.label` is another variable than `self.label`.
+        set_ones = {(use.receiver, use.name) for run in runs for use in run if use.action != "load"}
+        runs = [[use for use in run if (use.receiver, use.name) in set_ones] for run in runs]
+        roles = {name: _role(name, runs) for _, name in set_ones}
+        for run in runs:
+            roles |= dict.fromkeys(_set_ahead_of_a_key(run, roles), Role.CACHE)
+        return roles
 
-    def _uses(self, function: CodeType, name: str, visited: set[CodeType]) -> Iterator[_Use]:
-        """The uses of `name` in order, with those of each called function at its call."""
-        if function in visited or name not in self.names_from(_names(function)):
-            return
-        visited.add(function)
-        for line in _lines(function):
-            yield from _uses_in_line(line, name)
-            for step in line:
-                for called in self._functions_named_by(step):
-                    yield from self._uses(called, name, visited)
+    def _uses(self, function: CodeType, visited: set[CodeType]) -> Iterator[Use]:
+        """In order, with those of each called function at its call."""
+        if function not in visited:
+            visited.add(function)
+            for line in bytecode.lines(function):
+                yield from line.uses
+                for name in line.names:
+                    for called in self._by_name.get(name, ()):
+                        yield from self._uses(called, visited)
 
-    def _functions_named_by(self, step: dis.Instruction) -> list[CodeType]:
-        if isinstance(step.argval, CodeType):  # a lambda or a comprehension
-            return [step.argval]
-        is_name = step.opcode in dis.hasname or step.opname == "LOAD_DEREF"
-        return self._by_name.get(step.argval, []) if is_name else []
+    def past(self, frame: FrameType | None) -> Past:
+        """Of the sample that is running `frame`."""
+        stack = []
+        while frame is not None:
+            if frame.f_code in self._functions:
+                stack.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        if tuple(stack) not in self._pasts:
+            self._pasts[tuple(stack)] = self._past(stack)
+        return self._pasts[tuple(stack)]
 
-
-def _uses_in_line(line: list[dis.Instruction], name: str) -> list[_Use]:
-    uses = []
-    for position, step in enumerate(line):
-        if position == 0 or type(step.argval) is not str or step.argval != name:
-            continue
-        before = line[position - 1]
-        after = line[min(position + 1, len(line) - 1)]
-        if step.opname == "LOAD_ATTR" and before.opname in _DUPLICATES:
-            uses.append(_Use("update", _variable(line[position - 2])))
-        elif step.opname == "LOAD_CONST" and after.opname in _DUPLICATES:
-            uses.append(_Use("update", _variable(before)))
-        elif _is_store(before, step, after):
-            uses.append(_Use("store", _variable(before)))
-        elif step.opname in _LOADS:
-            # In `self.sizes.get("name")`, the receiver stands before the method.
-            is_get = before.argval == "get" and position > 1
-            uses.append(_Use("load", _variable(line[position - 2] if is_get else before)))
-    if uses and uses[-1].action == "store" and _Use("load", uses[-1].receiver) in uses:
-        is_extreme = any(step.argval in ("max", "min") for step in line)
-        return [_Use("update", uses[-1].receiver, is_extreme)]
-    return uses
+    def _past(self, stack: list[tuple[CodeType, int]]) -> Past:
+        lines = []
+        names = ["<lambda>"]  # nothing calls one by its name, so it may have run at any time
+        running = None
+        for function, offset in stack:
+            before, is_in_loop = bytecode.lines_before(function, offset)
+            lines += before
+            own_names = [name for line in before for name in line.names]
+            if running in own_names and not is_in_loop:
+                own_names.remove(running)  # that call has come only as far as its own frame
+            names += own_names
+            running = function.co_name
+        mentioned = self.names_from(names)
+        for name in mentioned:
+            lines += itertools.chain(*map(bytecode.lines, self._by_name.get(name, ())))
+        stored = {use.name for line in lines for use in line.uses if use.action != "load"}
+        return Past(mentioned, stored)
 
 
-def _is_store(before: dis.Instruction, step: dis.Instruction, after: dis.Instruction) -> bool:
-    if step.opname == "STORE_ATTR":
-        return before.opname not in _SWAPS
-    return step.opname == "LOAD_CONST" and after.opname == "STORE_SUBSCR"
+#: The parts of a `ConcatDataset` mostly have the same code.
+code_of = functools.lru_cache(64)(Code)
 
 
-def _variable(step: dis.Instruction) -> object:
-    """From Python 3.13 one instruction may load two variables. The second is the receiver."""
-    is_pair = type(step.argval) is tuple and "FAST" in step.opname
-    return step.argval[-1] if is_pair else step.argval
+def _role(name: str, runs: list[list[Use]]) -> Role:
+    own_runs = [[use for use in run if use.name == name] for run in runs]
+    is_set_first = any(run[0].action == "store" for run in own_runs if run)
+    actions = {use.action for run in own_runs for use in run}
+    if not actions & {"update", "extreme"}:
+        return Role.SCRATCH if is_set_first else Role.CACHE
+    if is_set_first and not name.endswith("[]"):  # a dict's new key must first be set to 0
+        return Role.UNKNOWN
+    return Role.EXTREME if "extreme" in actions else Role.COUNTER
 
 
-def names_in_block(frame: FrameType) -> frozenset[str]:
-    """What the `with` block mentions that this frame is entering."""
-    return _names_in_block(frame.f_code, frame.f_lasti, frame.f_lineno)
-
-
-@functools.lru_cache(256)
-def _names_in_block(function: CodeType, start: int, line: int) -> frozenset[str]:
-    # The block ends with the call of `__exit__`, which has the line number of its `with`.
-    steps = [(step, number) for step, number in _numbered(function) if step.offset > start]
-    exits = [step.offset for step, number in steps if number == line and "CALL" in step.opname]
-    names: set[str] = set()
-    for step, _ in steps:
-        if not exits or step.offset > exits[-1]:
-            break
-        if isinstance(step.argval, CodeType):
-            names |= _names(step.argval)
-        elif type(step.argval) is str:
-            names.add(step.argval)
-        elif "FAST" in step.opname:
-            names.update(step.argval)
-    return frozenset(names)
-
-
-@functools.lru_cache(4096)
-def _names(function: CodeType) -> frozenset[str]:
-    """Its globals, attributes and strings. Unlike `dis`, this costs next to nothing."""
-    names = {*function.co_names, *function.co_freevars}
-    for constant in function.co_consts:
-        if isinstance(constant, CodeType):
-            names |= _names(constant)
-        elif type(constant) is str:
-            names.add(constant)
-    return frozenset(names)
-
-
-@functools.lru_cache(1024)
-def _lines(function: CodeType) -> list[list[dis.Instruction]]:
-    """Its instructions, in runs that come from one line."""
-    runs = itertools.groupby(_numbered(function), key=lambda pair: pair[1])
-    return [[step for step, _ in run] for _, run in runs]
-
-
-def _numbered(function: CodeType) -> Iterator[tuple[dis.Instruction, int | None]]:
-    starts = dict(dis.findlinestarts(function))
-    number = None
-    for step in dis.get_instructions(function):
-        number = starts.get(step.offset, number)
-        if step.opname != "EXTENDED_ARG":
-            yield step, number
+def _set_ahead_of_a_key(run: list[Use], roles: dict[str, Role]) -> Iterator[str]:
+    """As `rows` is in `if self.key != key: self.rows = load(key); self.key = key`."""
+    open_keys: set[str] = set()
+    settled_keys: set[str] = set()
+    for use in run:
+        if roles[use.name] is Role.CACHE and use.action == "store":
+            open_keys.discard(use.name)
+            settled_keys.add(use.name)
+        elif roles[use.name] is Role.CACHE and use.name not in settled_keys:
+            open_keys.add(use.name)
+        elif open_keys and roles[use.name] is Role.SCRATCH and use.action == "store":
+            later = run[run.index(use) :]
+            if any(each.name in open_keys and each.action == "store" for each in later):
+                yield use.name

@@ -10,16 +10,24 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from lazyres.loading import code, generators
+from lazyres.loading import generators
 from lazyres.loading.isolation.search import (
     SMALL_DICT,
     Found,
     attributes_of,
-    methods_of,
     search,
 )
-from lazyres.loading.isolation.slots import MISSING, Member, Namespace, Position, Slot
-from lazyres.loading.isolation.usage import Code, Role, names_in_block
+from lazyres.loading.isolation.slots import (
+    MISSING,
+    Member,
+    Namespace,
+    Position,
+    Slot,
+    role_of_attribute,
+)
+from lazyres.loading.isolation.usage import Role, code_of
+from lazyres.loading.parts import follow_parts
+from lazyres.system.private.bytecode import names_in_block
 
 #: The namespaces and slots that exist, by the id of what they stand for. The parts of a
 #: `ConcatDataset` often share a transform, and must agree on what it last held.
@@ -47,12 +55,13 @@ class Watch:
     def search(self) -> None:
         """Find the slots anew, since the dataset may hold other objects than it did."""
         found = search(self._dataset)
+        for concatenation in found.concatenations:
+            follow_parts(concatenation)
         self.is_stale = False
         self._holders = [holder.value for holder in found.holders]
-        methods = [methods_of(kind) for kind in dict.fromkeys(map(type, self._holders))]
-        self._code = Code(itertools.chain(found.functions, *methods))
+        self.code = code_of(frozenset(found.functions))
         # Code that never seeks reads a file in order, and each sample wants the next part.
-        seeks = self._code.mentions("seek")
+        seeks = "seek" in self.code.names
         self._files = [file for file in found.files if seeks or isinstance(file.value, io.IOBase)]
         self.namespaces = list(self._namespaces_in(found))
         self.polled = [*self._members(), *(self._positions() if seeks else ())]
@@ -80,7 +89,7 @@ class Watch:
             for name, descriptor in generators.slots(kind):
                 slot = self._known.get((id(holder), name))
                 if slot is None:
-                    role = self.role_of(name, kind) or Role.UNKNOWN
+                    role = role_of_attribute(name, kind, self.code)
                     slot = self._known[id(holder), name] = Member(holder, descriptor, role)
                 yield slot
 
@@ -93,17 +102,11 @@ class Watch:
                 slot = self._known[id(file)] = Position(file, name, f"{owner.__name__}.{name}")
             yield slot
 
-    def role_of(self, name: str, owner: type) -> Role | None:
-        """The owner's own methods come first, since another class may use the same name."""
-        role = _own_role(name, owner) or self._code.role_of(name)
-        # albumentations reads `params` first when it replays. That must not end the overlap.
-        return Role.SCRATCH if role is Role.CACHE and _is_librarys(owner) else role
-
     def slots(self) -> Iterator[Slot]:
         yield from self.polled
         for namespace in self.namespaces:
-            if namespace.slots:
-                yield from namespace.slots.values()
+            if namespace.watched:
+                yield from namespace.watched.values()
 
     def changes(self, by_sample: bool, also: Iterable[Slot] = ()) -> list[Change]:
         """The slots that have changed. Only a change `by_sample` gives a key a slot."""
@@ -127,52 +130,38 @@ class Watch:
 
     def _changes_in(self, namespace: Namespace, by_sample: bool) -> Iterator[Change]:
         for key, old, new in namespace.differences():
+            kind: type = type(new)
+            slot: Slot | None
             if by_sample:
-                slot = namespace.slot_for(key, old, self.role_of)
+                slot = namespace.slot_for(key, old, new, self.code)
             else:
                 slot = namespace.slots.get(key)
             if slot is not None:
                 slot.current = new
                 yield Change(slot, old)
-            elif not generators.is_leaf(type(new)) or len(namespace.entries) > SMALL_DICT:
-                self.is_stale = True  # it may be an open file, or the dict is no longer small
-
-    def has_empty_cache(self) -> bool:
-        """Whether an attribute waits to be filled, as in `if self.file is None:`."""
-        for holder in self._holders:
-            kind: type = type(holder)
-            if _is_librarys(kind):
-                continue
-            for name, value in list((attributes_of(holder) or {}).items()):
-                is_empty = value is None or value is False
-                if is_empty and _own_role(name, kind) is Role.CACHE:
-                    return True
-        return False
+            elif not generators.is_leaf(kind):
+                self.is_stale = True  # the training loop may have set another transform
+            if namespace.name is not None and len(namespace.entries) > SMALL_DICT:
+                self.is_stale = True
 
     def used_in_block(self, frame: FrameType, slots: Iterable[Slot]) -> str | None:
         """The label of a file, or of one of `slots`, that the frame's `with` block uses."""
-        names = self._code.names_from(names_in_block(frame))
+        names = self.code.names_from(names_in_block(frame))
         for slot in slots:
-            if slot.name in names:
+            if slot.attribute in names:
                 return slot.label
+        # The block may set the attribute itself. Beside a cache, that may happen only once.
+        roles = self.code.roles
+        if Role.CACHE not in roles.values():
+            for name in sorted(names & self.code.own_attributes):
+                if roles.get(name) is Role.SCRATCH:
+                    return f"self.{name}"
         if self._files and "fileno" not in names:  # `os.pread` needs no position
             variables = {id(value) for name, value in frame.f_locals.items() if name in names}
             for file, name, owner in self._files:
                 if name in names or id(file) in variables:
                     return f"{owner.__name__}.{name}"
         return None
-
-    @property
-    def has_files(self) -> bool:
-        return bool(self._files)
-
-
-def _own_role(name: str, owner: type) -> Role | None:
-    return Code(methods_of(owner)).role_of(name)
-
-
-def _is_librarys(kind: type) -> bool:
-    return code.is_library(kind.__module__) and not code.is_dataset(kind)
 
 
 def _views(dicts: list[dict[Any, Any]]) -> list[Iterable[Any]]:

@@ -22,7 +22,7 @@ class SeededFetcher:
 
     @resource
     def _samples_rng(self) -> GlobalRngState:
-        return SharedRngState() if in_thread_worker() else HeldRngState(self.dataset, by_part=True)
+        return SharedRngState() if in_thread_worker() else HeldRngState(self.dataset)
 
     @resource
     def _collates_rng(self) -> GlobalRngState:
@@ -47,7 +47,6 @@ class SeededFetcher:
             samples = []
             for index, seed in zip(indices, indices.seeds, strict=True):
                 rng.start(seed)
-                rng.enter(index)
                 samples.append(self.dataset[index])
             return samples
 

@@ -1,0 +1,134 @@
+"""Which attributes and keys a function loads and stores, line by line, from its instructions."""
+
+import dis
+import functools
+import itertools
+from types import CodeType, FrameType
+from typing import Literal, NamedTuple
+
+_DUPLICATES = ("COPY", "DUP_TOP", "DUP_TOP_TWO")  # the first step of `+=` and its kin
+_SWAPS = ("SWAP", "ROT_TWO", "ROT_THREE")  # the last step before their store
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
+
+
+class Use(NamedTuple):
+    #: "update" is a load and a store in one line, and "extreme" an update by `max` or `min`.
+    action: Literal["load", "store", "update", "extreme"]
+    #: An attribute or a string key. `counts[]` is a computed key of the attribute `counts`.
+    name: str
+    #: The name before the dot or bracket.
+    receiver: object
+
+
+class Line(NamedTuple):
+    """A run of instructions that come from one line."""
+
+    number: int | None
+    steps: list[dis.Instruction]
+    uses: list[Use]
+    #: Its attributes, variables and strings, and those of its lambdas and comprehensions.
+    names: list[str]
+
+
+@functools.lru_cache(4096)
+def names(function: CodeType) -> frozenset[str]:
+    """Its globals, attributes, keywords and strings. Unlike `dis`, this costs next to nothing."""
+    found = {*function.co_names, *function.co_freevars}
+    for constant in function.co_consts:
+        found.update(_names_in(constant))
+    return frozenset(found)
+
+
+def _names_in(argument: object) -> list[str]:
+    if isinstance(argument, CodeType):
+        return list(names(argument))
+    parts = argument if type(argument) is tuple else (argument,)
+    return [part for part in parts if type(part) is str]
+
+
+@functools.lru_cache(1024)
+def lines(function: CodeType) -> list[Line]:
+    starts = dict(dis.findlinestarts(function))
+    runs: list[tuple[int | None, list[dis.Instruction]]] = []
+    for step in dis.get_instructions(function):
+        if not runs or starts.get(step.offset, runs[-1][0]) != runs[-1][0]:
+            runs.append((starts.get(step.offset), []))
+        if step.opname != "EXTENDED_ARG":
+            runs[-1][1].append(step)
+    return [_line(number, steps) for number, steps in runs if steps]
+
+
+def _line(number: int | None, steps: list[dis.Instruction]) -> Line:
+    mentioned = [name for step in steps for name in _names_in(step.argval)]
+    return Line(number, steps, _uses(steps, mentioned), mentioned)
+
+
+def lines_before(function: CodeType, offset: int) -> tuple[list[Line], bool]:
+    """What may have run before this instruction, and whether that is in a loop."""
+    end = offset
+    for line in lines(function):
+        for step in line.steps:
+            if step.opcode in dis.hasjrel + dis.hasjabs and step.argval <= offset < step.offset:
+                end = max(end, step.offset)
+    begun = [line for line in lines(function) if line.steps[0].offset <= end]
+    last = begun.pop()
+    begun.append(_line(last.number, [step for step in last.steps if step.offset <= end]))
+    return begun, end > offset
+
+
+def names_in_block(frame: FrameType) -> frozenset[str]:
+    """What the `with` block mentions that this frame is entering."""
+    return _names_in_block(frame.f_code, frame.f_lasti, frame.f_lineno)
+
+
+@functools.lru_cache(256)
+def _names_in_block(function: CodeType, start: int, number: int) -> frozenset[str]:
+    # The block ends with the call of `__exit__`, which has the line number of its `with`.
+    own_steps = [step for line in lines(function) if line.number == number for step in line.steps]
+    end = max((step.offset for step in own_steps if "CALL" in step.opname), default=start)
+    steps = itertools.chain.from_iterable(line.steps for line in lines(function))
+    inside = [step for step in steps if start < step.offset <= end]
+    return frozenset(name for step in inside for name in _names_in(step.argval))
+
+
+def _uses(steps: list[dis.Instruction], mentioned: list[str]) -> list[Use]:
+    found = [_use_at(steps, position) for position in range(1, len(steps))]
+    uses = [use for use in found if use is not None]
+    update: Literal["update", "extreme"] = "extreme" if {"max", "min"} & {*mentioned} else "update"
+    if uses and uses[-1].action == "store" and uses[-1]._replace(action="load") in uses:
+        return [uses[-1]._replace(action=update)]  # as in `self.count = self.count + 1`
+    attributes = [step.argval for step in steps if step.opname == "LOAD_ATTR"]
+    for before, step in itertools.pairwise(steps):
+        if step.opname == "STORE_SUBSCR" and all(use.action == "load" for use in uses):
+            # `self.counts[key] += 1`, or `self.counts[key] = self.counts.get(key, 0) + 1`
+            twice = [name for name in attributes if attributes.count(name) > 1]
+            updated = attributes[:1] if before.opname in _SWAPS else twice[-1:]
+            return uses + [Use(update, f"{name}[]", None) for name in updated]
+    return uses
+
+
+def _use_at(steps: list[dis.Instruction], position: int) -> Use | None:
+    before, step = steps[position - 1], steps[position]
+    following = steps[position + 1].opname if position + 1 < len(steps) else ""
+    name = step.argval
+    if type(name) is not str:
+        return None
+    if step.opname == "LOAD_ATTR" and before.opname in _DUPLICATES:
+        return Use("update", name, _variable(steps[position - 2]))
+    if step.opname == "LOAD_CONST" and following in _DUPLICATES:
+        return Use("update", name, _variable(before))
+    if step.opname == "STORE_ATTR" and before.opname not in _SWAPS:
+        return Use("store", name, _variable(before))
+    if step.opname == "LOAD_CONST" and following == "STORE_SUBSCR":
+        return Use("store", name, _variable(before))
+    if step.opname in _LOADS:
+        # In `self.sizes.get("name")`, the receiver stands before the method.
+        is_get = before.argval == "get" and position > 1
+        return Use("load", name, _variable(steps[position - 2] if is_get else before))
+    return None
+
+
+def _variable(step: dis.Instruction) -> str | None:
+    """From Python 3.13 one instruction may load two variables. The second is the receiver."""
+    found = _names_in(step.argval)
+    return found[-1] if found else None
