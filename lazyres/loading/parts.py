@@ -30,7 +30,7 @@ def has_many_parts(dataset: Any) -> bool:
     if ConcatDataset not in type(dataset).__mro__:
         return False
     parts = vars(dataset).get("datasets")
-    return type(parts) in (list, Parts) and len(parts) > _FEW_PARTS  # type: ignore[arg-type]
+    return type(parts) in (list, Parts) and len(parts) > _FEW_PARTS
 
 
 def follow_parts(dataset: ConcatDataset[Any]) -> None:

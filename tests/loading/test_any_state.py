@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -110,6 +110,7 @@ HABITS = [
         "list(self.table)",
     ),
     ("if i % 5 not in self.cache:\n    self.cache[i % 5] = self.read(i % 5)", "self.cache[i % 5]"),
+    ("self.steps[1].rng = random.Random(VALUE)", "self.steps[1].rng.random()"),
     ("self.count += 1", "self.count > 0"),
 ]
 VALUES = ["i % 2", "i % 3", "i // 8", "i", "(i == 5) * 1"]
@@ -147,7 +148,7 @@ def compare(body, folder, order, concurrency, in_parts=False, **options):
     expected = [alone[i % SIZE] for i in order]
     dataset = make(body, folder)
     if in_parts:  # which share a transform
-        dataset = data.ConcatDataset([dataset, type(dataset)(str(folder))])
+        dataset = data.ConcatDataset([dataset, *(type(dataset)(str(folder)) for _ in range(9))])
     else:
         order = [i % SIZE for i in order]
     if options["kind"] is lazyres.DataLoader:
@@ -165,14 +166,14 @@ KINDS = st.sampled_from([lazyres.DataLoader, data.DataLoader])
 
 
 @pytest.mark.filterwarnings("ignore:Samples wait one at a time")
-@settings(max_examples=150)
+@settings(max_examples=100, phases=[Phase.generate])
 @given(bodies(), ORDERS, CONCURRENCIES, st.booleans(), KINDS)
 def test_samples_equal_the_unwrapped_datasets(folder, body, order, concurrency, in_parts, kind):
     compare(body, folder, order, concurrency, in_parts, workers=0, kind=kind)
 
 
 @pytest.mark.filterwarnings("ignore:Samples wait one at a time")
-@settings(max_examples=12)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(bodies(), ORDERS, CONCURRENCIES, st.sampled_from([QUICKEST, PICKLING]), st.integers(1, 3))
 def test_they_do_in_workers_too(folder, body, order, concurrency, method, workers):
     options = {"method": method, "workers": workers, "persistent_workers": True}

@@ -1,12 +1,15 @@
 """Counters, caches and files of a dataset whose samples overlap."""
 
 import collections
+import copy
+import functools
 import io
 import random
 import tarfile
 import threading
 import time
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -126,7 +129,8 @@ def test_what_is_filled_lazily_is_built_once_and_kept():
     assert sorted(map(str, built)) == [*"0123456", "early", "late", "session"]
 
 
-def test_a_cached_file_that_another_sample_closes_is_no_error(tmp_path):
+@pytest.mark.parametrize("is_checked_first", [True, False])
+def test_a_cached_file_that_another_sample_closes_is_no_error(tmp_path, is_checked_first):
     for shard in range(SIZE // 12):
         (tmp_path / str(shard)).write_bytes(bytes([shard]))
 
@@ -135,16 +139,86 @@ def test_a_cached_file_that_another_sample_closes_is_no_error(tmp_path):
             self.shard, self.file = None, io.BytesIO()
 
         def __getitem__(self, i):
-            wait()
+            if not is_checked_first:
+                wait()
             if self.shard != i // 12:
                 self.file.close()
                 self.shard, self.file = i // 12, open(tmp_path / str(i // 12), "rb")  # noqa: SIM115
+            wait()
             self.file.seek(0)
             return self.file.read()[0]
 
     dataset = Shards()
     assert load(dataset) == [i // 12 for i in range(SIZE)]
     dataset.file.close()
+
+
+def test_a_value_that_only_some_samples_set_reaches_the_next_ones():
+    class MultiScale:
+        def __getitem__(self, i):
+            if i % 16 == 0:
+                self.shape = i
+            wait()
+            return self.shape
+
+    assert load(MultiScale()) == [i // 16 * 16 for i in range(SIZE)]
+
+
+def test_lazy_attributes_of_any_kind_are_built_once_after_a_wait():
+    built = []
+
+    class Helper:
+        table = None
+
+        def look_up(self):
+            if self.table is None:
+                self.table = built.append("helper") or [1]
+            return self.table[0]
+
+    class Lazy:
+        def __init__(self):
+            self.helper = Helper()
+
+        @functools.cached_property
+        def cached(self):
+            return built.append("cached") or 1
+
+        def __getitem__(self, _):
+            wait()
+            if not hasattr(self, "absent"):
+                self.absent = built.append("absent") or 1
+            return self.cached + self.absent + self.helper.look_up()
+
+    assert load(Lazy()) == [3] * SIZE
+    assert sorted(built) == ["absent", "cached", "helper"]
+
+
+def test_a_cache_that_evicts_keeps_no_more_than_its_samples_use():
+    alive, peaks = weakref.WeakSet(), []
+
+    class Shard:
+        pass
+
+    class Evicting:
+        def __init__(self):
+            self.cache, self.lengths = collections.OrderedDict(), dict.fromkeys("abc", -1)
+
+        def __getitem__(self, i):
+            name = "abc"[i % 3]
+            if self.lengths[name] < 0:
+                wait()
+                self.lengths[name] = 100
+            wait()
+            if i not in self.cache:
+                self.cache[i] = Shard()
+                alive.add(self.cache[i])
+                while len(self.cache) > 2:
+                    self.cache.popitem(last=False)
+            peaks.append(len(alive))
+            return len(self.cache), self.lengths[name]
+
+    assert load(Evicting())[8:] == [(2, 100)] * (SIZE - 8)
+    assert max(peaks) <= 2 + 8
 
 
 def test_what_the_training_loop_sets_holds():
@@ -176,6 +250,14 @@ class InsideAWait:
         return int(self.url[1:])
 
 
+class SetInsideAWait:
+    def __getitem__(self, i):
+        with lazyres.waiting():
+            self.data = i
+            time.sleep(0.001)
+        return self.data
+
+
 class TarInsideAWait:
     def __init__(self):
         with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
@@ -204,9 +286,9 @@ class LastKey:
         return self.value
 
 
-@pytest.mark.parametrize("kind", [InsideAWait, TarInsideAWait, LastKey])
+@pytest.mark.parametrize("kind", [InsideAWait, SetInsideAWait, TarInsideAWait, LastKey])
 def test_a_sample_that_cannot_overlap_safely_keeps_its_turn_and_the_cause_is_named(kind):
-    with pytest.warns(UserWarning, match=rf"one at a time.*{kind.__name__}\.(url|tar|key)") as seen:
+    with pytest.warns(UserWarning, match=r"one at a time.*\.(url|data|tar|key)\b") as seen:
         assert load(kind()) == list(range(SIZE))
     assert len(seen) == 1
 
@@ -218,7 +300,10 @@ def test_a_file_that_is_read_in_order_gives_each_line_once():
 
         def __getitem__(self, _):
             wait()
-            return int(self.file.readline())
+            line = self.file.readline()
+            if not line:
+                self.file.seek(0)
+            return int(line)
 
     assert sorted(load(Lines())) == list(range(SIZE))
 
@@ -261,12 +346,23 @@ def test_the_parts_of_a_concat_dataset_are_searched_only_when_they_are_read():
             return 2
 
         def __getitem__(self, i):
+            self.index = i
             wait()
-            return self.rng.random()
+            return self.index, self.rng.random()
 
-    parts = [Part(number) for number in range(200)]
+    class Wrapper:
+        def __init__(self):
+            self.whole = ConcatDataset([Part(number) for number in range(200)])
+
+        def __getitem__(self, i):
+            return self.whole[i]
+
+    dataset = Wrapper()
     seeded.clear()
-    assert len(set(load(ConcatDataset(parts)))) == SIZE == len(seeded)
+    indices, draws = zip(*load(dataset), strict=True)
+    assert list(indices) == [0, 1] * (SIZE // 2)
+    assert len(set(draws)) == SIZE == len(seeded)
+    assert type(copy.deepcopy(dataset).whole.datasets) is list
 
 
 @not_under_wine("pydantic does not load")

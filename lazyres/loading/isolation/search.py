@@ -149,7 +149,7 @@ def _look_at_container(visit: _Visit, found: Found) -> Iterator[_Visit]:
     item, place, depth = visit
     values = (value for _, value in generators.items(item.value))
     first = list(itertools.islice(values, SMALL_DICT + 1))
-    inside: _Place = _Place.ITEM if place is _Place.ATTRIBUTE else place
+    inside: _Place = _Place.ITEM if place in (_Place.ROOT, _Place.ATTRIBUTE) else place
     if len(first) > SMALL_DICT:
         kind: type = type(first[0])
         if not (_is_dataset(kind) or callable(first[0]) or issubclass(kind, io.IOBase)):

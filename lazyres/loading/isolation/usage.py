@@ -103,7 +103,7 @@ class Code:
     def _past(self, stack: list[tuple[CodeType, int]]) -> Past:
         lines = []
         names = ["<lambda>"]  # nothing calls one by its name, so it may have run at any time
-        running = None
+        running = ""
         for function, offset in stack:
             before, is_in_loop = bytecode.lines_before(function, offset)
             lines += before

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from lazyres.loading.isolation.search import methods_of, search
+from lazyres.loading.isolation.search import search
 from lazyres.loading.rng import GlobalRngState, Seed
 from lazyres.loading.seeded import ranks
 
@@ -23,7 +23,7 @@ def needs_common_seed(dataset: Any) -> bool:
     """
     found = search(dataset)
     streams = [held.value for held in found.holders if isinstance(held.value, IterableDataset)]
-    functions = found.functions + [code for each in streams for code in methods_of(type(each))]
+    functions = found.functions
     names = [name for function in functions for name in function.co_names]
     takes_a_share = ranks.names_a_rank(names) or any(map(ranks.knows_its_rank, streams))
     return takes_a_share and any(map(_shuffles_globally, functions))
