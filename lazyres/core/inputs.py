@@ -21,6 +21,7 @@ from lazyres.core.field import Field
 from lazyres.core.worker import Input
 
 _COMPARED = (str, bytes, int, float, tuple, list, dict, os.PathLike)
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")  # the second from Python 3.14
 
 
 def inputs_of(field: Field, owner: object) -> tuple[Input, ...]:
@@ -88,7 +89,7 @@ def _path_from(variable: str, following: Iterator[dis.Instruction]) -> _Path:
     for each in following:
         if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
             steps.append(_Step(each.argval, is_attribute=True))
-        elif each.opname == "LOAD_CONST" and _is_subscript(next(following, each)):
+        elif each.opname in _CONSTANTS and _is_subscript(next(following, each)):
             steps.append(_Step(each.argval, is_attribute=False))
         else:
             break
