@@ -252,6 +252,8 @@ def lightning(folder):
         (with_batch_sampler, "validation", {**halfway, "use_distributed_sampler": False}),
         (beside_a_shorter, "batch", {}),
     ]:
+        if make is with_batch_sampler and ranks > 1:
+            continue  # the loader refuses this change
         first = fit(make=functools.partial(make, 2), max_epochs=1, **options)
         for batch_size in (1,) if "limit_train_batches" in options else (1, 4):
             changed = functools.partial(make, batch_size)

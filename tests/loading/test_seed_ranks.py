@@ -100,6 +100,10 @@ class UnevenBatches:
         return (list(itertools.islice(order, random.randint(1, 5))) for _ in range(8))
 
 
+class OwnBatches(data.BatchSampler):
+    pass
+
+
 class AsksForItsRank:
     def __iter__(self):
         return iter(torch.randperm(SIZE).tolist()[dist.get_rank() :: 2])
@@ -184,6 +188,17 @@ def run_rank(rank, folder):
     first = next(iter(loader))
     loader.load_state_dict(loader.state_dict())
     got["begun without a group"] = [[first, *loader], list(loader)]
+
+    def in_own_batches(size):
+        batches = OwnBatches(data.DistributedSampler(Draws(), 2, rank), size, False)
+        return lazyres.DataLoader(Draws(), batch_sampler=batches, seed=0)
+
+    loader = in_own_batches(3)
+    loader.load_state_dict(state_after_two_batches(in_own_batches(4)))
+    try:
+        list(loader)
+    except ValueError as error:
+        got["other sizes"] = str(error)
     if rank == 1:
         got["alone"] = list(make("own", rank))
     (folder / f"{rank}.json").write_text(json.dumps(got))
@@ -240,6 +255,10 @@ def test_a_distributed_sampler_of_one_rank_gives_all_ranks_equal_data(ranks):
 def test_every_rank_goes_on_from_the_state_of_any_rank(ranks):
     for got, name, owner in itertools.product(ranks, UNDIVIDED | DIVIDED | OTHERS, range(2)):
         assert got[f"{name} from {owner}"] == got[name][2:], (name, owner)
+
+
+def test_a_batch_sampler_may_not_change_its_sizes_in_mid_epoch(ranks):
+    assert "have other sizes" in ranks[0]["other sizes"]
 
 
 def test_an_epoch_that_began_with_one_order_for_all_ranks_ends_with_it(ranks):

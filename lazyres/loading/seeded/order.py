@@ -138,10 +138,17 @@ class Order:
             self._key += (getattr(dealer, "rank", 0),)
         if batching.size:
             return self._numbered(self._in_batches(self._counted(items, self.position.taken)))
-        if _is_of_another_rank(saved, rank):
-            # That rank has had as many batches as this one, but maybe of other sizes.
-            done = itertools.islice(read(), saved.batches)
-            self.position = dataclasses.replace(self.position, taken=sum(map(len, done)))
+        if saved.rank is not None:
+            taken = sum(len(list(batch)) for batch in itertools.islice(read(), saved.batches))
+            if _is_of_another_rank(saved, rank):
+                # That rank has had as many batches as this one, but maybe of other sizes.
+                self.position = dataclasses.replace(self.position, taken=taken)
+            elif taken != saved.taken:
+                raise ValueError(
+                    f"The batch sampler's batches for epoch {saved.epoch} have other sizes than "
+                    "when the state was saved, so the ranks cannot tell where to go on. Keep the "
+                    "sizes until the epoch ends. set_epoch goes on with another epoch."
+                )
         self._read = read
         return self._numbered(self._cut(items))
 
