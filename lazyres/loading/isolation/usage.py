@@ -62,9 +62,13 @@ class Code:
     @functools.cached_property
     def own_attributes(self) -> set[str]:
         """The names that they set on `self`."""
-        lines = itertools.chain(*map(bytecode.lines, self._functions))
-        uses = [use for line in lines for use in line.uses]
-        return {use.name for use in uses if use.action == "store" and use.receiver == "self"}
+        return {
+            use.name
+            for function in self._functions
+            for line in bytecode.lines(function)
+            for use in line.uses
+            if use.action == "store" and (use.receiver,) == function.co_varnames[:1]
+        }
 
     @functools.cached_property
     def roles(self) -> dict[str, Role]:
