@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from lazyres.scheduling import waiting as waiting
     from lazyres.storage.backend import ChangedError as ChangedError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load at first use, so that `import lazyres` needs neither torch nor any backend.
 _MODULES = {

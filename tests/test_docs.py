@@ -12,7 +12,7 @@ import pytest
 from tests.helpers import ROOT, available, run_script
 
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PRELUDE = """\
 if __name__ == "__main__":
     __import__("multiprocessing").set_start_method({method!r})

@@ -39,14 +39,16 @@ def read_all(server, file):
 
 def kept(open_file):
     """The first sample opens the file and reads at once. The others find it there."""
+    openers, files = [], []
 
     def file(dataset):
-        if dataset.kept.setdefault("opener", me := object()) is me:
-            dataset.kept["file"] = open_file(dataset)
-        while "file" not in dataset.kept:
+        openers.append(dataset)
+        if len(openers) == 1:
+            files.append(open_file(dataset))
+        while not files:
             with lazyres.waiting():
                 pass
-        return contextlib.nullcontext(dataset.kept["file"])
+        return contextlib.nullcontext(files[0])
 
     return file
 
