@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import cloudpickle
+import torch
 
 from lazyres.system.private.multiprocessing import extra_reducers
 
@@ -36,6 +37,9 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes: list[type] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Generator:
+            # Its own pickle has a temporary tensor, whose shared memory is gone before it is sent.
+            return _generator, (value.device, value.get_state().numpy())
         if self.prefer_main and _is_in_main(value):
             # The worker imports the script again, but not what is under its `__main__` guard.
             if value.__qualname__.partition(".")[0] in defined_by_script():
@@ -49,6 +53,12 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is not NotImplemented and isinstance(value, type):
             self.classes.append(value)
         return reduced
+
+
+def _generator(device: torch.device, state: Any) -> torch.Generator:
+    generator = torch.Generator(device)
+    generator.set_state(torch.tensor(state))
+    return generator
 
 
 def _is_in_main(value: Any) -> bool:

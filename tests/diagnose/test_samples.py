@@ -364,7 +364,8 @@ SCRATCH = """
             return 8
 
         def __getitem__(self, index):
-            self.buffer[:] = [index]
+            row = self.buffer
+            row[:] = [index]
             with lazyres.waiting():
                 time.sleep(0.001)
             return self.buffer[0]

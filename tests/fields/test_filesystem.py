@@ -16,7 +16,6 @@ DATA = content("0000", SIZE)
 class Rows(ByFilesystem):
     """Sample i is ten bytes of one object, from i * 2000."""
 
-    kept = lazyres.LazyResource(lambda self: {})
     stack = lazyres.LazyResource(lambda self: contextlib.ExitStack())
     part = lazyres.pool(lambda self, key: self.open())
     own = lazyres.LazyResource(lambda self: self.open(), per="thread")

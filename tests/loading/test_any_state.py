@@ -49,6 +49,7 @@ class Generated:
         self.steps, self.slotted = [Transform(), Transform()], Slotted()
         self.label, self.total, self.count, self.params, self.cache = None, 0, 0, {{"a": 0}}, {{}}
         self.key = self.shard = self.other_key = self.index = self.rows = self.table = None
+        self.row, self.boxes, self.pair = np.zeros(3), [], [0, 0]
         self.buffer = io.BytesIO(bytes(range(256)))
         self.numpy = np.random.default_rng(2)
 
@@ -111,6 +112,9 @@ HABITS = [
     ),
     ("if i % 5 not in self.cache:\n    self.cache[i % 5] = self.read(i % 5)", "self.cache[i % 5]"),
     ("self.steps[1].rng = random.Random(VALUE)", "self.steps[1].rng.random()"),
+    ("self.row[:] = VALUE", "self.row.tolist()"),
+    ("self.boxes.clear()\nself.boxes.append(VALUE)", "list(self.boxes)"),
+    ("self.pair[0] = VALUE", "self.pair[0]"),
     ("self.count += 1", "self.count > 0"),
 ]
 VALUES = ["i % 2", "i % 3", "i // 8", "i", "(i == 5) * 1"]

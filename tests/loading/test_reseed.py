@@ -162,10 +162,10 @@ def test_generators_in_one_state_stay_in_step_and_never_repeat(quick_start_metho
 
 class Masking:
     def __init__(self):
-        self.rng = random.Random(0)
+        self.rng = torch.Generator()
 
     def __call__(self, samples):
-        return [(sample, self.rng.random()) for sample in samples]
+        return [(sample, int(torch.randint(2**60, (), generator=self.rng))) for sample in samples]
 
 
 @pytest.mark.parametrize("options", [{}, {"concurrency": 4}], ids=str)

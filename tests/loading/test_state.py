@@ -43,14 +43,16 @@ def test_a_sample_that_sets_attributes_still_overlaps():
 
     class Labelled:
         def __init__(self):
-            self.params = {}
+            self.params, self.used_up, self.by_index = {}, [0], [None] * SIZE
 
         def __getitem__(self, i):
-            row = {"label": i % 2}
+            self.used_up[0] = i % 2
+            self.by_index[i] = i
+            row = {"label": self.used_up[0]}
             self.label = row["label"]
             self.params["index"] = i
             meet()
-            return self.label, self.params["index"]
+            return self.label, self.by_index[self.params["index"]]
 
     dataset = Labelled()
     assert load(dataset) == [(i % 2, i) for i in range(SIZE)]
@@ -275,6 +277,16 @@ class TarInsideAWait:
             return self.tar.fileobj.read(1)[0]
 
 
+class Preallocated:
+    def __init__(self):
+        self.data = np.zeros(4, int)
+
+    def __getitem__(self, i):
+        self.data[:] = i
+        wait()
+        return self.data[0]
+
+
 class LastKey:
     key = None
 
@@ -286,7 +298,9 @@ class LastKey:
         return self.value
 
 
-@pytest.mark.parametrize("kind", [InsideAWait, SetInsideAWait, TarInsideAWait, LastKey])
+@pytest.mark.parametrize(
+    "kind", [InsideAWait, SetInsideAWait, TarInsideAWait, Preallocated, LastKey]
+)
 def test_a_sample_that_cannot_overlap_safely_keeps_its_turn_and_the_cause_is_named(kind):
     with pytest.warns(UserWarning, match=r"one at a time.*\.(url|data|tar|key)\b") as seen:
         assert load(kind()) == list(range(SIZE))

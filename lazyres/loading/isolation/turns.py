@@ -165,6 +165,8 @@ class Isolation:
                 "wait. Keep that value in a local variable, or cache it with `lazyres.pool`."
             )
             return False
+        if self._has_filled_a_buffer(state, caller):
+            return False
         state.view = {slot: slot.current for slot in self._slots_of(state)}
         if not caller.f_globals.get("__name__", "").startswith("lazyres."):
             if self._block_needs_turn(state, caller):
@@ -172,6 +174,17 @@ class Isolation:
             self._users_waits.add(state)
         self._waiting.add(state)
         return True
+
+    def _has_filled_a_buffer(self, state: _SampleState, caller: FrameType) -> bool:
+        for watch in state.watches:
+            for name, label in watch.buffers.items():
+                if name in watch.code.past(caller).buffers:
+                    self._count_kept_turn(
+                        f"each overwrites {label} before a wait, and uses it afterwards. Make a "
+                        "new one for each sample."
+                    )
+                    return True
+        return False
 
     def _slots_of(self, state: _SampleState) -> Iterator[Slot]:
         for watch in state.watches:
@@ -278,7 +291,7 @@ def _own_values(state: _SampleState) -> dict[Slot, Any]:
 def _past(state: _SampleState) -> Past:
     pasts = [watch.code.past(inspect.currentframe()) for watch in state.watches]
     mentioned = set().union(*(past.mentioned for past in pasts))
-    return Past(mentioned, set().union(*(past.stored for past in pasts)))
+    return Past(mentioned, set().union(*(past.stored for past in pasts)), set())
 
 
 def _merged(slot: Slot, old: Any) -> Any:

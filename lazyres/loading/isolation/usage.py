@@ -34,6 +34,8 @@ class Past(NamedTuple):
 
     mentioned: set[str]
     stored: set[str]
+    #: The attributes whose contents it has overwritten in place, and that it will use again.
+    buffers: set[str]
 
 
 class Code:
@@ -69,6 +71,11 @@ class Code:
             for use in line.uses
             if use.action == "store" and (use.receiver,) == function.co_varnames[:1]
         }
+
+    @functools.cached_property
+    def overwritten(self) -> set[str]:
+        lines = itertools.chain(*map(bytecode.lines, self._functions))
+        return {name for line in lines for name in bytecode.overwritten_in(line)}
 
     @functools.cached_property
     def roles(self) -> dict[str, Role]:
@@ -107,20 +114,26 @@ class Code:
     def _past(self, stack: list[tuple[CodeType, int]]) -> Past:
         lines = []
         names = ["<lambda>"]  # nothing calls one by its name, so it may have run at any time
+        later_names: list[str] = []
         running = ""
         for function, offset in stack:
             before, is_in_loop = bytecode.lines_before(function, offset)
             lines += before
+            after = [line for line in bytecode.lines(function) if line.steps[-1].offset > offset]
+            later_names += [name for line in after for name in line.names]
             own_names = [name for line in before for name in line.names]
             if running in own_names and not is_in_loop:
                 own_names.remove(running)  # that call has come only as far as its own frame
             names += own_names
+            if is_in_loop:
+                later_names += own_names
             running = function.co_name
         mentioned = self.names_from(names)
         for name in mentioned:
             lines += itertools.chain(*map(bytecode.lines, self._by_name.get(name, ())))
         stored = {use.name for line in lines for use in line.uses if use.action != "load"}
-        return Past(mentioned, stored)
+        overwritten = {name for line in lines for name in bytecode.overwritten_in(line)}
+        return Past(mentioned, stored, overwritten & self.names_from(later_names))
 
 
 #: The parts of a `ConcatDataset` mostly have the same code.

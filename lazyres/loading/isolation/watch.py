@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import inspect
 import io
 import itertools
 import operator
@@ -9,6 +11,9 @@ import weakref
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from lazyres.loading import generators
 from lazyres.loading.isolation.search import (
@@ -33,6 +38,7 @@ from lazyres.system.private.bytecode import names_in_block
 #: `ConcatDataset` often share a transform, and must agree on what it last held.
 Known = weakref.WeakValueDictionary[object, Any]
 
+_BUFFERS = (list, set, collections.deque, bytearray, np.ndarray, torch.Tensor)
 _flatten = itertools.chain.from_iterable
 
 
@@ -64,6 +70,13 @@ class Watch:
         seeks = "seek" in self.code.names
         self._files = [file for file in found.files if seeks or isinstance(file.value, io.IOBase)]
         self.namespaces = list(self._namespaces_in(found))
+        #: Lists and arrays that the code overwrites in place. They are too large to compare.
+        self.buffers = {
+            name: f"{namespace.owner.__name__}.{name}"
+            for namespace in self.namespaces
+            for name in self.code.overwritten
+            if issubclass(type(_attribute(namespace, name)), _BUFFERS)
+        }
         self.polled = [*self._members(), *(self._positions() if seeks else ())]
         # Views follow their dicts, so one pass in C compares all entries with their copies.
         self._entry_views = _views([namespace.entries for namespace in self.namespaces])
@@ -162,6 +175,10 @@ class Watch:
                 if name in names or id(file) in variables:
                     return f"{owner.__name__}.{name}"
         return None
+
+
+def _attribute(namespace: Namespace, name: str) -> object:
+    return namespace.entries.get(name, inspect.getattr_static(namespace.owner, name, None))
 
 
 def _views(dicts: list[dict[Any, Any]]) -> list[Iterable[Any]]:

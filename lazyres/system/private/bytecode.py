@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 _DUPLICATES = ("COPY", "DUP_TOP", "DUP_TOP_TWO")  # the first step of `+=` and its kin
 _SWAPS = ("SWAP", "ROT_TWO", "ROT_THREE")  # the last step before their store
+_OVERWRITING = ("clear", "fill", "fill_", "zero_", "copy_")
+_FIXED_INDEX = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE", "BUILD_TUPLE", "UNARY_NEGATIVE")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
 
 
@@ -74,6 +76,27 @@ def lines_before(function: CodeType, offset: int) -> tuple[list[Line], bool]:
     last = begun.pop()
     begun.append(_line(last.number, [step for step in last.steps if step.offset <= end]))
     return begun, end > offset
+
+
+def overwritten_in(line: Line) -> list[str]:
+    """The attributes whose contents it replaces: `self.row[:] = x`, `self.boxes.clear()`.
+
+    `self.rows[i] = x` does not count, since each sample has its own `i`.
+    """
+    found = []
+    for position, step in enumerate(line.steps):
+        if step.opname != "LOAD_ATTR":
+            continue
+        rest = line.steps[position + 1 :]
+        after_index = next((each for each in rest if each.opname not in _FIXED_INDEX), None)
+        is_cleared = bool(rest) and rest[0].opname in _LOADS[:2] and rest[0].argval in _OVERWRITING
+        is_stored = after_index is not None and after_index.opname in (
+            "STORE_SUBSCR",
+            "STORE_SLICE",
+        )
+        if is_cleared or is_stored:
+            found.append(step.argval)
+    return found
 
 
 def names_in_block(frame: FrameType) -> frozenset[str]:
