@@ -50,10 +50,12 @@ def shard(
         )
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to world_size - 1, not {rank} of {world_size}.")
-    return _share(iterable, rank, world_size, even)
+    return _share(iterable, rank, world_size, even, first_agreement())
 
 
-def _share(iterable: Iterable[T], rank: int, world_size: int, even: bool) -> Iterator[T]:
+def _share(
+    iterable: Iterable[T], rank: int, world_size: int, even: bool, agreement: Agreement | None
+) -> Iterator[T]:
     # It imports NumPy, which `adopt` and `LazyMixin` must not load.
     from lazyres.loading import shard_order
 
@@ -67,7 +69,6 @@ def _share(iterable: Iterable[T], rank: int, world_size: int, even: bool) -> Ite
     worker = worker_info()
     worker_id = 0 if worker is None else worker.id
     workers = 1 if worker is None else worker.num_workers
-    agreement = first_agreement()
     items = shard_order.in_memory(iterable) if world_size * workers > 1 else None
     if items is not None:
         for position in sorted(divide(_common_order(items, agreement))):

@@ -4,11 +4,13 @@ The stock loader has no channel between its workers, so they append to one small
 """
 
 import contextlib
+import dis
 import hashlib
 import hmac
 import multiprocessing
 import os
 import tempfile
+import traceback
 from pathlib import Path
 
 from lazyres.core.worker import worker_info
@@ -60,6 +62,9 @@ def first_agreement() -> Agreement | None:
     if _compared_in_pid == os.getpid():
         return None
     _compared_in_pid = os.getpid()
+    # Workers may rightly start with different streams, as when each picks its next source or file.
+    if _is_called_in_loop():
+        return None
     # A loader's workers have consecutive seeds, and consecutive numbers in their default names.
     process = multiprocessing.current_process()
     number = process.name.replace(":", "-").rpartition("-")[2]
@@ -72,3 +77,18 @@ def first_agreement() -> Agreement | None:
         return Agreement(Path(tempfile.gettempdir(), f"lazyres-shard-{name}"))
     except OSError:  # no folder can be written to
         return None
+
+
+def _is_called_in_loop() -> bool:
+    """Whether a function of the worker's dataset has got here from within a loop's body."""
+    for frame, _ in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "multiprocessing":  # beyond it, a forked worker has the training loop
+            break
+        if package in ("lazyres", "torch"):
+            continue
+        for step in dis.get_instructions(frame.f_code):
+            is_jump = step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
+            if is_jump and step.argval < frame.f_lasti < step.offset:
+                return True
+    return False

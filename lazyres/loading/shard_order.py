@@ -14,7 +14,7 @@ _CONTAINERS: tuple[type[Any], ...] = (
     *(list, tuple, dict, set, frozenset, collections.deque, collections.UserList),
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
-_ATOMS = (str, int, float, complex, bool, type(None))
+_ATOMS = {str, int, float, complex, bool, type(None)}
 
 
 def in_memory(iterable: Any) -> Sequence[Any] | None:
@@ -33,8 +33,13 @@ def sort_keys(items: Sequence[Any]) -> Sequence[Any]:
     """For each item a key that is the same in any process, and equal only for equal items."""
     if _is_instance(items, "torch", "Tensor"):
         items = _as_array(items)
-    if isinstance(items, np.ndarray) and items.ndim == 1 and items.dtype.kind in "iufSU":
-        return items
+    if isinstance(items, np.ndarray) and items.dtype.kind in "biufSU" and items.size:
+        if items.ndim == 1:
+            return items
+        if items.dtype != np.longdouble:  # its bytes include padding
+            rows = np.ascontiguousarray(items).reshape(len(items), -1)
+            row_bytes: Sequence[Any] = rows.view(f"S{rows[0].nbytes}").ravel()
+            return row_bytes
     names = [_name(item) for item in items]
     if set(map(type, names)) in ({str}, {int}):
         return names
@@ -98,8 +103,10 @@ def _named_columns(items: Sequence[Any]) -> Iterator[list[str | int | None]]:
     labels = sorted((label for label in rows[0] if type(label) in (str, int)), key=repr)
     for kind in (str, int):
         for label in labels:
-            if all(type(_name(row.get(label))) is kind for row in rows):
-                yield [_name(row[label]) for row in rows]
+            if type(_name(rows[0][label])) is kind:
+                column = [_name(row.get(label)) for row in rows]
+                if set(map(type, column)) == {kind}:
+                    yield column
 
 
 class _Digests:
@@ -112,6 +119,8 @@ class _Digests:
     def of(self, value: Any) -> bytes:
         if type(value) in _ATOMS:
             return ascii(value).encode()
+        if type(value) in (list, tuple) and _ATOMS.issuperset(map(type, value)):  # in one step
+            return hashlib.sha256(ascii(value).encode()).digest()
         if id(value) not in self._known:
             digest = hashlib.sha256(type(value).__name__.encode())
             for piece in self._pieces(value):
@@ -122,6 +131,8 @@ class _Digests:
     def _pieces(self, value: Any) -> list[bytes]:
         if _is_instance(value, "torch", "Tensor"):
             value = _as_array(value)
+        if _is_instance(value, "h5py", "HLObject"):
+            return [self.of((value.file.filename, value.name))]
         if isinstance(value, bytes | bytearray):
             return [bytes(value)]
         if isinstance(value, np.ndarray | np.generic):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
 
 import lazyres
 from tests.helpers import QUICKEST, epoch, loader
@@ -76,6 +76,7 @@ KINDS = {
     "mixed": (lambda ns: [n if n % 2 else str(n) for n in ns], int),
     "array": (np.array, int),
     "rows of an array": (lambda ns: np.array([[n, 0] for n in ns]), lambda item: int(item[0])),
+    "columns": (lambda ns: np.array([[0.5] * len(ns), ns]).T, lambda item: int(item[1])),
     "tensor": (torch.tensor, int),
     "a dict's values": (lambda ns: dict(enumerate(ns)).values(), int),
 }
@@ -154,6 +155,50 @@ def own_subset():
 def test_workers_whose_shares_would_overlap_raise(items, quick_start_method):
     with pytest.raises(ValueError, match="different items, or a stream in different orders"):
         epoch(loader(Stream(items), quick_start_method))
+
+
+class Wrapped(Stream):
+    def __iter__(self):
+        for item in super().__iter__():
+            yield item.upper()
+
+
+def test_loop_over_the_share_is_compared_too():
+    with pytest.raises(ValueError, match="different items, or a stream in different orders"):
+        epoch(loader(Wrapped(generator_over_shuffled)))
+
+
+class Source(IterableDataset):
+    def __init__(self, name, kind):
+        self.name, self.kind = name, kind
+
+    def __iter__(self):
+        yield from lazyres.shard(self.kind([f"{self.name}{number}" for number in range(50)]))
+
+
+class Mixture(IterableDataset):
+    def __init__(self, kind):
+        self.sources = [Source("a", kind), Source("b", kind)]
+
+    def __iter__(self):
+        first = get_worker_info().id
+        for source in self.sources[first:] + self.sources[:first]:
+            yield from source
+
+
+@pytest.mark.parametrize("kind", [iter, list])
+def test_each_worker_may_start_with_another_source(kind, quick_start_method):
+    expected = sorted(f"{name}{number}" for name in "ab" for number in range(50))
+    assert sorted(epoch(loader(Mixture(kind), quick_start_method))) == expected
+
+
+def test_list_of_hdf5_datasets_is_divided_by_their_names(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "clips.h5", "w") as file:
+        clips = [file.create_dataset(name, data=[0]) for name in "abcd"]
+        first = lazyres.shard(clips, rank=0, world_size=2)
+        second = lazyres.shard(clips[::-1], rank=1, world_size=2)
+        assert sorted(clip.name for clip in [*first, *second]) == ["/a", "/b", "/c", "/d"]
 
 
 @pytest.mark.skipif(QUICKEST != "fork", reason="needs fork")
