@@ -22,6 +22,7 @@ _DATA_BY_MODULES = {
     "datetime": "date datetime time timedelta timezone",
     "decimal": "Decimal",
     "fractions": "Fraction",
+    "uuid": "UUID",
     "pathlib pathlib._local": "PosixPath PurePosixPath PureWindowsPath WindowsPath",
     "numpy numpy.rec": "dtype matrix ndarray recarray record",
     "numpy": " ".join(kind.__name__ for kind in np.sctypeDict.values()),

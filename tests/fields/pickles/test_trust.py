@@ -8,6 +8,7 @@ import decimal
 import json
 import os
 import pickle
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +72,7 @@ def allow():
 
 @pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
 def test_remote_file_holds_data_and_runs_code_only_if_trusted(remote, tmp_path, makes_folder, save):
-    plain = [{1}, frozenset("a"), b"\xff", bytearray(b"a"), 1j, range(2), Path("a")]
+    plain = [{1}, frozenset("a"), b"\xff", bytearray(b"a"), 1j, range(2), Path("a"), uuid.uuid4()]
     plain += [collections.defaultdict(list, a=[1]), collections.OrderedDict(a=1)]
     plain += [datetime.datetime(2020, 1, 2), decimal.Decimal("1.5"), np.float32(2), np.str_("a")]
     arrays = [np.arange(3), np.array([{1}, None]), np.ma.masked_less([1, 2], 2)]
