@@ -102,7 +102,7 @@ class Mount:
     def version(self, path: str, listed: str) -> Version:
         if version := parse_version(listed) or self._versions.get(path):
             return version
-        with no_yield():  # only the first sample asks, so this must not change the order of turns
+        with no_yield():  # or every sample in flight would ask for the same file
             return self._remember(path, self._any_reader.stat(key_of(path, listed)))
 
     def _remember(self, path: str, version: Version) -> Version:

@@ -1,9 +1,9 @@
 """An object as a seekable binary file, which fetches about what is read.
 
 A dataset may keep the file that one sample has opened, perhaps inside a `ZipFile`. While that
-sample waited in `read`, the next would move the position, or block on the `ZipFile`'s lock. So a
-read gives up the turn only where the file is known to be one sample's. Where it is not, as in
-`Image.open(path)`, a file of moderate size is fetched whole as it is opened, which is a wait.
+sample waited in `read`, the next would block on the `ZipFile`'s lock. So a read gives up the turn
+only where the file is known to be one sample's. Where it is not, as in `Image.open(path)`, a file
+of moderate size is fetched whole as it is opened, which is a wait.
 """
 
 from __future__ import annotations

@@ -27,8 +27,7 @@ T = TypeVar("T")
 class Reader:
     """Reads a backend's objects, with retries and checks. Thread-safe.
 
-    A read is exactly one `waiting()` block, its retries included. So a fault costs time, and cannot
-    change the order in which samples take their turns.
+    A read is exactly one `waiting()` block, its retries included.
     """
 
     def __init__(self, backend: Backend) -> None:
