@@ -1,4 +1,4 @@
-"""A 40-row request in gunicorn: lazyres.DataLoader under gevent against forked workers under sync."""
+"""A 40-row request in gunicorn: our loader under gevent against forked workers under sync."""
 
 from __future__ import annotations
 

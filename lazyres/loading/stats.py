@@ -108,7 +108,7 @@ class EpochRecord:
             return False
         # The first few requests may only have opened a file or listed a folder.
         samples = self.totals["samples"]
-        remote_reads = self.totals["requests"] - self.totals["local_reads"]
+        remote_reads = self.totals["requests"] - self.totals["local_reads"] + self.totals["calls"]
         return bool(samples >= _SURE_OVERLAP and remote_reads >= samples / 2)
 
     def stats(self) -> LoaderStats:

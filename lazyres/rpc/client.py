@@ -10,7 +10,7 @@ from lazyres.rpc.errors import ProtocolError, rebuild
 from lazyres.rpc.handshake import Channel, WrongKey, greet_server
 from lazyres.rpc.replies import CALL_ID
 from lazyres.rpc.sockets import FOREVER, Endpoint, connect, format_address
-from lazyres.scheduling import cancellable_sleep, current_sample, waiting
+from lazyres.scheduling import cancellable_sleep, current_sample, traffic, waiting
 from lazyres.scheduling.backoff import backoff_delay
 from lazyres.system.limits import shortage
 
@@ -51,6 +51,8 @@ class Client:
         if len(request.parts) > 1 and current_sample() is not None:
             # The next sample runs before this is sent, and may refill the array that was passed.
             request = request._replace(parts=[b"".join(request.parts)])
+
+        traffic.get().calls += 1
 
         def send() -> Any:
             with waiting():

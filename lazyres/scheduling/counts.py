@@ -22,6 +22,8 @@ class Traffic:
     requests: int = 0
     #: Those of the requests that went to a local folder.
     local_reads: int = 0
+    #: Of `rpc_ref` and `torch_rref`. They are not among the requests, which a cache could save.
+    calls: int = 0
     bytes: int = 0
     retries: int = 0
     #: Answers that asked for fewer requests: 429, 503 and the like.

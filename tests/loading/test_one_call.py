@@ -95,6 +95,13 @@ def test_remote_reads_without_overlap_get_one_hint(serve_s3, tmp_path, is_remote
     assert sum('concurrency="auto"' in str(warning.message) for warning in seen) == hints
 
 
+def test_calls_of_a_served_object_get_the_hint_too():
+    with lazyres.serve(list(range(16)), authkey="a key for this test") as server:
+        rows = lazyres.per_worker(lazyres.rpc_ref(server.address, authkey="a key for this test"))
+        with pytest.warns(UserWarning, match='concurrency="auto"'):
+            assert list(lazyres.DataLoader(rows, None)) == list(range(16))
+
+
 def two_epochs(workers):
     options = {"kind": lazyres.DataLoader, "concurrency": 4, "max_failures": 1, "seed": 0}
     batches = loader(Function(damaged), workers=workers, persistent_workers=workers > 0, **options)
