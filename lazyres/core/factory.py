@@ -6,7 +6,7 @@ import functools
 import gc
 import inspect
 from collections.abc import Callable, Generator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from lazyres.core.errors import ResourceError, add_note
@@ -36,11 +36,16 @@ class Opener(abc.ABC):
 def captured_by(function: FunctionType) -> dict[str, Any]:
     """The globals and the closure's variables that a function names."""
     scope, code = function.__globals__, function.__code__
-    captured = {name: scope[name] for name in code.co_names if name in scope}
+    captured = {name: scope[name] for name in _names_in(code) if name in scope}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             captured[name] = cell.cell_contents
     return captured
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def require_signature(function: object, *parameters: str, role: str = "A factory") -> None:

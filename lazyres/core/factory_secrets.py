@@ -1,17 +1,24 @@
 """Secrets in a user's function, which cloudpickle stores with its constants and variables."""
 
+import argparse
 import functools
 import inspect
-from collections.abc import Callable
-from types import FunctionType
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, SimpleNamespace
 from typing import Any, NoReturn
 
 from lazyres.core.errors import ResourceError
 from lazyres.core.factory import Opener, captured_by
 from lazyres.core.secrets import SECRET_NAME, leave_out_secrets
+from lazyres.system.private.constants import named_constants
 
-# A function that names one of these fetches its secret when it runs.
-_SOURCES = {"environ", "getenv", "getpass", "read", "read_text", "load"}
+# As in `PASSWORD_FILE`.
+_POINTS_TO_SECRET = re.compile(r"(file|path|dir|env|name|secret_?id)$", re.IGNORECASE)
+# A database's or Azure's connection string, or a header's value. `%s` and `{}` are filled in later.
+_LOGIN_IN_TEXT = re.compile(r"(?i:\b(password|pwd|accountkey)=)[^\s%{;']|^Bearer [^\s%{]")
+_MOST_PARTS = 4096  # anything larger is a table of data
 
 
 class LeftOut:
@@ -31,61 +38,54 @@ class LeftOut:
 def function_for_pickle(function: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(function, Opener):  # it leaves out its own
         return function
-    secrets = _secrets_in(inspect.unwrap(function), set())
-    return LeftOut(secrets[0]) if secrets else function
+    secret = next(_secrets_in("", inspect.unwrap(function), set()), None)
+    return function if secret is None else LeftOut(secret)
 
 
-def _secrets_in(function: Any, seen: set[int]) -> list[str]:
-    if id(function) in seen:
-        return []
-    seen.add(id(function))
-    if type(function) is functools.partial:
-        values = {**function.keywords, "arguments": function.args}
-        return _among(values) + _secrets_in(function.func, seen)
-    if type(function) is not FunctionType or not _is_stored_by_value(function):
-        return []
-    parameters = inspect.signature(function).parameters
-    values = captured_by(function) | {name: each.default for name, each in parameters.items()}
-    secrets = _among(values | {"constants": function.__code__.co_consts})
-    for value in values.values():
-        secrets += _secrets_in(value, seen)
-    return secrets + _spelt_out(function)
+def _secrets_in(name: str, value: Any, seen: set[tuple[str, int]]) -> Iterator[str]:
+    """What to call each secret in a value that goes by this name."""
+    if type(value) in (str, bytes):
+        if _is_secret(name, value):
+            yield name
+        found: list[str] = []
+        leave_out_secrets(value, found)
+        yield from found
+        if type(value) is str and _LOGIN_IN_TEXT.search(value):
+            yield "a login in a string"
+    elif (name, id(value)) not in seen:
+        seen.add((name, id(value)))
+        for part_name, part in itertools.islice(_parts(name, value), _MOST_PARTS):
+            yield from _secrets_in(part_name if type(part_name) is str else "", part, seen)
 
 
-def _is_stored_by_value(function: FunctionType) -> bool:
-    return "<" in function.__qualname__ or function.__module__ == "__main__"
+def _is_secret(name: str, value: str | bytes) -> bool:
+    if not value or not SECRET_NAME.search(name) or _POINTS_TO_SECRET.search(name):
+        return False
+    if isinstance(value, bytes):
+        return True
+    if name.lower() == "token":  # or else a tokenizer's, such as "<pad>" or "cat"
+        return re.fullmatch(r"(?=.{12}|.*\d)[\w.:~+/=-]+", value) is not None
+    return not value.endswith((".json", ".pem"))
 
 
-def _among(values: dict[str, Any]) -> list[str]:
-    secrets = []
-    for name, value in values.items():
-        if type(value) in (str, bytes) and SECRET_NAME.search(name):
-            secrets.append(name)
-        elif type(value) in (str, tuple, dict) and len(value) < 4096:
-            found: list[str] = []
-            leave_out_secrets(value, found)
-            # In the user's own dicts, a word such as `key` or `token` means anything.
-            secrets += [name for name in found if " " in name or _is_secret_key(name)]
-    return secrets
-
-
-def _is_secret_key(name: str) -> bool:
-    return name != "token" and SECRET_NAME.search(name) is not None
-
-
-def _spelt_out(function: FunctionType) -> list[str]:
-    """The keywords such as `password=` whose values the function does not fetch from elsewhere."""
-    code = function.__code__
-    if any(name in _SOURCES or SECRET_NAME.search(name) for name in code.co_names):
-        return []
-    constants = code.co_consts
-    keywords = [name for names in constants if type(names) is tuple for name in names]
-    secrets = [name for name in keywords if _is_word(name) and SECRET_NAME.search(name)]
-    if any(constant is True for constant in constants):  # `token=True` asks for the saved login
-        secrets = [name for name in secrets if "token" not in name]
-    # As in `{"Authorization": ...}`.
-    return secrets + [name for name in constants if _is_word(name) and _is_secret_key(name)]
-
-
-def _is_word(constant: object) -> bool:
-    return type(constant) is str and constant.isidentifier()
+def _parts(name: str, value: Any) -> Iterable[tuple[object, Any]]:
+    """What a pickle of `value` holds, with the names that it has there."""
+    kind = type(value)
+    if kind in (tuple, list):
+        return ((name, item) for item in value)
+    if kind is dict and name.lower() == "headers":
+        left_out: list[str] = []
+        leave_out_secrets({"headers": value}, left_out)
+        return [("secret headers", header) for header in left_out]
+    if kind is dict:
+        return dict.items(value)
+    if kind in (argparse.Namespace, SimpleNamespace):
+        return list(vars(value).items())
+    if kind is functools.partial:
+        return [*value.keywords.items(), ("", value.args), ("", value.func)]
+    if kind is FunctionType and ("<" in value.__qualname__ or value.__module__ == "__main__"):
+        parameters = inspect.signature(value).parameters
+        variables = captured_by(value) | {key: each.default for key, each in parameters.items()}
+        constants = named_constants(value.__code__, variables)
+        return [*variables.items(), *(each for each in constants if each[1] is not value.__doc__)]
+    return ()

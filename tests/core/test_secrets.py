@@ -1,5 +1,6 @@
 """Secrets reach workers and copies, and no ordinary pickle."""
 
+import argparse
 import copy
 import functools
 import os
@@ -109,3 +110,58 @@ def test_a_function_that_only_speaks_of_tokens_is_stored():
     rows = [{"token": "cat"}]
     words = Holds(lazyres.per_worker(lambda: [row["token"] for row in rows]))
     assert b"cat" in pickle.dumps(words)
+
+
+def connect(*arguments, **options):
+    return "connected"
+
+
+def spelt_out_in_a_local(self):
+    word = "made-up-secret"
+    return connect(password=word, port=1 if self else 2)
+
+
+def stored(factory):
+    factory.__qualname__ = "<by value>"
+    return cloudpickle.dumps(type("Stored", (), {"value": lazyres.LazyResource(factory)})())
+
+
+def with_variable(value):
+    return lambda self: connect(value)
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda self: connect("host=db password=made-up-secret"),
+        lambda self: connect("AccountName=a;AccountKey=made-up-secret"),
+        lambda self: connect(os.environ["HOST"], password="made-up-secret"),
+        lambda self: connect(token="made-up-secret", streaming=True),
+        lambda self: connect(headers={"X-Api-Key": "made-up-secret"}),
+        lambda self: connect(headers={"X-Api-Key": "made-up-secret", "Accept": self.kind}),
+        lambda self: connect(auth=("me", "made-up-secret")).read(),
+        lambda self: [connect(host, password="made-up-secret") for host in self.hosts],
+        lambda self: [connect(host, SECRET) for host in self.hosts],
+        spelt_out_in_a_local,
+        with_variable(argparse.Namespace(db_password=SECRET)),
+        with_variable({"headers": {"X-Pass": SECRET}}),
+    ],
+)
+def test_a_factory_that_holds_a_secret_is_left_out(factory):
+    assert SECRET.encode() not in stored(factory)
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda self: connect("db", password=str(self)),
+        lambda self: connect(f"host=db password={self}"),
+        lambda self: connect(token=connect(), auth=None),
+        lambda self: connect(token="<|endoftext|>", key="image"),
+        lambda self: connect("secretion", password_file="/run/db"),
+        lambda self: connect(credentials="account.json"),
+        with_variable({"password": 7, "secretary bird": 8, "token": "cat"}),
+    ],
+)
+def test_a_factory_that_holds_no_secret_is_stored(factory):
+    assert pickle.loads(stored(factory)).value == "connected"
