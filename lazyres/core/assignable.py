@@ -163,7 +163,8 @@ class Assignable(Field):
                 f"An assignment to {self.label(owner)} could not reach workers. Add '__dict__' and "
                 "'__weakref__' to the class's __slots__, or override the field in a subclass."
             )
-        require_no_workers(owner, f"{self.label(owner)} is being assigned")
+        if not is_loading(owner):  # else each worker does the same for itself
+            require_no_workers(owner, f"{self.label(owner)} is being assigned")
         state.undo = [self._assignment(state)]
         self._set_assignment(state, assignment)
         for _, entry in state.all_entries():

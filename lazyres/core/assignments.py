@@ -23,7 +23,7 @@ from lazyres.core.errors import ResourceError
 
 #: The methods in which a class opens its handles.
 CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__setstate__"})
-_LOADING = frozenset({"__getitem__", "__getitems__", "__iter__", "__next__"})
+LOADING = frozenset({"__getitem__", "__getitems__", "__iter__", "__next__"})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,8 +76,10 @@ def length_of(value: Any) -> int:
     return 0
 
 
-def is_data(value: object) -> bool:
+def is_data(value: Any) -> bool:
     """Whether every worker can have a copy: it pickles, and nothing in it has to be closed."""
+    if type(value) in (list, tuple):  # a million rows would take seconds, and they are alike
+        value = value[:: len(value) // 256 + 1]
     try:
         _Trial(_Nowhere()).dump(value)
     except Exception:
@@ -121,8 +123,8 @@ def is_loading(owner: object = None) -> bool:
     if hooks.current_sample() is not None:
         return True
     if owner is None:
-        return any(frame.f_code.co_name in _LOADING for frame in _frames())
-    return not _LOADING.isdisjoint(running_methods(owner))
+        return any(frame.f_code.co_name in LOADING for frame in _frames())
+    return not LOADING.isdisjoint(running_methods(owner))
 
 
 def _frames() -> Iterator[FrameType]:
@@ -134,7 +136,7 @@ def _frames() -> Iterator[FrameType]:
 
 def require_no_workers(owner: object, what_happened: str) -> None:
     """Refuse a change that a loader's running workers would not get."""
-    if hooks.is_in_workers(owner) and not is_loading(owner):
+    if hooks.is_in_workers(owner):
         raise ResourceError(
             f"{what_happened}, but a loader's workers are running with their own copy of the "
             "dataset, and would go on with the old value. Delete that loader and its iterator "

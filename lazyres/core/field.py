@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazyres.core import hooks
-from lazyres.core.assignments import AssignedData, assignment_key, require_no_workers
+from lazyres.core.assignments import AssignedData, assignment_key, is_loading, require_no_workers
 from lazyres.core.errors import ResourceError
 from lazyres.core.factory import Opener, build
 from lazyres.core.factory_secrets import function_for_pickle
@@ -220,7 +220,8 @@ class Field(_Descriptor):
         finally:
             sole_user.reset(outer)
             owner_built_at.reset(outer_time)
-        if _differ(state.last_versions, versions) or _is_elsewhere(logged, versions, state):
+        is_elsewhere = _is_elsewhere(logged, versions, state) and not is_loading(owner)
+        if is_elsewhere or _differ(state.last_versions, versions):
             try:
                 require_no_workers(owner, f"The file of {label} has changed")
             except ResourceError:
@@ -264,14 +265,18 @@ class Field(_Descriptor):
     def forget_versions(self, owner: object) -> None:
         storage = storage_of(owner)
         log = storage.get(log_key(self.name))
+        # Then each worker does the same for itself, and there is nothing to agree on.
+        by_sample = is_loading(owner)
         # Not `find_state`: a worker that has built nothing yet still has its parent's state.
         if log is not None or type(storage.get(self._key(owner))) is FieldState:
             state = self.state(owner)
             logged = {} if log is None else log.read()
             state.last_versions = (logged | state.versions) or state.last_versions
             state.versions = {}
+            if by_sample:
+                state.last_versions = {}
         if log is not None:
-            storage[log_key(self.name)] = new_log()
+            storage[log_key(self.name)] = new_log(has_file=not by_sample)
         elif isinstance(self.factory, Opener):
             give_log(owner, self.name)
 

@@ -9,19 +9,22 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import os
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from lazyres.core.assignments import assignment_key
+from lazyres.core.assignments import LOADING, assignment_key, is_loading
 from lazyres.core.factory import Opener, captured_by
 from lazyres.core.field import Field
 from lazyres.core.worker import Input
 
 _COMPARED = (str, bytes, int, float, tuple, list, dict, os.PathLike)
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")  # the second from Python 3.14
+_LOGGING = re.compile(r"print|.*log.*\.(debug|info|warning)", re.IGNORECASE)
 
 
 def inputs_of(field: Field, owner: object) -> tuple[Input, ...]:
@@ -43,6 +46,28 @@ def have_changed(inputs: Iterable[Input]) -> bool:
     return not all(_are_equal(get(key), value) for get, key, value in inputs)
 
 
+def samples_change(owner: object, inputs: Iterable[Input]) -> bool:
+    """Whether a sample has changed them itself, as it does in each worker, to pick a shard."""
+    if not is_loading(owner):
+        return False
+    search = _Search(owner)
+    for name in LOADING:
+        search.read_member(getattr(type(owner), name, None), name)
+    assigned = {key for function in search.seen for key in _assigned_in(function.__code__)}
+    return not have_changed(each for each in inputs if each[1] not in assigned)
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned_in(code: CodeType) -> list[object]:
+    keys: list[object] = []
+    for before, each in itertools.pairwise(dis.get_instructions(code)):
+        if each.opname == "STORE_ATTR":
+            keys += [each.argval, assignment_key(each.argval)]
+        elif each.opname == "STORE_SUBSCR":
+            keys.append(before.argval)
+    return keys
+
+
 def _are_equal(new: Any, old: Any) -> bool:
     if new is old:
         return True
@@ -61,6 +86,9 @@ class _Step(NamedTuple):
     is_attribute: bool
 
 
+_GET = _Step("get", is_attribute=True)
+
+
 class _Path(NamedTuple):
     """An expression such as `self.config["path"]`."""
 
@@ -73,15 +101,31 @@ class _Path(NamedTuple):
 def _paths_in(code: CodeType) -> list[_Path]:
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     paths = []
+    # A count of samples that a factory only logs would have the value built again for each sample.
+    is_logging = False
     for position, each in enumerate(instructions):
-        if "LOAD_FAST" in each.opname or each.opname in ("LOAD_DEREF", "LOAD_GLOBAL"):
+        if is_logging:
+            is_logging = each.opname != "POP_TOP"  # which ends the statement
+        elif "LOAD_FAST" in each.opname or each.opname in ("LOAD_DEREF", "LOAD_GLOBAL"):
             # From Python 3.13 one instruction may name two variables. The second is on top.
             variable = each.argval[-1] if isinstance(each.argval, tuple) else each.argval
-            paths.append(_path_from(variable, iter(instructions[position + 1 : position + 16])))
+            path = _path_from(variable, iter(instructions[position + 1 : position + 16]))
+            paths.append(path)
+            is_logging = _is_log_call(path, instructions[position:])
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             paths += _paths_in(constant)
     return paths
+
+
+def _is_log_call(path: _Path, instructions: list[dis.Instruction]) -> bool:
+    name = ".".join([path.variable, *(str(step.key) for step in path.steps)])
+    if not _LOGGING.fullmatch(name):
+        return False
+    # Unlike `self.catalog.info`, or `say = print`, a call's result is dropped.
+    ends = ("POP_TOP", "STORE_", "RETURN_", "YIELD_")
+    end = next((each.opname for each in instructions if each.opname.startswith(ends)), None)
+    return end == "POP_TOP"
 
 
 def _path_from(variable: str, following: Iterator[dis.Instruction]) -> _Path:
@@ -89,6 +133,9 @@ def _path_from(variable: str, following: Iterator[dis.Instruction]) -> _Path:
     for each in following:
         if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
             steps.append(_Step(each.argval, is_attribute=True))
+        elif each.opname in _CONSTANTS and steps[1:] and steps[-1] == _GET:
+            steps[-1] = _Step(each.argval, is_attribute=False)
+            break
         elif each.opname in _CONSTANTS and _is_subscript(next(following, each)):
             steps.append(_Step(each.argval, is_attribute=False))
         else:
@@ -109,7 +156,7 @@ class _Search:
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
-        self._seen: set[FunctionType] = set()
+        self.seen: set[FunctionType] = set()
         # Both by the id of the object that has the attribute or item, and its key.
         self._read: dict[tuple[int, object], Input] = {}
         self._written: set[tuple[int, object]] = set()
@@ -124,10 +171,12 @@ class _Search:
             for argument in function.computed_arguments():
                 self.read_function(argument, name)
             return
+        if type(function) is functools.partial and not function.args:
+            function = function.func
         function = inspect.unwrap(function)
-        if type(function) is not FunctionType or function in self._seen:
+        if type(function) is not FunctionType or function in self.seen:
             return
-        self._seen.add(function)
+        self.seen.add(function)
         code, captured = function.__code__, captured_by(function)
         for path in _paths_in(code):
             if code.co_argcount == 0 or path.variable != code.co_varnames[0]:
@@ -135,12 +184,14 @@ class _Search:
             elif path.steps:
                 self._read.update(self._follow(self._owner, path))
             else:  # the owner is passed on, as in `open_db(self)`
+                if "len" in code.co_names:
+                    self.read_member(getattr(type(self._owner), "__len__", None), "__len__")
                 for helper in captured.values():
                     if type(helper) is FunctionType:
                         self.read_function(helper, name)
         if "super" in code.co_names:
             for member in _members(type(self._owner), name):
-                self._read_member(member, name)
+                self.read_member(member, name)
 
     def _read_outside(self, variable: object, path: _Path) -> None:
         """Of other objects only text counts, as in `per_worker(lambda: connect(self.url))`."""
@@ -177,6 +228,8 @@ class _Search:
         member = next(_members(kind, step.key), None)
         if type(member) is MemberDescriptorType:
             return self._slot_getter(holder)
+        if type(member) is functools.cached_property:
+            return attributes.get
         if not hasattr(type(member), "__get__"):
             if step.key in attributes:
                 return attributes.get
@@ -188,7 +241,7 @@ class _Search:
                     return _raw_get(entries)
             return attributes.get if kind.__dictoffset__ else None
         if holder is self._owner:
-            self._read_member(member, step.key)
+            self.read_member(member, step.key)
         return None
 
     def _slot_getter(self, holder: object) -> Callable[[str], Any] | None:
@@ -199,7 +252,7 @@ class _Search:
         owner = weakref.ref(holder)
         return lambda name: getattr(owner(), name, None)
 
-    def _read_member(self, member: Any, name: str) -> None:
+    def read_member(self, member: Any, name: str) -> None:
         if issubclass(type(member), Field):
             get, key = _attributes_of(self._owner).get, assignment_key(name)
             self._read[id(self._owner), key] = (get, key, get(key))

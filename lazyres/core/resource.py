@@ -18,7 +18,7 @@ from lazyres.core.assignments import (
 from lazyres.core.errors import ResourceError
 from lazyres.core.factory import Opener, require_signature
 from lazyres.core.field import release_after, release_taken
-from lazyres.core.inputs import have_changed, inputs_of
+from lazyres.core.inputs import have_changed, inputs_of, samples_change
 from lazyres.core.state import (
     FieldState,
     OverlappedBuild,
@@ -140,10 +140,8 @@ class LazyResource(Assignable, Generic[T]):
             self.forget_versions(owner)
         entry = state.entry(scope)
         with entry.lock:
-            if (
-                type(self._assignment(state)) is AssignedData
-            ):  # which may be a view of a built value
-                entry.set_aside()
+            if type(self._assignment(state)) is AssignedData:
+                entry.set_aside()  # the data may be a view of a built value
                 return
             taken = entry.take()
         release_taken({scope: taken})
@@ -194,7 +192,7 @@ class LazyResource(Assignable, Generic[T]):
         entry, label = state.entry(scope), self.label(owner)
         if entry.building:
             raise ResourceError(f"The factory of {label} reads its own field.")
-        if have_changed(state.last_inputs):
+        if have_changed(state.last_inputs) and not samples_change(owner, state.last_inputs):
             require_no_workers(owner, f"An attribute that {label} is built from has changed")
         entry.building = True
         try:

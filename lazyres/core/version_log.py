@@ -50,6 +50,8 @@ class VersionLog(str):
 
     def read(self) -> dict[str, Any]:
         versions: dict[str, Any] = {}
+        if not os.path.dirname(self):
+            return versions
         with contextlib.suppress(OSError), open(self._path(), "rb") as file:
             _require_own(file.fileno())
             for line in file:
@@ -59,7 +61,7 @@ class VersionLog(str):
 
     def add(self, versions: dict[str, Any]) -> dict[str, Any]:
         """Offer these versions, and return those that hold: another worker may be first."""
-        if not self._has_other_readers():
+        if not os.path.dirname(self) or not self._has_other_readers():
             return versions
         try:
             folder = os.path.dirname(self._path())
@@ -89,12 +91,13 @@ def _require_own(file: int | str) -> None:
         raise PermissionError("it belongs to another user")
 
 
-def new_log() -> VersionLog:
+def new_log(has_file: bool = True) -> VersionLog:
     # A spawned worker's imports make the parent's globals a second time. Their time is unknown.
     created = 0 if is_worker_starting() else time.perf_counter_ns()
     if created:
         passed_to_children()[_LATEST] = created
-    return VersionLog(os.path.join(_folder_of(current_process()), f"{next(_numbers)}-{created}"))
+    folder = _folder_of(current_process()) if has_file else ""
+    return VersionLog(os.path.join(folder, f"{next(_numbers)}-{created}"))
 
 
 def built_at(owner: object, log: VersionLog | None) -> int:

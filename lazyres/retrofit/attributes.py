@@ -1,7 +1,6 @@
 """An object's attributes as they are stored, and the descriptor that resolves a placeholder."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable
 from types import MemberDescriptorType
@@ -81,7 +80,7 @@ class Attribute(Field):
     def __init__(self, name: str, covered: Any) -> None:
         #: What the class had under this name: a slot, a default value or a cached property.
         self.name, self.covered, self.closer = name, covered, None
-        self.factory = functools.partial(resolve)  # no function whose code reads the owner
+        self.factory = repr  # never called, and it has no code that reads the owner
         self._bind()
 
     def _accessors(self) -> tuple[Callable[..., Any], ...]:

@@ -2,10 +2,13 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import json
+import logging
 import os
 import pickle
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -400,3 +403,96 @@ def test_a_class_with_a_built_in_field_is_constructed_as_before():
     assert (Record("a") == Record("a"), made) == (True, ["a", "a"])
     assert list(inspect.signature(Labels).parameters) == ["path"]
     assert json.loads(json.dumps(vars(Labels("a"))))["path"] == "a"
+
+
+def test_a_count_that_a_factory_only_logs_does_not_restart_its_value():
+    class Stream:
+        count, first = 0, 0
+
+        @lazyres.resource
+        def numbers(self):
+            logging.debug("Opening after %d samples", self.count)
+            print(f"Opening after {self.count} samples")
+            return iter(range(self.first, 100))
+
+        def __next__(self):
+            self.count += 1
+            return next(self.numbers)
+
+    stream = Stream()
+    assert [next(stream) for _ in range(3)] == [0, 1, 2]
+    stream.first = 50
+    assert next(stream) == 50
+
+
+def test_a_field_follows_len_get_a_partial_and_a_cached_property():
+    def times(owner, factor):
+        return owner.size * factor
+
+    class Sized:
+        by_len = lazyres.LazyResource(lambda self: len(self))
+        by_get = lazyres.LazyResource(lambda self: self.options.get("size", 0))
+        by_partial = lazyres.LazyResource(functools.partial(times, factor=1))
+        by_cached = lazyres.LazyResource(lambda self: self.cached)
+        cached = functools.cached_property(lambda self: 1)
+
+        def __len__(self):
+            return self.size
+
+        def values(self):
+            return [self.by_len, self.by_get, self.by_partial, self.by_cached]
+
+    sized = Sized()
+    sized.size, sized.options = 1, {"size": 1}
+    assert sized.values() == [1] * 4
+    sized.size = sized.options["size"] = sized.cached = 2
+    assert sized.values() == [2] * 4
+
+
+def test_a_file_for_each_sample_leaves_no_temporary_file_for_each(paths, tmp_path, monkeypatch):
+    class Shards(Rows):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, i):
+            self.path = paths[i % 2]
+            lazyres.close(self)
+            return int(self.rows[0])
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert (
+        epoch(lazyres.DataLoader(Shards(paths[0]), num_workers=1, **THREADS)) == [A[0], B[0]] * 10
+    )
+    assert list(tmp_path.glob("lazyres-versions-*/*")) == []
+
+
+def test_a_look_at_one_sample_cannot_read_another_file_than_persistent_workers(
+    paths, quick_start_method
+):
+    dataset = Rows(paths[0])
+    batches = loader(dataset, quick_start_method, workers=1, persistent_workers=True)
+    assert epoch(batches) == A
+    dataset.path = paths[1]
+    with pytest.raises(ResourceError, match="workers are running"):
+        dataset[0]
+
+
+def test_a_sample_may_pick_its_shard_beside_persistent_workers(paths, quick_start_method):
+    dataset = Alternates(paths)
+    batches = loader(dataset, quick_start_method, workers=1, persistent_workers=True)
+    assert epoch(batches) == here(dataset) == [A[0], B[0]] * 2
+
+
+class Alternates(Rows):
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __len__(self):
+        return 4
+
+    def pick(self, i):
+        self.path = self.paths[i % 2]
+
+    def __getitem__(self, i):
+        self.pick(i)
+        return int(self.rows[0])
