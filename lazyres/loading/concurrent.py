@@ -310,7 +310,7 @@ def checked_max_failures(max_failures: Any) -> int:
 def checked_concurrency(concurrency: Any) -> int | Literal["auto"]:
     if isinstance(concurrency, str) and concurrency.strip().lower() == "auto":
         return "auto"
-    if not hasattr(concurrency, "__index__") or concurrency < 1:
+    if concurrency is True or not hasattr(concurrency, "__index__") or concurrency < 1:
         raise ValueError(
             f'concurrency must be "auto" or a whole number from 1 up, not {concurrency!r}.'
         )

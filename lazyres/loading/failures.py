@@ -10,6 +10,8 @@ import ssl
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from typing import Any, NoReturn, TypeVar
 
+from torch.utils.data import Subset
+
 from lazyres.core.errors import ResourceError, add_note
 from lazyres.core.worker import logger, worker_info
 from lazyres.scheduling import traffic
@@ -92,6 +94,15 @@ class Failures:
                     tried.add(_key(other))
                     yield other
 
+    def _name(self, index: Any) -> str:
+        """A position in a `Subset` does not lead to the bad file. Its index in the whole does."""
+        dataset, inner = self._dataset, index
+        while type(dataset) is Subset and hasattr(inner, "__index__"):
+            dataset, inner = dataset.dataset, dataset.indices[inner]
+        if dataset is self._dataset:
+            return repr(_key(index))
+        return f"{_key(index)!r} of the Subset ({_key(inner)!r} of {type(dataset).__name__})"
+
     def _count(self, index: Any, error: Exception) -> None:
         key = _key(index)
         text = f"{type(error).__name__}: {error}"
@@ -101,7 +112,9 @@ class Failures:
             add_note(error, _too_many(self._limit))
             raise error
         if is_new:
-            logger.warning("Sample %r failed, and another takes its place. %s", key, text)
+            logger.warning(
+                "Sample %s failed, and another takes its place. %s", self._name(index), text
+            )
         pickled = None
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(error)
@@ -119,7 +132,10 @@ def raise_too_many(failure: Failure, limit: int) -> NoReturn:
 
 
 def _too_many(limit: int) -> str:
-    return f"More than max_failures={limit} samples have failed. Mend the data, or raise the limit."
+    return (
+        f"More than max_failures={limit} samples have failed. Mend the cause above. If it is only "
+        "bad data, you can also raise the limit."
+    )
 
 
 def _key(index: Any) -> Hashable:

@@ -48,6 +48,11 @@ def concurrent_for(loader: DataLoader[Any]) -> Concurrent[Any] | None:
         return concurrent
     if loader.concurrency is None and not loader.max_failures:
         return None
+    if isinstance(dataset, data.IterableDataset):
+        raise TypeError(
+            "concurrency and max_failures need a map-style dataset, and this one is a stream. "
+            "Leave them out. A stream can fetch side by side with an object store's `read_many`."
+        )
     return Concurrent(
         dataset,
         loader.concurrency or 1,

@@ -155,6 +155,12 @@ def test_a_replacement_is_never_a_held_out_sample(options, split, workers):
     assert set(samples[:2]) <= set(TRAIN[2:])
 
 
+def test_the_log_leads_from_a_split_to_the_bad_sample(caplog):
+    split = data.Subset(Function(decode), [9, 17])
+    assert epoch(loader(split, workers=0, kind=lazyres.DataLoader, max_failures=1)) == [9, 9]
+    assert "Sample 1 of the Subset (17 of Function) failed" in caplog.text
+
+
 def test_without_any_replacement_the_error_names_the_cure():
     with pytest.raises(OSError, match="truncated") as raised:
         epoch(loader(forgiving(), workers=0, batch_size=2, sampler=[0, 1, 3, 4]))

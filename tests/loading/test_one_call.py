@@ -67,11 +67,22 @@ def test_the_loader_and_its_workers_show_the_users_dataset(quick_start_method):
 
 @pytest.mark.parametrize(
     "options",
-    [{"concurrency": 0}, {"concurrency": "fast"}, {"max_failures": -1}, {"max_bytes": "x"}],
+    [
+        {"concurrency": 0},
+        {"concurrency": "fast"},
+        {"concurrency": True},
+        {"max_failures": -1},
+        {"max_bytes": "x"},
+    ],
 )
 def test_a_bad_option_is_refused_at_once(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         lazyres.DataLoader([1], **options)
+
+
+def test_a_stream_is_refused_in_the_loaders_own_words():
+    with pytest.raises(TypeError, match=r"max_failures need a map-style.*Leave them out"):
+        lazyres.DataLoader(torch.utils.data.ChainDataset([]), max_failures=1)
 
 
 @pytest.mark.parametrize(

@@ -413,3 +413,16 @@ def test_only_a_seed_adds_the_methods_also_to_a_subclass_a_copy_and_a_rebuilt_lo
     rebuilt = type(batches)(Augmented(), 4, True, collate_fn=list)
     copies = pickle.loads(pickle.dumps(batches)), copy.deepcopy(batches), rebuilt
     assert [epoch(each) for each in copies] == [epoch(batches)] * 3
+
+
+def test_a_state_from_another_random_split_is_refused():
+    def make(seed):
+        train, _ = torch.utils.data.random_split(
+            range(40), [32, 8], torch.Generator().manual_seed(seed)
+        )
+        return lazyres.DataLoader(train, 4, shuffle=True, seed=0)
+
+    state = make(0).state_dict()
+    make(0).load_state_dict(state)
+    with pytest.raises(ValueError, match="another split"):
+        make(1).load_state_dict(state)

@@ -16,6 +16,7 @@ from lazyres.loading.seeded.order import Batching, seed_for
 from lazyres.loading.seeded.position import from_state, to_state
 from lazyres.loading.seeded.progress import Progress
 from lazyres.loading.seeded.ranks import group_rank
+from lazyres.loading.seeded.splits import check_split, split_entries
 from lazyres.loading.seeded.streams import with_own_draws
 from lazyres.system.private import lightning
 
@@ -58,7 +59,7 @@ class SeededMethods(data.DataLoader[Any]):
         if loop is not None and loop.is_in_step:
             # An exception or a cluster's signal has cut the step short, so its batch comes again.
             position = epochs.progress.previous
-        return to_state(position, epochs.seed, self._length())
+        return to_state(position, epochs.seed, self._length()) | split_entries(self.dataset)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` yield the rest of the epoch in which `state_dict` gave `state`.
@@ -67,7 +68,9 @@ class SeededMethods(data.DataLoader[Any]):
         """
         self._refuse_stream()
         epochs = self._lazyres_epochs
-        epochs.progress.load(from_state(state, epochs.seed, self._length()))
+        position = from_state(state, epochs.seed, self._length())
+        check_split(state, self.dataset)
+        epochs.progress.load(position)
 
     def __iter__(self) -> Any:
         epochs = self._lazyres_epochs
