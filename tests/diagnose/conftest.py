@@ -3,6 +3,8 @@ import sys
 import textwrap
 import uuid
 
+# Before netCDF4, whose filters would otherwise take their place in h5py for all later tests.
+import hdf5plugin  # noqa: F401
 import pytest
 
 from lazyres.diagnose import checkup

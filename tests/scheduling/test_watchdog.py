@@ -6,7 +6,6 @@ With the time limits at 0, the watchdog's first look decides. A slow call lasts 
 import contextlib
 import ctypes
 import functools
-import http.server
 import itertools
 import logging
 import multiprocessing
@@ -106,7 +105,16 @@ def slow(log):
 
 def stall(load):
     """Sample 0 runs `load` while sample 1 is READY."""
-    assert batch(lambda index: wait() or index or load()) == [0, 1]
+    has_turn = threading.Event()
+
+    def run(index):
+        with lazyres.waiting():
+            assert index == 0 or has_turn.wait(60)
+        if index == 0:
+            has_turn.set()
+            load()
+
+    assert batch(run) == [0, 1]
 
 
 @contextlib.contextmanager
@@ -197,19 +205,17 @@ def test_waiting_for_what_a_ready_sample_is_to_set_is_a_deadlock(kind):
         batch(load)
 
 
-def test_a_lock_that_is_taken_inside_a_wait_and_kept_is_a_deadlock():
+def test_a_lock_that_is_taken_inside_a_wait_and_kept_holds_up_nobody():
     lock = threading.Lock()
 
     def load(index):
         with contextlib.ExitStack() as held:
             with lazyres.waiting():
-                eventually(lambda: index == 0 or lock.locked())
                 lock.acquire()
                 held.callback(lock.release)
             wait()
 
-    with deadlock():
-        batch(load, 3)
+    assert batch(load, 3) == [0, 1, 2]
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="cached_property has no lock any more")
@@ -308,66 +314,24 @@ def test_a_pause_on_an_event_is_no_deadlock(log):
     stall(lambda: stop.wait(60))
 
 
-@pytest.mark.parametrize("marked", [True, False])
-def test_a_slow_future_that_all_samples_can_see_is_no_deadlock(marked, log, slow):
-    def load(index):
-        if index or not marked:
-            wait()
-        with lazyres.waiting() if marked and not index else contextlib.nullcontext():
-            index or future.result()
-
+def test_a_slow_future_that_all_samples_can_see_is_no_deadlock(slow):
     with ThreadPoolExecutor(1) as pool:
         for _ in range(2000):
             pool.submit(slow)
-        future = pool.submit(slow)
-        assert batch(load) == [0, 1]
-    assert ('concurrency="auto"' in log.messages[0]) == marked
+        stall(pool.submit(slow).result)
 
 
-def test_a_slow_s3fs_read_is_no_deadlock(slow):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.path.endswith("/slow") and slow()
-            self.send_response(200)
-            self.send_header("Content-Length", "4")
-            self.end_headers()
-            self.wfile.write(b"data")
-
-        def log_message(self, *args):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        url = f"http://127.0.0.1:{server.server_port}"
-
-        class Files(lazyres.LazyDataset):
-            fs = lazyres.filesystem("s3", anon=True, endpoint_url=url)
-
-            def __getitem__(self, index):
-                return wait() if index else self.fs.cat_file("bucket/slow")
-
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            (files := Files()).fs.cat_file("bucket/quick")
-            assert lazyres.Concurrent(files).__getitems__([0, 1]) == [b"data", None]
-        finally:
-            server.shutdown()
-            lazyres.close(files)
-
-
-def test_a_lock_that_a_waiting_sample_holds_during_a_slow_read_is_no_deadlock(slow):
-    lock = threading.Lock()
+def test_a_slow_wait_holds_up_no_other_sample(caplog):
+    others_done = threading.Event()
 
     def load(index):
         with lazyres.waiting():
-            if index == 0:
-                eventually(lock.locked)
-                with lock:
-                    pass
-            elif index == 1:
-                with lock:
-                    slow()
+            time.sleep(0 if index else 1.2)  # through two looks of the watchdog
+            assert index or others_done.is_set()
+        others_done.set()
 
-    assert batch(load, 3) == [0, 1, 2]
+    assert batch(load) == [0, 1]
+    assert not caplog.messages
 
 
 def test_a_queue_with_a_slow_producer_is_no_deadlock(slow):

@@ -152,7 +152,8 @@ def test_a_files_field_takes_hedge(serve, tmp_path, monkeypatch, kind, hedge):
     data = pickle.dumps({"x": [7]}) if kind == "pickle_dict" else (tmp_path / "a.h5").read_bytes()
     server, recorded = serve(lambda request: request.send_file(data)), []
     monkeypatch.setattr(hedging.Hedging, "record", lambda *args: recorded.append(args))
-    options = {"storage_options": lambda self: {"headers": {"X": "y"}}, "cache_dir": tmp_path}
+    options = {"storage_options": lambda self: {"headers": {"X": "y"}}}
+    options |= {"cache_dir": tmp_path} if kind == "pickle_dict" else {}
     names = ["x"] if kind == "h5_array" else []
     owner = owner_of(getattr(lazyres, kind)(f"{server.url}/a", *names, hedge=hedge, **options))
     assert (owner.value if names else owner.value["x"])[0] == 7

@@ -67,7 +67,8 @@ def test_missing_key_reaches_the_loop_even_from_a_plain_dataset(moto_url, moto_b
 
 
 def test_missing_key_is_a_key_error_and_a_missing_bucket_is_not(moto_url, moto_bucket):
-    bucket = moto_bucket[1]
+    client, bucket = moto_bucket
+    client.put_object(Bucket=bucket, Key="data/there", Body=b"x")
     with pytest.raises(KeyError, match=f"s3://{bucket}/data/gone"):
         epoch(loader(ByStore(moto_url, ["gone"], bucket), workers=WORKERS))
     with pytest.raises(ClientError, match=r"s3://nowhere/data/gone: .*NoSuchBucket"):
