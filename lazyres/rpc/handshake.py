@@ -1,7 +1,7 @@
 """Makes a `Channel` of a socket: TLS, and in it both sides' proofs that they have the key.
 
     both, in the clear: MAGIC, version, nonce
-    both: the handshake of TLS 1.3
+    both: the handshake of TLS 1.3, except on a Unix socket
     client: proof
     server: verdict, and if that is ACCEPTED: its limit on requests, proof
 
@@ -21,7 +21,7 @@ from collections.abc import Callable
 
 from lazyres.rpc.codec import read_exactly
 from lazyres.rpc.errors import ProtocolError
-from lazyres.rpc.sockets import DeadlineSocket
+from lazyres.rpc.sockets import DeadlineSocket, PlainStream
 from lazyres.rpc.tls import ServerIdentity, TlsStream, client_context
 
 MAGIC = b"lazyres"
@@ -33,9 +33,11 @@ _LIMIT = struct.Struct("<Q")
 
 
 class Channel:
-    """An encrypted connection, for one thread at a time."""
+    """A connection, for one thread at a time."""
 
-    def __init__(self, sock: DeadlineSocket, stream: TlsStream, server_hello: bytes) -> None:
+    def __init__(
+        self, sock: DeadlineSocket, stream: TlsStream | PlainStream, server_hello: bytes
+    ) -> None:
         self.socket = sock
         self.reader = io.BufferedReader(stream)
         self.send = stream.send
@@ -73,13 +75,20 @@ def resolve_key(authkey: str | bytes | None) -> bytes:
 def greet_server(sock: DeadlineSocket, key: bytes) -> Channel:
     client_hello = _hello()
     sock.send(client_hello)
-    stream = TlsStream(sock, client_context())
-    stream.advance_handshake()  # waiting for the server's hello first would cost a round trip
-    server_hello = _read_hello(sock, "server")
-    stream.finish_handshake()
+    stream: TlsStream | PlainStream
+    if sock.is_unix:
+        stream = PlainStream(sock)
+        server_hello = _read_hello(sock, "server")
+        certificate = b""
+    else:
+        stream = TlsStream(sock, client_context())
+        stream.advance_handshake()  # waiting for the server's hello first would cost a round trip
+        server_hello = _read_hello(sock, "server")
+        stream.finish_handshake()
+        certificate = stream.peer_certificate()
 
     channel = Channel(sock, stream, server_hello)
-    session = _session_id(server_hello, client_hello, stream.peer_certificate())
+    session = _session_id(server_hello, client_hello, certificate)
     channel.send([_proof(key, b"client", session)])
     verdict = read_exactly(channel.reader, 1)
     if verdict == FULL:
@@ -104,11 +113,17 @@ def greet_client(
     server_hello = _hello()
     sock.send(server_hello)
     client_hello = _read_hello(sock, "client")
-    stream = TlsStream(sock, identity.context)
-    stream.finish_handshake()
+    stream: TlsStream | PlainStream
+    if sock.is_unix:
+        stream = PlainStream(sock)
+        certificate = b""
+    else:
+        stream = TlsStream(sock, identity.context)
+        stream.finish_handshake()
+        certificate = identity.certificate
 
     channel = Channel(sock, stream, server_hello)
-    session = _session_id(server_hello, client_hello, identity.certificate)
+    session = _session_id(server_hello, client_hello, certificate)
     if not _verify(channel, _proof(key, b"client", session)):
         channel.send([WRONG_KEY])
         raise WrongKey("a wrong key, or a proxy on the way that decrypts TLS")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import select
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 #: A host and a port, or the path of a Unix socket.
@@ -57,6 +58,7 @@ class DeadlineSocket:
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
+        self.is_unix = sock.family == UNIX
         self._pid = os.getpid()
         self._deadline = 0.0
         # Each byte received postpones the deadline by this much, up to `_max_credit` from now.
@@ -64,7 +66,7 @@ class DeadlineSocket:
         self._max_credit = 0.0
         self._is_interrupted = False
         self._set_timeout(_STEP_SECONDS)
-        if sock.family != UNIX:
+        if not self.is_unix:
             with contextlib.suppress(OSError):  # reset already; the first read will say so
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 for name, value in _TCP_OPTIONS.items():
@@ -164,6 +166,23 @@ class DeadlineSocket:
                     raise
                 if self._is_interrupted:
                     raise ConnectionError("the connection was closed") from None
+
+
+class PlainStream(io.RawIOBase):
+    """For the Unix socket of `torch_rref`. It lies in a private folder, and crosses no network."""
+
+    def __init__(self, sock: DeadlineSocket) -> None:
+        self._socket = sock
+
+    def send(self, parts: Iterable[Any]) -> None:
+        for part in parts:
+            self._socket.send(part)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._socket.receive_into(buffer)
 
 
 def connect(endpoint: Endpoint, deadline: float) -> DeadlineSocket:
