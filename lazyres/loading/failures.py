@@ -98,7 +98,8 @@ class Failures:
         """A position in a `Subset` does not lead to the bad file. Its index in the whole does."""
         dataset, inner = self._dataset, index
         while type(dataset) is Subset and hasattr(inner, "__index__"):
-            dataset, inner = dataset.dataset, dataset.indices[inner]
+            inner = dataset.indices[inner]
+            dataset = dataset.dataset
         if dataset is self._dataset:
             return repr(_key(index))
         return f"{_key(index)!r} of the Subset ({_key(inner)!r} of {type(dataset).__name__})"
