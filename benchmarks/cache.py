@@ -10,6 +10,7 @@ from benchmarks import epochs, loaders
 from benchmarks.epochs import Case
 from benchmarks.harness import table, target
 from lazyres.storage.backend import Version
+from lazyres.storage.cache.marks import Asker
 from lazyres.storage.cache.source import Head, Source
 
 DATA_BYTES = epochs.OBJECTS * epochs.SIZE
@@ -35,7 +36,7 @@ ENTRIES = 1_000_000
 
 def _source(folder: str) -> Source:
     """The cache below the reader, since a million requests would take minutes."""
-    return Source(folder, 10**9, "many", "many", "a job", is_everywhere=True)
+    return Source(folder, 10**9, "many", "many", Asker("anyone", 0), is_everywhere=True)
 
 
 def _fill(folder: str) -> None:

@@ -24,7 +24,7 @@ from lazyres.rpc.fork_guard import no_fork
 from lazyres.rpc.sockets import DeadlineSocket
 
 # Encrypted and sent, or received, at a time. Each step in Python costs as much as encrypting tens
-# of kilobytes, so most messages should take one. A connection's buffers grow to this size at most.
+# of kilobytes, so most messages should take one. A connection's buffers grow to about this size.
 _CHUNK_BYTES = 1 << 19
 
 
@@ -116,13 +116,15 @@ class TlsStream(io.RawIOBase):
 
     def send(self, parts: Iterable[Any]) -> None:
         """Send flat byte buffers without joining them."""
+        write = self._session.write
         for part in parts:
-            rest = memoryview(part)
-            while rest:
-                written = self._session.write(rest[: _CHUNK_BYTES - self._outgoing.pending])
-                rest = rest[written:]
+            whole = memoryview(part)
+            for start in range(0, len(whole), _CHUNK_BYTES):
                 if self._outgoing.pending >= _CHUNK_BYTES:
                     self._flush()
+                rest = whole[start : start + _CHUNK_BYTES]
+                while rest:  # each call takes one record of 16 KB
+                    rest = rest[write(rest) :]
         self._flush()
 
     def readable(self) -> bool:
