@@ -124,7 +124,7 @@ def soak_auto(root: str, expected: list[tuple[int, bytes]]) -> None:
 
 def soak_fixed(root: str, expected: list[tuple[int, bytes]]) -> None:
     with slow_s3.running(root, delay_ms=2, faults=FAULTS, static=True) as server:
-        dataset = lazyres.Concurrent(Objects(server.url))
+        dataset = lazyres.Concurrent(Objects(server.url), 32)
         dataset[1]  # the parent has used its client before any fork
         persistent = lazyres.DataLoader(dataset, persistent_workers=True, **LOADER)
         soak("lazyres.DataLoader, persistent workers", persistent, expected)
