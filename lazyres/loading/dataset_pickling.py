@@ -16,12 +16,14 @@ import types
 import weakref
 from collections import ChainMap
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import cloudpickle
-import torch
 
 from lazyres.system.private.multiprocessing import extra_reducers
+
+if TYPE_CHECKING:
+    import torch
 
 # In the parent: the local classes that went out, by id. In a worker: its copies, with those ids.
 _sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -37,7 +39,8 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes: list[type] = []
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Generator:
+        torch = sys.modules.get("torch")  # `check` uses this class, and must not import it
+        if torch is not None and type(value) is torch.Generator:
             # Its own pickle has a temporary tensor, whose shared memory is gone before it is sent.
             return _generator, (value.device, value.get_state().numpy())
         if self.prefer_main and _is_in_main(value):
@@ -56,6 +59,8 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _generator(device: torch.device, state: Any) -> torch.Generator:
+    import torch
+
     generator = torch.Generator(device)
     generator.set_state(torch.tensor(state))
     return generator

@@ -25,7 +25,8 @@ def test_every_dataset_on_the_troubleshooting_page_has_no_findings(tmp_path, mot
         (ROOT / "tests/pages/troubleshooting.py").read_text(),
         *BLOCK.findall(page),
         "dataset.config = Config(size=1)",
-        "for each in [dataset, Arrays(), Objects(), Shards(), Labels(), Lines(), Noise()]:",
+        "noise = lazyres.Concurrent(Noise())  # as the page advises",
+        "for each in [dataset, Arrays(), Objects(), Shards(), Labels(), Lines(), noise]:",
         "    next(iter(each))",
         "    print(lazyres.check(each, start_methods=['fork'], samples=2))",
     ]
