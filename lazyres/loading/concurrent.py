@@ -97,11 +97,8 @@ class Concurrent(Dataset[T_co]):
                 "In a stream, fetch side by side with an object store's `read_many`."
             )
         max_failures = checked_max_failures(max_failures)
-        if max_failures and (inner := own_getitems(dataset)):
-            raise ValueError(
-                f"max_failures cannot tell which sample fails in {inner.__name__}.__getitems__. "
-                "If __getitem__ gives the same samples, set `__getitems__ = None` in the class."
-            )
+        if max_failures:
+            require_single_samples(dataset)
         vars(self).update(
             _lazyres_max_failures=max_failures,
             dataset=dataset,
@@ -299,6 +296,15 @@ def own_getitems(dataset: Any) -> type | None:
     while (method := getattr(type(dataset), "__getitems__", None)) in passing_on:
         dataset = dataset.dataset
     return None if method is None else type(dataset)
+
+
+def require_single_samples(dataset: Any) -> None:
+    batched = own_getitems(dataset)
+    if batched is not None:
+        raise ValueError(
+            f"max_failures cannot tell which sample fails in {batched.__name__}.__getitems__. "
+            "If __getitem__ gives the same samples, set `__getitems__ = None` in the class."
+        )
 
 
 def checked_max_failures(max_failures: Any) -> int:

@@ -17,7 +17,7 @@ from torch.utils import data
 
 from lazyres.loading import iterators
 from lazyres.loading.batch_pickling import collate_and_pack
-from lazyres.loading.concurrent import Concurrent
+from lazyres.loading.concurrent import Concurrent, require_single_samples
 from lazyres.loading.dataset_pickling import pickled_by_value
 from lazyres.loading.lookahead import Lookahead, SeededIndices
 from lazyres.loading.reports import collate_and_report
@@ -40,6 +40,8 @@ def concurrent_for(loader: DataLoader[Any]) -> Concurrent[Any] | None:
     """A new `Concurrent` with the loader's options. None if the dataset is read as it is."""
     dataset = _with_concurrent_outermost(loader.dataset)
     if isinstance(dataset, Concurrent):
+        if loader.max_failures:
+            require_single_samples(dataset.dataset)
         concurrent = copy.copy(dataset)
         concurrent.concurrency = loader.concurrency or dataset.concurrency
         concurrent._lazyres_max_failures = loader.max_failures or dataset._lazyres_max_failures

@@ -123,7 +123,7 @@ class TlsStream(io.RawIOBase):
                 if self._outgoing.pending >= _CHUNK_BYTES:
                     self._flush()
                 rest = whole[start : start + _CHUNK_BYTES]
-                while rest:  # each call takes one record of 16 KB
+                while rest:  # a call may take only one record of 16 KB
                     rest = rest[write(rest) :]
         self._flush()
 

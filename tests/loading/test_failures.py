@@ -129,6 +129,9 @@ def test_bad_arguments_and_indices_past_the_end_are_errors():
         forgiving(limit=-1)
     with pytest.raises(ValueError, match=r"Batched\.__getitems__"):
         lazyres.Concurrent(Batched(int), max_failures=1)
+    for dataset in Batched(int), lazyres.Concurrent(Batched(int)):
+        with pytest.raises(ValueError, match=r"Batched\.__getitems__"):
+            lazyres.DataLoader(dataset, max_failures=1)
 
 
 TRAIN = list(range(3, 12))
