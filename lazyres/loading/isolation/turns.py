@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 from lazyres.loading.generators import find_generators, is_leaf
 from lazyres.loading.isolation.search import search
 from lazyres.loading.isolation.slots import Position, Slot
-from lazyres.loading.isolation.usage import Past, Role
+from lazyres.loading.isolation.usage import Role
 from lazyres.loading.isolation.watch import Known, Watch
 from lazyres.scheduling.sample import Sample
 
@@ -177,8 +177,9 @@ class Isolation:
 
     def _has_filled_a_buffer(self, state: _SampleState, caller: FrameType) -> bool:
         for watch in state.watches:
+            filled = watch.code.past(caller).buffers if watch.buffers else ()
             for name, label in watch.buffers.items():
-                if name in watch.code.past(caller).buffers:
+                if name in filled:
                     self._count_kept_turn(
                         f"each overwrites {label} before a wait, and uses it afterwards. Make a "
                         "new one for each sample."
@@ -274,24 +275,20 @@ def _own_values(state: _SampleState) -> dict[Slot, Any]:
     caches = [slot for slot in replaced if slot.role is Role.CACHE]
     if not caches and not any(type(slot) is Position for slot in replaced):
         return own | replaced
-    past = _past(state)
-    if any(slot.name in past.mentioned for slot in caches):
+    pasts = [watch.code.past(inspect.currentframe()) for watch in state.watches]
+    mentioned = set().union(*(past.mentioned for past in pasts))
+    if any(slot.name in mentioned for slot in caches):
         state.has_old_cache = True
     elif caches:  # it will look at the cache afresh, and needs only what it may have set itself
+        stored = set().union(*(past.stored for past in pasts))
         replaced = {
             slot: value
             for slot, value in replaced.items()
-            if slot.name in past.stored or slot.role is Role.UNKNOWN or type(slot) is Position
+            if slot.name in stored or slot.role is Role.UNKNOWN or type(slot) is Position
         }
-    if "seek" not in past.mentioned:
+    if "seek" not in mentioned:
         replaced = {slot: value for slot, value in replaced.items() if type(slot) is not Position}
     return own | replaced
-
-
-def _past(state: _SampleState) -> Past:
-    pasts = [watch.code.past(inspect.currentframe()) for watch in state.watches]
-    mentioned = set().union(*(past.mentioned for past in pasts))
-    return Past(mentioned, set().union(*(past.stored for past in pasts)), set())
 
 
 def _merged(slot: Slot, old: Any) -> Any:
