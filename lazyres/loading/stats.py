@@ -57,7 +57,8 @@ class LoaderStats:
         ]
         if self.failures:
             index, error = self.failures[0]
-            lines.append(f"{len(self.failures):,} samples failed, first {index!r}: {error:.200}")
+            count = "1 sample" if len(self.failures) == 1 else f"{len(self.failures):,} samples"
+            lines.append(f"{count} failed, first {index!r}: {error:.200}")
         return "\n".join([*lines, self.advice])
 
 

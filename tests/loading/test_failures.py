@@ -51,6 +51,13 @@ def test_failures_are_logged_once_and_listed_in_each_epoch_and_a_seed_fixes_the_
     assert "Sample 17 failed, and another takes its place. OSError: image 17" in caplog.text
 
 
+@pytest.mark.parametrize(("size", "words"), [(4, "1 sample failed"), (40, "3 samples failed")])
+def test_stats_count_the_failures_in_words(size, words):
+    batches = lazyres.DataLoader(forgiving(), 4, sampler=range(size))
+    list(batches)
+    assert words in str(batches.stats())
+
+
 def test_one_distinct_failure_too_many_is_raised():
     assert epoch(loader(forgiving(limit=1), workers=0, sampler=[3, 3, 3, 0] * 2)) == [0] * 8
     with pytest.raises(OSError, match="truncated") as raised:
