@@ -62,7 +62,7 @@ def _generator(device: torch.device, state: Any) -> torch.Generator:
     import torch
 
     generator = torch.Generator(device)
-    generator.set_state(torch.tensor(state))
+    generator.set_state(torch.tensor(state, device="cpu"))
     return generator
 
 

@@ -19,6 +19,7 @@ from lazyres.core.state import FieldState
 from lazyres.loading import code
 from lazyres.system.private.numpy import global_random_state
 from lazyres.system.private.python import global_random
+from lazyres.system.private.torch import has_inherited_cuda
 
 #: The way from the dataset to an object: the way to its holder, and a name or a position.
 Path = tuple[Any, ...]
@@ -52,7 +53,8 @@ def _search(path: Path, value: Any, seen: dict[int, Any]) -> list[tuple[Any, Pat
             continue
         seen[id(value)] = value
         if issubclass(kind, _GENERATORS):
-            found.append((value, path))
+            if not _is_out_of_reach(value):
+                found.append((value, path))
             continue
         queue += (((path, name), member) for name, member in members(value))
         rows = (((path, key), item) for key, item in items(value))
@@ -61,6 +63,12 @@ def _search(path: Path, value: Any, seen: dict[int, Any]) -> list[tuple[Any, Pat
         else:
             found += _search_table(itertools.chain(first, rows), seen)
     return found
+
+
+def _is_out_of_reach(generator: Any) -> bool:
+    """A forked worker cannot draw from a GPU's generator, and seeding it would raise."""
+    is_on_gpu = isinstance(generator, torch.Generator) and generator.device.type == "cuda"
+    return is_on_gpu and has_inherited_cuda()
 
 
 def _search_table(rows: Iterable[tuple[Path, Any]], seen: dict[int, Any]) -> list[Any]:

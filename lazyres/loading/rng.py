@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lazyres.loading import gpu
 from lazyres.system.private.numpy import bit_generator_memory
 from lazyres.system.private.python import random_memory
 
@@ -87,11 +88,13 @@ class GlobalRngState:
             python = random.getstate()
         if numpy_memory is None or numpy_memory != self._numpy_memory():
             numpy = np.random.get_state(legacy=False)
-        return python, numpy, torch.default_generator.get_state()
+        return python, numpy, torch.default_generator.get_state(), gpu.reseeded_generators()
 
     def restore(self, state: Any) -> None:
-        python, numpy, torch_ = state
+        python, numpy, torch_, on_gpus = state
         torch.default_generator.set_state(torch_)
+        for generator, its_state in on_gpus:
+            generator.set_state(its_state)
         if isinstance(python, int):
             self._seed_python(python)
         else:
@@ -105,7 +108,7 @@ class GlobalRngState:
 
     def unchanged_since(self, state: Any) -> bool:
         """Whether the generators are as they were when `state` was saved."""
-        python, numpy, torch_ = self.save()
+        python, numpy, torch_, _ = self.save()
         same_numpy = pickle.dumps(numpy) == pickle.dumps(state[1])
         return python == state[0] and same_numpy and torch.equal(torch_, state[2])
 

@@ -1,47 +1,74 @@
 """torch's settings that belong to a thread, and that a new thread would start without."""
 
 import contextlib
+import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from lazyres.core.worker import in_thread_worker
+from lazyres.loading import gpu
 from lazyres.scheduling.settings import Settings, Values, get_output, put_output
 from lazyres.system import gevent
+from lazyres.system.private.torch import default_device
 
 T = TypeVar("T")
 
 _DEVICES = ("cpu", "cuda")
-_DEFAULT: Any = (False, True, {})
+
+
+class _Modes(NamedTuple):
+    """The defaults are those of a new thread."""
+
+    is_inference: bool = False
+    has_grad: bool = True
+    autocasts: tuple[tuple[str, torch.dtype], ...] = ()
+    default_device: torch.device | None = None
+
+
+_DEFAULT = _Modes()
 
 
 def in_these_modes(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, to be called on another thread as if on this one.
 
-    That covers `no_grad`, `inference_mode`, `autocast` and the limit of `set_num_threads`.
+    That covers `no_grad`, `inference_mode`, `autocast`, the default device, the current GPU and
+    its stream, and the limit of `set_num_threads`.
     """
-    modes = is_inference, has_grad, autocasts = _modes()
+    modes = _modes()
+    stream = torch.cuda.current_stream() if gpu.is_in_use() else None
+    caller = threading.get_ident()
 
     def call(*args: Any) -> T:
         # This hands the limit to OpenMP and MKL on this thread. A matrix product does not, and
         # would start a thread for each core.
         torch.get_num_threads()
+        if stream is not None and threading.get_ident() != caller:
+            # This selects its GPU too. Going back afterwards would take memory on GPU 0.
+            torch.cuda.set_stream(stream)
         if modes == _DEFAULT or modes == _modes():  # a greenlet shares them, and must not restore
             return function(*args)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(is_inference))
-            stack.enter_context(torch.set_grad_enabled(has_grad))
-            for device, dtype in autocasts.items():
+            stack.enter_context(torch.inference_mode(modes.is_inference))
+            stack.enter_context(torch.set_grad_enabled(modes.has_grad))
+            for device, dtype in modes.autocasts:
                 stack.enter_context(torch.autocast(device, dtype))
+            if modes.default_device is not None:
+                stack.enter_context(modes.default_device)
             return function(*args)
 
     return call
 
 
-def _modes() -> tuple[bool, bool, dict[str, torch.dtype]]:
-    autocasts = {d: torch.get_autocast_dtype(d) for d in _DEVICES if torch.is_autocast_enabled(d)}
-    return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocasts
+def _modes() -> _Modes:
+    autocast_devices = filter(torch.is_autocast_enabled, _DEVICES)
+    return _Modes(
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        tuple((device, torch.get_autocast_dtype(device)) for device in autocast_devices),
+        default_device(),
+    )
 
 
 def settings_for_worker() -> Settings | None:

@@ -200,6 +200,16 @@ def test_samples_start_no_native_threads_in_a_worker():
     assert wrapped <= plain
 
 
+def test_the_default_device_reaches_the_samples():
+    def load(index):
+        wait()
+        return torch.ones(1).device.type
+
+    with torch.device("meta"):
+        assert set(batch(load)) == {"meta"}
+    assert set(batch(load)) == {"cpu"}
+
+
 def test_autocast_and_inference_mode_reach_the_samples():
     def load(index):
         wait()

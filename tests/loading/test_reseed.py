@@ -219,3 +219,35 @@ def test_a_datasets_own_attributes_of_the_same_names_stay_visible():
     inner.reseed, inner.max_bytes = "mine", 3
     wrapped = lazyres.Concurrent(inner, reseed=True)
     assert (wrapped.reseed, wrapped.max_bytes) == ("mine", 3)
+
+
+@pytest.fixture
+def gpus_generator(monkeypatch):
+    """A CPU generator stands in for a GPU's. `tests/test_cuda.py` has the real one."""
+    generator = torch.Generator()
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", generator.manual_seed)
+    return generator
+
+
+def test_reseeding_around_a_wait_holds_for_a_gpus_generator(gpus_generator):
+    def load(index):
+        torch.manual_seed(index)
+        wait()
+        return torch.rand((), generator=gpus_generator).item()
+
+    expected = [load(index) for index in range(16)]
+    assert lazyres.Concurrent(Function(load)).__getitems__(range(16)) == expected
+
+
+def test_other_samples_do_not_put_a_gpus_generator_back(gpus_generator):
+    def load(index):
+        wait()
+        return torch.rand((), generator=gpus_generator).item()
+
+    torch.manual_seed(0)
+    dataset = lazyres.Concurrent(Function(load))
+    draws = [draw for _ in range(2) for draw in dataset.__getitems__(range(16))]
+    assert len(set(draws)) == 32

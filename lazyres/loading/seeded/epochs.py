@@ -13,6 +13,7 @@ from lazyres.loading.seeded.order import Batching, Order, count_parts, rank_key,
 from lazyres.loading.seeded.position import Position, with_defaults
 from lazyres.loading.seeded.progress import Progress, Reading
 from lazyres.loading.seeded.streams import needs_common_seed
+from lazyres.system.private.torch import default_device
 
 
 class Epochs:
@@ -68,7 +69,8 @@ class Epochs:
 
     def workers_generator(self) -> torch.Generator:
         """For the workers' base seed, which torch would draw from the training loop's generator."""
-        return torch.Generator().manual_seed(self.workers_seed[2])
+        generator = torch.Generator(default_device() or "cpu")  # where torch will draw it
+        return generator.manual_seed(self.workers_seed[2])
 
     def __iter__(self) -> Iterator[SeededIndices]:
         return self.order.batches

@@ -5,6 +5,8 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+from torch.utils._device import DeviceContext
 from torch.utils.data import _utils, dataloader
 
 #: The function that rebuilds a tensor from a descriptor of shared memory, as a traceback names it.
@@ -48,6 +50,20 @@ def replace_worker_dataset(info: Any, dataset: Any) -> None:
 def ignore_dead_workers() -> None:
     """Keep later loaders from raising in the main thread, wherever it is, when a worker dies."""
     _utils.signal_handling._SIGCHLD_handler_set = True
+
+
+def default_device() -> torch.device | None:
+    """This thread's, if any. `torch.get_default_device` may start CUDA, and fails in torch 2.4."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call, unused-ignore]
+    for mode in reversed(modes):
+        if isinstance(mode, DeviceContext):
+            return mode.device
+    return None
+
+
+def has_inherited_cuda() -> bool:
+    """Whether this process was forked from one that used CUDA. Any CUDA call then fails."""
+    return bool(torch.cuda._is_in_bad_fork())  # type: ignore[no-untyped-call, unused-ignore]
 
 
 class LoaderIterator(BaseIterator):
