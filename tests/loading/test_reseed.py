@@ -229,14 +229,18 @@ def gpus_generator(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
     monkeypatch.setattr(torch.cuda, "manual_seed_all", generator.manual_seed)
-    return generator
+
+
+def draw_on_gpu():
+    """Not through a closure, where lazyres would take it for a generator that the dataset holds."""
+    return torch.rand((), generator=torch.cuda.default_generators[0]).item()
 
 
 def test_reseeding_around_a_wait_holds_for_a_gpus_generator(gpus_generator):
     def load(index):
         torch.manual_seed(index)
         wait()
-        return torch.rand((), generator=gpus_generator).item()
+        return draw_on_gpu()
 
     expected = [load(index) for index in range(16)]
     assert lazyres.Concurrent(Function(load)).__getitems__(range(16)) == expected
@@ -245,7 +249,7 @@ def test_reseeding_around_a_wait_holds_for_a_gpus_generator(gpus_generator):
 def test_other_samples_do_not_put_a_gpus_generator_back(gpus_generator):
     def load(index):
         wait()
-        return torch.rand((), generator=gpus_generator).item()
+        return draw_on_gpu()
 
     torch.manual_seed(0)
     dataset = lazyres.Concurrent(Function(load))
