@@ -76,6 +76,55 @@ def test_racing_threads_convert_once_and_on_linux_in_a_child(tmp_path):
     assert not psutil.pid_exists(pid) if LINUX else pid == os.getpid()
 
 
+COLLECTED_DURING_THE_FORK = """
+    import gc, os, pickle, sys, threading, time
+
+    # As `logging` and `concurrent.futures` have. Hooks run in reverse, so h5py's lock comes first.
+    lock, is_held, is_forking = threading.Lock(), threading.Event(), threading.Event()
+    release = lock.release
+    os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+    os.register_at_fork(before=is_forking.set)
+
+    import h5py, lazyres
+
+    class Data(lazyres.LazyDataset):
+        file = lazyres.h5_file("rows.h5")
+        labels = lazyres.pickle_dict("labels.pkl")
+
+    class Garbage:
+        def __del__(self):
+            is_held.set()
+            is_forking.wait(2)
+            datasets.clear()
+
+    def collect_under_the_lock():
+        with lock:
+            if sys.argv[1] == "during":
+                is_held.set()
+                is_forking.wait()
+            garbage = Garbage()
+            garbage.cycle = garbage
+            del garbage
+            return [[] for _ in range(100_000)]  # this makes a collection due
+
+    h5py.File("rows.h5", "w").close()
+    with open("labels.pkl", "wb") as file:
+        pickle.dump({"a": 1}, file)
+    datasets = [Data()]
+    datasets[0].file
+    gc.collect()
+    threading.Thread(target=collect_under_the_lock).start()
+    is_held.wait()
+    print(Data().labels["a"], gc.isenabled())
+"""
+
+
+@linux_only("a conversion in a forked child")
+@pytest.mark.parametrize("starts", ["before", "during"])
+def test_a_collection_that_closes_an_hdf5_file_does_not_deadlock_the_fork(tmp_path, starts):
+    assert run_script(tmp_path, COLLECTED_DURING_THE_FORK, starts, timeout=25) == "1 True\n"
+
+
 def test_conversion_in_this_process_keeps_nothing_and_restores_its_settings(tmp_path, monkeypatch):
     def settings():
         return gc.isenabled(), sys.getrecursionlimit(), threading.stack_size()
