@@ -20,6 +20,14 @@ if __name__ == "__main__":
         _given = __import__("importlib").import_module("tests.pages.{name}")
         globals().update({{name: getattr(_given, name) for name in getattr(_given, "__all__", ())}})
 """
+# torch does not wait for its queues' threads. If Python ends one of them while it removes a
+# semaphore, that semaphore is reported as leaked.
+POSTLUDE = """
+for _thread in __import__("threading").enumerate():
+    if _thread.name == "QueueFeederThread":
+        _thread.join(0.2)
+print("the end of the page in", __name__)
+"""
 
 
 def code_of(page):
@@ -43,7 +51,7 @@ def test_code_runs(page, method, tmp_path, moto_url):
     name = page.stem.lower().replace("-", "_")
     has_setup = (ROOT / "tests" / "pages" / f"{name}.py").exists()
     prelude = PRELUDE.format(method=available(method), has_setup=has_setup, name=name)
-    script = f"{prelude}{code_of(page)}\nprint('the end of the page in', __name__)"
+    script = f"{prelude}{code_of(page)}{POSTLUDE}"
     printed = run_script(tmp_path, script, timeout=280, env={"AWS_ENDPOINT_URL": moto_url})
     assert "the end of the page in __main__" in printed
 
