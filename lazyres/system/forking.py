@@ -4,15 +4,15 @@ gevent's versions of these calls need its event loop, and would run the parent's
 child. So the originals are used throughout.
 """
 
-import contextlib
 import ctypes
 import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
+from lazyres.system.collector import collector_paused
 from lazyres.system.gevent import unpatched
 
 assert sys.platform != "win32"  # this also tells mypy to skip the module there
@@ -24,33 +24,23 @@ _COLLECTION_WAITS = 500
 
 def fork(job: Callable[[], object]) -> int:
     """Run `job` in a child, which then exits without any of the parent's cleanup. Gives its pid."""
-    with _no_collection():
+    # A fork takes h5py's lock, and then those of `logging` and `concurrent.futures`. A thread that
+    # holds one of the latter and collects an HDF5 file would wait for the first, for ever.
+    with collector_paused():
+        _wait_for_running_collection()
         pid: int = unpatched("posix", "fork")()
     if pid == 0:
         _run_and_exit(job)
     return pid
 
 
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Keep other threads from collecting garbage.
-
-    A fork takes h5py's lock, and then those of `logging` and `concurrent.futures`. A thread that
-    holds one of the latter and collects an HDF5 file would wait for the first, for ever.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        finished = _count_collections()
-        for _ in range(_COLLECTION_WAITS):
-            gc.collect(0)  # does nothing while a collection is under way
-            if _count_collections() > finished:
-                break
-            unpatched("time", "sleep")(0.01)
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _wait_for_running_collection() -> None:
+    finished = _count_collections()
+    for _ in range(_COLLECTION_WAITS):
+        gc.collect(0)  # does nothing while a collection is under way
+        if _count_collections() > finished:
+            return
+        unpatched("time", "sleep")(0.01)
 
 
 def _count_collections() -> int:

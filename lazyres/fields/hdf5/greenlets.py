@@ -7,13 +7,13 @@ while one waits, and unless such calls nest like function calls the process cras
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import time
 from collections.abc import Iterator
 
 from lazyres.core.worker import current_process
 from lazyres.system import gevent
+from lazyres.system.collector import collector_paused
 
 #: Shared, since making one would show in the cost of each call.
 NOTHING = contextlib.nullcontext()
@@ -35,15 +35,12 @@ def waiting_inside_hdf5() -> Iterator[None]:
     waits.append(me := object())
     # fsspec reads on a thread of its own. A collection there may free an h5py object, which needs
     # the lock that this thread holds while it waits for that one.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
+    with collector_paused():
         try:
-            while waits[-1] is not me:  # a greenlet that entered later must leave first
-                time.sleep(0.001)
+            yield
         finally:
-            waits.remove(me)
-            if collecting:
-                gc.enable()
+            try:
+                while waits[-1] is not me:  # a greenlet that entered later must leave first
+                    time.sleep(0.001)
+            finally:
+                waits.remove(me)

@@ -1,12 +1,12 @@
 """Running a conversion in the process that asked for it, where no child can."""
 
-import gc
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from lazyres.system.collector import collector_paused
 from lazyres.system.gevent import unpatched
 
 T = TypeVar("T")
@@ -18,13 +18,8 @@ _one_at_a_time = threading.Lock()
 
 
 def run_here(job: Callable[[], None]) -> None:
-    was_enabled = gc.isenabled()
-    gc.disable()  # it slows unpickling severalfold
-    try:
+    with collector_paused():  # it slows unpickling severalfold
         job()
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def on_deep_stack(function: Callable[[], T]) -> T:

@@ -77,7 +77,7 @@ def test_racing_threads_convert_once_and_on_linux_in_a_child(tmp_path):
 
 
 COLLECTED_DURING_THE_FORK = """
-    import gc, os, pickle, sys, threading, time
+    import gc, os, pickle, sys, threading
 
     # As `logging` and `concurrent.futures` have. Hooks run in reverse, so h5py's lock comes first.
     lock, is_held, is_forking = threading.Lock(), threading.Event(), threading.Event()
