@@ -3,6 +3,7 @@ import gc
 import os
 import pickle
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,9 +21,10 @@ def make(max_open):
         def part(self, key):
             if key == "bad":
                 raise OSError("cannot open")
-            opened.append(Handle())
-            opened[-1].key = key
-            return opened[-1]
+            handle = Handle()
+            handle.key = key
+            opened.append(handle)
+            return handle
 
     return Parts, lambda: [handle.key for handle in opened if not handle.closed]
 
@@ -96,8 +98,17 @@ def test_failure_names_the_key_and_takes_no_room():
     assert still_open() == ["a", "b"]
 
 
+@pytest.fixture
+def frequent_switches():
+    """By default a thread runs for 5 ms at a time, and would seldom be stopped within a lease."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(usual)
+
+
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_racing_threads_never_see_a_closed_value(size):
+def test_racing_threads_never_see_a_closed_value(frequent_switches, size):
     Parts, still_open = make(size)
     owner = Parts()
     with ThreadPoolExecutor(6) as threads:
