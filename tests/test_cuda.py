@@ -10,6 +10,7 @@ from torch.utils import data
 
 import lazyres
 from tests.helpers import THREADS, epoch, loader
+from tests.loading.test_concurrent import Function
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -37,14 +38,6 @@ class Rows(lazyres.LazyDataset):
     def __getitem__(self, index):
         wait(index)
         return {"index": index, "large": torch.full((LARGE,), float(index)), "draw": torch.rand(2)}
-
-
-class Function(Rows):
-    def __init__(self, load):
-        self.load = load
-
-    def __getitem__(self, index):
-        return self.load(index)
 
 
 def ours(dataset, method="fork", workers=0, **options):
@@ -115,7 +108,7 @@ def test_reseeding_around_a_wait_aligns_draws_on_the_gpu():
         return draws
 
     expected = [load(index) for index in range(SIZE)]
-    assert epoch(ours(Function(load), concurrency="auto")) == expected
+    assert epoch(ours(Function(load, SIZE), concurrency="auto")) == expected
 
 
 class HoldsGenerator(Rows):
@@ -173,7 +166,7 @@ def test_samples_run_on_the_callers_stream_and_under_its_autocast(options):
 
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream), torch.autocast("cuda", torch.bfloat16):
-        assert set(epoch(ours(Function(load), **options))) == {(stream, torch.bfloat16)}
+        assert set(epoch(ours(Function(load, SIZE), **options))) == {(stream, torch.bfloat16)}
 
 
 def test_a_stream_that_one_sample_enters_is_not_anothers():
@@ -184,7 +177,7 @@ def test_a_stream_that_one_sample_enters_is_not_anothers():
             wait(index)
             return torch.cuda.current_stream() == streams[index % 4]
 
-    assert all(epoch(ours(Function(load), concurrency="auto")))
+    assert all(epoch(ours(Function(load, SIZE), concurrency="auto")))
 
 
 @pytest.mark.parametrize("options", [{}, {"concurrency": "auto"}, ONE_CALL])
