@@ -65,20 +65,17 @@ class Call:
 
     def run(self, function: Callable[[], T], on_miss: Callable[[Call], None] | None = None) -> T:
         """The result of `function`, which may have no side effect. `on_miss` may fetch ahead."""
-        with turn_for_call():
-            return self._repeat(function, on_miss)
-
-    def _repeat(self, function: Callable[[], T], on_miss: Callable[[Call], None] | None) -> T:
         result: T
         while True:
             started = time.thread_time()
             if (result := self.attempt(function)) is not _MISSED:
                 return result
             missed, is_costly = self._missed, time.thread_time() - started > _COSTLY_SECONDS
-            if on_miss:
-                on_miss(self)
-            if missed and missed not in self.kept:
-                self.fetch([missed])
+            with turn_for_call():  # only here: it walks the stack, and most calls miss nothing
+                if on_miss:
+                    on_miss(self)
+                if missed and missed not in self.kept:
+                    self.fetch([missed])
             self._in_place = is_costly
 
     def rehearse(self, functions: Iterable[Callable[[], object]]) -> None:
