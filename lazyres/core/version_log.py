@@ -68,7 +68,10 @@ class VersionLog(str):
             os.makedirs(folder, mode=0o700, exist_ok=True)
             _require_own(folder)
             with open(self._path(), "ab", buffering=0) as file:
-                file.write(pickle.dumps(versions).hex().encode() + b"\n")
+                line = pickle.dumps(versions).hex().encode() + b"\n"
+                file.write(line)
+                if file.tell() == len(line):  # the first line wins, so there is nothing to read
+                    return versions
         except OSError:
             logger.debug("Could not tell other workers which versions were opened", exc_info=True)
         return versions | self.read()

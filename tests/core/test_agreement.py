@@ -6,6 +6,7 @@ import functools
 import inspect
 import json
 import logging
+import multiprocessing
 import os
 import pickle
 import tempfile
@@ -14,7 +15,7 @@ from unittest import mock
 
 import h5py
 import pytest
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 import lazyres
 from lazyres import ResourceError
@@ -374,6 +375,41 @@ def test_a_replaced_hdf5_file_is_an_error_in_the_next_epoch(paths):
     os.replace(paths[1], paths[0])
     with pytest.raises(lazyres.ChangedError):
         epoch(loader(dataset))
+
+
+class Racing(Theirs):
+    """Worker 0 opens the file and replaces it, while worker 1 is in the middle of its own build."""
+
+    def __init__(self, paths, start_method):
+        self.path, self.replacement = paths
+        context = multiprocessing.get_context(start_method)
+        self.is_building, self.is_replaced = context.Event(), context.Event()
+
+    def path_in_turn(self):
+        if get_worker_info().id == 0:
+            assert self.is_building.wait(60)
+        else:
+            self.is_building.set()
+            assert self.is_replaced.wait(60)
+        return self.path
+
+    rows = lazyres.h5_array(path_in_turn, "rows")
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, i):
+        row = super().__getitem__(i)
+        if i == 0:
+            lazyres.close(self)  # Windows cannot replace an open file
+            os.replace(self.replacement, self.path)
+            self.is_replaced.set()
+        return row
+
+
+def test_workers_that_build_at_the_same_time_cannot_read_two_versions(paths, start_method):
+    with pytest.raises(lazyres.ChangedError):
+        epoch(loader(Racing(paths, start_method), start_method, 2, batch_size=1))
 
 
 def test_the_parent_cannot_move_on_to_a_newer_file_than_persistent_workers_have(tmp_path):
