@@ -63,6 +63,7 @@ class Isolation(Protocol):
     """The dataset's state that goes with the turn: what a sample has set on it."""
 
     def begin_batch(self) -> None: ...
+    def end_batch(self) -> None: ...
     def run(self, sample: Sample, read: Callable[[Any], T], index: Any) -> T: ...
 
 
@@ -157,14 +158,16 @@ class Scheduler:
     def _choose_next(self) -> Sample | None:
         """Whose turn it is; None for the caller's. The order of turns is decided here alone.
 
-        A finished batch is handed over at once. Until then new samples go first, so that as many
-        waits as possible overlap. But a sample that ends without a wait, such as a cache hit,
-        leaves room for the next. A run of those must not keep the READY ones from their turns.
+        New samples go first, even before a finished batch is handed over: their waits then overlap
+        with its collation. But a sample that ends without a wait, such as a cache hit, leaves room
+        for the next. A run of those must not hold up the caller or the READY samples.
         """
+        if self._may_start() and not self._ended_without_wait:
+            return self._new.popleft()
         if not self._caller_waits():
             self._returned_at = time.perf_counter()
             return None
-        if self._queued and (self._ended_without_wait or not self._may_start()):
+        if self._queued:
             self._ended_without_wait = False
             return self._queued.popleft()
         return self._new.popleft()
@@ -195,6 +198,8 @@ class Scheduler:
             else:
                 self._pass_turn()
                 self._await_turn(patience, deadline)
+            if self.isolation is not None:
+                self.isolation.end_batch()
             for _ in range(len(self.chores)):
                 self.chores.pop()()
         except BaseException:  # Ctrl-C above all: do not sit out the waits in flight

@@ -44,6 +44,25 @@ def test_samples_of_different_batches_wait_together(batch_size, options):
     assert batches == [[i] if batch_size else i for i in range(24)]
 
 
+def test_all_of_the_next_batch_waits_while_one_is_collated():
+    started = []
+
+    def load(index):
+        started.append(index)
+        with lazyres.waiting():
+            if index >= 4:
+                assert collating.wait(30)
+        return index
+
+    def collate(_):
+        collating.set()
+        return list(started)
+
+    collating = threading.Event()
+    batches = list(ours(Function(load, 8), 4, workers=0, batch_size=4, collate_fn=collate))
+    assert batches[0] == list(range(8))
+
+
 @pytest.mark.filterwarnings("ignore:Concurrent gets one sample")
 @pytest.mark.parametrize(
     "options",

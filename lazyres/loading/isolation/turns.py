@@ -63,6 +63,11 @@ class Isolation:
             for watch in self._watches.values():
                 watch.is_stale = True
 
+    def end_batch(self) -> None:
+        """The last turn may have ended in a wait. The caller must not see that sample's values."""
+        if self._diverged:
+            self._show({})
+
     def run(self, sample: Sample, read: Callable[[Any], T], index: Any) -> T:
         keeps_turn = False
         while True:
