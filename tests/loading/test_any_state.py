@@ -164,6 +164,24 @@ def compare(body, folder, order, concurrency, in_parts=False, **options):
     assert epoch(batches) == expected
 
 
+@pytest.mark.filterwarnings("ignore:Samples wait one at a time")
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "self.params.update(a=i % 3)",
+        "self.params.update({'a': i % 3})",
+        "for name in ['a']:\n    self.params[name] = i % 3",
+    ],
+)
+def test_a_key_that_is_set_to_its_old_value_holds_beside_a_cache(folder, setting):
+    reading = "if i % 3:\n    self.pause(i)\nout.append(self.params['a'])"
+    cache = "if self.key != i % 3:\n    self.open_shard(i % 3)\nout.append(self.shard)"
+    body = "\n".join([setting, reading, cache])
+    for seed in range(6):
+        order = random.Random(seed).sample(range(SIZE), SIZE)
+        compare(body, folder, order, "auto", workers=0, kind=lazyres.DataLoader)
+
+
 ORDERS = st.one_of(st.just(range(2 * SIZE)), st.permutations(range(2 * SIZE)))
 CONCURRENCIES = st.sampled_from([2, 3, 16, "auto", 1])
 KINDS = st.sampled_from([lazyres.DataLoader, data.DataLoader])

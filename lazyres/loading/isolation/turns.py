@@ -286,14 +286,22 @@ def _own_values(state: _SampleState) -> dict[Slot, Any]:
         state.has_old_cache = True
     elif caches:  # it will look at the cache afresh, and needs only what it may have set itself
         stored = set().union(*(past.stored for past in pasts))
+        named = set().union(*(watch.code.roles for watch in state.watches))
         replaced = {
-            slot: value
-            for slot, value in replaced.items()
-            if slot.name in stored or slot.role is Role.UNKNOWN or type(slot) is Position
+            slot: value for slot, value in replaced.items() if _may_have_set(slot, stored, named)
         }
     if "seek" not in mentioned:
         replaced = {slot: value for slot, value in replaced.items() if type(slot) is not Position}
     return own | replaced
+
+
+def _may_have_set(slot: Slot, stored: set[str], named: set[str]) -> bool:
+    """Whether code that has set `stored` may have set it. `named` are all that any code sets."""
+    if slot.name in stored or slot.role is Role.UNKNOWN or type(slot) is Position:
+        return True
+    # `self.params.update(angle=x)` and `self.params[name] = x` do not say which key they set.
+    is_unnamed_key = slot.role is Role.SCRATCH and slot.name not in named
+    return is_unnamed_key and f"{slot.attribute}[]" in stored
 
 
 def _merged(slot: Slot, old: Any) -> Any:

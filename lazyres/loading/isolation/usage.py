@@ -132,6 +132,7 @@ class Code:
         for name in mentioned:
             lines += itertools.chain(*map(bytecode.lines, self._by_name.get(name, ())))
         stored = {use.name for line in lines for use in line.uses if use.action != "load"}
+        stored |= {f"{name}[]" for line in lines for name in bytecode.dicts_changed_in(line)}
         overwritten = {name for line in lines for name in bytecode.overwritten_in(line)}
         return Past(mentioned, stored, overwritten & self.names_from(later_names))
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 _DUPLICATES = ("COPY", "DUP_TOP", "DUP_TOP_TWO")  # the first step of `+=` and its kin
 _SWAPS = ("SWAP", "ROT_TWO", "ROT_THREE")  # the last step before their store
 _OVERWRITING = ("clear", "fill", "fill_", "zero_", "copy_")
+_DICT_CHANGES = ("update", "clear", "pop")
 _FIXED_INDEX = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE", "BUILD_TUPLE", "UNARY_NEGATIVE")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
 
@@ -95,6 +96,17 @@ def overwritten_in(line: Line) -> list[str]:
             "STORE_SLICE",
         )
         if is_cleared or is_stored:
+            found.append(step.argval)
+    return found
+
+
+def dicts_changed_in(line: Line) -> list[str]:
+    """The attributes whose keys it may set unnamed: `self.a.update(b=x)`, `self.a[name] = x`."""
+    found = []
+    for position, step in enumerate(line.steps[:-2]):
+        following, third = line.steps[position + 1 : position + 3]
+        is_stored = following.opname not in _FIXED_INDEX and third.opname == "STORE_SUBSCR"
+        if step.opname == "LOAD_ATTR" and (is_stored or following.argval in _DICT_CHANGES):
             found.append(step.argval)
     return found
 
