@@ -19,7 +19,7 @@ import lazyres
 from benchmarks import epochs, loaders
 from benchmarks.harness import medians, table, target
 from lazyres.loading.seeded.position import from_state, to_state
-from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import traffic
 from testbed import slow_s3
 from testbed.thin_link import thin_link
 

@@ -6,7 +6,6 @@ import functools
 import threading
 from typing import Any, Literal
 
-from lazyres.core import hooks
 from lazyres.core.assignments import (
     CONSTRUCTORS,
     AssignedData,
@@ -36,6 +35,10 @@ from lazyres.core.worker import (
     current_worker,
     in_thread_worker,
 )
+from lazyres.libraries.connections import holds_connection, may_hold_connection
+from lazyres.libraries.values import is_mapped
+from lazyres.scheduling.sample import current_sample
+from lazyres.scheduling.waits import notice_built
 
 Per = Literal["worker", "thread"]
 
@@ -46,7 +49,7 @@ class Assignable(Field):
     per: Per
 
     def _scope(self, state: FieldState) -> Scope:
-        if self.per == "thread" or (state.is_per_sample and hooks.current_sample()):
+        if self.per == "thread" or (state.is_per_sample and current_sample()):
             return current_thread()
         return current_worker()
 
@@ -59,7 +62,7 @@ class Assignable(Field):
     def _observe(self, owner: object, held: ManagedValue[Any]) -> None:
         """Note what may later make a new value the wrong one to hand out."""
         held.inputs = inputs_of(self, owner)
-        if self.per == "worker" and hooks.may_hold_connection(held.value):
+        if self.per == "worker" and may_hold_connection(held.value):
             held.watch = ConnectionWatch(self.label(owner), held.value, owner)
 
     def _assignment(self, state: FieldState) -> Assignment | None:
@@ -80,7 +83,7 @@ class Assignable(Field):
             held = ManagedValue(assignment.value, None, scope, user_assigned=True)
             held.inputs = ((state.owner_dict.get, assignment_key(state.key), assignment),)
             state.entry(scope).current = held
-            hooks.built(held.value)
+            notice_built(held.value)
 
     def _assign(self, owner: object, value: Any) -> None:
         if value is self:  # a dataclass's __init__ passes the field as its own default
@@ -106,14 +109,14 @@ class Assignable(Field):
 
     def _is_callers_own(self, owner: object, state: FieldState, value: Any) -> bool:
         """Whether a thread or a sample assigns for itself, as when it reconnects."""
-        if hooks.holds_connection(value, id(owner)) and is_loading(owner):
+        if holds_connection(value, id(owner)) and is_loading(owner):
             state.is_per_sample = True
             return True
         if in_thread_worker() or (value is None and not can_hold_states(owner)):
             return True
         if self.per == "worker":
             return False
-        if hooks.current_sample() is not None:
+        if current_sample() is not None:
             return True
         return threading.current_thread() is not threading.main_thread() and not is_data(value)
 
@@ -129,7 +132,7 @@ class Assignable(Field):
 
     def _is_rebuilt(self, data: object) -> bool:
         """Whether workers build their own in the place of this first value from `__init__`."""
-        return hooks.is_mapped(data)
+        return is_mapped(data)
 
     def stand_in(self, owner: object, value: object) -> None:
         """Let `value` serve the caller. Workers and copies build their own."""

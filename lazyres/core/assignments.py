@@ -18,8 +18,10 @@ from pathlib import PurePath
 from types import FrameType, FunctionType
 from typing import Any
 
-from lazyres.core import hooks
 from lazyres.core.errors import ResourceError
+from lazyres.libraries.torch import is_in_workers
+from lazyres.libraries.values import is_array, is_bulk_data, is_client
+from lazyres.scheduling.sample import current_sample
 
 #: The methods in which a class opens its handles.
 CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__setstate__"})
@@ -71,7 +73,7 @@ def length_of(value: Any) -> int:
     """The number of rows of a list or an array, and 0 for anything else."""
     if type(value) in (list, tuple):
         return len(value)
-    if hooks.is_array(value) and value.shape:
+    if is_array(value) and value.shape:
         return int(value.shape[0])
     return 0
 
@@ -98,9 +100,9 @@ class _Trial(pickle.Pickler):
         if value is tuple:
             return NotImplemented
         # A lambda, a local class or a path is no handle, and large data need not be gone through.
-        if issubclass(kind, type | FunctionType | PurePath) or hooks.is_bulk_data(value):
+        if issubclass(kind, type | FunctionType | PurePath) or is_bulk_data(value):
             return tuple, ()
-        if hasattr(kind, "close") or hasattr(kind, "__exit__") or hooks.is_client(value):
+        if hasattr(kind, "close") or hasattr(kind, "__exit__") or is_client(value):
             raise TypeError(f"a {kind.__name__} is a handle")
         reduced = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         # Only its parts matter, and pickle would insist on the real class that it names.
@@ -120,7 +122,7 @@ def running_methods(owner: object) -> set[str]:
 
 def is_loading(owner: object = None) -> bool:
     """Whether this code runs for a sample of `owner`, or else of any dataset."""
-    if hooks.current_sample() is not None:
+    if current_sample() is not None:
         return True
     if owner is None:
         return any(frame.f_code.co_name in LOADING for frame in _frames())
@@ -136,7 +138,7 @@ def _frames() -> Iterator[FrameType]:
 
 def require_no_workers(owner: object, what_happened: str) -> None:
     """Refuse a change that a loader's running workers would not get."""
-    if hooks.is_in_workers(owner):
+    if is_in_workers(owner):
         raise ResourceError(
             f"{what_happened}, but a loader's workers are running with their own copy of the "
             "dataset, and would go on with the old value. Delete that loader and its iterator "

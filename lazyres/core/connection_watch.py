@@ -1,7 +1,9 @@
 """Noticing a connection that is opened inside a field's value that samples already share."""
 
-from lazyres.core import hooks
 from lazyres.core.errors import ResourceError
+from lazyres.libraries.connections import holds_connection
+from lazyres.scheduling.sample import current_sample
+from lazyres.scheduling.waits import after_batch
 
 
 class ConnectionWatch:
@@ -15,17 +17,17 @@ class ConnectionWatch:
     def may_share(self) -> bool:
         """Whether the running sample may have the value that the others have."""
         if not self._is_due:
-            if hooks.holds_connection(self._value, self._owner_id):
+            if holds_connection(self._value, self._owner_id):
                 return False
-            self._is_due = hooks.after_batch(self._check)
+            self._is_due = after_batch(self._check)
         if not self._was_shared:
-            sample = hooks.current_sample()
+            sample = current_sample()
             self._was_shared = bool(sample.scheduler.beside(sample))
         return True
 
     def _check(self) -> None:
         self._is_due = False
-        if self._was_shared and hooks.holds_connection(self._value, self._owner_id):
+        if self._was_shared and holds_connection(self._value, self._owner_id):
             raise ResourceError(
                 f"A connection was opened inside {self._label} while several samples were using "
                 "that value, so they may have read each other's answers. Declare the field with "

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lazyres.core import hooks
 from lazyres.core.assignments import AssignedData, assignment_key, is_loading, require_no_workers
 from lazyres.core.errors import ResourceError
 from lazyres.core.factory import Opener, build
@@ -44,6 +43,8 @@ from lazyres.core.worker import (
     in_thread_worker,
     worker_id,
 )
+from lazyres.scheduling.sample import current_sample
+from lazyres.scheduling.waits import notice_built
 from lazyres.system.private.multiprocessing import is_pickling_for_worker
 
 # A property calls its getter faster than Python calls `__get__`. Type checkers would take any
@@ -234,7 +235,7 @@ class Field(_Descriptor):
                 state.versions = versions
             state.builds += 1
             state.build_seconds += time.perf_counter() - started
-        hooks.built(held.value)
+        notice_built(held.value)
         return held
 
     def _build_agreed(
@@ -361,7 +362,7 @@ def close(owner: object, *names: str) -> None:
 
 def _may_close(state: FieldState, scope: Scope) -> bool:
     """A sample that drops its stale connection must not cut those of the samples beside it."""
-    in_sample = hooks.current_sample() is not None
+    in_sample = current_sample() is not None
     if in_sample and state.is_per_sample:
         return scope is current_thread()
     if in_sample or in_thread_worker():
@@ -371,7 +372,7 @@ def _may_close(state: FieldState, scope: Scope) -> bool:
 
 def release_taken(taken: dict[Scope, list[ManagedValue[Any]]]) -> None:
     """Release values that their fields no longer have, once no sample can be using them."""
-    worker, sample = current_worker(), hooks.current_sample()
+    worker, sample = current_worker(), current_sample()
     here = {current_process(), worker, current_thread()}
     if taken.get(worker) and sample and (samples := sample.scheduler.beside(sample)):
         release_after(samples, taken.pop(worker))

@@ -1,6 +1,6 @@
 """A forked child leaves its parent's values alone, but for handles that would block its own.
 
-This finds the objects in those values. `hooks.release_inherited` knows which of them to release.
+This finds the objects in those values. `RELEASERS` know which of them to release.
 """
 
 import itertools
@@ -8,8 +8,11 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lazyres.core import hooks
 from lazyres.core.worker import current_process
+from lazyres.libraries.h5py import release_h5py_files
+from lazyres.libraries.lmdb import release_lmdb_environments
+
+RELEASERS = (release_h5py_files, release_lmdb_environments)
 
 # Handles sit near the top of a value. These bounds keep a huge table from being walked, which
 # would also copy its pages into the child.
@@ -25,7 +28,7 @@ def release_inherited_handles() -> None:
     if not process.inherited:
         return
     with process.lock:  # a second thread must not reopen while the first is still releasing
-        for release in hooks.release_inherited:
+        for release in RELEASERS:
             walks = (_walk(held.value, _DEPTH) for held in process.inherited)
             release(item for walk in walks for item in itertools.islice(walk, _OBJECTS))
         process.inherited = []

@@ -14,12 +14,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
-from lazyres.core import hooks
 from lazyres.core.factory import require_signature
 from lazyres.core.field import Field
 from lazyres.core.inputs import are_identical, have_changed, inputs_of
 from lazyres.core.state import FieldState, UnsetField
 from lazyres.core.worker import ManagedValue, Scope, current_worker, release_all
+from lazyres.libraries.values import is_stateless
+from lazyres.scheduling.sample import current_sample
+from lazyres.scheduling.waits import no_yield
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -45,11 +47,11 @@ class _Entry:
         # One that is still being built may prove to be of a type that opens only once.
         if not self.leases or self.user is user or self.held is None:
             return True
-        return hooks.is_stateless(self.held.value)
+        return is_stateless(self.held.value)
 
 
 def _is_user_of(entry: weakref.ref[_Entry]) -> bool:
-    return getattr(entry(), "user", None) is hooks.current_sample()
+    return getattr(entry(), "user", None) is current_sample()
 
 
 def _choose(alike: list[_Entry], user: object) -> _Entry | None:
@@ -188,12 +190,12 @@ class Pool(Field, Generic[K, T]):
     def _lease(self, owner: object, key: K) -> Iterator[T]:
         state, scope = self.state(owner), current_worker()
         owned = self._entries_of(owner, state, scope)
-        user = hooks.current_sample()
+        user = current_sample()
         while True:
             entry = owned.acquire(key, user)
             try:
                 if entry.held is None:
-                    with hooks.no_yield(), entry.lock:
+                    with no_yield(), entry.lock:
                         if entry.held is None:
                             label = f"{self.label(owner)}({key!r})"
                             mine = functools.partial(_is_user_of, entry.ref)

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
-from lazyres.core import hooks
 from lazyres.core.assignable import Assignable
 from lazyres.core.assignable import Per as Per
 from lazyres.core.assignments import (
@@ -31,6 +30,11 @@ from lazyres.core.worker import (
     current_thread,
     current_worker,
 )
+from lazyres.libraries.connections import holds_connection
+from lazyres.libraries.lmdb import process_wide_types
+from lazyres.scheduling.held_locks import waiting_if_safe
+from lazyres.scheduling.sample import context_sample, current_sample
+from lazyres.scheduling.waits import no_yield
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -111,7 +115,7 @@ class LazyResource(Assignable, Generic[T]):
         held = entry.current
         if held is None or (scope is state.process and state.cache_epoch < 0):
             held = self._obtain(owner, state, scope)
-        if held.watch is None or hooks.current_sample() is None or scope is not current_worker():
+        if held.watch is None or current_sample() is None or scope is not current_worker():
             return held.value
         if held.watch.may_share():
             return held.value
@@ -147,12 +151,12 @@ class LazyResource(Assignable, Generic[T]):
         release_taken({scope: taken})
 
     def _obtain(self, owner: object, state: FieldState, scope: Scope) -> ManagedValue[Any]:
-        if scope is state.process or not (process_wide := hooks.process_wide_types()):
+        if scope is state.process or not (process_wide := process_wide_types()):
             return self._fill(owner, state, scope)
         # The value may turn out to be one that a process can open only once. So threads build one
         # at a time, and such a value moves to the process's scope, where the others find it.
         common = state.entry(state.process)
-        with hooks.no_yield(), common.lock:
+        with no_yield(), common.lock:
             if common.current and type(common.current.value) in process_wide:
                 if have_changed(common.current.inputs):
                     self._follow_inputs(owner, state, state.process, common.current)
@@ -168,12 +172,12 @@ class LazyResource(Assignable, Generic[T]):
         entry, argument = state.entry(scope), owner
         if entry.current is None:
             self._take_assigned(owner, state, scope)
-        if entry.current is None and (sample := hooks.current_sample()) and sample.may_yield:
+        if entry.current is None and (sample := current_sample()) and sample.may_yield:
             if entry.overlapped is None:
                 argument = self._plan_build(owner, entry)
             if entry.overlapped is not None:
                 return self._build_in_wait(owner, state, scope, entry.overlapped)
-        with hooks.no_yield(), entry.lock:
+        with no_yield(), entry.lock:
             held = entry.current
             if held is None:
                 held = self._build_now(owner, state, scope, argument)
@@ -182,7 +186,7 @@ class LazyResource(Assignable, Generic[T]):
                 entry.current = held
             if scope is state.process:
                 # Whether a sample may have it is not decided by a cached read.
-                no_sample = ((hooks.context_sample.get, None, None),) if held.watch else ()
+                no_sample = ((context_sample.get, None, None),) if held.watch else ()
                 state.cache_value(held.value, held.inputs + no_sample)
             return held
 
@@ -211,9 +215,9 @@ class LazyResource(Assignable, Generic[T]):
         self, owner: object, state: FieldState, scope: Scope, held: ManagedValue[Any]
     ) -> bool:
         """A connection that a sample has just opened is its thread's, as with per="thread"."""
-        if not (held.watch and hooks.current_sample() and scope is current_worker()):
+        if not (held.watch and current_sample() and scope is current_worker()):
             return False
-        if not hooks.holds_connection(held.value, id(owner)):
+        if not holds_connection(held.value, id(owner)):
             return False
         state.is_per_sample = True
         thread = current_thread()
@@ -225,7 +229,7 @@ class LazyResource(Assignable, Generic[T]):
         """What to call the factory with. Sets `entry.overlapped` if that call may be a wait."""
         if not isinstance(self.factory, Opener):
             return owner
-        with hooks.no_yield():
+        with no_yield():
             argument, is_wait = self.factory.plan(owner)
         if is_wait:
             entry.overlapped = OverlappedBuild(argument, inputs_of(self, owner))
@@ -241,7 +245,7 @@ class LazyResource(Assignable, Generic[T]):
         """
         entry = state.entry(scope)
         try:
-            with hooks.waiting_if_safe(), build.lock:
+            with waiting_if_safe(), build.lock:
                 if build.held is None:
                     build.held = self._build(owner, scope, self.label(owner), build.argument)
                     build.held.inputs = build.inputs
@@ -255,7 +259,7 @@ class LazyResource(Assignable, Generic[T]):
             if entry.current is not build.held:
                 # Another sample has closed the field meanwhile, perhaps to point it at the next
                 # shard. This one must still get the file that it asked for.
-                release_after(hooks.current_sample().scheduler.beside(None), [build.held])
+                release_after(current_sample().scheduler.beside(None), [build.held])
         assignment = self._assignment(state)
         if isinstance(assignment, StoodIn):
             assignment.require_same_length(self.label(owner), build.held.value)

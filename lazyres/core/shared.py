@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
-from lazyres.core import hooks
 from lazyres.core.factory import default_close
 from lazyres.core.inherited import release_inherited_handles
 from lazyres.core.state import explicit_close
 from lazyres.core.worker import ManagedValue, current_process, current_worker
+from lazyres.scheduling.waits import no_yield
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def shared(
         share = scope.shared.setdefault(key, _Share())
         share.users += 1
     try:
-        with hooks.no_yield(), share.lock:
+        with no_yield(), share.lock:
             if share.held is None:
                 release_inherited_handles()
                 value = build()

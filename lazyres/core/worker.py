@@ -11,13 +11,13 @@ import ctypes
 import itertools
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from lazyres.core import hooks
 from lazyres.system.memory import page_wiped_on_fork
 from lazyres.system.private.multiprocessing import call_at_exit
 
@@ -250,7 +250,10 @@ def in_thread_worker() -> bool:
 
 def worker_info() -> Any:
     """What the loader says of this worker process. None elsewhere, and in a thread worker."""
-    return None if in_thread_worker() else hooks.worker_info()
+    torch_data = sys.modules.get("torch.utils.data")
+    if in_thread_worker() or not hasattr(torch_data, "get_worker_info"):
+        return None
+    return torch_data.get_worker_info()
 
 
 def worker_id() -> int | None:

@@ -4,8 +4,3 @@ It observes first and judges after. `inspection` looks at the object and `worker
 samples. `with_fork` runs both in child `processes`, and `without_fork` only the second. The `rules`
 turn that evidence into findings.
 """
-
-from lazyres.diagnose.checkup import check
-from lazyres.diagnose.report import Finding, Report
-
-__all__ = ["Finding", "Report", "check"]

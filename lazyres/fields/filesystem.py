@@ -12,7 +12,8 @@ from lazyres.core.resource import LazyResource
 from lazyres.core.shared import shared
 from lazyres.core.state import sole_user
 from lazyres.fields.builtin import Argument, builtin_field
-from lazyres.scheduling import as_wait, current_sample, no_yield, waiting
+from lazyres.scheduling.sample import current_sample
+from lazyres.scheduling.waits import as_wait, no_yield, waiting
 from lazyres.storage.aws.options import sharing_key
 from lazyres.storage.aws.s3fs import make_s3fs
 from lazyres.system.private.fsspec import wrap_fetches, wrap_opened_files

@@ -12,7 +12,8 @@ from typing import Any, BinaryIO, NoReturn, TypeVar, cast
 
 from lazyres.core.resource import LazyResource
 from lazyres.fields.builtin import Argument, CacheDir, CacheSize, builtin_field, with_cache
-from lazyres.scheduling import gather, no_yield
+from lazyres.scheduling.parallel import gather
+from lazyres.scheduling.waits import no_yield
 from lazyres.storage.backend import NoSuchObject, nothing_below
 from lazyres.storage.cache.opening import Cache, open_reader
 from lazyres.storage.copies import temporary_copy

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 
-def release_inherited(objects: Iterable[Any]) -> None:
+def release_h5py_files(objects: Iterable[Any]) -> None:
     """Close the read-only files, in one pass: each `File.close` scans every open identifier."""
     if (h5py := sys.modules.get("h5py")) is None:
         return

@@ -17,9 +17,9 @@ def process_wide_types() -> tuple[type, ...]:
     return () if environment is None else (environment,)
 
 
-def release_inherited(objects: Iterable[Any]) -> None:
-    if types := process_wide_types():
-        for env in [item for item in objects if issubclass(type(item), types)]:
+def release_lmdb_environments(objects: Iterable[Any]) -> None:
+    if kinds := process_wide_types():
+        for env in [item for item in objects if issubclass(type(item), kinds)]:
             close_inherited(env)
 
 

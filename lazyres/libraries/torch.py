@@ -10,11 +10,6 @@ from typing import Any
 _LINKS = (dict, list, tuple, functools.partial, types.CellType)
 
 
-def worker_info() -> Any:
-    get = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    return None if get is None else get()
-
-
 def is_in_workers(owner: object) -> bool:
     """Whether running worker processes of any loader have a copy of `owner`."""
     if id(owner) not in _in_workers():

@@ -26,7 +26,7 @@ from lazyres.loading.reseed import HeldRngState
 from lazyres.loading.rng import GlobalRngState, Seed, SharedRngState
 from lazyres.loading.runner import SampleRunner
 from lazyres.loading.torch_modes import in_these_modes, settings_for_worker
-from lazyres.scheduling import current_sample
+from lazyres.scheduling.sample import current_sample
 from lazyres.scheduling.scheduler import Scheduler
 from lazyres.scheduling.waits import unscheduled_rng
 

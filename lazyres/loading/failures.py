@@ -14,8 +14,7 @@ from torch.utils.data import Subset
 
 from lazyres.core.errors import ResourceError, add_note
 from lazyres.core.worker import logger, worker_info
-from lazyres.scheduling import traffic
-from lazyres.scheduling.counts import Failure
+from lazyres.scheduling.counts import Failure, traffic
 from lazyres.storage.backend import ChangedError
 from lazyres.system.limits import shortage
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from lazyres.scheduling import current_sample
+from lazyres.scheduling.sample import current_sample
 
 GeneratorStates = list[tuple[torch.Generator, torch.Tensor]]
 

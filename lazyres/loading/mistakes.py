@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import traffic
 from lazyres.system.processes import times_blocked
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest
 from lazyres.core.errors import ResourceError
 from lazyres.core.resource import resource
 from lazyres.mounting.tree import Tree, key_of, list_records, parse_version
-from lazyres.scheduling import no_yield
+from lazyres.scheduling.waits import no_yield
 from lazyres.storage.backend import (
     ChangedError,
     NoSuchObject,

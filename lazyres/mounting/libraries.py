@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lazyres.fields.hdf5 import open_h5py
+from lazyres.fields.hdf5.fields import open_h5py
 from lazyres.mounting.calls import access, refuse_writing
 from lazyres.mounting.folder import Place
 from lazyres.mounting.patching import Builtin, Function, Patches, diverted

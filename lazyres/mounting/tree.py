@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from lazyres.fields.pickles.containers import share
-from lazyres.scheduling import gather
+from lazyres.scheduling.parallel import gather
 from lazyres.storage.backend import Version
 from lazyres.storage.reader import Reader
 

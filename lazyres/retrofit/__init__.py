@@ -5,7 +5,3 @@ is that recipe and one lazy field, is then stored instead of the handle, and pic
 attribute. Descriptors on the class, and subclasses of list and dict, give the class's own code the
 real handles.
 """
-
-from lazyres.retrofit.api import adopt, declare
-
-__all__ = ["adopt", "declare"]

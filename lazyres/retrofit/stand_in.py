@@ -14,6 +14,7 @@ from collections.abc import Callable, Generator
 from contextvars import ContextVar
 from typing import Any, TypeVar, overload
 
+from lazyres.libraries.values import ReachesWorkers
 from lazyres.core.assignments import is_loading
 from lazyres.core.errors import ResourceError
 from lazyres.core.factory import Opener, require_signature
@@ -102,7 +103,7 @@ def _forward_change(operation: Callable[..., Any]) -> Any:
     return change
 
 
-class PerWorker(StandIn):
+class PerWorker(StandIn, ReachesWorkers):
     """Passes each use on to this worker's value. `repr`, `hash`, copies and pickles build none."""
 
     __slots__ = ("__weakref__", "_lazyres_token")

@@ -10,8 +10,10 @@ from lazyres.rpc.errors import ProtocolError, rebuild
 from lazyres.rpc.handshake import Channel, WrongKey, greet_server
 from lazyres.rpc.replies import CALL_ID
 from lazyres.rpc.sockets import FOREVER, Endpoint, connect, format_address
-from lazyres.scheduling import cancellable_sleep, current_sample, traffic, waiting
 from lazyres.scheduling.backoff import backoff_delay
+from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.sample import current_sample
+from lazyres.scheduling.waits import cancellable_sleep, waiting
 from lazyres.system.limits import shortage
 
 #: No message is larger, in either direction. A server sets its own, lower limit on requests.

@@ -5,12 +5,14 @@ the calling functions name. One that it misses is left to the watchdog.
 """
 
 import inspect
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any
 
 from lazyres.core.log import warn_once
 from lazyres.core.state import FieldState
 from lazyres.scheduling.sample import current_sample
+from lazyres.scheduling.waits import no_yield, waiting
 from lazyres.system import gevent
 from lazyres.system.private.locks import is_taken
 from lazyres.system.references import package_of
@@ -18,6 +20,11 @@ from lazyres.system.references import package_of
 #: Looking is slow, and a function that holds a lock at some call does so each time. By the id of
 #: its code, which is kept so that no other gets that id, and the place in it.
 _verdicts: dict[tuple[int, int], tuple[bool, CodeType]] = {}
+
+
+def waiting_if_safe() -> AbstractContextManager[None]:
+    """Let the other samples run during the block, unless this one holds a lock."""
+    return no_yield() if must_keep_turn() else waiting()
 
 
 def must_keep_turn() -> bool:

@@ -11,8 +11,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from lazyres.core import hooks
-
 if TYPE_CHECKING:
     from lazyres.scheduling.scheduler import Scheduler
     from lazyres.scheduling.settings import Changed
@@ -105,7 +103,9 @@ class Sample:
 
 
 #: The sample that this code works for, also on a thread that runs in a copy of its context.
-context_sample: contextvars.ContextVar[Sample | None] = hooks.context_sample
+context_sample: contextvars.ContextVar[Sample | None] = contextvars.ContextVar(
+    "lazyres_sample", default=None
+)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: context_sample.set(None))

@@ -16,7 +16,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from lazyres.scheduling import cancellable_sleep, gather, traffic
+from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.parallel import gather
+from lazyres.scheduling.waits import cancellable_sleep
 from lazyres.storage.backend import Backend, OpenPart, Part, ranges_ignored
 from lazyres.storage.retry import Transient
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from lazyres.scheduling import waiting
+from lazyres.scheduling.waits import waiting
 from lazyres.storage.chunk_cache import ChunkCache, chunk_cache
 from lazyres.storage.file import File
 from lazyres.storage.ranges import read_ranges

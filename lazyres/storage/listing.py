@@ -11,7 +11,8 @@ import sys
 import time
 from collections.abc import Iterator
 
-from lazyres.scheduling import gather, traffic
+from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.parallel import gather
 from lazyres.storage.backend import UNSPLIT, Backend, Page, StartOver, Version
 from lazyres.storage.retry import RetryState
 

@@ -18,7 +18,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from lazyres.core.state import sole_user
-from lazyres.scheduling import current_sample, no_yield
+from lazyres.scheduling.sample import current_sample
+from lazyres.scheduling.waits import no_yield
 from lazyres.storage.backend import RangesIgnored
 from lazyres.storage.backends.folder import read_range
 from lazyres.storage.copies import MODERATE, KeptCopies, temporary_copy

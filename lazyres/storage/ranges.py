@@ -4,7 +4,7 @@ import bisect
 import functools
 from collections.abc import Sequence
 
-from lazyres.scheduling import gather
+from lazyres.scheduling.parallel import gather
 from lazyres.storage.file import File
 
 _AT_ONCE = 64

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from lazyres.scheduling import traffic, waiting
+from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.waits import waiting
 from lazyres.storage.assembly import Assembly
 from lazyres.storage.backend import (
     Backend,

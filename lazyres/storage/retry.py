@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from lazyres.core.errors import add_note
 from lazyres.core.worker import logger
-from lazyres.scheduling import cancellable_sleep, traffic
 from lazyres.scheduling.backoff import backoff_delay
+from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.waits import cancellable_sleep
 from lazyres.system.limits import shortage
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import lazyres
-from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import traffic
 from lazyres.scheduling.memory import ReadAheadMemory
 from tests.helpers import epoch, in_forked_child, loader
 from tests.loading.test_concurrent import Function, wait

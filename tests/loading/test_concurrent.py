@@ -18,8 +18,8 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import lazyres
-from lazyres.scheduling import cancellable_sleep
 from lazyres.scheduling.sample import Cancelled
+from lazyres.scheduling.waits import cancellable_sleep
 from tests.helpers import (
     ROOT,
     WINDOWS,

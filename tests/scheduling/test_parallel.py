@@ -3,7 +3,8 @@ import threading
 
 import pytest
 
-from lazyres.scheduling import gather, parallel
+from lazyres.scheduling import parallel
+from lazyres.scheduling.parallel import gather
 from tests.helpers import eventually, in_forked_child
 
 

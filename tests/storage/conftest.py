@@ -2,8 +2,7 @@ import contextlib
 
 import pytest
 
-from lazyres.scheduling import traffic
-from lazyres.scheduling.counts import Traffic
+from lazyres.scheduling.counts import Traffic, traffic
 from lazyres.storage import retry
 from testbed.tls import write_certificates
 from tests.storage.servers import scripted_server

@@ -13,7 +13,7 @@ from http.server import HTTPServer
 import pytest
 
 import lazyres
-from lazyres.scheduling import gather
+from lazyres.scheduling.parallel import gather
 from lazyres.storage import assembly, retry
 from lazyres.storage.backend import Backend
 from lazyres.storage.opening import open_file

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 import lazyres
-from lazyres.core import hooks
+from lazyres.core.inherited import RELEASERS
 from lazyres.core.worker import current_process
 from lazyres.diagnose import replacing
 from lazyres.diagnose.inspection import graph
@@ -56,7 +56,7 @@ def read_after(fix: str, loader: Any, dataset: Any, plan: Plan, log: EventLog) -
     dataset = scope["dataset"]
     scope.update(hidden)
     replaced = before.keys() - {id(node.value) for node in _objects(dataset)}
-    for release in hooks.release_inherited:
+    for release in RELEASERS:
         release(before[key] for key in replaced)
     os.waitpid(forking.fork(lambda: read_without_workers(dataset, plan, log)), 0)
 

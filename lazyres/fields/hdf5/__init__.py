@@ -4,8 +4,3 @@
 h5py, which gets its bytes from `file_object`. `calls` lets h5py's remote reads overlap, and
 `objects` does so for all that is reached from an `h5_file`.
 """
-
-from lazyres.fields.hdf5.array import H5Array
-from lazyres.fields.hdf5.fields import h5_array, h5_file, open_h5py
-
-__all__ = ["H5Array", "h5_array", "h5_file", "open_h5py"]

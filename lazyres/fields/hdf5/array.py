@@ -15,7 +15,7 @@ from lazyres.fields.hdf5.direct import NO_PLAIN_ROWS, DirectReader
 from lazyres.fields.hdf5.file_object import OtherFileNeeded
 from lazyres.fields.hdf5.h5py_reader import Attributes, H5pyReader, LinkedReader
 from lazyres.fields.hdf5.selection import first_if_whole_rows, select
-from lazyres.scheduling import no_yield
+from lazyres.scheduling.waits import no_yield
 from lazyres.storage.backend import Version
 from lazyres.storage.cache.opening import Cache, open_file
 from lazyres.storage.file import File

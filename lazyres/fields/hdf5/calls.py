@@ -13,7 +13,8 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from lazyres.fields.hdf5.greenlets import NOTHING, exclusive, waiting_inside_hdf5
-from lazyres.scheduling import must_keep_turn, no_yield
+from lazyres.scheduling.held_locks import must_keep_turn
+from lazyres.scheduling.waits import no_yield
 from lazyres.storage.blocks import Blocks, Range
 from lazyres.system.private.h5py import holds_global_lock
 

@@ -15,7 +15,7 @@ from lazyres.fields.hdf5.chunk_index import UNWRITTEN
 from lazyres.fields.hdf5.filters import decode
 from lazyres.fields.hdf5.layout import Layout
 from lazyres.fields.hdf5.selection import Block, Selection, blocks, neighbours
-from lazyres.scheduling import waiting
+from lazyres.scheduling.waits import waiting
 from lazyres.storage.chunk_cache import chunk_cache
 from lazyres.storage.file import File
 from lazyres.storage.ranges import read_ranges

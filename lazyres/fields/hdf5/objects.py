@@ -18,7 +18,7 @@ from lazyres.fields.hdf5.linked import needs_sources
 from lazyres.fields.hdf5.opening import load_names, open_file_object
 from lazyres.fields.hdf5.pieces import read_dataset
 from lazyres.fields.hdf5.virtual import find_self_contained
-from lazyres.scheduling import no_yield
+from lazyres.scheduling.waits import no_yield
 from lazyres.storage import file as storage
 
 # A visit opens this many members side by side. It may end early, so it does not open all.

@@ -16,6 +16,7 @@ from zlib import crc32
 
 import numpy as np
 
+from lazyres.libraries.values import ReachesWorkers
 from lazyres.fields.pickles.edits import check_lookup, checked_loop, harmless_at
 from lazyres.fields.pickles.keys import canonical
 from lazyres.fields.pickles.rows import Nested, Rows, Shared, write_rows
@@ -228,14 +229,14 @@ class SharedMapping(_Container, Mapping[Any, Any]):
         return collections.defaultdict(self._default, items) if self._default else dict(items)
 
 
-class _Values(ValuesView[Any]):
+class _Values(ReachesWorkers, ValuesView[Any]):
     _mapping: SharedMapping
 
     def __iter__(self) -> Iterator[Any]:
         return checked_loop(map(self._mapping._rows.load, range(len(self))))
 
 
-class _Items(ItemsView[Any, Any]):
+class _Items(ReachesWorkers, ItemsView[Any, Any]):
     _mapping: SharedMapping
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:

@@ -14,6 +14,7 @@ from zlib import adler32, crc32
 
 import numpy as np
 
+from lazyres.libraries.values import ReachesWorkers
 from lazyres.core.errors import ResourceError
 from lazyres.core.log import warn_once
 from lazyres.core.secrets import leave_out_secrets, say_left_out
@@ -33,7 +34,7 @@ _LOADERS: list[Any] = [pickle.loads if byte == PICKLED else marshal.loads for by
 _NEVER_INDEXED = b"\xfe"  # stands in for a custom key, so that the hot path misses
 
 
-class PickleDict(Mapping[Any, Any]):
+class PickleDict(ReachesWorkers, Mapping[Any, Any]):
     """The value of a `pickle_dict` field: a read-only dict in a memory-mapped file.
 
         key = self.labels.key_at(i)  # the i-th key, so a dataset needs no list of keys
@@ -229,14 +230,14 @@ class _Unpickled(PickleDict):
         return self._table
 
 
-class _Values(ValuesView[Any]):
+class _Values(ReachesWorkers, ValuesView[Any]):
     _mapping: PickleDict
 
     def __iter__(self) -> Iterator[Any]:
         return checked_loop(self._mapping._values())
 
 
-class _Items(ItemsView[Any, Any]):
+class _Items(ReachesWorkers, ItemsView[Any, Any]):
     _mapping: PickleDict
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:

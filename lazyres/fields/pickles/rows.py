@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pickle import loads
 from typing import Any, Literal, NamedTuple
 
+from lazyres.libraries.values import ReachesWorkers
 from lazyres.core.errors import ResourceError, add_note
 from lazyres.core.log import warn_once
 from lazyres.fields.pickles import values
@@ -42,7 +43,7 @@ def _definition(token: int) -> Any:
     return _definitions[token]
 
 
-class Shared:
+class Shared(ReachesWorkers):
     """What `share` returns, or a part of that."""
 
     #: Whether `share` returned it, and not a lookup or a slice.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyres.fields.hdf5 import H5Array
+from lazyres.fields.hdf5.array import H5Array
 from lazyres.fields.hdf5.selection import select
 from lazyres.fields.rpc.folder import ServedFolder
 from lazyres.rpc.client import MAX_MESSAGE_BYTES

@@ -9,7 +9,8 @@ from botocore.compat import set_socket_timeout
 from botocore.exceptions import ClientError, FlexibleChecksumError
 
 from lazyres.core.errors import add_note
-from lazyres.scheduling import traffic, waiting
+from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.waits import waiting
 from lazyres.storage.aws.direct import as_botocore_error, response_in
 from lazyres.storage.aws.retries import status_and_code
 from lazyres.storage.backend import changed, ranges_ignored

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import traffic
 from lazyres.storage.retry import RetryPolicy, RetryState
 from lazyres.storage.web.connections import MAX_CONNECTIONS
 from lazyres.system.extras import require

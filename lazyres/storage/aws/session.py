@@ -19,7 +19,8 @@ from dateutil.tz import tzutc
 from lazyres.core.errors import add_note
 from lazyres.core.shared import shared
 from lazyres.core.worker_errors import raise_faithfully
-from lazyres.scheduling import as_wait, traffic, waiting
+from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.waits import as_wait, waiting
 from lazyres.storage.aws.body import get_object
 from lazyres.storage.aws.credentials import RenewableCredentials
 from lazyres.storage.aws.direct import DirectHttpSession

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import traffic
 from lazyres.storage.backend import (
     Backend,
     Part,

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from email.utils import mktime_tz, parsedate_tz
 from typing import cast
 
-from lazyres.scheduling import traffic, waiting
+from lazyres.scheduling.counts import traffic
+from lazyres.scheduling.waits import waiting
 from lazyres.storage.backend import (
     PAST_THE_END,
     Backend,

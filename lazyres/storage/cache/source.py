@@ -20,7 +20,7 @@ from xxhash import xxh3_64_intdigest as checksum
 from xxhash import xxh3_128_intdigest
 
 from lazyres.core.worker import logger
-from lazyres.scheduling import after_batch
+from lazyres.scheduling.waits import after_batch
 from lazyres.storage.backend import Version
 from lazyres.storage.cache.budget import BLOCK, Budget
 from lazyres.storage.cache.job import job_token

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import traffic
 from lazyres.storage.retry import THROTTLING_STATUSES, TRANSIENT_STATUSES
 
 if TYPE_CHECKING:

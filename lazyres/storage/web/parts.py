@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import traffic
 from lazyres.storage.backend import OpenPart, Part, Version, ranges_ignored
 from lazyres.storage.checksums import stated_checksum
 from lazyres.storage.retry import Transient

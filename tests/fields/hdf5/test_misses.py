@@ -11,7 +11,8 @@ import pytest
 
 import lazyres
 from lazyres.core.worker import current_process
-from lazyres.fields.hdf5 import calls, objects, open_h5py
+from lazyres.fields.hdf5 import calls, objects
+from lazyres.fields.hdf5.fields import open_h5py
 from lazyres.fields.hdf5.file_object import FileObject
 from lazyres.storage import blocks, chunk_cache
 from lazyres.storage.backend import Version

@@ -18,7 +18,7 @@ from lazyres.fields.rpc import folder
 from lazyres.fields.rpc.folder import ServedFolder
 from lazyres.rpc import codec
 from lazyres.rpc.replies import CALL_ID
-from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import traffic
 from lazyres.storage import retry
 from lazyres.storage.backends.served import ServedBackend
 from lazyres.storage.opening import open_file, open_reader

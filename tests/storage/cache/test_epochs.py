@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import lazyres
-from lazyres.scheduling import traffic
+from lazyres.scheduling.counts import traffic
 from lazyres.storage.cache.table import Table
 from tests.helpers import epoch, loader
 from tests.storage.cache.tools import content, disk_use, files_of, in_another_job
