@@ -17,8 +17,8 @@ demo: .venv/.examples
 	$(BIN)/python examples/s3_pix2pix/train.py
 
 # These start many interpreters, and take as long as half of the rest.
-TOOLS := tests/diagnose tests/retrofit tests/examples tests/test_docs.py tests/test_five_failures.py \
-	tests/test_cli_check.py tests/test_cli_serve.py tests/loading/test_gunicorn.py
+TOOLS := tests/check tests/adopt tests/examples tests/test_docs.py tests/test_five_failures.py \
+	tests/test_cli_check.py tests/test_cli_serve.py tests/loader/test_gunicorn.py
 
 test: .venv/.group-test minio
 	$(BIN)/pytest -n 2 --dist worksteal $(addprefix --ignore=,$(TOOLS))
@@ -30,19 +30,19 @@ test-integrations: .venv/.group-test .venv/.group-integrations $(VISION)/.ready
 	$(BIN)/pytest tests/integrations --ignore=tests/integrations/vision
 	$(VISION)/bin/pytest tests/integrations/vision
 
-# The core, the loaders and each backend. Other tests: make test-versions VERSIONED=tests/retrofit
-VERSIONED ?= tests/core tests/system tests/scheduling tests/released \
-	tests/loading --ignore=tests/loading/test_gunicorn.py \
+# The core, the loaders and each backend. Other tests: make test-versions VERSIONED=tests/adopt
+VERSIONED ?= tests/fields tests/system tests/runtime tests/released \
+	tests/loader --ignore=tests/loader/test_gunicorn.py \
 	tests/storage/test_contract.py tests/storage/test_clouds.py tests/storage/s3/test_faults.py \
-	tests/storage/cache/test_epochs.py tests/fields/hdf5/test_remote.py tests/fields/pickles/test_formats.py \
-	tests/rpc/test_calls.py tests/mounting/test_folder.py
+	tests/storage/cache/test_epochs.py tests/formats/hdf5/test_remote.py tests/formats/dicts/test_formats.py \
+	tests/remote/test_calls.py tests/mount/test_folder.py
 
 test-versions: .tools/oldest/.ready .tools/newest/.ready
 	.tools/oldest/bin/python -m pytest -n 2 --dist worksteal $(VERSIONED)
 	.tools/newest/bin/python -m pytest -n 2 --dist worksteal $(VERSIONED)
 
 # It needs Wine, as in `apt install wine wine64`, and over an hour on two cores.
-# Some of the tests: make test-windows ONLY=tests/rpc
+# Some of the tests: make test-windows ONLY=tests/remote
 test-windows: $(WINDOWS)/.ready
 	.ci/wine -m pytest -n 2 --dist worksteal --timeout 600 $(ONLY)
 

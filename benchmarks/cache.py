@@ -9,9 +9,9 @@ import psutil
 from benchmarks import epochs, loaders
 from benchmarks.epochs import Case
 from benchmarks.harness import table, target
-from lazyres.storage.backend import Version
-from lazyres.storage.cache.marks import Asker
-from lazyres.storage.cache.source import Head, Source
+from lazyres._storage.backend import Version
+from lazyres._storage.cache.jobs import Asker
+from lazyres._storage.cache.source import Head, Source
 
 DATA_BYTES = epochs.OBJECTS * epochs.SIZE
 EPOCHS = 5  # a cached one is over in a quarter of a second

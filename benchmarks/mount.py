@@ -99,7 +99,7 @@ def _seconds_for(count: int, started: float) -> float:
 def _after_imports(name: str, endpoint: str) -> float:
     import torchvision  # noqa: F401
 
-    import lazyres.storage.backends.s3  # noqa: F401
+    import lazyres._storage.s3.backend  # noqa: F401
 
     return {"list": list_keys, "build": build_image_folder}[name](endpoint)
 

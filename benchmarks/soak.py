@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import lazyres
 from benchmarks.harness import table, target
-from lazyres.scheduling.window import LARGEST
+from lazyres._runtime.window import LARGEST
 from testbed import slow_s3
 
 OBJECTS, SIZE, EPOCHS = 2000, 20_000, 50

@@ -2,7 +2,7 @@
 
 import sys
 
-from lazyres.cli import main
+from lazyres._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,54 +1,237 @@
-"""Former names that stored pickles use.
+"""Every private name that a stored pickle may use.
 
-A pickled dataset names private classes and functions by their module, and users keep such pickles
-in checkpoints. So whatever a pickle can name is renamed only together with its module, and the old
-module is listed here. Importing it then gives an empty module that forwards to the new one.
+Users keep pickled datasets and loaders in checkpoints, and a pickle names each class and function
+by its module. So whatever a pickle can name is marked `@stored` and listed in `_HOMES`. Pickles
+then name this module, and the definition may move as long as its row follows. Public names are
+marked `@public`, and pickles name them as `lazyres.NAME`.
+
+A stored name is a promise: its arguments, and the attributes of its instances, must keep loading.
+`tests/released` holds the pickles that each release made.
 """
 
 import importlib
 import importlib.abc
-import importlib.machinery
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import TypeVar
 
-#: For each former module: the module that replaced it, and the names that changed with it.
-#: One that went to yet another module reads "module:name".
-_MOVED: dict[str, tuple[str, dict[str, str]]] = {
-    "lazyres.fields.rpc.relay": ("lazyres.fields.rpc.rref_relay", {"Ticket": "RRefHandle"}),
-    "lazyres.core.cell": ("lazyres.core.state", {"Vacant": "UnsetField"}),
-    "lazyres.core.faithful": ("lazyres.core.worker_errors", {"_Carrier": "_ErrorFactory"}),
-    "lazyres.retrofit.containers": (
-        "lazyres.retrofit.lazy_containers",
-        {f"Linked{k}": f"Lazy{k}" for k in ("Tuple", "List", "Dict", "OrderedDict", "DefaultDict")},
-    ),
-    "lazyres.retrofit.hooks": (
-        "lazyres.retrofit.classes",
-        {"_Parcel": "PickledState"}
-        | {n: f"lazyres.retrofit.methods:{n}" for n in ("_default_state", "_default_set_state")},
-    ),
-    "lazyres.retrofit.links": (
-        "lazyres.retrofit.placeholders",
-        {"Link": "LazyHandle", "Derived": "ComputedValue", "Traits": "HandleFlags"},
-    ),
-    "lazyres.retrofit.quiet": ("lazyres.retrofit.no_open", {"QuietResource": "NoOpenResource"}),
-    "lazyres.retrofit.recipes.pinned": (
-        "lazyres.retrofit.recipes.file_identity",
-        {"Pinned": "FileIdentity"},
-    ),
-    "lazyres.retrofit.sweep": ("lazyres.retrofit.planner", {}),
+T = TypeVar("T", bound=Callable[..., object])
+
+#: Each stored name, and the module that defines it today.
+_HOMES = {
+    "adopt_instance": "_adopt.api",
+    "Attribute": "_adopt.attributes",
+    "dispatch_pickling": "_adopt.classes",
+    "load_adopted_class": "_adopt.classes",
+    "rebuild_adopted": "_adopt.classes",
+    "LazyDefaultDict": "_adopt.lazy_containers",
+    "LazyDict": "_adopt.lazy_containers",
+    "LazyList": "_adopt.lazy_containers",
+    "LazyOrderedDict": "_adopt.lazy_containers",
+    "LazyTuple": "_adopt.lazy_containers",
+    "make_tuple": "_adopt.lazy_containers",
+    "PickledState": "_adopt.methods",
+    "default_set_state": "_adopt.methods",
+    "default_state": "_adopt.methods",
+    "ComputedValue": "_adopt.placeholders",
+    "HandleFlags": "_adopt.placeholders",
+    "LazyHandle": "_adopt.placeholders",
+    "NoOpenResource": "_adopt.placeholders",
+    "resolve": "_adopt.placeholders",
+    "make_partial": "_adopt.planner",
+    "FileIdentity": "_adopt.recipes.base",
+    "reopen_filesystem": "_adopt.recipes.clients",
+    "reopen_file": "_adopt.recipes.files",
+    "reopen_memmap": "_adopt.recipes.files",
+    "reopen_memmap_view": "_adopt.recipes.files",
+    "reopen_npz": "_adopt.recipes.files",
+    "reopen_zip": "_adopt.recipes.files",
+    "reopen_h5_attributes": "_adopt.recipes.hdf5",
+    "reopen_h5_file": "_adopt.recipes.hdf5",
+    "begin_lmdb_transaction": "_adopt.recipes.lmdb",
+    "open_lmdb_database": "_adopt.recipes.lmdb",
+    "reopen_lmdb": "_adopt.recipes.lmdb",
+    "BuiltinOpener": "_fields.builtin",
+    "add_hedge": "_fields.builtin",
+    "FactoryWithoutOwner": "_fields.per_worker",
+    "find_stand_in": "_fields.per_worker",
+    "Pool": "_fields.pool",
+    "UnsetField": "_fields.state",
+    "raise_faithfully": "_fields.worker_errors",
+    "open_filesystem": "_formats.clients",
+    "open_s3_client": "_formats.clients",
+    "PickleDictItems": "_formats.dicts.field",
+    "PickleDictValues": "_formats.dicts.field",
+    "open_pickle_dict": "_formats.dicts.field",
+    "open_h5_file": "_formats.hdf5.fields",
+    "SharedItems": "_formats.share",
+    "SharedValues": "_formats.share",
+    "share_again": "_formats.share",
+    "open_object_store": "_formats.store",
+    "WarningsGiven": "_loader.concurrent",
+    "note_sample": "_loader.mixin",
+    "Epochs": "_loader.seeded.epochs",
+    "new_seeded_loader": "_loader.seeded.methods",
+    "Batching": "_loader.seeded.order",
+    "Position": "_loader.seeded.position",
+    "EpochRecord": "_loader.stats",
+    "LoaderSettings": "_loader.stats",
+    "load_by_value": "_objects.pickling",
+    "Proxy": "_remote.fields",
+    "TorchRRefField": "_remote.fields",
+    "open_served_object": "_remote.fields",
+    "RRefHandle": "_remote.rref_relay",
+    "RelayedObject": "_remote.rref_relay",
+}
+
+#: The modules that the pickles of lazyres 0.1.0 name, with those of their names that have changed.
+_FORMER_MODULES: dict[str, dict[str, str]] = {
+    "lazyres.core": {},
+    "lazyres.core.cell": {"Vacant": "UnsetField"},
+    "lazyres.core.faithful": {},
+    "lazyres.core.field": {},
+    "lazyres.core.pool": {},
+    "lazyres.core.resource": {},
+    "lazyres.core.state": {},
+    "lazyres.core.worker_errors": {},
+    "lazyres.diagnose": {},
+    "lazyres.diagnose.report": {},
+    "lazyres.fields": {},
+    "lazyres.fields.builtin": {"_Opener": "BuiltinOpener", "_add_hedge": "add_hedge"},
+    "lazyres.fields.filesystem": {"_open": "open_filesystem"},
+    "lazyres.fields.hdf5": {},
+    "lazyres.fields.hdf5.array": {},
+    "lazyres.fields.hdf5.fields": {"_open_file": "open_h5_file"},
+    "lazyres.fields.pickles": {"_open": "open_pickle_dict"},
+    "lazyres.fields.pickles.containers": {
+        "_share": "share_again",
+        "_Values": "SharedValues",
+        "_Items": "SharedItems",
+    },
+    "lazyres.fields.pickles.mapping": {"_Values": "PickleDictValues", "_Items": "PickleDictItems"},
+    "lazyres.fields.rpc": {},
+    "lazyres.fields.rpc.fields": {
+        "_TorchRRef": "TorchRRefField",
+        "_open_served": "open_served_object",
+    },
+    "lazyres.fields.rpc.proxy": {},
+    "lazyres.fields.rpc.relay": {"Ticket": "RRefHandle"},
+    "lazyres.fields.rpc.rref_relay": {},
+    "lazyres.fields.s3": {"_open_client": "open_s3_client"},
+    "lazyres.fields.store": {"_open": "open_object_store"},
+    "lazyres.loading": {},
+    "lazyres.loading.concurrent": {"_Flag": "WarningsGiven"},
+    "lazyres.loading.dataset": {},
+    "lazyres.loading.loader": {},
+    "lazyres.loading.mixin": {},
+    "lazyres.loading.seeded": {},
+    "lazyres.loading.seeded.epochs": {},
+    "lazyres.loading.seeded.methods": {"_new": "new_seeded_loader"},
+    "lazyres.loading.seeded.order": {},
+    "lazyres.loading.seeded.position": {},
+    "lazyres.loading.stats": {"Settings": "LoaderSettings"},
+    "lazyres.retrofit": {},
+    "lazyres.retrofit.adoption": {"take_over": "adopt_instance"},
+    "lazyres.retrofit.attributes": {},
+    "lazyres.retrofit.by_value": {"_load": "load_by_value"},
+    "lazyres.retrofit.classes": {
+        "_dispatch": "dispatch_pickling",
+        "_load_class": "load_adopted_class",
+        "_rebuild": "rebuild_adopted",
+    },
+    "lazyres.retrofit.containers": {
+        "LinkedTuple": "LazyTuple",
+        "LinkedList": "LazyList",
+        "LinkedDict": "LazyDict",
+        "LinkedOrderedDict": "LazyOrderedDict",
+        "LinkedDefaultDict": "LazyDefaultDict",
+        "_as_tuple": "make_tuple",
+    },
+    "lazyres.retrofit.hooks": {
+        "_Parcel": "PickledState",
+        "_default_state": "default_state",
+        "_default_set_state": "default_set_state",
+        "_dispatch": "dispatch_pickling",
+        "_rebuild": "rebuild_adopted",
+    },
+    "lazyres.retrofit.lazy_containers": {"_as_tuple": "make_tuple"},
+    "lazyres.retrofit.links": {
+        "Link": "LazyHandle",
+        "Derived": "ComputedValue",
+        "Traits": "HandleFlags",
+    },
+    "lazyres.retrofit.methods": {
+        "_default_state": "default_state",
+        "_default_set_state": "default_set_state",
+    },
+    "lazyres.retrofit.no_open": {},
+    "lazyres.retrofit.placeholders": {},
+    "lazyres.retrofit.planner": {"_partial": "make_partial"},
+    "lazyres.retrofit.quiet": {"QuietResource": "NoOpenResource"},
+    "lazyres.retrofit.recipes": {},
+    "lazyres.retrofit.recipes.archives": {"_reopen_npz": "reopen_npz", "_reopen_zip": "reopen_zip"},
+    "lazyres.retrofit.recipes.file_identity": {},
+    "lazyres.retrofit.recipes.files": {"_reopen": "reopen_file"},
+    "lazyres.retrofit.recipes.filesystems": {"_reopen": "reopen_filesystem"},
+    "lazyres.retrofit.recipes.hdf5": {
+        "_reopen": "reopen_h5_file",
+        "_reopen_attributes": "reopen_h5_attributes",
+    },
+    "lazyres.retrofit.recipes.lmdb": {
+        "_begin": "begin_lmdb_transaction",
+        "_open_database": "open_lmdb_database",
+        "_reopen": "reopen_lmdb",
+    },
+    "lazyres.retrofit.recipes.memmaps": {
+        "_reopen": "reopen_memmap",
+        "_reopen_view": "reopen_memmap_view",
+    },
+    "lazyres.retrofit.recipes.pinned": {"Pinned": "FileIdentity"},
+    "lazyres.retrofit.stand_in": {
+        "_WithoutOwner": "FactoryWithoutOwner",
+        "_stand_in": "find_stand_in",
+    },
+    "lazyres.retrofit.sweep": {"_partial": "make_partial"},
 }
 
 
-class FormerModules(importlib.abc.Loader):
-    """An entry of `sys.meta_path`."""
+def stored(definition: T) -> T:
+    """Make pickles name a private class or function through this module."""
+    name = definition.__name__
+    if f"lazyres.{_HOMES.get(name)}" != definition.__module__:
+        raise ImportError(f"lazyres/_stored.py must list {name} under {definition.__module__}.")
+    definition.__module__ = __name__
+    return definition
 
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name in _MOVED else None
+
+def public(definition: T) -> T:
+    """Make pickles, tracebacks and `help` show a class under its public name."""
+    definition.__module__ = "lazyres"
+    return definition
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = importlib.import_module(f"lazyres.{_HOMES[name]}")
+    return getattr(home, name)
+
+
+class FormerModules(importlib.abc.Loader):
+    """An entry of `sys.meta_path` that lets pickle import the modules that no longer exist."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name not in _FORMER_MODULES:
+            return None
+        return ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        successor, names = _MOVED[module.__name__]
-        vars(module)["__getattr__"] = lambda name: _find(successor, names.get(name) or name)
+        changed_names = _FORMER_MODULES[module.__name__]
 
+        def find(former_name: str) -> object:
+            name = changed_names.get(former_name, former_name)
+            holder = __name__ if name in _HOMES else "lazyres"
+            return getattr(importlib.import_module(holder), name)
 
-def _find(module: str, name: str) -> object:
-    other, _, name = name.rpartition(":")
-    return getattr(importlib.import_module(other or module), name)
+        vars(module)["__getattr__"] = find

@@ -10,12 +10,12 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lazyres.system.private.multiprocessing import passed_to_children
+from lazyres._os.private.multiprocessing import passed_to_children
 from testbed import isolate_aws, slow_s3
 from testbed.clouds import isolate_clouds
-from tests.helpers import WINDOWS
+from tests.support import WINDOWS
 
-pytest_plugins = ["tests.stray_output"]
+pytest_plugins = ["tests.support.stray_output"]
 
 isolate_aws()
 isolate_clouds()
@@ -44,8 +44,8 @@ def private_cache(tmp_path_factory):
 def unmounted():
     """The patches of a test's mount stay, but later tests' workers are handed no mounts."""
     yield
-    if passed_to_children().pop("lazyres.mounting.workers", None):
-        sys.modules["lazyres.mounting.folder"].mounts.clear()
+    if passed_to_children().pop("lazyres._mount.install", None):
+        sys.modules["lazyres._mount.folder"].mounts.clear()
 
 
 @pytest.fixture(params=["spawn"] if WINDOWS else ["fork", "spawn", "forkserver"])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import LINUX, ROOT, linux_only
+from tests.support import LINUX, ROOT, linux_only
 
 METHOD = "forkserver" if LINUX else "spawn"
 SOURCE = """

@@ -9,8 +9,8 @@ import torch
 from torch.utils import data
 
 import lazyres
-from tests.helpers import THREADS, epoch, loader
-from tests.loading.test_concurrent import Function
+from tests.loader.test_concurrent import Function
+from tests.support import THREADS, epoch, loader
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

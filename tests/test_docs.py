@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, available, run_script
+from tests.support import ROOT, available, run_script
 
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -15,7 +15,8 @@ from botocore.exceptions import ClientError
 import lazyres
 from testbed import gunicorn
 from testbed.minio import free_port
-from tests.helpers import (
+from tests.storage.s3.objects import ByClient, content, fill
+from tests.support import (
     LINUX,
     WINDOWS,
     epoch,
@@ -25,7 +26,6 @@ from tests.helpers import (
     posix_only,
     run_script,
 )
-from tests.storage.s3.objects import ByClient, content, fill
 
 
 class SharedClient(torch.utils.data.Dataset):

@@ -8,8 +8,8 @@ import textwrap
 import pytest
 
 import lazyres
-from lazyres.system.extras import require
-from tests.helpers import ROOT, not_under_wine, run_script
+from lazyres._os.extras import require
+from tests.support import ROOT, not_under_wine, run_script
 
 
 def test_import_and_declarations_load_no_heavy_library(tmp_path):

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT
+from tests.support import ROOT
 
 
 @pytest.fixture

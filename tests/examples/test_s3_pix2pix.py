@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import lazyres
-from tests.helpers import ROOT, epoch, loader, not_under_wine
+from tests.support import ROOT, epoch, loader, not_under_wine
 
 EXAMPLE = ROOT / "examples/s3_pix2pix"
 

@@ -10,8 +10,8 @@ import venv
 import h5py
 import pytest
 
-from tests.helpers import ROOT
 from tests.storage.s3.objects import content, fill
+from tests.support import ROOT
 
 pytestmark = pytest.mark.timeout(1200)
 

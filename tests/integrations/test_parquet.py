@@ -3,7 +3,7 @@
 import pandas
 import pytest
 
-from tests.helpers import run_script
+from tests.support import run_script
 
 
 @pytest.mark.parametrize("order", ["{imports}\n{mounts}", "{mounts}\n{imports}"])

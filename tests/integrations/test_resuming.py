@@ -14,7 +14,7 @@ from PIL import Image
 
 from testbed.minio import free_port
 from tests.examples.test_s3_pix2pix import EXAMPLE
-from tests.helpers import ROOT, eventually
+from tests.support import ROOT, eventually
 
 pytestmark = pytest.mark.timeout(400)
 

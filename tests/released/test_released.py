@@ -1,6 +1,6 @@
 """What users stored with a release still opens, and a seed still gives that release's batches.
 
-Converted dicts are pinned in `tests/fields/pickles`, and the RPC protocol beside its other tests.
+Converted dicts are pinned in `tests/formats/dicts`, and the RPC protocol beside its other tests.
 """
 
 import json
@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import lazyres
-from tests.helpers import PICKLING, WINDOWS, available, epoch, loader, needs_fork
 from tests.released import datasets
 from tests.released.relocate import STORED_FOLDER, relocated, set_times, stored_inodes
+from tests.support import PICKLING, WINDOWS, available, epoch, loader, needs_fork
 
 DATA = Path(__file__).parent / "data"
 NUMBERS_A_SAMPLE = {

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import QUICKEST, available
 from tests.released import loaders
+from tests.support import QUICKEST, available
 
 DATA = Path(__file__).parent / "data" / "fd0c03f"
 MOMENTS = ("mid-epoch", "last batch", "between epochs")

@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from lazyres.scheduling.counts import Traffic, traffic
-from lazyres.storage import retry
+from lazyres._runtime.sample import Traffic, traffic
+from lazyres._storage import retry
 from testbed.tls import write_certificates
 from tests.storage.servers import scripted_server
 

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lazyres.storage.cache_folder import atomic_write, cache_folder, file_lock
-from lazyres.system import files
-from tests.helpers import eventually, in_forked_child, needs_fork, posix_only
+from lazyres._os import files
+from lazyres._storage.cache_folder import atomic_write, cache_folder, file_lock
 from tests.storage.cache.tools import start_job
+from tests.support import eventually, in_forked_child, needs_fork, posix_only
 
 needs_modes = posix_only("mode bits")
 

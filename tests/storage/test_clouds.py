@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres.loading.failures import is_bad_sample
+from lazyres._loader.runner import is_bad_sample
 from testbed.clouds import Azure, Google, Hub
-from tests.helpers import ROOT, epoch, eventually, loader, shown
 from tests.storage.servers import owner_of
+from tests.support import ROOT, epoch, eventually, loader, shown
 
 DATA = bytes(range(256)) * 40
 OBJECTS = {

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres.fields.rpc.folder import ServedFolder
-from lazyres.storage import retry
-from lazyres.storage.backend import Backend
-from lazyres.storage.opening import open_file, open_reader
-from lazyres.system.confined import is_special
+from lazyres._os.confined import is_special
+from lazyres._storage import retry
+from lazyres._storage.backend import Backend
+from lazyres._storage.location import open_file, open_reader
+from lazyres._storage.served import ServedFolder
 from testbed import slow_s3
 from tests.storage.s3.objects import ODD_KEYS, content
 from tests.storage.servers import hub, owner_of
@@ -257,7 +257,7 @@ def test_body_that_breaks_off_goes_on_where_it_stopped(store, server):
 def short_timeout(monkeypatch):
     policy = retry.RetryPolicy(attempts=3, timeout=0.2)
     monkeypatch.setattr(Backend, "policy", policy)
-    monkeypatch.setattr("lazyres.storage.aws.retries.RetryPolicy", lambda: policy)
+    monkeypatch.setattr("lazyres._storage.s3.retries.RetryPolicy", lambda: policy)
 
 
 @on(OWN_CLIENT)

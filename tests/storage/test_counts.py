@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import lazyres
-from lazyres.scheduling.counts import Traffic
+from lazyres._runtime.sample import Traffic
 from tests.storage.servers import owner_of
 
 DATA = bytes(range(250)) * 20

@@ -14,9 +14,9 @@ import h5py
 import pytest
 
 import lazyres
-from lazyres.storage import retry
-from lazyres.storage.backend import Backend
-from lazyres.storage.web import hedging
+from lazyres._storage import retry
+from lazyres._storage.backend import Backend
+from lazyres._storage.http import hedging
 from tests.storage.s3.objects import content
 from tests.storage.servers import owner_of, scripted_server
 
@@ -27,7 +27,7 @@ WARM = 50  # requests, which earn two hedges
 def patient(monkeypatch):
     """No retry after a timeout may pass for a hedge, and no hiccup of the machine may cause one."""
     monkeypatch.setattr(Backend, "policy", policy := retry.RetryPolicy(attempts=1, timeout=20))
-    monkeypatch.setattr("lazyres.storage.aws.retries.RetryPolicy", lambda: policy)
+    monkeypatch.setattr("lazyres._storage.s3.retries.RetryPolicy", lambda: policy)
     monkeypatch.setattr(hedging, "_SHORTEST_DELAY", 0.1)
 
 
@@ -210,7 +210,7 @@ def test_delay_follows_the_recent_latencies():
 UNDER_GEVENT = """
 from gevent import monkey; monkey.patch_all()
 import sys, gevent, lazyres
-from lazyres.storage import backend, retry
+from lazyres._storage import backend, retry
 backend.Backend.policy = retry.RetryPolicy(attempts=1, timeout=20)
 class Owner:
     store = lazyres.object_store(sys.argv[1])

@@ -19,15 +19,15 @@ import pytest
 import requests
 
 import lazyres
-from lazyres.storage import file as file_module
-from lazyres.storage import retry
-from lazyres.storage.backend import Backend
-from lazyres.storage.opening import open_file
-from lazyres.storage.web.connections import Origin
+from lazyres._storage import file as file_module
+from lazyres._storage import retry
+from lazyres._storage.backend import Backend
+from lazyres._storage.http.connections import Origin
+from lazyres._storage.location import open_file
 from testbed.minio import free_port
-from tests.helpers import in_forked_child, shown
 from tests.storage.s3.objects import content, fill
 from tests.storage.servers import hub, owner_of
+from tests.support import in_forked_child, shown
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

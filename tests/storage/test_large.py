@@ -13,13 +13,13 @@ from http.server import HTTPServer
 import pytest
 
 import lazyres
-from lazyres.scheduling.parallel import gather
-from lazyres.storage import assembly, retry
-from lazyres.storage.backend import Backend
-from lazyres.storage.opening import open_file
-from tests.helpers import posix_only
+from lazyres._runtime.waits import gather
+from lazyres._storage import assembly, retry
+from lazyres._storage.backend import Backend
+from lazyres._storage.location import open_file
 from tests.storage.s3.objects import content
 from tests.storage.servers import Request, owner_of
+from tests.support import posix_only
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lazyres
-from lazyres.storage import listing
-from lazyres.storage.backend import Version
-from lazyres.storage.opening import open_reader
+from lazyres._storage import reader as listing
+from lazyres._storage.backend import Version
+from lazyres._storage.location import open_reader
 from testbed import s3_store
 from tests.storage.servers import owner_of, scripted_server
 

@@ -9,12 +9,12 @@ import pytest
 from torch.utils.data import ConcatDataset
 
 import lazyres
-from lazyres.storage.backends.folder import FolderBackend
-from lazyres.storage.opening import open_file
-from lazyres.system import files
-from lazyres.system.confined import open_below
-from tests.helpers import WINDOWS, epoch, eventually, loader, posix_only
+from lazyres._os import files
+from lazyres._os.confined import open_below
+from lazyres._storage.folder import FolderBackend
+from lazyres._storage.location import open_file
 from tests.storage.servers import WORKERS, owner_of
+from tests.support import WINDOWS, epoch, eventually, loader, posix_only
 
 
 @posix_only("symbolic links")

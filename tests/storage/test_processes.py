@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres.system import files
-from tests.fields.hdf5.tools import FileRows, Rows, write
-from tests.helpers import ROOT, epoch, eventually, in_forked_child, loader, posix_only, run_script
+from lazyres._os import files
+from tests.formats.hdf5.tools import FileRows, Rows, write
 from tests.storage.s3.objects import fill
+from tests.support import ROOT, epoch, eventually, in_forked_child, loader, posix_only, run_script
 
 REPLACES_HDF5S_FILE = posix_only("to replace a file that HDF5 has open")
 READS = {
@@ -65,7 +65,7 @@ def test_running_out_of_descriptors_is_named_as_that(tmp_path, serve_s3):
     fill(tmp_path, 1)
     script = """
         import resource, sys, lazyres
-        from lazyres.storage import retry
+        from lazyres._storage import retry
         retry._FIRST_DELAY = 0.0001
 
         class Data:

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lazyres.system import files
-from lazyres.system.liveness import start_time
-from tests.helpers import eventually
+from lazyres._os import files
+from lazyres._os.processes import start_time
 from tests.storage.cache.tools import in_another_job
+from tests.support import eventually
 
 TEXT_MODE_WOULD_CHANGE = b"a\r\nb\x1ac\n"
 

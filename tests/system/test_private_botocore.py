@@ -14,7 +14,7 @@ from botocore.exceptions import ClientError, ReadTimeoutError
 from botocore.httpsession import URLLib3Session
 from botocore.response import StreamingBody
 
-from lazyres.system.private import botocore as private
+from lazyres._os.private import botocore as private
 from tests.storage.servers import scripted_server
 
 

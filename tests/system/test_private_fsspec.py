@@ -7,7 +7,7 @@ import zipfile
 
 import fsspec
 
-from lazyres.system.private import fsspec as private
+from lazyres._os.private import data_libraries as private
 from testbed.clouds import Azure
 from tests.storage.servers import scripted_server
 

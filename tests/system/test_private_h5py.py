@@ -3,8 +3,12 @@ from time import sleep
 
 import h5py
 
-from lazyres.system.private.h5py import attributes_owner, guard_lock_at_fork, holds_global_lock
-from tests.helpers import in_forked_child
+from lazyres._os.private.data_libraries import (
+    attributes_owner,
+    guard_lock_at_fork,
+    holds_global_lock,
+)
+from tests.support import in_forked_child
 
 
 def test_the_global_lock_is_seen_inside_a_callback(tmp_path):

@@ -4,7 +4,7 @@ import pickle
 import joblib
 import numpy as np
 
-from lazyres.system.private import joblib as private
+from lazyres._os.private import data_libraries as private
 
 
 def test_numpy_unpickler_is_where_it_was():

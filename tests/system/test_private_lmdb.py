@@ -1,7 +1,7 @@
 import lmdb
 import pytest
 
-from lazyres.system.private import lmdb as private
+from lazyres._os.private import data_libraries as private
 
 
 @pytest.fixture

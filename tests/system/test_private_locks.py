@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from lazyres.system.private import locks
-from tests.helpers import in_forked_child
+from lazyres._os.private import python as locks
+from tests.support import in_forked_child
 
 
 def shared(kind, *args):

@@ -2,8 +2,8 @@ import multiprocessing
 import pickle
 from multiprocessing.connection import Connection
 
-from lazyres.system.private import multiprocessing as private
-from tests.helpers import WINDOWS, linux_only, needs_fork, posix_only, run_script
+from lazyres._os.private import multiprocessing as private
+from tests.support import WINDOWS, linux_only, needs_fork, posix_only, run_script
 
 
 def test_pickling_for_a_worker_is_told_from_other_pickling():
@@ -24,7 +24,7 @@ def test_pickling_for_a_worker_is_told_from_other_pickling():
 def test_a_forked_worker_makes_its_own_calls_at_exit_and_not_its_parents(tmp_path):
     source = """
         import multiprocessing
-        from lazyres.system.private.multiprocessing import call_at_exit
+        from lazyres._os.private.multiprocessing import call_at_exit
 
         is_due = call_at_exit(lambda: print("parent"))
         work = lambda: call_at_exit(lambda: print("child", is_due(), flush=True))
@@ -55,7 +55,7 @@ def test_a_process_that_starts_afresh_makes_its_exit_calls_and_leaves_no_semapho
     source = """
         import multiprocessing, os, pathlib
         from multiprocessing import forkserver, process, resource_tracker
-        from lazyres.system.private import multiprocessing as private
+        from lazyres._os.private import multiprocessing as private
 
         # These three are assigned, which would succeed after a rename too.
         process._children, forkserver._forkserver, resource_tracker._resource_tracker._fd
@@ -76,7 +76,7 @@ def test_a_process_that_starts_afresh_makes_its_exit_calls_and_leaves_no_semapho
 def test_every_kind_of_child_gets_the_parents_config(tmp_path):
     source = """
         import multiprocessing
-        from lazyres.system.private.multiprocessing import passed_to_children
+        from lazyres._os.private.multiprocessing import passed_to_children
 
         def show():
             print(passed_to_children(), flush=True)
@@ -95,7 +95,7 @@ def test_every_kind_of_child_gets_the_parents_config(tmp_path):
 def test_a_program_of_our_own_runs_as_a_spawned_process(tmp_path):
     source = """
         import multiprocessing, pickle, subprocess
-        from lazyres.system.private import multiprocessing as private
+        from lazyres._os.private import multiprocessing as private
 
         print(__name__, flush=True)
         if __name__ == "__main__":
@@ -115,7 +115,7 @@ def test_a_program_of_our_own_runs_as_a_spawned_process(tmp_path):
 def test_a_spawned_worker_knows_when_it_is_starting(tmp_path):
     source = """
         import multiprocessing
-        from lazyres.system.private.multiprocessing import is_worker_starting
+        from lazyres._os.private.multiprocessing import is_worker_starting
 
         def say():
             print(is_worker_starting(), flush=True)

@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 
-from lazyres.system.private import numpy as private
+from lazyres._os.private import numpy as private
 
 
 def test_the_global_generator_is_where_it_was():

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from lazyres.system.private import python
-from tests.helpers import eventually
+from lazyres._os.private import python
+from tests.support import eventually
 
 
 def test_the_global_generator_and_its_memory_are_where_they_were():

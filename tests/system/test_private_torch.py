@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, dataloader
 
-from lazyres.system.private import torch as private
-from tests.helpers import needs_fork, posix_only
+from lazyres._os.private import torch as private
+from tests.support import needs_fork, posix_only
 
 NAMES = {
     "module": "_BaseDataLoaderIter._reset _BaseDataLoaderIter._next_data "

@@ -1,6 +1,6 @@
 import warnings
 
-from lazyres.system.private.warnings import set_warning_state, warning_state
+from lazyres._os.private.python import set_warning_state, warning_state
 
 
 def test_the_state_is_all_that_catch_warnings_replaces():

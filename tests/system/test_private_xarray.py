@@ -1,6 +1,6 @@
 from xarray.backends import CachingFileManager
 
-from lazyres.system.private.xarray import has_open_file
+from lazyres._os.private.data_libraries import has_open_file
 
 
 def test_a_file_manager_finds_its_file_in_a_cache_by_its_key():

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from tests.helpers import ROOT, eventually
+from tests.support import ROOT, eventually
 
 EXAMPLE = ROOT / "examples/image_folder"
 

@@ -5,10 +5,10 @@ import functools
 import pytest
 
 import lazyres
-from lazyres.scheduling.counts import traffic
-from lazyres.storage.cache.table import Table
-from tests.helpers import epoch, loader
+from lazyres._runtime.sample import traffic
+from lazyres._storage.cache.table import Table
 from tests.storage.cache.tools import content, disk_use, files_of, in_another_job
+from tests.support import epoch, loader
 
 
 def test_new_workers_make_no_request_although_the_parent_never_opens_the_field(

@@ -15,10 +15,9 @@ import psutil
 import pytest
 
 import lazyres
-from lazyres.cli import main
-from lazyres.storage.cache import table
-from lazyres.system.files import pwrite, remove
-from tests.helpers import WINDOWS, epoch, eventually, loader, needs_fork, posix_only
+from lazyres._cli import main
+from lazyres._os.files import pwrite, remove
+from lazyres._storage.cache import table
 from tests.storage.cache.tools import (
     content,
     disk_use,
@@ -30,6 +29,7 @@ from tests.storage.cache.tools import (
     start_job,
 )
 from tests.storage.servers import WORKERS
+from tests.support import WINDOWS, epoch, eventually, loader, needs_fork, posix_only
 
 
 def flip(path, draws):
@@ -60,10 +60,10 @@ def slots(bucket):
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("suffix", [".data", ".index", ".jobs"])
 def test_a_full_cache_recovers_from_damage(bucket, suffix, damage, monkeypatch):
-    monkeypatch.setattr("lazyres.storage.cache.source._LOOK_SECONDS", 0)
-    monkeypatch.setattr("lazyres.storage.cache.budget._FULL_SECONDS", 0)
+    monkeypatch.setattr("lazyres._storage.cache.source._LOOK_SECONDS", 0)
+    monkeypatch.setattr("lazyres._storage.cache.budget._FULL_SECONDS", 0)
     # Or the server's port would decide where the slots lie.
-    monkeypatch.setattr("lazyres.storage.cache.opening.source_identity", lambda *_: ("a", True))
+    monkeypatch.setattr("lazyres._storage.cache.opening.source_identity", lambda *_: ("a", True))
     dataset = bucket.fill(20, 10_000).dataset("230KB")
     bucket.epoch_cost(dataset)
     before = slots(bucket)

@@ -12,11 +12,11 @@ import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 import lazyres
-from lazyres.cli import main
-from lazyres.storage.backend import Backend, Part, Version
-from lazyres.storage.cache import table
-from lazyres.storage.cache.opening import Cache, cached
-from lazyres.system.files import pread
+from lazyres._cli import main
+from lazyres._os.files import pread
+from lazyres._storage.backend import Backend, Part, Version
+from lazyres._storage.cache import table
+from lazyres._storage.cache.opening import Cache, cached
 from tests.storage.cache.tools import content, files_of, in_another_job
 from tests.storage.servers import owner_of
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import lazyres
-from tests.helpers import epoch, loader
 from tests.storage.cache.tools import disk_use, files_of, in_another_job
 from tests.storage.servers import WORKERS
+from tests.support import epoch, loader
 
 ROWS = np.random.default_rng(0).integers(1 << 20, size=(320, 128), dtype="i4")  # of 512 bytes
 LAYOUTS = {
@@ -140,7 +140,7 @@ def test_cached_rows_of_an_old_version_never_join_rows_of_a_new_one(bucket):
 def test_a_file_on_a_disk_is_read_from_the_cache_until_it_is_rewritten(bucket, monkeypatch):
     write(bucket)
     path = bucket.folder / "a.h5"
-    monkeypatch.setattr("lazyres.storage.cache.disk._TICK_SECONDS", 0)
+    monkeypatch.setattr("lazyres._storage.cache.reader._TICK_SECONDS", 0)
     dataset = Rows(bucket, url=path)
     assert np.array_equal(dataset.array[:200], ROWS[:200])
     path.chmod(0o400)  # which moves the time of change, and is harmless

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import lazyres
-from tests.helpers import epoch, loader
+from tests.support import epoch, loader
 
 READS = {
     "object": lambda self, i: self.store[str(i)],

@@ -14,11 +14,11 @@ import h5py
 import pytest
 
 import lazyres
-from lazyres.storage import retry
-from lazyres.storage.aws.template import RequestTemplate
-from tests.helpers import epoch, in_forked_child, loader, run_script
+from lazyres._storage import retry
+from lazyres._storage.s3.direct import RequestTemplate
 from tests.storage.cache.tools import content, disk_use, files_of, in_another_job, once
 from tests.storage.servers import hub, owner_of
+from tests.support import epoch, in_forked_child, loader, run_script
 
 
 def test_a_subprocess_is_another_job_and_confirms_without_the_bodies(bucket, tmp_path):
@@ -271,13 +271,13 @@ def test_an_option_that_cannot_be_told_from_another_is_refused(tmp_path):
 
 @pytest.mark.parametrize("kind", ["http", "hub", "fsspec http", "served", "folder", "memory"])
 def test_every_kind_of_url_is_cached_and_confirmed(kind, bucket, serve, request, monkeypatch):
-    monkeypatch.setattr("lazyres.storage.cache.disk._TICK_SECONDS", 0)
+    monkeypatch.setattr("lazyres._storage.cache.reader._TICK_SECONDS", 0)
     web, options = f"{bucket.server.url}/{bucket.folder.name}", {}
     if kind == "hub":
         url = "hf://datasets/u/d"
         options = {"endpoint": serve(hub(bucket.folder, web)).url, "token": False}
     elif kind == "served":
-        from lazyres.fields.rpc.folder import ServedFolder
+        from lazyres._storage.served import ServedFolder
 
         server = lazyres.serve(ServedFolder(bucket.folder), authkey=(key := uuid.uuid4().hex))
         request.addfinalizer(server.close)

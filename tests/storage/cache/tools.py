@@ -14,8 +14,8 @@ from pathlib import Path
 import cloudpickle
 
 import lazyres
-from lazyres.system.files import disk_space
-from lazyres.system.private.multiprocessing import passed_to_children
+from lazyres._os.files import disk_space
+from lazyres._os.private.multiprocessing import passed_to_children
 from tests.storage.servers import owner_of
 
 _CONTEXT = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
@@ -119,7 +119,7 @@ def _as_job(function):
 def in_another_job(function):
     """The result of `function()` in a job that then ends."""
     if _CONTEXT.get_start_method() == "fork":
-        from tests.helpers import in_forked_child  # a spawned job starts quicker without torch
+        from tests.support import in_forked_child  # a spawned job starts quicker without torch
 
         return in_forked_child(lambda: _as_job(function))
     with ProcessPoolExecutor(1, _CONTEXT) as pool:

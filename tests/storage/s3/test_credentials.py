@@ -8,8 +8,8 @@ import pytest
 from botocore.exceptions import ClientError
 
 import lazyres
-from tests.helpers import epoch, loader
 from tests.storage.s3.objects import ByClient, ByStore
+from tests.support import epoch, loader
 
 
 @pytest.fixture

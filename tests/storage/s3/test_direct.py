@@ -21,11 +21,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lazyres
-from lazyres.storage.aws.template import RequestTemplate
+from lazyres._storage.s3.direct import RequestTemplate
 from testbed import minio
-from tests.helpers import epoch, loader, run_script, shown
 from tests.storage.s3.objects import ODD_KEYS, ByClient, ByStore, content, fill
 from tests.storage.servers import WORKERS, owner_of
+from tests.support import epoch, loader, run_script, shown
 
 KEYS = [key for key in ODD_KEYS if "//" not in key]  # MinIO refuses empty path segments
 

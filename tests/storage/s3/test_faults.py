@@ -10,11 +10,11 @@ from botocore import exceptions
 from botocore.config import Config
 
 import lazyres
-from lazyres.storage import retry
+from lazyres._storage import retry
 from testbed.minio import free_port
-from tests.helpers import epoch, loader, shown
 from tests.storage.s3.objects import ByClient, ByFilesystem, ByStore, content, fill
 from tests.storage.servers import WORKERS
+from tests.support import epoch, loader, shown
 
 FAULTS = {"503": 0.05, "reset": 0.04, "truncate": 0.04, "stall": 0.02}
 IMPATIENT = {"endpoint_url": lambda self: self.url, "config": Config(read_timeout=0.5)}
@@ -199,7 +199,7 @@ def test_429_is_retried_whatever_its_body(kind, body, serve):
 @pytest.mark.parametrize("proxied", [False, True])
 def test_timeout_grows_until_a_slow_server_is_heard(kind, proxied, serve, monkeypatch):
     policy = retry.RetryPolicy(timeout=0.05)
-    monkeypatch.setattr("lazyres.storage.aws.retries.RetryPolicy", lambda: policy)
+    monkeypatch.setattr("lazyres._storage.s3.retries.RetryPolicy", lambda: policy)
 
     def answer(request):
         time.sleep(0.3 if len(server.requests) > 3 else 30)

@@ -1,0 +1,286 @@
+"""`LazyResource` and `@resource`: one value for each owner and worker."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
+
+from lazyres._fields.assignable import Assignable
+from lazyres._fields.assignable import Per as Per
+from lazyres._fields.assignments import AssignedData, StoodIn, is_loading, require_no_workers
+from lazyres._fields.factory import Opener, require_signature
+from lazyres._fields.field import release_after, release_taken
+from lazyres._fields.inherited import process_wide_types
+from lazyres._fields.inputs import have_changed, inputs_of, samples_change
+from lazyres._fields.state import FieldState, OverlappedBuild, ScopeEntry
+from lazyres._fields.values import holds_connection
+from lazyres._runtime.errors import ResourceError
+from lazyres._runtime.held_locks import waiting_if_safe
+from lazyres._runtime.sample import context_sample, current_sample, other_samples
+from lazyres._runtime.scopes import ManagedValue, Scope, cache_epoch, current_thread, current_worker
+from lazyres._runtime.waits import no_yield
+from lazyres._stored import public
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+T = TypeVar("T")
+
+
+@public
+class LazyResource(Assignable, Generic[T]):
+    """A field that `factory(owner)` builds at first use, once in each worker.
+
+        class Captions(lazyres.LazyDataset):
+            db = lazyres.LazyResource(lambda self: sqlite3.connect(self.path))
+
+    The value is never pickled, copied or shared with a forked child. `close(value)` releases it, by
+    default the value's own `close()`. With `per="thread"` each thread has a value of its own.
+    It is built again when an attribute that the factory reads, such as `self.path`, has changed.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[[Any], T],
+        *,
+        close: Callable[[T], object] | None = None,
+        per: Per = "worker",
+    ) -> None:
+        require_signature(factory, "self")
+        if per not in ("worker", "thread"):
+            raise ValueError(f'per must be "worker" or "thread", not {per!r}.')
+        self.per = per
+        super().__init__(factory, close)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, owner: None, kind: type | None = None) -> Self: ...
+        @overload
+        def __get__(self, owner: object, kind: type | None = None) -> T: ...
+        def __get__(self, owner: object, kind: type | None = None) -> Self | T: ...
+        def __set__(self, owner: object, value: T) -> None: ...
+        def __delete__(self, owner: object) -> None: ...
+
+    def _accessors(self) -> tuple[Callable[..., Any], ...]:
+        name, resolve = self.name, self._resolve
+
+        def read(owner: Any) -> Any:
+            try:
+                owner_dict = owner.__dict__
+                state = owner_dict[name]
+                # The hot path. The two usual cases come first, since a loop doubles its time.
+                if state.cache_epoch == cache_epoch.value and state.owner_dict is owner_dict:
+                    if state.if_no_input is self:
+                        return state.value
+                    if state.if_one_input is self:
+                        if owner_dict[state.input_name] is state.input_value:
+                            return state.value
+                    elif state.field is self:
+                        for get, key, value in state.conditions:
+                            if get(key) is not value:
+                                break
+                        else:
+                            return state.value
+            except (AttributeError, KeyError):
+                pass
+            return resolve(owner)
+
+        return read, self._assign, self._delete
+
+    def _resolve(self, owner: object) -> Any:
+        state = self.find_state(owner) or self.state(owner)
+        scope = self._scope(state)
+        entry = state.entries.get(scope) or state.entry(scope)
+        latest = entry.current or entry.overlapped
+        if latest is not None:
+            for get, key, value in latest.inputs:
+                if get(key) is not value:
+                    self._follow_inputs(owner, state, scope, latest)
+                    break
+        held = entry.current
+        if held is None or (scope is state.process and state.cache_epoch < 0):
+            held = self._obtain(owner, state, scope)
+        if held.watch is None or current_sample() is None or scope is not current_worker():
+            return held.value
+        if held.watch.may_share():
+            return held.value
+        state.is_per_sample = True
+        return self._resolve(owner)
+
+    def _follow_inputs(
+        self,
+        owner: object,
+        state: FieldState,
+        scope: Scope,
+        latest: ManagedValue[Any] | OverlappedBuild,
+    ) -> None:
+        """Drop the value, since an attribute that it was built from is no longer the same."""
+        inputs = latest.inputs
+        if isinstance(latest, ManagedValue) and latest.user_assigned:
+            # `__init__` may set `self.path` only after it has assigned the handle.
+            inputs = tuple((get, key, old) for get, key, old in inputs if old is not None)
+        state.invalidate()
+        if not have_changed(inputs):
+            latest.inputs = inputs_of(self, owner)
+            return
+        if type(self._assignment(state)) is StoodIn:
+            self._set_assignment(state, None)
+        if is_loading(owner):  # with a file for each sample, the versions would pile up
+            self.forget_versions(owner)
+        entry = state.entry(scope)
+        with entry.lock:
+            if type(self._assignment(state)) is AssignedData:
+                entry.set_aside()  # the data may be a view of a built value
+                return
+            taken = entry.take()
+        release_taken({scope: taken})
+
+    def _obtain(self, owner: object, state: FieldState, scope: Scope) -> ManagedValue[Any]:
+        if scope is state.process or not (process_wide := process_wide_types()):
+            return self._fill(owner, state, scope)
+        # The value may turn out to be one that a process can open only once. So threads build one
+        # at a time, and such a value moves to the process's scope, where the others find it.
+        common = state.entry(state.process)
+        with no_yield(), common.lock:
+            if common.current and type(common.current.value) in process_wide:
+                if have_changed(common.current.inputs):
+                    self._follow_inputs(owner, state, state.process, common.current)
+                if common.current:
+                    return common.current
+            held = self._fill(owner, state, scope)
+            if type(held.value) in process_wide and not (held.user_assigned or common.current):
+                state.process.held[held.serial] = scope.held.pop(held.serial)
+                state.entry(scope).current, common.current = None, held
+            return held
+
+    def _fill(self, owner: object, state: FieldState, scope: Scope) -> ManagedValue[Any]:
+        entry, argument = state.entry(scope), owner
+        if entry.current is None:
+            self._take_assigned(owner, state, scope)
+        if entry.current is None and (sample := current_sample()) and sample.may_yield:
+            if entry.overlapped is None:
+                argument = self._plan_build(owner, entry)
+            if entry.overlapped is not None:
+                return self._build_in_wait(owner, state, scope, entry.overlapped)
+        with no_yield(), entry.lock:
+            held = entry.current
+            if held is None:
+                held = self._build_now(owner, state, scope, argument)
+                if self._moves_to_sample(owner, state, scope, held):
+                    return held
+                entry.current = held
+            if scope is state.process:
+                # Whether a sample may have it is not decided by a cached read.
+                no_sample = ((context_sample.get, None, None),) if held.watch else ()
+                state.cache_value(held.value, held.inputs + no_sample)
+            return held
+
+    def _build_now(
+        self, owner: object, state: FieldState, scope: Scope, argument: object
+    ) -> ManagedValue[Any]:
+        entry, label = state.entry(scope), self.label(owner)
+        if entry.building:
+            raise ResourceError(f"The factory of {label} reads its own field.")
+        if have_changed(state.last_inputs) and not samples_change(owner, state.last_inputs):
+            require_no_workers(owner, f"An attribute that {label} is built from has changed")
+        entry.building = True
+        try:
+            mine = None if scope is current_worker() else lambda: current_thread() is scope
+            held = self._build(owner, scope, label, argument, is_sole_user=mine)
+        finally:
+            entry.building = False
+        assignment = self._assignment(state)
+        if isinstance(assignment, StoodIn):
+            assignment.require_same_length(label, held.value)
+        self._observe(owner, held)
+        state.last_inputs = held.inputs
+        return held
+
+    def _moves_to_sample(
+        self, owner: object, state: FieldState, scope: Scope, held: ManagedValue[Any]
+    ) -> bool:
+        """A connection that a sample has just opened is its thread's, as with per="thread"."""
+        if not (held.watch and current_sample() and scope is current_worker()):
+            return False
+        if not holds_connection(held.value, id(owner)):
+            return False
+        state.is_per_sample = True
+        thread = current_thread()
+        thread.held[held.serial] = scope.held.pop(held.serial)
+        state.entry(thread).current = held
+        return True
+
+    def _plan_build(self, owner: object, entry: ScopeEntry) -> object:
+        """What to call the factory with. Sets `entry.overlapped` if that call may be a wait."""
+        if not isinstance(self.factory, Opener):
+            return owner
+        with no_yield():
+            argument, is_wait = self.factory.plan(owner)
+        if is_wait:
+            entry.overlapped = OverlappedBuild(argument, inputs_of(self, owner))
+        return argument
+
+    def _build_in_wait(
+        self, owner: object, state: FieldState, scope: Scope, build: OverlappedBuild
+    ) -> ManagedValue[Any]:
+        """Let other samples run during a build that makes requests and runs no code of the user's.
+
+        A dataset may have a remote file for each sample. The value is put in place with the turn
+        held, or it would depend on timing whether the next sample waits too.
+        """
+        entry = state.entry(scope)
+        try:
+            with waiting_if_safe(), build.lock:
+                if build.held is None:
+                    build.held = self._build(owner, scope, self.label(owner), build.argument)
+                    build.held.inputs = build.inputs
+        except BaseException:
+            if entry.overlapped is build and build.held is None:
+                entry.overlapped = None  # the next attempt resolves the arguments anew
+            raise
+        with entry.lock:
+            if entry.overlapped is build:
+                entry.current, entry.overlapped = entry.current or build.held, None
+            if entry.current is not build.held:
+                # Another sample has closed the field meanwhile, perhaps to point it at the next
+                # shard. This one must still get the file that it asked for.
+                release_after([current_sample(), *other_samples()], [build.held])
+        assignment = self._assignment(state)
+        if isinstance(assignment, StoodIn):
+            assignment.require_same_length(self.label(owner), build.held.value)
+        return build.held
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, method: Callable[[Any], Generator[T, None, Any]], /) -> LazyResource[T]: ...
+    @overload
+    def __call__(self, method: Callable[[Any], T], /) -> LazyResource[T]: ...
+
+
+@overload
+def resource(method: Callable[[Any], Generator[T, None, Any]], /) -> LazyResource[T]: ...
+@overload
+def resource(method: Callable[[Any], T], /) -> LazyResource[T]: ...
+@overload
+def resource(*, per: Per = ..., close: Callable[[Any], object] | None = ...) -> _Decorator: ...
+def resource(
+    method: Callable[[Any], Any] | None = None,
+    /,
+    *,
+    per: Per = "worker",
+    close: Callable[[Any], object] | None = None,
+) -> Any:
+    """Turn a `method` into a lazy field. A generator cleans up after its `yield`.
+
+        @lazyres.resource
+        def archive(self):
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+
+    `per` and `close` are as for `LazyResource`.
+    """
+    declare = functools.partial(LazyResource, per=per, close=close)
+    return declare if method is None else declare(method)

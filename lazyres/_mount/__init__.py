@@ -1,0 +1,1 @@
+"""`mount`: a bucket that Python's own file functions take for a folder."""

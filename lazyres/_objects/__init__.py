@@ -1,0 +1,1 @@
+"""Looking into users' objects and code, and sending them to workers."""

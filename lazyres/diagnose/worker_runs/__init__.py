@@ -1,1 +1,0 @@
-"""Loading samples, without workers and in real ones, and recording what came out."""

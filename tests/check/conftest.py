@@ -1,0 +1,46 @@
+import importlib
+import sys
+import textwrap
+import uuid
+
+# Before netCDF4, whose filters would otherwise take their place in h5py for all later tests.
+import hdf5plugin  # noqa: F401
+import pytest
+
+from lazyres._check import checkup
+
+
+@pytest.fixture
+def without_fork(monkeypatch):
+    monkeypatch.setattr(checkup, "FORKS", False)
+
+
+@pytest.fixture(params=[True, False] if checkup.FORKS else [False], ids="forks={}".format)
+def either_way(request, monkeypatch):
+    """Each way in which `check` can work on this system."""
+    monkeypatch.setattr(checkup, "FORKS", request.param)
+    return request.param
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Makes a module of some source, which workers can import too."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def make(source, header="import functools, os, sqlite3, torch, lazyres\n"):
+        names.append(f"user_{uuid.uuid4().hex}")
+        (tmp_path / f"{names[-1]}.py").write_text(header + textwrap.dedent(source))
+        importlib.invalidate_caches()
+        return importlib.import_module(names[-1])
+
+    yield make
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def data_file(tmp_path):
+    path = tmp_path / "data.bin"
+    path.write_bytes(bytes(range(256)) * 64)
+    return path

@@ -1,0 +1,163 @@
+import collections
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+import lazyres
+from lazyres._runtime.sample import traffic
+from lazyres._runtime.window import ReadAheadMemory
+from tests.loader.test_concurrent import Function, wait
+from tests.support import epoch, in_forked_child, loader
+
+
+def auto(load, size, max_bytes="512MB", **options):
+    dataset = lazyres.Concurrent(Function(load, size), "auto", max_bytes=max_bytes)
+    return loader(dataset, **{"kind": lazyres.DataLoader, "workers": 0, **options})
+
+
+@pytest.mark.parametrize("kind", [DataLoader, lazyres.DataLoader])
+def test_a_slow_request_stalls_no_other_and_the_order_is_the_samplers(kind):
+    others_done = threading.Event()
+    done = set()
+
+    def load(index):
+        with lazyres.waiting():
+            assert index != 1 or others_done.wait(60)
+        done.add(index)
+        if len(done) == 599:
+            others_done.set()
+        return index
+
+    batch_size = 600 if kind is DataLoader else 1
+    assert epoch(auto(load, 600, kind=kind, batch_size=batch_size)) == list(range(600))
+
+
+def test_user_code_never_overlaps():
+    running = []
+
+    def load(index):
+        for _ in range(index % 4):
+            running.append(index)
+            time.sleep(0.0001)
+            assert running.pop() == index and not running  # noqa: PT018
+            wait()
+        return index
+
+    assert epoch(auto(load, 500, batch_size=7)) == list(range(500))
+
+
+def test_a_finished_batch_is_handed_over_before_more_is_read():
+    started = []
+    batches = iter(auto(started.append, 1000))
+    next(batches), next(batches)
+    assert started == list(range(8))
+
+
+def test_the_earliest_failure_is_raised_at_its_own_batch():
+    def load(index):
+        with lazyres.waiting():
+            time.sleep(0.05 * (index == 5))
+        if index in (5, 6):
+            raise ValueError(index)
+        return index
+
+    batches = iter(auto(load, 12))
+    assert next(batches) == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match=r"^5"):
+        next(batches)
+    assert list(batches) == [[8, 9, 10, 11]]
+
+
+def peak_in_flight():
+    flying, peaks = set(), []
+
+    def load(index):
+        flying.add(index), peaks.append(len(flying))
+        with lazyres.waiting():
+            time.sleep(0.3)
+        flying.remove(index)
+
+    epoch(auto(load, 400))
+    return max(peaks)
+
+
+def test_the_window_grows_with_latency_up_to_256_and_within_the_descriptor_limit():
+    def limited():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
+        return peak_in_flight()
+
+    assert 100 < peak_in_flight() <= 256
+    assert in_forked_child(limited) == 100
+
+
+@pytest.mark.parametrize("large", ["fetched", "decoded"])
+def test_max_bytes_bounds_what_is_read_ahead(large):
+    started = []
+
+    def load(index):
+        started.append(index)
+        with lazyres.waiting():
+            time.sleep(0.3 if index == 20 else 0.001)
+            traffic.get().bytes += 10**6 * (large == "fetched")
+        if large == "fetched":
+            ended.append(index)
+            return None
+        return {"image": torch.empty(10**6, dtype=torch.uint8)}
+
+    ended, ahead = [], []
+    for number, _ in enumerate(auto(load, 200, "10.5MB", batch_size=2), 1):
+        ahead.append(len(started) - (len(ended) if large == "fetched" else 2 * number))
+    assert 4 <= max(ahead) <= 14
+
+
+def test_a_sample_larger_than_max_bytes_is_loaded_all_the_same():
+    assert epoch(auto(lambda i: wait() or bytes([i]) * 1000, 9, 10)) == [
+        bytes([i]) * 1000 for i in range(9)
+    ]
+
+
+Pair = collections.namedtuple("Pair", "image label")
+
+
+class Graph:
+    def __init__(self):
+        self.edges = np.zeros(10**6, "u1")
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        bytes(10**6),
+        Pair(Image.new("RGBA", (500, 500)), 3),
+        {"frames": [torch.zeros(2500) for _ in range(100)], "name": "x"},
+        (Graph(), None),
+        np.zeros(10**6, "u1")[:9],
+        torch.zeros(10**6, dtype=torch.uint8)[:9],
+        {**dict.fromkeys(range(40)), "views": [{"image": [np.zeros(10**6, "u1")]}]},
+    ],
+    ids=["bytes", "image", "tensors", "object", "crop", "tensor crop", "deep"],
+)
+def test_samples_are_weighed_whatever_their_form(sample):
+    assert ReadAheadMemory(1).measure(sample) == pytest.approx(10**6, rel=0.01)
+
+
+def test_an_array_that_the_dataset_keeps_counts_once_and_an_odd_sample_not_at_all():
+    class Odd:
+        nbytes = property(lambda self: self.absent)
+
+    memory, kept = ReadAheadMemory(1), np.zeros((1000, 1000), "u1")
+    assert [memory.measure(sample) for sample in (kept[0], kept[1], Odd())] == [10**6, 1000, 0]
+
+
+def test_bad_arguments_name_what_is_accepted():
+    with pytest.raises(ValueError, match='"auto" or a whole number'):
+        lazyres.Concurrent([], "fast")
+    with pytest.raises(ValueError, match="max_bytes='lots' is not a size"):
+        lazyres.Concurrent([], "auto", max_bytes="lots")

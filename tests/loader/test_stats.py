@@ -1,0 +1,173 @@
+import functools
+import re
+import time
+
+import pytest
+from torch.utils.data import IterableDataset
+
+import lazyres
+from testbed.thin_link import thin_link
+from tests.loader.test_concurrent import Function
+from tests.storage.s3.objects import content, fill
+from tests.support import THREADS, epoch, loader, posix_only
+
+ours = functools.partial(loader, kind=lazyres.DataLoader)
+
+
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+class Objects(lazyres.LazyDataset):
+    store = lazyres.object_store(
+        "s3://bucket/data",
+        endpoint_url=lambda self: self.url,
+        cache=lambda self: self.cache,
+        hedge=lambda self: self.hedge,
+    )
+
+    def __init__(self, url, keys, cache=None, hedge=False, decoding=0):
+        self.url, self.keys, self.decoding = url, keys, decoding
+        self.cache, self.hedge = cache, hedge
+
+    def __len__(self):
+        return len(self.keys)
+
+    def __getitem__(self, index):
+        data = self.store[self.keys[index]]
+        compute(self.decoding)
+        return data
+
+
+class Stream(IterableDataset):
+    def __init__(self, objects):
+        self.objects = objects
+
+    def __iter__(self):
+        return map(self.objects.__getitem__, lazyres.shard(range(len(self.objects))))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options"),
+    [
+        (lambda objects: objects, {"workers": 0}),
+        (lazyres.Concurrent, {"workers": 0, "seed": 0}),
+        (lazyres.Concurrent, {}),
+        (lambda objects: lazyres.Concurrent(objects, "auto"), {"persistent_workers": True}),
+        (lambda objects: objects, {"persistent_workers": True, "seed": 0}),
+        (lazyres.Concurrent, {**THREADS, "persistent_workers": True}),
+        (Stream, {}),
+    ],
+)
+def test_each_epochs_figures_are_the_servers_own(wrap, options, serve_s3, tmp_path):
+    keys, server = fill(tmp_path, 22), serve_s3(tmp_path)
+    objects = Objects(server.url, keys)
+    batches = ours(wrap(objects), **options)
+    assert (batches.stats().samples, batches.stats().requests) == (0, 0)
+    for faults in (["503", "", "truncate"], [""]):
+        server.fail_next(*faults)
+        before = server.stats()
+        assert sorted(epoch(batches)) == sorted(map(content, keys))
+        counted = server.stats() - before
+        objects[0]  # the training loop's own read is not the loader's
+        stats = batches.stats()
+        assert stats.requests == counted["requests"]
+        assert stats.bytes == 22 * 3000 == pytest.approx(counted["bytes"], abs=99)  # a 503's text
+        assert (stats.samples, stats.retries) == (22, len(faults) - 1)
+        assert (stats.hedges, stats.cache_hits, stats.failures) == (0, 0, [])
+
+
+def test_cache_hits_take_the_place_of_requests(serve_s3, tmp_path):
+    keys, server = fill(tmp_path, 22), serve_s3(tmp_path)
+    batches = ours(lazyres.Concurrent(Objects(server.url, keys, cache="10MB"), "auto"))
+    for hits in (0, 22):
+        before = server.stats()
+        epoch(batches)
+        stats, counted = batches.stats(), server.stats() - before
+        assert (stats.cache_hits, stats.requests) == (hits, counted["requests"])
+        assert stats.bytes == counted["bytes"] == (22 - hits) * 3000
+
+
+def test_hedges_are_counted_among_the_requests(serve_s3, tmp_path):
+    keys, server = fill(tmp_path, 200), serve_s3(tmp_path, delay_ms=30, faults={"slow": 0.03})
+    batches = ours(lazyres.Concurrent(Objects(server.url, keys, hedge=True), 16), workers=0)
+    epoch(batches)
+    stats = batches.stats()
+    assert 200 <= server.stats()["requests"] <= stats.requests == 200 + stats.hedges
+
+
+def test_figures_grow_within_an_epoch_and_waiting_leaves_out_the_loops_own_time():
+    batches = ours(Function(lambda index: time.sleep(0.01), 8), workers=0, batch_size=None)
+    for number, _ in enumerate(batches, 1):
+        assert batches.stats().samples == number
+        time.sleep(0.01)
+    stats = batches.stats()
+    assert 0.08 <= stats.waited <= stats.seconds - 0.08
+    assert re.fullmatch(rf"8 samples in .*\n0 requests .*\n{re.escape(stats.advice)}", str(stats))
+
+
+def advised(batches, step=lambda: None):
+    """What the advice names, after an epoch."""
+    for _ in batches:
+        step()
+    advice = batches.stats().advice
+    return re.findall(
+        "num_workers|concurrency|Concurrent|cache|persistent_workers|keeps up", advice
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@posix_only("a count of context switches")
+def test_decoding_calls_for_workers(workers):
+    decoded = Function(lambda index: compute(0.001), 384)
+    assert advised(ours(decoded, workers=workers, batch_size=48)) == ["num_workers"]
+
+
+def test_decoding_calls_for_workers_although_samples_are_remote(serve_s3, tmp_path):
+    keys, server = fill(tmp_path, 128), serve_s3(tmp_path, delay_ms=2)
+    dataset = lazyres.Concurrent(Objects(server.url, keys, decoding=0.01), 8)
+    batches = ours(dataset, workers=1, persistent_workers=True)
+    assert advised(after_one_batch(batches)) == ["num_workers"]
+
+
+@pytest.mark.parametrize(("concurrency", "advice"), [(None, "concurrency"), (2, "concurrency")])
+def test_latency_calls_for_overlap(concurrency, advice, serve_s3, tmp_path):
+    keys, server = fill(tmp_path, 16 * (concurrency or 1)), serve_s3(tmp_path, delay_ms=50)
+    dataset = Objects(server.url, keys)
+    dataset = lazyres.Concurrent(dataset, concurrency) if concurrency else dataset
+    assert advised(after_one_batch(ours(dataset, workers=1, persistent_workers=True))) == [advice]
+
+
+def after_one_batch(batches):
+    """With its workers started, which on a busy machine may take longer than the epoch."""
+    next(iter(batches))
+    return batches
+
+
+@pytest.mark.parametrize(("count", "size", "rate"), [(24, 100_000, 3e6), (6, 1_200_000, 10e6)])
+def test_bandwidth_calls_for_a_cache(count, size, rate, serve_s3, tmp_path):
+    keys, server = fill(tmp_path, count, size), serve_s3(tmp_path)
+    with thin_link(server.url, rate) as url:
+        dataset = lazyres.Concurrent(Objects(url, keys), 2)
+        batches = ours(dataset, workers=1, batch_size=1, persistent_workers=True)
+        assert advised(after_one_batch(batches)) == ["cache"]
+
+
+def test_a_slow_start_calls_for_persistent_workers():
+    batches = ours(Function(int), workers=1, worker_init_fn=lambda _: time.sleep(1))
+    assert advised(batches) == ["persistent_workers"]
+
+
+def test_a_slow_training_step_calls_for_nothing():
+    batches = ours(Function(int, 8), workers=0)
+    step = lambda: time.sleep(0.02 + 20 * batches.stats().waited)  # noqa: E731
+    assert advised(batches, step) == ["keeps up"]
+
+
+@posix_only("a count of context switches")
+def test_waits_that_are_not_marked_call_for_workers():
+    dataset = lazyres.Concurrent(Function(lambda index: time.sleep(0.01)))
+    with pytest.warns(UserWarning, match="waiting"):
+        assert advised(ours(dataset, workers=0)) == ["num_workers"]

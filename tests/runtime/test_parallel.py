@@ -1,0 +1,54 @@
+import functools
+import threading
+
+import pytest
+
+from lazyres._runtime import waits as parallel
+from lazyres._runtime.waits import gather
+from tests.support import eventually, in_forked_child
+
+
+def helpers():
+    return [thread for thread in threading.enumerate() if thread.name == "lazyres-gather"]
+
+
+def test_width_reads_run_at_once_and_results_keep_their_order():
+    barrier, running = threading.Barrier(4, timeout=60), set()
+
+    def read(number):
+        running.add(threading.get_ident())
+        barrier.wait()
+        return number
+
+    assert gather([functools.partial(read, n) for n in range(12)], 4) == list(range(12))
+    assert len(running) == 4
+
+
+def test_earliest_error_is_raised_once_nothing_runs_and_later_reads_never_start():
+    second_failed, ended = threading.Event(), []
+
+    def first():
+        second_failed.wait(60)
+        eventually(lambda: ended)
+        raise KeyError("first")
+
+    def second():
+        second_failed.set()
+        ended.append("second")
+        raise ValueError("second")
+
+    with pytest.raises(KeyError, match="first"):
+        gather([first, second, lambda: ended.append("third")], 2)
+    assert ended == ["second"]
+
+
+def test_nested_gathers_finish_with_fewer_threads_than_reads_and_the_threads_end(monkeypatch):
+    monkeypatch.setattr(parallel, "_MAX_THREADS", 2)
+    monkeypatch.setattr(parallel, "_IDLE_SECONDS", 0.01)
+
+    def run():
+        results = gather([lambda: gather([lambda: len(helpers())] * 5)] * 5)
+        eventually(lambda: not helpers())
+        return results
+
+    assert {count for counts in in_forked_child(run) for count in counts} <= {1, 2}

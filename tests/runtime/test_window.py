@@ -1,0 +1,88 @@
+"""The window in a simulated network, where time is a number and nothing depends on the machine."""
+
+import heapq
+import math
+import random
+import statistics
+
+import pytest
+
+from lazyres._runtime import sample as counts
+from lazyres._runtime.window import Window
+
+
+def simulate(latency, cpu=1e-5, link=1e-6, limit=math.inf, faults=0.0, samples=20_000):
+    """The rate, the median window and the share of retries, over the second half of a run.
+
+    `latency(sample)` is the median. `cpu` and `link` are a sample's seconds of each. The server
+    answers 503 above `limit` requests a second, and to a share `faults` of all.
+    """
+    rng, traffic, events = random.Random(0), counts.traffic.get(), []
+    window, sizes, times, retries = Window(), [], [], []
+    now = cpu_free = link_free = tokens = refilled = 0.0
+    in_flight = 0
+    while len(times) < samples:
+        while in_flight < window.size:
+            in_flight += 1
+            heapq.heappush(events, (now, "send", now, in_flight, 0))
+        now, kind, began, neighbours, detail = heapq.heappop(events)
+        delay = latency(len(times)) * rng.lognormvariate(0, 0.44) * (1 + 9 * (rng.random() < 0.005))
+        if kind == "send":
+            tokens, refilled = min(tokens + min(limit, 1e9) * (now - refilled), limit / 10), now
+            if (tokens < 1 and limit < math.inf) or rng.random() < faults:
+                traffic.throttles += 1
+                event = now + delay + 0.05 * 2 ** min(detail, 6), "send", detail + 1
+            else:
+                tokens -= 1
+                event = now + delay, "answer", 0
+        elif kind == "answer":
+            link_free = max(link_free, now) + link
+            event = link_free, "ready", 0
+        elif kind == "ready":
+            cpu_free = max(cpu_free, now) + cpu
+            event = cpu_free, "done", now
+        else:
+            window.record(detail - began, now - cpu - detail, neighbours)
+            if not window.is_started:
+                window.start(cpu)
+            in_flight -= 1
+            sizes.append(window.size), times.append(now), retries.append(traffic.throttles)
+            continue
+        heapq.heappush(events, (event[0], event[1], began, neighbours, event[2]))
+    half = samples // 2
+    rate = half / (times[-1] - times[half])
+    return rate, statistics.median(sizes[half:]), (retries[-1] - retries[half]) / half
+
+
+def cloud(_):
+    return 0.026
+
+
+def test_it_is_the_largest_while_latency_is_the_limit():
+    assert simulate(cloud)[1] == 256
+
+
+@pytest.mark.parametrize("limit", ["cpu", "link"])
+@pytest.mark.parametrize(("seconds", "largest"), [(0.0005, 180), (0.002, 50), (0.05, 40)])
+def test_it_stops_growing_once_the_cpu_or_the_link_is_busy(limit, seconds, largest):
+    rate, size, _ = simulate(cloud, **{limit: seconds})
+    assert rate > 0.95 / seconds
+    assert size <= largest
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.002, 0.1), (0.02, 0.045), (0.1, 0.002)])
+def test_it_follows_a_network_that_changes(before, after):
+    rate, _, _ = simulate(lambda sample: before if sample < 3000 else after, cpu=0.0005)
+    assert rate > 0.9 / 0.0005
+
+
+@pytest.mark.parametrize("limit", [100, 500, 3500])
+def test_it_settles_below_a_servers_limit(limit):
+    rate, _, retries = simulate(cloud, limit=limit)
+    assert rate > 0.75 * limit
+    assert retries < 0.03
+
+
+@pytest.mark.parametrize("faults", [0.001, 0.01, 0.03, 0.05, 0.1])
+def test_a_lone_503_is_no_throttling(faults):
+    assert simulate(cloud, faults=faults)[1] > 200
