@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import lazyres
-from tests.remote.support import KEY, Rows, environment, server_process
 from tests.support import LINUX, WINDOWS, posix_only
+from tests.support.remote import KEY, Rows, environment, server_process
 
 SOURCE = """
     import argparse
@@ -74,7 +74,7 @@ def test_a_signal_ends_it_cleanly_while_a_client_is_connected(folder, number):
 @pytest.mark.parametrize("max_calls", [None, 3])
 def test_an_object_gets_one_call_at_a_time_unless_max_calls_says_more(max_calls):
     options = ["--max-calls", str(max_calls)] if max_calls else []
-    with server_process("tests.remote.support:Store", *options) as (_, address):
+    with server_process("tests.support.remote:Store", *options) as (_, address):
         lazyres.Concurrent(Rows(address, "meet", max_calls or 1), 6).__getitems__(range(6))
         lazyres.Concurrent(Rows(address, "read", 0.02), 6).__getitems__(range(6))
         assert Rows(address).ref.most_at_once() <= (max_calls or 1)

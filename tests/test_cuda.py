@@ -9,8 +9,8 @@ import torch
 from torch.utils import data
 
 import lazyres
-from tests.loader.test_concurrent import Function
 from tests.support import THREADS, epoch, loader
+from tests.support.samples import Function
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

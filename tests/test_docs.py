@@ -10,8 +10,8 @@ import re
 import pytest
 
 from tests.support import ROOT, available, run_script
+from tests.support.pages import BLOCK
 
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PRELUDE = """\
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def test_import_and_declarations_load_no_heavy_library(tmp_path):
 
 
 def test_every_public_name_loads_is_typed_and_is_in_the_reference():
-    tree = ast.parse((ROOT / "lazyres/__init__.py").read_text())
+    tree = ast.parse((ROOT / "lazyres/__init__.pyi").read_text())
     typed = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname}
     reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     assert typed == set(lazyres.__all__)

@@ -1,12 +1,8 @@
-"""The calls of `files`, made to behave on Windows as they do on POSIX.
-
-What lazyres knows of CPython's insides on Windows.
-"""
+"""The calls of `files`, made to behave on Windows as they do on POSIX."""
 
 import contextlib
 import ctypes
 import errno
-import importlib
 import msvcrt
 import os
 import sys
@@ -16,12 +12,6 @@ from ctypes.wintypes import DWORD, HANDLE
 from typing import Any
 
 from lazyres._os.gevent import unpatched
-
-
-def native_copy() -> Any:
-    """What `shutil.copy2` and `Path.copy` copy a file with. None before Python 3.12."""
-    return getattr(importlib.import_module("_winapi"), "CopyFile2", None)
-
 
 assert sys.platform == "win32"
 

@@ -31,27 +31,7 @@ from lazyres._adopt.attributes import stored_attributes
 from tests.adopt import shapes
 from tests.adopt.shapes import COUNT, ROWS, H5File, Lmdb, Rows, Zip, read_all, write_files
 from tests.support import epoch, in_forked_child, loader, needs_fork, run_script, shown
-
-
-class Holds(Rows):
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
-
-
-def travelled(dataset):
-    return pickle.loads(pickle.dumps(dataset))
-
-
-def error_in_a_worker(dataset, index):
-    batches = iter(loader(dataset, workers=1, sampler=[index]))
-    with pytest.raises(Exception) as caught:  # noqa: PT011
-        next(batches)
-    assert list(batches) == []  # ends the worker
-    return caught.value
-
-
-def builds(dataset):
-    return {name: stats.builds for name, stats in lazyres.stats(dataset).items()}
+from tests.support.adopt import Holds, builds, error_in_a_worker, travelled
 
 
 def test_without_adoption_the_dataset_cannot_travel(data):

@@ -10,7 +10,7 @@ import pytest
 
 import lazyres
 from tests.adopt.shapes import COUNT, ROWS
-from tests.adopt.test_adopt import Holds, builds, travelled
+from tests.support.adopt import Holds, builds, travelled
 
 
 def open_files(data):

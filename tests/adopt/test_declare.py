@@ -12,8 +12,8 @@ import lazyres
 from lazyres import LazyResource, ResourceError
 from tests.adopt import shapes
 from tests.adopt.shapes import COUNT, ROWS, read_all
-from tests.adopt.test_adopt import error_in_a_worker
 from tests.support import epoch, in_forked_child, loader, shown
+from tests.support.adopt import error_in_a_worker
 
 ENV = LazyResource(lambda self: lmdb.open(self.path, readonly=True))
 

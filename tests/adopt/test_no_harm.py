@@ -23,8 +23,8 @@ from torch.utils.data import ConcatDataset
 import lazyres
 from lazyres._adopt.handles import recognise
 from lazyres._os.private.multiprocessing import as_if_spawning
-from tests.adopt.test_adopt import Holds
 from tests.support import epoch, in_forked_child, loader, needs_fork
+from tests.support.adopt import Holds
 
 DB = UNUSED = None
 

@@ -26,8 +26,8 @@ from lazyres import ResourceError
 from lazyres._adopt.handles import recognise
 from lazyres._adopt.recipes.base import field_for
 from tests.adopt.shapes import ROWS, open_db
-from tests.adopt.test_adopt import Holds
 from tests.support import in_forked_child, run_script
+from tests.support.adopt import Holds
 
 ENDPOINT = "http://127.0.0.1:9"  # never contacted
 

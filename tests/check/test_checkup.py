@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import lazyres
-from tests.check.common import (
+from tests.support import run_script
+from tests.support.check import (
     Holder,
     forked,
     global_state,
@@ -22,7 +23,6 @@ from tests.check.common import (
     reading,
     under_fork,
 )
-from tests.support import run_script
 
 
 class Watched(lazyres.LazyDataset):

@@ -15,7 +15,7 @@ import pytest
 from torch.utils.data import Dataset, get_worker_info
 
 import lazyres
-from tests.check.common import (
+from tests.support.check import (
     Holder,
     example_in,
     forked,

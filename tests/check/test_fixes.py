@@ -23,14 +23,14 @@ import torch
 import lazyres
 from lazyres._check.advice import Fix
 from lazyres._os.private.multiprocessing import as_if_spawning
-from tests.check.common import (
+from tests.support import QUICKEST, ROOT, epoch, in_forked_child, loader, run_script
+from tests.support.check import (
     example_in,
     example_with_threads,
     needs_forking_check,
     says_none_is_known,
     under_fork,
 )
-from tests.support import QUICKEST, ROOT, epoch, in_forked_child, loader, run_script
 
 # It imports no module under its own name, so a fix must bring whatever it needs.
 HEADER = """

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lazyres
-from tests.check.common import (
+from tests.support.check import (
     Holder,
     forked,
     found,

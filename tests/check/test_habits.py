@@ -8,7 +8,8 @@ import pytest
 from torch.utils.data import ChainDataset, get_worker_info
 
 import lazyres
-from tests.check.common import (
+from tests.support import epoch, loader
+from tests.support.check import (
     Holder,
     Stream,
     found,
@@ -17,7 +18,6 @@ from tests.check.common import (
     reading,
     says_none_is_known,
 )
-from tests.support import epoch, loader
 
 pytestmark = needs_forking_check
 

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import lazyres
-from tests.check.common import (
+from tests.support import ROOT, eventually, in_forked_child, run_script
+from tests.support.check import (
     Holder,
     example_with_threads,
     forked,
@@ -26,7 +27,6 @@ from tests.check.common import (
     reading,
     under_fork,
 )
-from tests.support import ROOT, eventually, in_forked_child, run_script
 
 pytestmark = needs_forking_check
 

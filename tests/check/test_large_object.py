@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import lazyres
-from tests.check.common import (
+from tests.support import LINUX
+from tests.support.check import (
     Holder,
     found,
     inspect_only,
@@ -17,7 +18,6 @@ from tests.check.common import (
     says_none_is_known,
     under_fork,
 )
-from tests.support import LINUX
 
 
 def blobs(megabytes):

@@ -9,8 +9,8 @@ import threading
 import pytest
 
 import lazyres
-from tests.check.common import Holder, inspect_only, paste
 from tests.support import PICKLING, epoch, loader
+from tests.support.check import Holder, inspect_only, paste
 
 
 def test_fix_for_a_parquet_file_replaces_the_file_and_then_workers_read_it(tmp_path):

@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, get_worker_info
 
 import lazyres
-from tests.check.common import (
+from tests.support import QUICKEST, as_list, epoch, loader
+from tests.support.check import (
     Holder,
     found,
     needs_forking_check,
@@ -19,7 +20,6 @@ from tests.check.common import (
     says_none_is_known,
     under_fork,
 )
-from tests.support import QUICKEST, as_list, epoch, loader
 
 
 @needs_forking_check

@@ -14,7 +14,10 @@ import pytest
 import torch
 
 import lazyres
-from tests.check.common import (
+from tests.mount.conftest import data, mount, server  # noqa: F401
+from tests.mount.datasets import All, ByPil, write_files
+from tests.support import WINDOWS, epoch, loader
+from tests.support.check import (
     Holder,
     example_with_threads,
     forked,
@@ -24,9 +27,6 @@ from tests.check.common import (
     paste,
     under_fork,
 )
-from tests.mount.conftest import data, mount, server  # noqa: F401
-from tests.mount.datasets import All, ByPil, write_files
-from tests.support import WINDOWS, epoch, loader
 
 # ruff: noqa: F811
 

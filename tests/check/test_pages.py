@@ -9,9 +9,9 @@ import numpy as np
 import PIL.Image
 
 import lazyres
-from tests.check.common import Holder, forked, needs_forking_check
 from tests.support import ROOT, run_script
-from tests.test_docs import BLOCK
+from tests.support.check import Holder, forked, needs_forking_check
+from tests.support.pages import BLOCK
 
 
 @needs_forking_check

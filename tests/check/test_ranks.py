@@ -8,9 +8,9 @@ from torch.utils.data import get_worker_info
 
 import lazyres
 from lazyres._check.rules import duplicates as repeated_on_ranks
-from tests.check.common import Stream, found, needs_forking_check
 from tests.released.loaders import in_two_ranks
 from tests.support import loader
+from tests.support.check import Stream, found, needs_forking_check
 
 pytestmark = needs_forking_check
 

@@ -15,7 +15,8 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 import lazyres
-from tests.check.common import (
+from tests.support import epoch, loader
+from tests.support.check import (
     Holder,
     example_in,
     forked,
@@ -28,7 +29,6 @@ from tests.check.common import (
     says_none_is_known,
     under_fork,
 )
-from tests.support import epoch, loader
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -17,7 +17,8 @@ import xarray
 from torch.utils.data import ConcatDataset, Subset
 
 import lazyres
-from tests.check.common import (
+from tests.support import in_forked_child
+from tests.support.check import (
     Holder,
     forked,
     found,
@@ -28,7 +29,6 @@ from tests.check.common import (
     says_none_is_known,
     under_fork,
 )
-from tests.support import in_forked_child
 
 
 def open_hdf5(folder):

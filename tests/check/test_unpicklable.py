@@ -12,14 +12,14 @@ import pytest
 from torch.utils.data import ConcatDataset, Subset
 
 import lazyres
-from tests.check.common import (
+from tests.support import epoch, loader
+from tests.support.check import (
     Holder,
     found,
     inspect_only,
     paste,
     says_none_is_known,
 )
-from tests.support import epoch, loader
 
 pytestmark = pytest.mark.usefixtures("either_way")
 

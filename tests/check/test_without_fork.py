@@ -18,7 +18,8 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 import lazyres
-from tests.check.common import (
+from tests.support import ROOT, WINDOWS, eventually, run_script
+from tests.support.check import (
     Holder,
     Stream,
     example_in,
@@ -28,7 +29,6 @@ from tests.check.common import (
     is_alive,
     paste,
 )
-from tests.support import ROOT, WINDOWS, eventually, run_script
 
 pytestmark = pytest.mark.usefixtures("without_fork")
 

@@ -1,9 +1,6 @@
 import io
 import re
 import runpy
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,23 +8,8 @@ import torch
 from PIL import Image
 
 import lazyres
-from tests.support import ROOT, epoch, loader, not_under_wine
-
-EXAMPLE = ROOT / "examples/s3_pix2pix"
-
-
-def train(folder, *args, launcher=(sys.executable,)):
-    copy = shutil.copytree(EXAMPLE, folder / "copy")
-    return subprocess.run([*launcher, "train.py", *args], cwd=copy, capture_output=True, text=True)
-
-
-def assert_learnt(done, folder):
-    assert done.returncode == 0, done.stderr
-    first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+\d)", done.stdout).groups())
-    assert last < 0.9 * first
-    assert re.search(r"samples/s.*waiting for data \d+%", done.stderr)
-    assert "The training loop waited" in done.stdout
-    assert Image.open(folder / "copy/out/pix2pix.png").size == (6 * 128, 3 * 128)
+from tests.support import epoch, loader, not_under_wine
+from tests.support.examples import EXAMPLE, assert_learnt, train
 
 
 @not_under_wine("moto answers only five requests a second")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import lazyres
-from tests.fields.test_resource import Owner
 from tests.support import epoch, in_forked_child, linux_only, loader, needs_fork, run_script
+from tests.support.fields import Owner
 
 
 class Builds(lazyres.LazyDataset):

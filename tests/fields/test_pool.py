@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import lazyres
-from tests.fields.test_resource import Handle
 from tests.support import in_forked_child, shown
+from tests.support.fields import Handle
 
 
 def make(max_open):

@@ -1,7 +1,6 @@
 import copy
 import dataclasses
 import gc
-import os
 import pickle
 import threading
 import time
@@ -13,22 +12,7 @@ import pytest
 
 import lazyres
 from tests.support import eventually, shown
-
-
-class Handle:
-    def __init__(self):
-        self.pid, self.closed = os.getpid(), 0
-
-    def close(self):
-        self.closed += 1
-
-    def __reduce__(self):
-        raise TypeError("a handle must never be pickled")
-
-
-class Owner:
-    handle = lazyres.LazyResource(lambda self: Handle())
-    local = lazyres.LazyResource(lambda self: Handle(), per="thread")
+from tests.support.fields import Handle, Owner
 
 
 class OwnState(Owner):

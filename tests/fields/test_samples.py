@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import lazyres
-from tests.fields.test_resource import Handle
 from tests.support import epoch, eventually, loader
+from tests.support.fields import Handle
 
 
 def batch(dataset, size):

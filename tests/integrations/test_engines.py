@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from testbed.minio import free_port
-from tests.examples.test_s3_pix2pix import assert_learnt, train
 from tests.storage.s3.objects import content, fill
 from tests.support import ROOT
+from tests.support.examples import assert_learnt, train
 
 pytestmark = pytest.mark.timeout(300)
 

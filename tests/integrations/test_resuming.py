@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from testbed.minio import free_port
-from tests.examples.test_s3_pix2pix import EXAMPLE
 from tests.support import ROOT, eventually
+from tests.support.examples import EXAMPLE
 
 pytestmark = pytest.mark.timeout(400)
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 import lazyres
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.window import ReadAheadMemory
-from tests.loader.test_concurrent import Function, wait
 from tests.support import epoch, in_forked_child, loader
+from tests.support.samples import Function, wait
 
 
 def auto(load, size, max_bytes="512MB", **options):

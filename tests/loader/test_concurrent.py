@@ -20,7 +20,6 @@ from torch.utils.data import ConcatDataset, Subset
 import lazyres
 from lazyres._runtime.sample import Cancelled
 from lazyres._runtime.waits import cancellable_sleep
-from tests.loader.test_shard import Numbers
 from tests.support import (
     ROOT,
     WINDOWS,
@@ -31,56 +30,8 @@ from tests.support import (
     posix_only,
     run_script,
 )
-
-jitter = random.SystemRandom()
-
-
-def wait():
-    with lazyres.waiting():
-        time.sleep(jitter.random() / 500)
-
-
-def draws():
-    return random.random(), random.gauss(0, 1), np.random.randn(), torch.rand(()).item()
-
-
-def seed_all(seed):
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-class Function(lazyres.LazyDataset):
-    def __init__(self, load, size=24):
-        self.load, self.size = load, size
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        return self.load(index)
-
-
-class Noisy(lazyres.LazyDataset):
-    noise = lazyres.LazyResource(lambda self: (draws(), wait()), per="thread")
-
-    def __len__(self):
-        return 24
-
-    def __getitem__(self, index):
-        numbers = [] if index % 2 else [draws()]
-        for _ in range(index % 3):
-            wait()
-            numbers.append((self.noise, draws())[1])
-        return index, (*numbers, draws())
-
-
-def library_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("lazyres-")]
-
-
-def batch(load, size=8, concurrency=8):
-    return lazyres.Concurrent(Function(load), concurrency).__getitems__(range(size))
+from tests.support.samples import Function, Noisy, batch, draws, library_threads, seed_all, wait
+from tests.support.streams import Numbers
 
 
 def test_waits_overlap_up_to_the_concurrency_and_user_code_never_does():
@@ -298,7 +249,7 @@ def test_a_dropped_dataset_ends_its_threads_where_they_inherit_the_context(tmp_p
     source = """
         import gc, threading, lazyres
         from tests.support import eventually
-        from tests.loader.test_concurrent import batch, wait
+        from tests.support.samples import batch, wait
 
         batch(lambda index: wait())
         eventually(lambda: gc.collect() >= 0 and threading.active_count() == 1)

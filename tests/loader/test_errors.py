@@ -1,69 +1,12 @@
-import dataclasses
-import errno
-import json
-import os
-import subprocess
-import sys
-import threading
-
 import pytest
 from botocore.exceptions import ClientError
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 import lazyres
 from tests.support import QUICKEST, epoch, loader, shown, stop
-
-
-class Rich(Exception):
-    def __init__(self, row, *, reason):
-        super().__init__(f"row {row}: {reason}")
-        self.row, self.lock, self.inner = row, threading.Lock(), KeyError("inner")
-
-
-@dataclasses.dataclass(slots=True)
-class InSlots(Exception):
-    row: int
-
-
-def made_at_run_time():
-    kind = type("NoSuchKey", (ClientError,), {})
-    return kind({"Error": {"Code": "NoSuchKey"}}, "GetObject")
-
-
-def caught(function):
-    try:
-        function()
-    except Exception as error:
-        return error
-
+from tests.support.errors import ERRORS, Failing, Plain, Rich, Stopping, made_at_run_time
 
 # How to make the error, the class that must arrive, and attributes that must arrive with it.
-ERRORS = [
-    (lambda: KeyError(("a", 1)), KeyError, {"args": (("a", 1),)}),
-    (lambda: caught(lambda: os.stat("/no/such")), FileNotFoundError, {"errno": errno.ENOENT}),
-    (lambda: Rich(3, reason="bad"), Rich, {"row": 3}),
-    (lambda: InSlots(4), InSlots, {"row": 4}),
-    (made_at_run_time, ClientError, {"response": {"Error": {"Code": "NoSuchKey"}}}),
-    (lambda: caught(b"\xff".decode), UnicodeDecodeError, {"object": b"\xff", "end": 1}),
-    (lambda: caught(lambda: json.loads("[1,")), json.JSONDecodeError, {"pos": 3}),
-    (lambda: subprocess.CalledProcessError(2, "x"), subprocess.CalledProcessError, {"cmd": "x"}),
-]
-if sys.version_info >= (3, 11):
-    from builtins import ExceptionGroup
-
-    ERRORS.append((lambda: ExceptionGroup("all", [Rich(1, reason="r")]), ExceptionGroup, {}))
-
-
-class Plain(Dataset):
-    def __len__(self):
-        return len(ERRORS)
-
-    def __getitem__(self, index):
-        raise ERRORS[index][0]()
-
-
-class Failing(lazyres.LazyMixin, Plain):
-    pass
 
 
 class Catching(Dataset):
@@ -135,11 +78,6 @@ def test_error_in_a_stream_is_faithful():
         epoch(loader(Stream()))
     assert arrived.value.operation_name == "GetObject"
     assert "item 1 of" in shown(arrived.value)
-
-
-class Stopping(lazyres.LazyDataset):
-    def __getitem__(self, index):
-        return next(iter(()))
 
 
 @pytest.mark.parametrize("dataset", [Stopping(), lazyres.Concurrent(Stopping())])

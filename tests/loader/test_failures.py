@@ -9,9 +9,9 @@ import torch
 from torch.utils import data
 
 import lazyres
-from tests.loader.test_concurrent import Function, wait
 from tests.storage.s3.objects import content, fill
 from tests.support import epoch, loader, shown
+from tests.support.samples import Function, wait
 
 BAD = {3, 4, 17}
 

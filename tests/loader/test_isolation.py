@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, Subset
 
 import lazyres
 from lazyres._loader import lookahead as prefetcher
-from tests.loader.test_concurrent import Function, batch, library_threads, wait
 from tests.support import (
     THREADS,
     epoch,
@@ -28,6 +27,7 @@ from tests.support import (
     posix_only,
     run_script,
 )
+from tests.support.samples import Function, batch, library_threads, wait
 
 
 @pytest.fixture(params=[8, "auto"])

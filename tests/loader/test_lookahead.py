@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import lazyres
 from lazyres._loader.lookahead import Lookahead
-from tests.loader.test_concurrent import Function, Noisy, library_threads, seed_all, wait
 from tests.support import WINDOWS, epoch, eventually, loader
+from tests.support.samples import Function, Noisy, library_threads, seed_all, wait
 
 
 def ours(dataset, concurrency=8, **options):

@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import get_worker_info
 
 import lazyres
-from tests.loader.test_concurrent import Function, wait
 from tests.storage.s3.objects import content, fill
 from tests.support import epoch, loader, needs_fork
+from tests.support.samples import Function, wait
 
 
 def damaged(index):

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_inf
 
 import lazyres
 from lazyres._loader.generators import find_generators
-from tests.loader.test_concurrent import Function, wait
 from tests.support import QUICKEST, available, epoch, loader, not_under_wine
+from tests.support.samples import Function, wait
 
 NAMED = random.Random(1)
 STAND_IN = lazyres.per_worker(lambda: np.random.default_rng(2))

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import lazyres
-from tests.loader.test_concurrent import Function, draws, seed_all, wait
-from tests.loader.test_shard import Numbers
 from tests.support import WINDOWS, epoch, loader
+from tests.support.samples import Function, draws, seed_all, wait
+from tests.support.streams import Numbers
 
 STORED = Path(__file__).with_name("state-1.json")
 

@@ -14,14 +14,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, get_worker_inf
 
 import lazyres
 from tests.support import QUICKEST, epoch, loader
-
-
-class Numbers(lazyres.LazyMixin, IterableDataset):
-    def __init__(self, count, **options):
-        self.count, self.options = count, options
-
-    def __iter__(self):
-        return lazyres.shard(iter(range(self.count)), **self.options)
+from tests.support.streams import Numbers
 
 
 @pytest.mark.parametrize("workers", [0, 3])

@@ -16,8 +16,8 @@ import pytest
 from torch.utils.data import ConcatDataset
 
 import lazyres
-from tests.loader.test_concurrent import wait
 from tests.support import epoch, loader, needs_fork, not_under_wine
+from tests.support.samples import wait
 
 SIZE = 96
 

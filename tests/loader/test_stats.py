@@ -7,9 +7,9 @@ from torch.utils.data import IterableDataset
 
 import lazyres
 from testbed.thin_link import thin_link
-from tests.loader.test_concurrent import Function
 from tests.storage.s3.objects import content, fill
 from tests.support import THREADS, epoch, loader, posix_only
+from tests.support.samples import Function
 
 ours = functools.partial(loader, kind=lazyres.DataLoader)
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import lazyres
-from tests.fields.test_resource import Handle
-from tests.loader.test_concurrent import Function, Noisy, library_threads, wait
-from tests.loader.test_errors import Failing, Rich, Stopping
-from tests.loader.test_shard import Numbers
 from tests.support import as_list, available, epoch, eventually, loader, shown
+from tests.support.errors import Failing, Rich, Stopping
+from tests.support.fields import Handle
+from tests.support.samples import Function, Noisy, library_threads, wait
+from tests.support.streams import Numbers
 
 
 def threaded(dataset, workers=3, **options):

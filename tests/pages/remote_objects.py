@@ -7,7 +7,7 @@ import os
 import h5py
 import numpy as np
 
-from tests.remote.support import KEY, server_process
+from tests.support.remote import KEY, server_process
 
 with h5py.File("features.h5", "w") as file:
     file["features"] = np.random.default_rng(0).random((64, 36, 32), np.float32)

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import lazyres
-from tests.remote.support import KEY, Rows, Store
+from tests.support.remote import KEY, Rows, Store
 
 
 @pytest.fixture

@@ -22,8 +22,8 @@ from torch.distributed import rpc
 
 import lazyres
 from lazyres._remote.client import Client
-from tests.remote.support import Store, first_batch, is_rows, row
 from tests.support import epoch, eventually, in_forked_child, loader
+from tests.support.remote import Store, first_batch, is_rows, row
 
 
 @dataclasses.dataclass

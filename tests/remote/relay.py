@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-from tests.remote.support import unauthenticated
+from tests.support.remote import unauthenticated
 
 
 class Relay:

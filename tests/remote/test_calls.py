@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import ConcatDataset
 
 import lazyres
-from tests.remote.support import KEY, Rows, first_batch, is_rows, row
 from tests.support import epoch, eventually, in_forked_child, loader, shown
+from tests.support.remote import KEY, Rows, first_batch, is_rows, row
 
 
 def server_threads():

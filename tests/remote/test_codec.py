@@ -14,24 +14,11 @@ from hypothesis.extra import numpy as hnp
 
 from lazyres._remote import codec
 from lazyres._remote.errors import ProtocolError
-
-LIMIT = 2**24
-
-
-def dumps(value, limit=LIMIT):
-    return b"".join(codec.encode(value, limit).parts)
+from tests.support.remote import LIMIT, dumps, framed, head
 
 
 def loads(data, limit=LIMIT):
     return codec.decode(io.BytesIO(data), limit)
-
-
-def head(tag, number):
-    return struct.pack("<cq", tag, number)
-
-
-def framed(body):
-    return struct.pack("<Q", len(body)) + body
 
 
 def forged(tag, description, shape, data=b""):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.formats.dicts.support import OnLoad, log_pid, logged, saved
-from tests.remote.support import environment
 from tests.support import WINDOWS, eventually, linux_only
+from tests.support.dicts import OnLoad, log_pid, logged, saved
+from tests.support.remote import environment
 
 SCRIPT = """
 import sys, lazyres
@@ -86,7 +86,7 @@ def test_during_a_conversion(how, tmp_path):
 RELAYED = """
 import os, signal, sys
 from torch.distributed import rpc
-from tests.formats.dicts.support import log_pid
+from tests.support.dicts import log_pid
 from tests.remote import group
 
 os.chdir(sys.argv[1])

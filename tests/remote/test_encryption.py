@@ -16,16 +16,18 @@ import lazyres
 from lazyres._remote import handshake as tls
 from lazyres._storage.served import ServedFolder
 from tests.remote.relay import Relay
-from tests.remote.support import (
+from tests.support import eventually, in_forked_child, needs_fork
+from tests.support.remote import (
     KEY,
     Rows,
     authenticated,
+    dumps,
     fake_server,
+    framed,
+    head,
     unauthenticated,
     until_closed,
 )
-from tests.remote.test_codec import dumps, framed, head
-from tests.support import eventually, in_forked_child, needs_fork
 
 HELLO = b"lazyres\2" + bytes(range(32))
 TEXT = b"a private diagnosis"

@@ -17,18 +17,6 @@ import torch
 import lazyres
 from lazyres._remote import client, sockets
 from lazyres._remote import server as server_module
-from tests.remote.support import (
-    KEY,
-    Items,
-    Rows,
-    authenticated,
-    fake_server,
-    is_rows,
-    server_process,
-    unauthenticated,
-    until_closed,
-)
-from tests.remote.test_codec import dumps
 from tests.support import (
     WINDOWS,
     eventually,
@@ -37,6 +25,18 @@ from tests.support import (
     loader,
     needs_fork,
     run_script,
+)
+from tests.support.remote import (
+    KEY,
+    Items,
+    Rows,
+    authenticated,
+    dumps,
+    fake_server,
+    is_rows,
+    server_process,
+    unauthenticated,
+    until_closed,
 )
 
 
@@ -50,13 +50,13 @@ def dead_address():
 
 
 def test_a_server_killed_and_restarted_in_mid_epoch_loses_no_sample(quick_start_method):
-    with server_process("tests.remote.support:SlowItems") as (process, address):
+    with server_process("tests.support.remote:SlowItems") as (process, address):
         dataset = lazyres.Concurrent(Items(address, length=160, timeout=60))
         batches = iter(loader(dataset, quick_start_method, batch_size=8))
         samples = next(batches) + next(batches)
         process.kill()
         process.wait()
-        with server_process("tests.remote.support:SlowItems", "--listen", address):
+        with server_process("tests.support.remote:SlowItems", "--listen", address):
             samples += [sample for batch in batches for sample in batch]
     assert is_rows(samples, 160)
 

@@ -13,16 +13,18 @@ import pytest
 import lazyres
 from lazyres._remote import connections as admission
 from lazyres._remote import server as server_module
-from tests.remote.support import (
+from tests.support import epoch, eventually, loader
+from tests.support.remote import (
     KEY,
     Rows,
     authenticated,
+    dumps,
+    framed,
+    head,
     is_rows,
     unauthenticated,
     until_closed,
 )
-from tests.remote.test_codec import dumps, framed, head
-from tests.support import epoch, eventually, loader
 
 HELLO = b"lazyres\2"
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.remote.support import environment, server_process
 from tests.support import WINDOWS, run_script
+from tests.support.remote import environment, server_process
 
 
 def test_both_sides_work_under_gevent(tmp_path):
@@ -21,7 +21,7 @@ def test_both_sides_work_under_gevent(tmp_path):
         from gevent import monkey
         monkey.patch_all()
         import gevent
-        from tests.remote.support import KEY, Rows, Store, is_rows
+        from tests.support.remote import KEY, Rows, Store, is_rows
 
         store = Store()
         with serve(store, authkey=KEY, max_calls=8) as server:
@@ -86,11 +86,11 @@ def test_rows_cross_between_two_network_namespaces(two_hosts):
     home, away = two_hosts
     script = """if True:
         import sys, lazyres
-        from tests.remote.support import Rows, is_rows
+        from tests.support.remote import Rows, is_rows
         from tests.support import epoch, loader
         print(is_rows(epoch(loader(lazyres.Concurrent(Rows(sys.argv[1], length=64)))), 64))
     """
-    target = "tests.remote.support:Store"
+    target = "tests.support.remote:Store"
     with server_process(target, "--listen", "192.0.2.1:0", prefix=home) as (_, address):
         command = [*away, sys.executable, "-c", script, address]
         assert subprocess.check_output(command, env=environment(), timeout=90) == b"True\n"

@@ -11,8 +11,8 @@ import lazyres
 from lazyres._remote import connections as replies
 from lazyres._storage.served import ServedFolder
 from tests.remote.relay import Relay, hang_up
-from tests.remote.support import KEY, Rows
 from tests.support import eventually
+from tests.support.remote import KEY, Rows
 
 
 class Work:

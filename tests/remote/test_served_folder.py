@@ -14,8 +14,8 @@ from lazyres._formats.hdf5.served import ServedFile
 from lazyres._os import confined
 from lazyres._storage import served as folder
 from lazyres._storage.served import ServedFolder
-from tests.remote.support import KEY, Rows
 from tests.support import WINDOWS, posix_only
+from tests.support.remote import KEY, Rows
 
 needs_links = posix_only("symbolic links")
 

@@ -22,8 +22,8 @@ from lazyres._storage import retry
 from lazyres._storage import served as folder
 from lazyres._storage.location import open_file, open_reader
 from lazyres._storage.served import ServedBackend, ServedFolder
-from tests.remote.support import KEY, Store, fake_server, greet, server_process
 from tests.support import LINUX, WINDOWS, epoch, loader, posix_only
+from tests.support.remote import KEY, Store, fake_server, greet, server_process
 
 DATA = random.Random(0).randbytes(1000)
 FEATURES = np.random.default_rng(0).random((16, 512), np.float32)

@@ -11,8 +11,8 @@ import pytest
 
 from lazyres._os import files
 from lazyres._storage.cache_folder import atomic_write, cache_folder, file_lock
-from tests.storage.cache.tools import start_job
 from tests.support import eventually, in_forked_child, needs_fork, posix_only
+from tests.support.cache import start_job
 
 needs_modes = posix_only("mode bits")
 

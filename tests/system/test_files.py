@@ -9,8 +9,8 @@ import pytest
 
 from lazyres._os import files
 from lazyres._os.processes import start_time
-from tests.storage.cache.tools import in_another_job
 from tests.support import eventually
+from tests.support.cache import in_another_job
 
 TEXT_MODE_WOULD_CHANGE = b"a\r\nb\x1ac\n"
 

@@ -8,6 +8,7 @@ The globals that `warnings.catch_warnings` replaces.
 import ctypes
 import dis
 import functools
+import importlib
 import inspect
 import io
 import random
@@ -173,3 +174,8 @@ def buffer_size(file: "io.BufferedReader[Any]") -> int | None:
     probe = io.BufferedReader(io.BytesIO(), 123)
     known, size = (reader.__sizeof__() - type(reader).__basicsize__ for reader in (probe, file))
     return size if known == 123 else None
+
+
+def native_copy() -> Any:
+    """What `shutil.copy2` and `Path.copy` copy a file with. None before Python 3.12."""
+    return getattr(importlib.import_module("_winapi"), "CopyFile2", None)

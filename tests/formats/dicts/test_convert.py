@@ -20,15 +20,6 @@ import lazyres
 from lazyres._formats.dicts import convert
 from lazyres._formats.dicts.child import run_here
 from lazyres._os import files
-from tests.formats.dicts.support import (
-    Labels,
-    OnLoad,
-    cached_files,
-    log_pid,
-    logged,
-    saved,
-    through_cache,
-)
 from tests.support import (
     LINUX,
     WINDOWS,
@@ -40,6 +31,15 @@ from tests.support import (
     needs_fork,
     posix_only,
     run_script,
+)
+from tests.support.dicts import (
+    Labels,
+    OnLoad,
+    cached_files,
+    log_pid,
+    logged,
+    saved,
+    through_cache,
 )
 
 if not WINDOWS:

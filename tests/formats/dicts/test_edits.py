@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import default_collate
 
 import lazyres
-from tests.formats.dicts.support import saved
 from tests.support import epoch, loader
+from tests.support.dicts import saved
 
 
 def table():

@@ -1,54 +1,25 @@
-import bz2
 import collections
 import contextlib
 import errno
-import functools
 import gc
 import gzip
 import io
-import lzma
 import os
 import pickle
 import sys
 import tarfile
 import zipfile
-import zlib
 from pathlib import Path
 
-import joblib
 import numpy as np
 import pytest
 import torch
 
 import lazyres
-from tests.formats.dicts.support import Labels, OnLoad, cached_files, saved, through_cache
 from tests.support import in_forked_child, shown
+from tests.support.dicts import SAVERS, Labels, OnLoad, bytes_of, cached_files, saved, through_cache
 
 DATA = {f"key {i}": {"row": np.arange(5.0) + i, "label": "é" * i} for i in range(30)}
-
-
-def bytes_of(save, data, **options):
-    buffer = io.BytesIO()
-    save(data, buffer, **options)
-    return buffer.getvalue()
-
-
-old_torch_save = functools.partial(torch.save, _use_new_zipfile_serialization=False)
-SAVERS = {
-    **{f"protocol {p}": functools.partial(pickle.dumps, protocol=p) for p in range(6)},
-    **{
-        module.__name__: lambda data, module=module: module.compress(pickle.dumps(data))
-        for module in (gzip, bz2, lzma, zlib)
-    },
-    **{
-        f"joblib {method}": functools.partial(bytes_of, joblib.dump, compress=method)
-        for method in (0, "zlib", "gzip", "bz2", "lzma", "xz")
-    },
-    "torch": functools.partial(bytes_of, torch.save),
-    "old torch": functools.partial(bytes_of, old_torch_save),
-    "gzip torch": lambda data: gzip.compress(bytes_of(torch.save, data)),
-    "gzip old torch": lambda data: gzip.compress(bytes_of(old_torch_save, data)),
-}
 
 
 @pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from lazyres._formats.dicts import keys
 from lazyres._formats.dicts.table import Table
-from tests.formats.dicts.support import Labels, saved, through_cache
 from tests.support import run_script
+from tests.support.dicts import Labels, saved, through_cache
 
 
 class Colour(enum.Enum):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import lazyres
-from tests.formats.dicts.support import Labels, saved, through_cache
 from tests.support import in_forked_child, linux_only, run_script
+from tests.support.dicts import Labels, saved, through_cache
 
 DATA = {"b": [1], "a": None, 3: {"x": 2.5}, "": b""}
 

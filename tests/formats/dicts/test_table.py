@@ -17,8 +17,8 @@ from lazyres._formats.dicts import writer
 from lazyres._formats.dicts.table import HEADER_SIZE, LARGE, open_table
 from lazyres._formats.dicts.writer import Progress
 from lazyres._os import files
-from tests.formats.dicts.support import Labels, cached_files, saved, through_cache
 from tests.support import posix_only
+from tests.support.dicts import Labels, cached_files, saved, through_cache
 
 # What data/version-1.lazydict holds. Neither may ever change.
 VERSION_1 = {

@@ -17,9 +17,16 @@ import torch
 
 import lazyres
 from lazyres._os.private.torch import STORAGE_LOADER
-from tests.formats.dicts.support import Labels, OnLoad, cached_files, saved
-from tests.formats.dicts.test_formats import SAVERS, bytes_of, old_torch_save
 from tests.support import epoch, loader
+from tests.support.dicts import (
+    SAVERS,
+    Labels,
+    OnLoad,
+    bytes_of,
+    cached_files,
+    old_torch_save,
+    saved,
+)
 
 REFUSED = r"labels\.pkl: it needs \S+, which is not plain data.*trusted=True"
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.formats.dicts.support import Labels, OnLoad, cached_files, saved, through_cache
+from tests.support.dicts import Labels, OnLoad, cached_files, saved, through_cache
 
 
 def test_arrays_keep_type_shape_order_and_contents_and_are_fresh(tmp_path):

@@ -15,8 +15,8 @@ import lazyres
 from lazyres._formats.dicts import convert
 from lazyres._formats.dicts.writer import Progress, write_table
 from lazyres._os import files
-from tests.formats.dicts.support import Labels, OnLoad, cached_files, log_pid, logged, saved
 from tests.support import WINDOWS, epoch, eventually, loader
+from tests.support.dicts import Labels, OnLoad, cached_files, log_pid, logged, saved
 
 
 def after_a_tick(path):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from torch.utils.data import Subset
 
-from tests.formats.hdf5.tools import Rows, assert_same, numbers, on_s3, write
 from tests.support import epoch, loader
+from tests.support.hdf5 import Rows, assert_same, numbers, on_s3, write
 
 DATA = numbers(600, 4)
 

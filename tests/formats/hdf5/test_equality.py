@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from lazyres._formats.arrays import direct
 from lazyres._storage import blocks as ranges
 from lazyres._storage.file import LocalFile
-from tests.formats.hdf5.tools import Rows, assert_same, numbers, on_s3, without_h5py_reads, write
+from tests.support.hdf5 import Rows, assert_same, numbers, on_s3, without_h5py_reads, write
 
 PLAIN_TYPES = [
     *("u1", "<i2", ">i4", ">u8", "<f2", ">f4", "<f8", "g", "<c8", ">c16", "?", "S3", "V2"),

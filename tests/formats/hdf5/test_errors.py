@@ -9,7 +9,8 @@ import pytest
 
 import lazyres
 from lazyres._os.files import replace
-from tests.formats.hdf5.tools import (
+from tests.support import epoch, loader, run_script
+from tests.support.hdf5 import (
     FileRows,
     Rows,
     assert_same,
@@ -18,7 +19,6 @@ from tests.formats.hdf5.tools import (
     server_without_ranges,
     write,
 )
-from tests.support import epoch, loader, run_script
 
 LAYOUTS = {
     "contiguous": {},

@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.formats.hdf5.tools import FileRows, Rows, assert_same, numbers, on_s3, write
 from tests.support import posix_only, run_script
+from tests.support.hdf5 import FileRows, Rows, assert_same, numbers, on_s3, write
 
 DATA = numbers(6, 4)
 

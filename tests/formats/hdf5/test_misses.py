@@ -19,9 +19,9 @@ from lazyres._storage import blocks
 from lazyres._storage import blocks as chunk_cache
 from lazyres._storage.backend import Version
 from lazyres._storage.file import File
-from tests.formats.hdf5.tools import FileRows, assert_same, numbers, on_s3, write
 from tests.formats.hdf5.trees import SAMPLES, survey, visited, write_tree
 from tests.support import epoch, loader
+from tests.support.hdf5 import FileRows, assert_same, numbers, on_s3, write
 
 FORMATS = pytest.mark.parametrize("libver", [None, "latest"])
 

@@ -16,8 +16,8 @@ from lazyres._os.private.data_libraries import guard_lock_at_fork, holds_global_
 from lazyres._runtime import watchdog
 from lazyres._storage.blocks import ChunkCache
 from lazyres._storage.file import RemoteFile
-from tests.formats.hdf5.tools import FileRows, Rows, assert_same, numbers, on_s3, write
 from tests.support import epoch, eventually, in_forked_child, loader, needs_fork, run_script
+from tests.support.hdf5 import FileRows, Rows, assert_same, numbers, on_s3, write
 
 NOISE = np.random.default_rng(0).random((32, 20_000), "f4")  # a row is more than is read ahead
 

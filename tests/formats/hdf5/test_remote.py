@@ -12,8 +12,8 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import lazyres
-from tests.formats.hdf5.tools import FileRows, Rows, assert_same, numbers, on_s3, write
 from tests.support import epoch, loader, run_script
+from tests.support.hdf5 import FileRows, Rows, assert_same, numbers, on_s3, write
 
 NOISE = np.random.default_rng(0).random((64, 8, 128), "f4")
 LAYOUTS = {

@@ -4,7 +4,7 @@ import uuid
 import pytest
 
 from testbed import slow_s3
-from tests.storage.cache.tools import Bucket
+from tests.support.cache import Bucket
 
 
 @pytest.fixture(scope="package")

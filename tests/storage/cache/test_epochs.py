@@ -7,8 +7,8 @@ import pytest
 import lazyres
 from lazyres._runtime.sample import traffic
 from lazyres._storage.cache.table import Table
-from tests.storage.cache.tools import content, disk_use, files_of, in_another_job
 from tests.support import epoch, loader
+from tests.support.cache import content, disk_use, files_of, in_another_job
 
 
 def test_new_workers_make_no_request_although_the_parent_never_opens_the_field(

@@ -18,7 +18,9 @@ import lazyres
 from lazyres._cli import main
 from lazyres._os.files import pwrite, remove
 from lazyres._storage.cache import table
-from tests.storage.cache.tools import (
+from tests.storage.servers import WORKERS
+from tests.support import WINDOWS, epoch, eventually, loader, needs_fork, posix_only
+from tests.support.cache import (
     content,
     disk_use,
     files_of,
@@ -28,8 +30,6 @@ from tests.storage.cache.tools import (
     read_for_ever,
     start_job,
 )
-from tests.storage.servers import WORKERS
-from tests.support import WINDOWS, epoch, eventually, loader, needs_fork, posix_only
 
 
 def flip(path, draws):

@@ -1,7 +1,16 @@
+import bz2
+import functools
+import gzip
+import io
+import lzma
 import os
 import pickle
 import time
+import zlib
 from pathlib import Path
+
+import joblib
+import torch
 
 import lazyres
 
@@ -61,3 +70,29 @@ def log_pid(log, seconds=0.0):
 
 def logged(log):
     return [int(pid) for pid in log.read_text().split()] if log.exists() else []
+
+
+def bytes_of(save, data, **options):
+    buffer = io.BytesIO()
+    save(data, buffer, **options)
+    return buffer.getvalue()
+
+
+old_torch_save = functools.partial(torch.save, _use_new_zipfile_serialization=False)
+
+
+SAVERS = {
+    **{f"protocol {p}": functools.partial(pickle.dumps, protocol=p) for p in range(6)},
+    **{
+        module.__name__: lambda data, module=module: module.compress(pickle.dumps(data))
+        for module in (gzip, bz2, lzma, zlib)
+    },
+    **{
+        f"joblib {method}": functools.partial(bytes_of, joblib.dump, compress=method)
+        for method in (0, "zlib", "gzip", "bz2", "lzma", "xz")
+    },
+    "torch": functools.partial(bytes_of, torch.save),
+    "old torch": functools.partial(bytes_of, old_torch_save),
+    "gzip torch": lambda data: gzip.compress(bytes_of(torch.save, data)),
+    "gzip old torch": lambda data: gzip.compress(bytes_of(old_torch_save, data)),
+}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -203,3 +204,18 @@ def server_process(target=f"{__name__}:Store", *options, cwd=None, prefix=()):
             yield process, line.split()[-1]
         finally:
             process.kill()
+
+
+LIMIT = 2**24
+
+
+def dumps(value, limit=LIMIT):
+    return b"".join(codec.encode(value, limit).parts)
+
+
+def head(tag, number):
+    return struct.pack("<cq", tag, number)
+
+
+def framed(body):
+    return struct.pack("<Q", len(body)) + body
