@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 import lazyres
-from lazyres._os.extras import require
+from lazyres._os import require
 from tests.support import ROOT, not_under_wine, run_script
 
 

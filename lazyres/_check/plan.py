@@ -116,7 +116,7 @@ def _short(data: str | bytes | bytearray) -> str:
 
 def is_own_generator(value: Any) -> bool:
     """Whether `value` is a random generator, other than the three that the loader seeds."""
-    from lazyres._os.private.numpy import global_random_state  # it imports NumPy
+    from lazyres._os.private.data_libraries import global_random_state  # it imports NumPy
 
     numpy, torch, kind = sys.modules["numpy"], sys.modules["torch"], type(value)
     seeded = (global_random(), global_random_state(), torch.default_generator)
@@ -146,7 +146,7 @@ def seed_globals(seed: int) -> None:
 def global_states() -> list[str]:
     import torch
 
-    from lazyres._os.private.numpy import global_random_state
+    from lazyres._os.private.data_libraries import global_random_state
 
     return list(map(state, (global_random(), global_random_state(), torch.default_generator)))
 

@@ -17,7 +17,7 @@ from lazyres._fields.factory import default_close
 from lazyres._fields.resource import LazyResource
 from lazyres._fields.shared import shared
 from lazyres._fields.state import sole_user
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._os.private.data_libraries import wrap_fetches, wrap_opened_files
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.waits import as_wait, no_yield, waiting

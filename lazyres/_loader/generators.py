@@ -24,7 +24,7 @@ from lazyres._fields.field import StandIn
 from lazyres._fields.pool import OwnerEntries
 from lazyres._fields.state import FieldState
 from lazyres._objects import code
-from lazyres._os.private.numpy import global_random_state
+from lazyres._os.private.data_libraries import global_random_state
 from lazyres._os.private.python import global_random
 from lazyres._os.private.torch import has_inherited_cuda
 from lazyres._runtime.waits import notice_part

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from lazyres._os import gevent
-from lazyres._os.private.numpy import bit_generator_memory
+from lazyres._os.private.data_libraries import bit_generator_memory
 from lazyres._os.private.python import random_memory
 from lazyres._os.private.torch import default_device
 from lazyres._runtime.sample import Settings, Values, current_sample, get_output, put_output

@@ -30,8 +30,8 @@ from lazyres._mount.folder import MARK, TOP, Mount, locate, mounts
 from lazyres._mount.libraries import PATCHERS
 from lazyres._mount.patching import AfterImport, Builtin, Patches, diverted, replace
 from lazyres._mount.tree import Tree, record
+from lazyres._os.private.data_libraries import file_openers
 from lazyres._os.private.multiprocessing import is_worker_starting, passed_to_children
-from lazyres._os.private.numpy import file_openers
 from lazyres._os.private.python import native_copy
 from lazyres._storage import location as opening
 from lazyres._storage.cache.opening import Cache

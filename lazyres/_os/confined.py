@@ -1,8 +1,13 @@
-"""Opening what lies below a root, by a path whose links have been resolved already.
+"""Opening a file or a folder below a root, so that no link can lead out of the root.
 
-A link on the way has then been put there since, and might lead anywhere. So POSIX goes down from
-the root one name at a time, and follows none. Windows cannot, and asks an open file where it is.
+The caller has resolved the path's links and checked the result. So a link that is met here was put
+there since, and might lead anywhere. POSIX goes down from the root one name at a time, and follows
+no link. Windows cannot do that, so it opens the file and then asks where the file lies.
+
+If the root itself has gone, that is an error, and not a folder with no files.
 """
+
+from __future__ import annotations
 
 import contextlib
 import ctypes
@@ -13,75 +18,74 @@ import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from lazyres._os import files
 
 _NOT_FOUND = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-_INVALID_NAME = 123  # of Windows. Its errno is that of every failure that Python does not know.
-# Windows takes these for separators, drives, streams, wildcards or devices, and drops a final dot.
+# Python gives this Windows error the errno EINVAL, as it does every error that it does not know.
+_ERROR_INVALID_NAME = 123
+
 _SPECIAL_ON_WINDOWS = re.compile(
-    r'[\\:*?"<>|]|[^/][. ](/|$)|(^|/)( |(CON|CONIN\$|CONOUT\$|PRN|AUX|NUL|(COM|LPT)[1-9¹²³]) *)'
-    r"(\.|/|$)",
-    re.IGNORECASE,
+    r"""
+    [\\:*?"<>|]           # a separator, a drive, a stream or a wildcard
+    | [^/] [. ] (/|$)     # a final dot or space, which Windows drops
+    | (^|/)               # a device's name or a lone space, with any suffix
+      ( [ ] | (CON|CONIN\$|CONOUT\$|PRN|AUX|NUL|(COM|LPT)[1-9¹²³]) [ ]* )
+      (\.|/|$)
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 
 
 def is_special(path: str) -> bool:
-    """Whether this system would take a part of this path for something other than a file's name."""
+    """Whether this system would take a part of the path for something other than a file's name."""
     return sys.platform == "win32" and bool(_SPECIAL_ON_WINDOWS.search(path))
 
 
 def is_linked_folder(entry: os.DirEntry[str]) -> bool:
-    """From the listing alone, so the folder may have gone meanwhile."""
-    on_windows = sys.platform == "win32" and is_link(entry.stat(follow_symlinks=False))
-    return on_windows or entry.is_symlink()
+    """Whether a folder is a link or a junction. It asks the listing, so the folder may be gone."""
+    if sys.platform == "win32" and is_link(entry.stat(follow_symlinks=False)):
+        return True
+    return entry.is_symlink()
 
 
 @contextlib.contextmanager
-def open_below(root: Path, place: Path | None, kind: int) -> Iterator[Any]:
-    """A file's descriptor, or a folder for `listdir` and `status_in`. None if it is no such kind.
-
-    A root that has gone is an error, and not a folder with no files.
-    """
-    with contextlib.ExitStack() as opened:
-        yield _open(root, place, kind, opened)
+def open_file_below(root: Path, path: Path | None) -> Iterator[int | None]:
+    """Give the descriptor of the regular file at `path`, or None if there is no such file."""
+    with contextlib.ExitStack() as on_exit:
+        yield _open_file(root, path, on_exit)
 
 
 @contextlib.contextmanager
-def _unless_not_found() -> Iterator[None]:
+def open_folder_below(root: Path, path: Path | None) -> Iterator[OpenFolder | None]:
+    """Give the folder at `path`, for `os.listdir` and `status_in`, or None if there is none."""
+    with contextlib.ExitStack() as on_exit:
+        yield _open_folder(root, path, on_exit)
+
+
+@contextlib.contextmanager
+def _suppress_not_found() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _NOT_FOUND and getattr(error, "winerror", 0) != _INVALID_NAME:
+        is_invalid_name = getattr(error, "winerror", None) == _ERROR_INVALID_NAME
+        if error.errno not in _NOT_FOUND and not is_invalid_name:
             raise
 
 
 if sys.platform == "win32":
     import msvcrt
 
-    def _open(root: Path, place: Path | None, kind: int, opened: contextlib.ExitStack) -> Any:
-        root.stat()
-        with _unless_not_found():
-            if place and stat.S_IFMT(place.stat().st_mode) == kind:
-                if kind == stat.S_IFDIR:
-                    return place if place.resolve() == place else None
-                opened.callback(os.close, descriptor := files.open_descriptor(place))
-                return descriptor if _path_of(descriptor) == place else None
-        return None
+    OpenFolder: TypeAlias = Path
 
-    def _path_of(descriptor: int) -> Path:
-        handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
-        name = ctypes.create_unicode_buffer(1 << 15)
-        if not ctypes.windll.kernel32.GetFinalPathNameByHandleW(handle, name, len(name), 0):
-            raise ctypes.WinError()
-        return Path(name.value.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\"))
-
-    def status_in(folder: Any, name: str) -> os.stat_result | None:
-        with _unless_not_found():
+    def status_in(folder: OpenFolder, name: str) -> os.stat_result | None:
+        with _suppress_not_found():
             status = os.lstat(folder / name)
-            with contextlib.suppress(PermissionError):  # it is listed, though it cannot be read
-                return files.stat(folder / name) if stat.S_ISREG(status.st_mode) else status
+            if stat.S_ISREG(status.st_mode):
+                # Only this has the time of change. A file that cannot be opened is listed without.
+                with contextlib.suppress(PermissionError):
+                    return files.stat(folder / name)
             return status
         return None
 
@@ -89,28 +93,71 @@ if sys.platform == "win32":
         is_junction = status.st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT
         return is_junction or stat.S_ISLNK(status.st_mode)
 
-else:
-
-    def _open(root: Path, place: Path | None, kind: int, opened: contextlib.ExitStack) -> Any:
-        opened.callback(os.close, descriptor := os.open(root, os.O_RDONLY | os.O_DIRECTORY))
-        names = place.parts[len(root.parts) :] if place else ()
-        with _unless_not_found():
-            for depth, name in enumerate(names, 1):
-                # Merely to open a device can have effects. And if a FIFO is swapped in after this
-                # check, O_NONBLOCK keeps `open` from waiting for its writer.
-                mode = os.lstat(name, dir_fd=descriptor).st_mode
-                if stat.S_IFMT(mode) != (kind if depth == len(names) else stat.S_IFDIR):
-                    return None
-                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-                opened.callback(os.close, descriptor := os.open(name, flags, dir_fd=descriptor))
-            if place and stat.S_IFMT(os.fstat(descriptor).st_mode) == kind:
-                return descriptor
+    def _open_file(root: Path, path: Path | None, on_exit: contextlib.ExitStack) -> int | None:
+        root.stat()  # raises if the root has gone
+        with _suppress_not_found():
+            if path is not None and stat.S_ISREG(path.stat().st_mode):
+                descriptor = files.open_descriptor(path)
+                on_exit.callback(os.close, descriptor)
+                if _path_of(descriptor) == path:
+                    return descriptor
         return None
 
-    def status_in(folder: Any, name: str) -> os.stat_result | None:
-        with _unless_not_found():
+    def _open_folder(
+        root: Path, path: Path | None, on_exit: contextlib.ExitStack
+    ) -> OpenFolder | None:
+        root.stat()
+        with _suppress_not_found():
+            if path is not None and stat.S_ISDIR(path.stat().st_mode) and path.resolve() == path:
+                return path
+        return None
+
+    def _path_of(descriptor: int) -> Path:
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        name = ctypes.create_unicode_buffer(1 << 15)  # the longest path that Windows has
+        if not ctypes.windll.kernel32.GetFinalPathNameByHandleW(handle, name, len(name), 0):
+            raise ctypes.WinError()
+        return Path(name.value.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\"))
+
+else:
+    OpenFolder: TypeAlias = int
+
+    def status_in(folder: OpenFolder, name: str) -> os.stat_result | None:
+        """The status of a name in a folder, or None if it has gone. A link is not followed."""
+        with _suppress_not_found():
             return os.lstat(name, dir_fd=folder)
         return None
 
     def is_link(status: os.stat_result) -> bool:
         return stat.S_ISLNK(status.st_mode)
+
+    def _open_file(root: Path, path: Path | None, on_exit: contextlib.ExitStack) -> int | None:
+        return _descend(root, path, stat.S_IFREG, on_exit)
+
+    def _open_folder(
+        root: Path, path: Path | None, on_exit: contextlib.ExitStack
+    ) -> OpenFolder | None:
+        return _descend(root, path, stat.S_IFDIR, on_exit)
+
+    def _descend(
+        root: Path, path: Path | None, file_type: int, on_exit: contextlib.ExitStack
+    ) -> int | None:
+        """Open each name from `root` to `path`. Returns the last descriptor, if of `file_type`."""
+        descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+        on_exit.callback(os.close, descriptor)
+        if path is None:
+            return None
+        names = path.parts[len(root.parts) :]
+        with _suppress_not_found():
+            for depth, name in enumerate(names, 1):
+                # Merely to open a device can have effects, so the type is checked first.
+                expected_type = file_type if depth == len(names) else stat.S_IFDIR
+                if stat.S_IFMT(os.lstat(name, dir_fd=descriptor).st_mode) != expected_type:
+                    return None
+                # If a FIFO is swapped in after that check, O_NONBLOCK keeps `open` from waiting.
+                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+                descriptor = os.open(name, flags, dir_fd=descriptor)
+                on_exit.callback(os.close, descriptor)
+            if stat.S_IFMT(os.fstat(descriptor).st_mode) == file_type:
+                return descriptor
+        return None

@@ -1,4 +1,4 @@
-"""The calls of `files`, made to behave on Windows as they do on POSIX."""
+"""The calls of `files.py`, made to behave on Windows as they do on POSIX."""
 
 import contextlib
 import ctypes
@@ -8,121 +8,140 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from ctypes.wintypes import DWORD, HANDLE
 from typing import Any
 
 from lazyres._os.gevent import unpatched
 
-assert sys.platform == "win32"
+assert sys.platform == "win32"  # makes mypy skip this file on other systems
 
-_kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-_kernel.CreateFileW.restype = ctypes.c_ssize_t
-_READ, _WRITE, _DELETE, _READ_ATTRIBUTES, _SHARE_ALL = 1 << 31, 1 << 30, 1 << 16, 1 << 7, 7
-_OPEN_EXISTING, _OPEN_ALWAYS, _DELETE_ON_CLOSE, _EXCLUSIVE_AT_ONCE = 3, 4, 1 << 26, 3
-_LOCK_VIOLATION, _END_OF_FILE, _NOT_SUPPORTED = 33, 38, (1, 50)
-# A locked byte cannot be read or written by others, so locks lie far beyond any content.
-_LOCKS, _APPEND_LOCK, _APPEND_SECONDS = 1 << 62, -1, 1
-_TICKS_TO_1970 = 116_444_736_000_000_000  # of 100 ns, from 1601
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel32.CreateFileW.restype = ctypes.c_ssize_t
 
-_appending, _appended = threading.Lock(), [0.0]  # the latter is the time of the last success
+# From the headers of the Win32 API.
+_GENERIC_READ = 1 << 31
+_GENERIC_WRITE = 1 << 30
+_DELETE = 1 << 16
+_FILE_READ_ATTRIBUTES = 1 << 7
+_FILE_SHARE_READ_WRITE_DELETE = 7
+_OPEN_EXISTING = 3
+_OPEN_ALWAYS = 4
+_FILE_FLAG_DELETE_ON_CLOSE = 1 << 26
+_LOCKFILE_EXCLUSIVE_FAIL_IMMEDIATELY = 3
+_FILE_BASIC_INFO = 0
+_ERROR_INVALID_FUNCTION = 1
+_ERROR_LOCK_VIOLATION = 33
+_ERROR_HANDLE_EOF = 38
+_ERROR_NOT_SUPPORTED = 50
+
+# Windows counts time in ticks of 100 ns from 1601.
+_TICKS_TO_1970 = 116_444_736_000_000_000
+# Others can neither read nor write a locked byte, so locks lie this far beyond their position.
+_LOCK_OFFSET = 1 << 62
+# The position of the lock that appends take. No caller's lock has a negative one.
+_APPEND_POSITION = -1
+# A process that holds that lock for longer has been stopped, and must not hold up the others.
+_MAX_APPEND_WAIT_SECONDS = 1
+
+# Of many threads that all poll for the file's lock, some would never get it. So they queue here.
+_append_queue = threading.Lock()
+_last_append_time = 0.0
 
 
 class _Overlapped(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_size_t * 2), ("offset", ctypes.c_uint64), ("event", HANDLE))
 
 
-def _call(function: Any, descriptor: int, *arguments: object, unless: int = 0) -> bool:
-    """False for the error `unless`. Any other is raised."""
-    if function(HANDLE(msvcrt.get_osfhandle(descriptor)), *arguments):
-        return True
-    if (code := ctypes.get_last_error()) != unless:
-        raise ctypes.WinError(code)
-    return False
-
-
-def _at(offset: int) -> object:
-    return ctypes.byref(_Overlapped(offset=offset))
-
-
-def _open(path: str | os.PathLike[str], access: int, how: int, flags: int = 0) -> int:
-    if "\0" in (name := os.fspath(path)):
-        raise ValueError("embedded null character")
-    handle = _kernel.CreateFileW(name, DWORD(access), _SHARE_ALL, None, how, flags, None)
-    if handle == -1:
-        code = ctypes.get_last_error()
-        if os.path.isdir(name):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
-        raise OSError(None, ctypes.FormatError(code), name, code)
-    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+class _FileBasicInfo(ctypes.Structure):
+    _fields_ = (
+        ("creation_time", ctypes.c_int64),
+        ("access_time", ctypes.c_int64),
+        ("write_time", ctypes.c_int64),
+        ("change_time", ctypes.c_int64),
+        ("attributes", DWORD),
+    )
 
 
 def open_descriptor(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
     """Unlike `os.open`, this lets others remove the file, and translates no line breaks."""
-    access = _WRITE | _READ if flags & (os.O_WRONLY | os.O_RDWR) else _READ
-    return _open(path, access, _OPEN_ALWAYS if flags & os.O_CREAT else _OPEN_EXISTING)
+    access = _GENERIC_READ
+    if flags & (os.O_WRONLY | os.O_RDWR):
+        access |= _GENERIC_WRITE
+    disposition = _OPEN_ALWAYS if flags & os.O_CREAT else _OPEN_EXISTING
+    return _open(path, access, disposition)
 
 
 def pread(descriptor: int, length: int, offset: int) -> bytes:
-    buffer, count = bytearray(length + 1), DWORD()  # an empty one would have no address
-    arguments = (
-        ctypes.byref(ctypes.c_char.from_buffer(buffer)),
-        length,
-        ctypes.byref(count),
-        _at(offset),
-    )
-    _call(_kernel.ReadFile, descriptor, *arguments, unless=_END_OF_FILE)
+    buffer = bytearray(length + 1)  # an empty one would have no address
+    address = ctypes.byref(ctypes.c_char.from_buffer(buffer))
+    count = DWORD()
+    arguments = (address, length, ctypes.byref(count), _at(offset))
+    _call(_kernel32.ReadFile, descriptor, *arguments, expected_error=_ERROR_HANDLE_EOF)
     return bytes(memoryview(buffer)[: count.value])
 
 
 def pwrite(descriptor: int, data: bytes | memoryview, offset: int) -> int:
-    data, count = bytes(data), DWORD()
-    _call(_kernel.WriteFile, descriptor, data, len(data), ctypes.byref(count), _at(offset))
+    data = bytes(data)
+    count = DWORD()
+    _call(_kernel32.WriteFile, descriptor, data, len(data), ctypes.byref(count), _at(offset))
     return count.value
 
 
 def append(descriptor: int, *parts: bytes | memoryview) -> int:
-    """The C runtime seeks and then writes, so writers must take turns, unless one is stopped."""
-    data, asked = b"".join(parts), time.monotonic()
-    with _appending:  # of many threads that all poll, some would never get the file's lock
-        deadline = max(asked, _appended[0]) + _APPEND_SECONDS
-        while not try_lock(descriptor, _APPEND_LOCK):
+    """The C runtime appends by a seek and then a write, so writers take a lock around the two."""
+    global _last_append_time
+    data = b"".join(parts)
+    started = time.monotonic()
+    with _append_queue:
+        # Time spent in the queue behind appends that succeeded does not count as waiting.
+        deadline = max(started, _last_append_time) + _MAX_APPEND_WAIT_SECONDS
+        while not try_lock(descriptor, _APPEND_POSITION):
             if time.monotonic() > deadline:
                 raise TimeoutError(errno.ETIMEDOUT, "Another process keeps a file locked")
-            unpatched("time", "sleep")(0.0005)  # another greenlet would wait here for ever
+            # gevent's sleep would run another greenlet, which could block on the queue for ever.
+            unpatched("time", "sleep")(0.0005)
         try:
-            pwrite(descriptor, data, offset := os.lseek(descriptor, 0, os.SEEK_END))
+            offset = os.lseek(descriptor, 0, os.SEEK_END)
+            pwrite(descriptor, data, offset)
         finally:
-            unlock(descriptor, _APPEND_LOCK)
-        _appended[0] = time.monotonic()
+            unlock(descriptor, _APPEND_POSITION)
+        _last_append_time = time.monotonic()
     return offset
 
 
 def try_lock(descriptor: int, position: int = 0) -> bool:
-    arguments = _EXCLUSIVE_AT_ONCE, 0, 1, 0, _at(_LOCKS + position)
+    arguments = (_LOCKFILE_EXCLUSIVE_FAIL_IMMEDIATELY, 0, 1, 0, _at(_LOCK_OFFSET + position))
     try:
-        return _call(_kernel.LockFileEx, descriptor, *arguments, unless=_LOCK_VIOLATION)
+        return _call(
+            _kernel32.LockFileEx, descriptor, *arguments, expected_error=_ERROR_LOCK_VIOLATION
+        )
     except OSError as error:
-        if error.winerror in _NOT_SUPPORTED:
+        if error.winerror in (_ERROR_INVALID_FUNCTION, _ERROR_NOT_SUPPORTED):
             raise OSError(errno.ENOLCK, "This drive has no locks") from error
         raise
 
 
 def unlock(descriptor: int, position: int = 0) -> None:
-    _call(_kernel.UnlockFileEx, descriptor, 0, 1, 0, _at(_LOCKS + position))
+    _call(_kernel32.UnlockFileEx, descriptor, 0, 1, 0, _at(_LOCK_OFFSET + position))
 
 
 def fstat(descriptor: int) -> os.stat_result:
-    """With the time of change in `st_ctime_ns`, where Python gives the time of creation."""
-    times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO
-    _call(_kernel.GetFileInformationByHandleEx, descriptor, 0, times, ctypes.sizeof(times))
-    changed = ((times[3] or times[2]) - _TICKS_TO_1970) * 100  # FAT has only the time of writing
-    state: Any = os.fstat(descriptor).__reduce__()[1]
-    return os.stat_result(state[0], {**state[1], "st_ctime_ns": changed})
+    """Like `os.fstat`, but `st_ctime_ns` is the time of change, and not the time of creation."""
+    info = _FileBasicInfo()
+    arguments = (_FILE_BASIC_INFO, ctypes.byref(info), ctypes.sizeof(info))
+    _call(_kernel32.GetFileInformationByHandleEx, descriptor, *arguments)
+    ticks = info.change_time or info.write_time  # FAT has no time of change
+
+    # A `stat_result` is immutable, so a new one is made from the arguments of its pickle.
+    pickled_arguments: Any = os.fstat(descriptor).__reduce__()[1]
+    fields, named_fields = pickled_arguments
+    return os.stat_result(fields, {**named_fields, "st_ctime_ns": (ticks - _TICKS_TO_1970) * 100})
 
 
 def stat(path: str | os.PathLike[str]) -> os.stat_result:
-    """It asks for no content, which would start a virus scan."""
-    descriptor = _open(path, _READ_ATTRIBUTES, _OPEN_EXISTING)
+    # To ask for the right to read the content would start a virus scan.
+    descriptor = _open(path, _FILE_READ_ATTRIBUTES)
     try:
         return fstat(descriptor)
     finally:
@@ -134,21 +153,25 @@ def remove(path: str | os.PathLike[str]) -> None:
 
     So the file is renamed first. It may be listed as NAME.*.removed for as long as it is open.
     """
-    os.rename(path, aside := f"{os.fspath(path)}.{os.urandom(4).hex()}.removed")
-    os.close(_open(aside, _DELETE, _OPEN_EXISTING, _DELETE_ON_CLOSE))
+    renamed = f"{os.fspath(path)}.{os.urandom(4).hex()}.removed"
+    os.rename(path, renamed)
+    os.close(_open(renamed, _DELETE, flags=_FILE_FLAG_DELETE_ON_CLOSE))
 
 
 def replace(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
-    """If `target` is open, it is missing for a moment."""
-    for pause in (0, 0.1, 1):  # another process may make it anew, or a virus scanner hold `source`
+    """`os.replace` refuses an open target, so this removes it. It is then missing for a moment."""
+    # Several attempts: another process may make the target anew, or a virus scanner hold `source`.
+    for pause in (0, 0.1, 1):
         with contextlib.suppress(PermissionError):
-            return os.replace(source, target)
+            os.replace(source, target)
+            return
         time.sleep(pause)
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            os.close(_open(source, _DELETE, _OPEN_EXISTING))  # or it is not the target's fault
+            # This raises if `source` is the one that is held. The target must then stay.
+            os.close(_open(source, _DELETE))
             if os.path.isfile(target):
                 remove(target)
-    return os.replace(source, target)
+    os.replace(source, target)
 
 
 def disk_space(status: os.stat_result) -> int:
@@ -160,5 +183,43 @@ def user() -> int:
 
 
 def only_user_writes(status: os.stat_result) -> bool:
-    """Mode bits say nothing here, and access control lists are not read."""
+    """Always true: mode bits say nothing on Windows, and access control lists are not read."""
     return True
+
+
+def descriptor_limit() -> int:
+    return 8192  # the C runtime's limit on files. Sockets have none.
+
+
+def _open(
+    path: str | os.PathLike[str], access: int, disposition: int = _OPEN_EXISTING, flags: int = 0
+) -> int:
+    name = os.fspath(path)
+    if "\0" in name:
+        raise ValueError("embedded null character")
+    handle = _kernel32.CreateFileW(
+        name, DWORD(access), _FILE_SHARE_READ_WRITE_DELETE, None, disposition, flags, None
+    )
+    if handle == -1:
+        code = ctypes.get_last_error()
+        if os.path.isdir(name):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+        raise OSError(None, ctypes.FormatError(code), name, code)
+    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+
+def _call(
+    function: Callable[..., int], descriptor: int, *arguments: object, expected_error: int = 0
+) -> bool:
+    """Call a Win32 function on a file. Returns False for `expected_error`, and raises any other."""
+    if function(HANDLE(msvcrt.get_osfhandle(descriptor)), *arguments):
+        return True
+    code = ctypes.get_last_error()
+    if code != expected_error:
+        raise ctypes.WinError(code)
+    return False
+
+
+def _at(offset: int) -> object:
+    """The argument that tells a Win32 function where in the file to act."""
+    return ctypes.byref(_Overlapped(offset=offset))

@@ -12,8 +12,9 @@ def is_patched(*modules: str) -> bool:
 
 
 def unpatched(module: str, name: str) -> Any:
-    """A function as it was before gevent, whose version would let other greenlets run."""
-    if monkey := sys.modules.get("gevent.monkey"):
+    """The original of a function whose patched version would let other greenlets run."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is not None:
         return monkey.get_original(module, name)
     return getattr(importlib.import_module(module), name)
 
@@ -21,8 +22,10 @@ def unpatched(module: str, name: str) -> Any:
 def mend_ssl_imports() -> None:
     """Mend libraries that were imported before gevent patched `ssl`, as with gunicorn's --preload.
 
-    The class that they hold on to recurses for ever when one of its options is set.
+    They hold on to the unpatched `SSLContext`, which recurses for ever when an option is set.
     """
-    for name in ("botocore.httpsession", "urllib3.util.ssl_") if is_patched("ssl") else ():
+    if not is_patched("ssl"):
+        return
+    for name in ("botocore.httpsession", "urllib3.util.ssl_"):
         if name in sys.modules:
             vars(sys.modules[name])["SSLContext"] = sys.modules["ssl"].SSLContext

@@ -1,7 +1,4 @@
-"""Pausing the garbage collector.
-
-Memory maps, where Python's `mmap` module falls short.
-"""
+"""Control of this process's memory that the `mmap` and `gc` modules do not offer."""
 
 import contextlib
 import ctypes
@@ -10,14 +7,21 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 # The mmap module has no names for these.
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _MADV_WIPEONFORK = 18  # from Linux 4.14
 
 
+class MappedRange(NamedTuple):
+    start: int
+    end: int
+    path: str
+
+
 def page_wiped_on_fork() -> mmap.mmap | None:
-    """A page that the kernel zeroes in every forked child, if this kernel can."""
+    """A page that the kernel zeroes in every forked child, or None if this kernel cannot."""
     if sys.platform == "win32":
         return mmap.mmap(-1, mmap.PAGESIZE)  # there is no fork
     if sys.platform == "linux":
@@ -28,48 +32,50 @@ def page_wiped_on_fork() -> mmap.mmap | None:
     return None
 
 
-def mapped_files() -> Iterator[tuple[int, int, str]]:
-    """The start, end and path of each of this process's maps. Yields nothing without /proc."""
+def mapped_files() -> Iterator[MappedRange]:
+    """Yield each of this process's memory maps, or nothing where there is no /proc."""
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for line in maps:
-            span, *_, path = line.rstrip(b"\n").split(maxsplit=5)
-            start, end = span.split(b"-")
-            yield int(start, 16), int(end, 16), os.fsdecode(path)
+            addresses, *_, path = line.rstrip(b"\n").split(maxsplit=5)
+            start, end = addresses.split(b"-")
+            yield MappedRange(int(start, 16), int(end, 16), os.fsdecode(path))
 
 
 def map_over(address: int, size: int, protection: int, flags: int, descriptor: int = -1) -> None:
     """Replace the memory at `address`, which the caller must own, with a new map."""
-    call = ctypes.CDLL(None, use_errno=True).mmap
-    call.restype = ctypes.c_void_p
-    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    if call(address, size, protection, flags | _MAP_FIXED, descriptor, 0) != address:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    c_mmap = ctypes.CDLL(None, use_errno=True).mmap
+    c_mmap.restype = ctypes.c_void_p
+    c_int = ctypes.c_int
+    c_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, c_int, c_int, c_int, ctypes.c_long]
+    if c_mmap(address, size, protection, flags | _MAP_FIXED, descriptor, 0) != address:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
 
 
 def make_private(path: str) -> bool:
-    """Swap this process's shared maps of a file for private copies. False if that failed.
+    """Swap this process's shared maps of a file for private copies. Returns whether that worked.
 
     It works on Linux only, and needs /proc. No other thread may be using the maps.
     """
     if sys.platform != "linux":
         return False
     path = os.path.realpath(path)
-    spans = [(start, end - start) for start, end, name in mapped_files() if name == path]
+    ranges = [mapped for mapped in mapped_files() if mapped.path == path]
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
     try:
-        for start, size in spans:
-            content = ctypes.string_at(start, size)
-            map_over(
-                start, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON
-            )
-            ctypes.memmove(start, content, size)
+        for mapped in ranges:
+            size = mapped.end - mapped.start
+            content = ctypes.string_at(mapped.start, size)
+            map_over(mapped.start, size, protection, mmap.MAP_PRIVATE | mmap.MAP_ANON)
+            ctypes.memmove(mapped.start, content, size)
     except OSError:
         return False
-    return bool(spans)
+    return bool(ranges)
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """No thread starts a collection during the block. A collector that was off stays off."""
+    """No thread starts a garbage collection during the block. A collector that is off stays off."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -24,7 +24,7 @@ from fsspec.asyn import AsyncFileSystem, sync
 from fsspec.implementations.cached import CachingFileSystem
 
 from lazyres._fields.factory import default_close
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._os.private.data_libraries import (
     inherits_find,
     keep_clients_off_global_random,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._os.files import open_descriptor
 from lazyres._storage.file import File, LocalFile, RemoteFile
 from lazyres._storage.folder import on_its_disk

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyres._fields.shared import shared
-from lazyres._os.confined import is_link, is_special, open_below, status_in
+from lazyres._os.confined import is_link, is_special, open_file_below, open_folder_below, status_in
 from lazyres._os.files import fstat
 from lazyres._remote.client import Client, NoAnswer
 from lazyres._remote.errors import RemoteError
@@ -48,7 +48,7 @@ class ServedFolder(ReadOnlyObject):
     ) -> tuple[bytes, int, str] | None:
         """The first few MB of `[start:stop]`, and the file's size and tag. None for no file."""
         place = self._locate(path)
-        with open_below(self._root, place, stat.S_IFREG) as file:
+        with open_file_below(self._root, place) as file:
             if file is None:
                 return None
             size, tag = _version(fstat(file))
@@ -66,7 +66,7 @@ class ServedFolder(ReadOnlyObject):
         `listing` is any text that only the pages of one listing share. None for no such folder.
         """
         folder = prefix[: prefix.rfind("/") + 1]
-        with open_below(self._root, self._locate(folder), stat.S_IFDIR) as descriptor:
+        with open_folder_below(self._root, self._locate(folder)) as descriptor:
             if descriptor is None:
                 return None
         files: dict[str, _Version] = {}
@@ -89,7 +89,7 @@ class ServedFolder(ReadOnlyObject):
         names = self._names(place, listing)
         last, is_unfinished, _ = after[len(folder) :].partition("/")
         first = (bisect.bisect_left if is_unfinished else bisect.bisect_right)(names, last)
-        with open_below(self._root, place, stat.S_IFDIR) as descriptor:
+        with open_folder_below(self._root, place) as descriptor:
             if descriptor is None:
                 return
             for name in names[first:]:
@@ -105,7 +105,7 @@ class ServedFolder(ReadOnlyObject):
                     )
 
     def _read_names(self, place: Path, listing: str) -> list[str]:
-        with open_below(self._root, place, stat.S_IFDIR) as descriptor:
+        with open_folder_below(self._root, place) as descriptor:
             names = [] if descriptor is None else os.listdir(descriptor)
         return sorted(name for name in names if not is_special(name))
 
@@ -121,7 +121,7 @@ class ServedFolder(ReadOnlyObject):
             way = (Path(os.path.realpath(self._root / step)) for step in Path(link).parents)
             if any(step.is_relative_to(target) for step in way):
                 return None
-            with open_below(self._root, target.parent, stat.S_IFDIR) as folder:
+            with open_folder_below(self._root, target.parent) as folder:
                 if folder is not None:
                     status = status_in(folder, target.name)
         if status is None or is_link(status):

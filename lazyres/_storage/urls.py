@@ -8,7 +8,7 @@ import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._os.private.botocore import given_options
 
 # On Windows the slash before a drive, as in file:///C:/data, is no part of the path.

@@ -3,14 +3,13 @@
 import errno
 import os
 import zipfile
-from stat import S_IFREG
 
 import pytest
 from torch.utils.data import ConcatDataset
 
 import lazyres
 from lazyres._os import files
-from lazyres._os.confined import open_below
+from lazyres._os.confined import open_file_below
 from lazyres._storage.folder import FolderBackend
 from lazyres._storage.location import open_file
 from tests.storage.servers import WORKERS, owner_of
@@ -48,7 +47,7 @@ def test_a_lost_network_drive_is_no_missing_file(tmp_path, monkeypatch):
 
     (tmp_path / "a").touch()
     monkeypatch.setattr(files, "open_descriptor", fail)
-    with pytest.raises(OSError, match="network"), open_below(tmp_path, tmp_path / "a", S_IFREG):
+    with pytest.raises(OSError, match="network"), open_file_below(tmp_path, tmp_path / "a"):
         pass
 
 

@@ -48,7 +48,8 @@ def test_appends_that_race_keep_apart_and_tell_their_offsets(tmp_path):
 
 
 def test_locked_byte_is_refused_to_others_but_can_be_read_and_written(tmp_path):
-    (path := tmp_path / "file").write_bytes(b"abc")
+    path = tmp_path / "file"
+    path.write_bytes(b"abc")
 
     def other():
         descriptor = files.open_descriptor(path, os.O_RDWR)
@@ -62,7 +63,8 @@ def test_locked_byte_is_refused_to_others_but_can_be_read_and_written(tmp_path):
 
 
 def test_open_file_can_be_removed_and_its_name_used_again(tmp_path):
-    (path := tmp_path / "file").write_bytes(b"old")
+    path = tmp_path / "file"
+    path.write_bytes(b"old")
     with opened(path, "rb") as file:
         files.remove(path)
         path.write_bytes(b"new")
@@ -71,7 +73,8 @@ def test_open_file_can_be_removed_and_its_name_used_again(tmp_path):
 
 
 def test_time_of_change_moves_although_the_time_of_writing_is_set_back(tmp_path):
-    (path := tmp_path / "file").write_bytes(b"old")
+    path = tmp_path / "file"
+    path.write_bytes(b"old")
     before = files.stat(path)
 
     def rewrite():

@@ -28,7 +28,7 @@ from lazyres._formats.arrays.selection import first_if_whole_rows, select
 from lazyres._formats.hdf5.file_object import OtherFileNeeded
 from lazyres._formats.hdf5.h5py_reader import Attributes, H5pyReader, LinkedReader
 from lazyres._formats.hdf5.opening import load_plugins, open_path
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.backend import Version
 from lazyres._storage.cache.opening import Cache, open_file

@@ -19,7 +19,7 @@ import numpy as np
 
 from lazyres._formats.arrays.filters import GZIP, SHUFFLE
 from lazyres._formats.hdf5.file_object import FileObject
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._os.files import open_descriptor
 from lazyres._runtime.scopes import logger
 from lazyres._storage.cache_folder import atomic_write, cache_folder, file_lock

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from lazyres._formats.arrays.selection import Selection
 from lazyres._formats.hdf5.file_object import OtherFileNeeded
 from lazyres._formats.hdf5.opening import find_dataset, open_path
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._storage.backend import ChangedError, Version
 from lazyres._storage.location import open_file
 

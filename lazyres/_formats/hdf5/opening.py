@@ -19,7 +19,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from lazyres._formats.hdf5.file_object import AHEAD, FileObject
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._os.private.data_libraries import guard_lock_at_fork
 from lazyres._storage.file import File
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lazyres._formats.arrays.selection import select
 from lazyres._formats.hdf5.fields import H5Array
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._remote.client import MAX_MESSAGE_BYTES
 from lazyres._storage.backend import ChangedError
 from lazyres._storage.served import ServedFolder

@@ -1,1 +1,1 @@
-"""Other libraries' private names, one file a library. `tests/system` fails when one moves."""
+"""Every use of another library's private names. A test in `tests/system` fails when one moves."""

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from lazyres._fields.shared import shared
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._os.gevent import mend_ssl_imports
 from lazyres._storage.http.connections import (
     MAX_CONNECTIONS,

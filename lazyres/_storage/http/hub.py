@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._storage import fsspec
 from lazyres._storage.backend import Backend, Page
 from lazyres._storage.http.backend import HttpBackend

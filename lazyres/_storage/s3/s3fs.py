@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from lazyres._os.extras import require
+from lazyres._os import require
 from lazyres._runtime.sample import traffic
 from lazyres._storage.http.connections import MAX_CONNECTIONS
 from lazyres._storage.retry import RetryPolicy, RetryState
