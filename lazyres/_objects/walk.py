@@ -65,6 +65,11 @@ class Node:
         return f"[{self.key!r:.60}]" if all(type(p) in ATOMS for p in parts) else "[...]"
 
 
+def package_of(namespace: dict[str, Any]) -> str:
+    """Return the top-level package of the module that has these globals."""
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
 def packages_of(kind: type) -> list[str]:
     return [str(base.__module__).partition(".")[0] for base in kind.__mro__]
 

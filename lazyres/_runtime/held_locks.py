@@ -10,9 +10,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 from lazyres._fields.state import FieldState
+from lazyres._objects.walk import package_of
 from lazyres._os import gevent
 from lazyres._os.private.python import is_taken
-from lazyres._os.references import package_of
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.waits import no_yield, waiting

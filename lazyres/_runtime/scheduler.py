@@ -240,20 +240,26 @@ class Scheduler:
                 sample.wakeup.put(sample)
 
     def _await_turn(self, patience: float, deadline: float) -> None:
-        watchdog, turns, since = Watchdog(), self._turns, time.monotonic()
+        watchdog = Watchdog()
+        turns = self._turns
+        turn_seen_at = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
-                if error := self._caller.get(timeout=0.5):
+                error = self._caller.get(timeout=Watchdog.POLL_SECONDS)
+                if error is not None:
                     raise error
                 return
             if self.closed:
                 raise ResourceError("The dataset was closed in the middle of a concurrent batch.")
-            if turns != self._turns:
-                turns, since = self._turns, time.monotonic()
-            if time.monotonic() > min(since + patience, deadline):
-                raise TimeoutError
             holder = self._holder
-            watchdog.check(turns, holder, self.beside(holder))
+            if turns != self._turns:
+                watchdog = Watchdog()
+                turns = self._turns
+                turn_seen_at = time.monotonic()
+            elif holder is not None and self._queued:
+                watchdog.poll(holder)
+            if time.monotonic() > min(turn_seen_at + patience, deadline):
+                raise TimeoutError
 
     def _start_thread(self) -> queue.SimpleQueue[Any]:
         wakeup: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -1,24 +1,21 @@
-"""Reporting a stall: as an error if it is a deadlock between samples, and otherwise in the log.
+"""Reporting a sample that keeps the turn while others are ready to go on.
 
 A sample that gives up its turn while it holds a lock cannot release the lock until the turn comes
-back. If the next sample blocks on that lock, the turn never does.
+back. If the next sample blocks on that lock, the turn never does. From outside, such a deadlock
+looks like a slow call. So every stall is logged, and only a long one without CPU use is an error.
 """
 
-import math
+import contextlib
+import os
 import time
 import traceback
 
-from lazyres._os.private.python import is_mutex, thread_frames
-from lazyres._runtime.deadlock import deadlocked_on
-from lazyres._runtime.errors import ResourceError
-from lazyres._runtime.sample import READY, Sample
-from lazyres._runtime.scopes import logger
+from lazyres._os.private.python import thread_frames
+from lazyres._runtime.errors import ResourceError, warn_once
+from lazyres._runtime.sample import Sample
 
-# Seconds for which the evidence of a deadlock must last. An event, a queue or a semaphore gets
-# longer than a lock, since it may be released by what cannot be seen: a C library's thread, or
-# another process. A stall without such evidence is logged after the longer time.
-LOCK_SECONDS = 10.0
-OTHER_SECONDS = 60.0
+# Of one core. A blocked process still uses a little, for heartbeats and for the watchdog itself.
+_IDLE_CPU_SHARE = 0.01
 
 _LOCK_CURE = (
     "Take and release a lock inside one wait, as in `with lazyres.waiting(), lock:`. Replace a "
@@ -28,47 +25,97 @@ _LOCK_CURE = (
 
 
 class Watchdog:
-    """Watches one caller's wait for a batch. `check` is to be called about twice a second."""
+    """Times one turn. The scheduler calls `poll` for as long as that turn holds up other samples.
+
+    Time is counted in polls. By the clock, a job that was suspended for ten minutes would seem to
+    have been idle.
+    """
+
+    POLL_SECONDS = 0.5
+    #: A stall is logged after this long. From then on, CPU use is read at this interval.
+    STALL_SECONDS = 10.0
+    #: Long enough for an unmarked call to a slow server to end, or to time out by itself.
+    DEADLOCK_SECONDS = 600.0
 
     def __init__(self) -> None:
-        self._turn = -1
-        self._look_at = self._log_at = self._blocked_since = math.inf
+        self._polls = 0
+        self._cpu: _CpuMeter | None = None
+        self._idle_seconds = 0.0
 
-    def check(self, turn: int, holder: Sample | None, others: list[Sample]) -> None:
-        """`turn` counts the turns so far. `others` are the samples in flight but the holder."""
-        now = time.monotonic()
-        if turn != self._turn:
-            self._turn, self._blocked_since = turn, now
-            self._look_at, self._log_at = now + LOCK_SECONDS / 2, now + OTHER_SECONDS
-        ready = [other for other in others if other.state is READY]
-        if holder is None or not ready:
-            self._blocked_since = now
+    def poll(self, holder: Sample) -> None:
+        self._polls += 1
+        if self._polls * self.POLL_SECONDS < self.STALL_SECONDS:
             return
-        if now < self._look_at:
-            return
-        self._look_at = now + LOCK_SECONDS / 2  # a look is costly, but one alone may be chance
-        waits = [other for other in others if other not in ready]
-        if awaited := deadlocked_on([holder, *waits], ready):
-            limit = LOCK_SECONDS if all(map(is_mutex, awaited)) else OTHER_SECONDS
-            if now - self._blocked_since >= limit:
-                raise ResourceError(
-                    "Concurrent samples are deadlocked: one waits for something that another holds "
-                    f"while it queues for its turn. {_LOCK_CURE} {_stack(holder)}"
-                )
-            return
-        self._blocked_since = now
-        if now >= self._log_at:
-            self._log_at = math.inf
-            logger.warning(
-                "One sample is holding up the others. If its call is only slow, and is safe in "
-                "several threads at once, put it in `waiting()`. If it waits for something that "
-                "another sample holds, it will never end. %s %s",
-                _LOCK_CURE,
-                _stack(holder),
+        self._polls = 0
+        if self._cpu is None:
+            _log_stall(holder)
+            self._cpu = _CpuMeter()
+        elif self._cpu.seconds_used() > _IDLE_CPU_SHARE * self.STALL_SECONDS:
+            self._idle_seconds = 0.0
+        else:
+            self._idle_seconds += self.STALL_SECONDS
+        if self._idle_seconds >= self.DEADLOCK_SECONDS:
+            raise ResourceError(
+                "Concurrent samples are deadlocked: one has kept the turn for "
+                f"{self.DEADLOCK_SECONDS / 60:g} minutes without using the CPU, while others were "
+                "ready to go on. If its call is only slow, put it in `waiting()`. "
+                f"{_LOCK_CURE} {_describe_stack(holder)}"
             )
 
 
-def _stack(sample: Sample) -> str:
-    frame = thread_frames().get(sample.thread)  # a greenlet has none
-    lines = traceback.format_stack(frame) if frame else ["(unknown)"]
-    return "".join(["The stuck sample:\n", *lines])
+def _log_stall(holder: Sample) -> None:
+    # Only once for each stack, since every sample of a dataset may make the same slow call.
+    warn_once(
+        "One sample is holding up the others. If its call is only slow, and is safe in several "
+        "threads at once, put it in `waiting()`. If it waits for something that another sample "
+        f"holds, it will never end. {_LOCK_CURE} {_describe_stack(holder)}"
+    )
+
+
+def _describe_stack(sample: Sample) -> str:
+    frame = thread_frames().get(sample.thread)
+    if frame is None:  # the sample runs on a greenlet
+        return "The stuck sample:\n(unknown)"
+    return "The stuck sample:\n" + "".join(traceback.format_stack(frame))
+
+
+class _CpuMeter:
+    """Measures the CPU time of this whole process and of all its descendants.
+
+    The sample's own thread would not do: it is idle while a thread pool, OpenMP or a program such
+    as ffmpeg computes for it. Unrelated work counts too, which can only put off the error.
+    """
+
+    def __init__(self) -> None:
+        self._descendants = _cpu_seconds_of_descendants()
+        self._own = _own_cpu_seconds()
+
+    def seconds_used(self) -> float:
+        """Return the CPU seconds since the last call, or since the meter was made."""
+        used = _own_cpu_seconds() - self._own
+        earlier = self._descendants
+        self._descendants = _cpu_seconds_of_descendants()
+        for pid, seconds in self._descendants.items():
+            used += seconds - earlier.get(pid, 0.0)
+        self._own = _own_cpu_seconds()  # read last, so that listing the descendants does not count
+        return used
+
+
+def _own_cpu_seconds() -> float:
+    """Return the time of all threads and, except on Windows, of the children that have ended."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
+def _cpu_seconds_of_descendants() -> dict[int, float]:
+    """Return the time of each running descendant, by its pid."""
+    import psutil
+
+    seconds = {}
+    with contextlib.suppress(psutil.Error, OSError):  # a sandbox may hide the list of processes
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):  # the process has just ended
+                times = process.cpu_times()
+                of_its_children = times.children_user + times.children_system
+                seconds[process.pid] = times.user + times.system + of_its_children
+    return seconds

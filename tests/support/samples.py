@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 import lazyres
+from lazyres._runtime.errors import warn_once
+from lazyres._runtime.watchdog import Watchdog
 
 jitter = random.SystemRandom()
 
@@ -56,3 +58,11 @@ def library_threads():
 
 def batch(load, size=8, concurrency=8):
     return lazyres.Concurrent(Function(load), concurrency).__getitems__(range(size))
+
+
+def shorten_watchdog(monkeypatch):
+    """Have a stall logged after a quarter of a second, and a deadlock raised after a second."""
+    monkeypatch.setattr(Watchdog, "POLL_SECONDS", 0.125)
+    monkeypatch.setattr(Watchdog, "STALL_SECONDS", 0.25)
+    monkeypatch.setattr(Watchdog, "DEADLOCK_SECONDS", 0.75)
+    warn_once.cache_clear()  # an earlier test may have logged the same stack

@@ -1,12 +1,12 @@
 import io
+import multiprocessing
 import random
 import threading
-from types import SimpleNamespace
+import warnings
 
 import pytest
 
 from lazyres._os.private import python
-from tests.support import eventually
 
 
 def test_the_global_generator_and_its_memory_are_where_they_were():
@@ -23,31 +23,35 @@ def test_another_layout_is_refused(monkeypatch):
     assert python.random_memory() is None
 
 
-@pytest.mark.parametrize(
-    ("statement", "names", "missing"),
-    [
-        ("with lock: pass", ["lock"], {"__enter__"}),
-        ("with free, box.lock: pass", ["box", "lock"], {"__enter__"}),
-        ("free.acquire(); take(\n True)", ["take"], set()),
-        ("box.take(box.wait)", ["box", "take", "box", "wait"], set()),
-        ("free, locks[key].acquire()", ["locks", "key"], {"acquire"}),
-        # A call that has run often is specialized.
-        ("for one in [*many, lock]: one.acquire()", ["lock", "acquire"], set()),
-    ],
-)
-def test_the_operands_of_a_blocked_call_show_in_code_that_has_no_source(statement, names, missing):
-    lock = threading.Lock()
-    known = {"lock": lock, "take": lock.acquire, "wait": True, "acquire": type(lock).acquire}
-    known.update(box=SimpleNamespace(**known), free=threading.Lock(), locks=[lock], key=0)
-    known["many"] = [threading.Lock() for _ in range(99)]
-    exec(f"def work(locks, key):\n {statement}", namespace := dict(known))
-    thread = threading.Thread(target=namespace["work"], args=([lock], 0), daemon=True)
-    expected = [known[name] for name in names], missing
+def process_lock():
+    return multiprocessing.Lock().acquire.__self__
+
+
+@pytest.mark.parametrize("make", [threading.Lock, threading.RLock, process_lock])
+def test_a_lock_shows_whether_it_is_taken(make):
+    lock = make()
+    assert python.is_mutex(lock)
+    assert not python.is_taken(lock)
     with lock:
-        thread.start()
-        # If this never holds, CPython has changed its opcodes or sys._current_frames.
-        eventually(lambda: python.operands(python.thread_frames()[thread.ident]) == expected)
-    thread.join()
+        assert python.is_taken(lock), "CPython has changed a lock's repr, or SemLock._is_zero"
+
+
+def test_a_semaphore_is_no_mutex_and_shows_whether_it_is_taken():
+    semaphore = multiprocessing.Semaphore(1).acquire.__self__
+    assert not python.is_mutex(semaphore)
+    with semaphore:
+        assert python.is_taken(semaphore)
+
+
+def test_the_warning_state_is_all_that_catch_warnings_replaces():
+    with warnings.catch_warnings(record=True) as outer:
+        warnings.simplefilter("always")
+        state = python.warning_state()
+        with warnings.catch_warnings(record=True) as inner:
+            warnings.simplefilter("ignore")
+            python.set_warning_state(*state)
+            warnings.warn("seen", stacklevel=1)
+    assert (len(outer), inner) == (1, []), "CPython has changed how warnings keeps its state"
 
 
 def test_globals_are_told_from_attributes_also_in_inner_code():

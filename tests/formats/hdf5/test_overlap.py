@@ -13,11 +13,11 @@ from torch.utils.data import ConcatDataset
 
 import lazyres
 from lazyres._os.private.data_libraries import guard_lock_at_fork, holds_global_lock
-from lazyres._runtime import watchdog
 from lazyres._storage.blocks import ChunkCache
 from lazyres._storage.file import RemoteFile
 from tests.support import epoch, eventually, in_forked_child, loader, needs_fork, run_script
 from tests.support.hdf5 import FileRows, Rows, assert_same, numbers, on_s3, write
+from tests.support.samples import shorten_watchdog
 
 NOISE = np.random.default_rng(0).random((32, 20_000), "f4")  # a row is more than is read ahead
 
@@ -219,8 +219,7 @@ class LockedByProperty(Groups):
 
 @pytest.mark.parametrize("concurrency", [4, "auto"])
 @pytest.mark.parametrize("kind", [LockedByClass, LockedByField, LockedByGlobal, LockedByProperty])
-def test_a_sample_that_holds_a_lock_keeps_its_turn(server, groups, monkeypatch, kind, concurrency):
-    monkeypatch.setattr(watchdog, "LOCK_SECONDS", 0)
+def test_a_sample_that_holds_a_lock_keeps_its_turn(server, groups, kind, concurrency):
     dataset = lazyres.Concurrent(on_s3(server, groups, 6, kind=kind), concurrency)
     assert np.array_equal(dataset.__getitems__(range(6)), NOISE[:6])
 
@@ -248,7 +247,7 @@ def test_a_hidden_lock_around_a_read_is_an_error_that_names_the_fix(server, grou
             with self.locks[0]:
                 return super().__getitem__(i)
 
-    monkeypatch.setattr(watchdog, "LOCK_SECONDS", 0)
+    shorten_watchdog(monkeypatch)
     with pytest.raises(lazyres.ResourceError, match=r"deadlocked.*HDF5 field.*remove"):
         load(on_s3(server, groups, 2, kind=Locked))
 
