@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import lazyres
 from benchmarks.harness import table, target
-from lazyres._runtime.window import LARGEST
+from lazyres._runtime.window import LARGEST_WINDOW
 from testbed import slow_s3
 
 OBJECTS, SIZE, EPOCHS = 2000, 20_000, 50
@@ -89,7 +89,7 @@ def soak(name: str, loader: DataLoader[Any], expected: list[tuple[int, bytes]]) 
     if loader.dataset.concurrency == "auto":
         # A worker keeps the threads and connections of its largest window so far, which may come
         # in any epoch. A leak of one for each ten faults would exceed these ceilings.
-        most = loader.num_workers * LARGEST
+        most = loader.num_workers * LARGEST_WINDOW
         target(f"{name}: threads at the end", late[0], at_most=most + 20)
         target(f"{name}: descriptors at the end", late[1], at_most=most + 100)
     else:

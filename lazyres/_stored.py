@@ -58,7 +58,7 @@ _HOMES = {
     "find_stand_in": "_fields.per_worker",
     "Pool": "_fields.pool",
     "UnsetField": "_fields.state",
-    "raise_faithfully": "_fields.worker_errors",
+    "raise_faithfully": "_runtime.errors",
     "open_filesystem": "_formats.clients",
     "open_s3_client": "_formats.clients",
     "PickleDictItems": "_formats.dicts.field",

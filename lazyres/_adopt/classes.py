@@ -44,10 +44,9 @@ from lazyres._fields.field import fields_of
 from lazyres._fields.resource import LazyResource
 from lazyres._fields.state import FieldState, UnsetField
 from lazyres._fields.version_log import give_log
-from lazyres._fields.worker_errors import raise_faithfully
 from lazyres._loader.mixin import make_faithful, note_sample
 from lazyres._os.private.multiprocessing import is_pickling_for_worker
-from lazyres._runtime.errors import ResourceError
+from lazyres._runtime.errors import ResourceError, raise_faithfully
 from lazyres._runtime.scopes import current_process
 from lazyres._stored import stored
 

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazyres._fields.assignments import AssignedData, assignment_key, is_loading, require_no_workers
-from lazyres._fields.factory import Opener, build
+from lazyres._fields.factory import Opener, build, renew_shared
 from lazyres._fields.secrets import function_for_pickle
-from lazyres._fields.shared import renew_shared
 from lazyres._fields.state import (
     FieldState,
     build_versions,

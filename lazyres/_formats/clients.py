@@ -13,9 +13,8 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 from lazyres._fields.builtin import Argument, builtin_field
-from lazyres._fields.factory import default_close
+from lazyres._fields.factory import default_close, shared
 from lazyres._fields.resource import LazyResource
-from lazyres._fields.shared import shared
 from lazyres._fields.state import sole_user
 from lazyres._os import require
 from lazyres._os.private.data_libraries import wrap_fetches, wrap_opened_files

@@ -13,7 +13,6 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 
 from lazyres._fields.field import close
 from lazyres._fields.resource import resource
-from lazyres._fields.worker_errors import raise_faithfully
 from lazyres._loader.isolation.turns import Isolation
 from lazyres._loader.lookahead import BatchRequest, Prefetcher, SeededIndices
 from lazyres._loader.mixin import note_sample
@@ -26,6 +25,7 @@ from lazyres._loader.rng import (
     settings_for_worker,
 )
 from lazyres._loader.runner import Failures, SampleRunner, UnmarkedWaits
+from lazyres._runtime.errors import raise_faithfully
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.scheduler import Scheduler
 from lazyres._runtime.scopes import in_thread_worker, worker_id

@@ -27,7 +27,7 @@ from lazyres._os.private.multiprocessing import call_at_exit
 from lazyres._os.private.torch import LoaderIterator
 from lazyres._os.processes import times_blocked
 from lazyres._runtime.errors import add_note
-from lazyres._runtime.sample import Failure, Traffic, traffic
+from lazyres._runtime.sample import ReplacedSample, Traffic, traffic
 from lazyres._runtime.scopes import Process, current_process, thread_worker
 
 _END = object()  # the sampler has no more indices
@@ -262,7 +262,7 @@ class Recording(private.BaseIterator):
             _hinted.add(loader)
             warnings.warn(_OVERLAP_HINT, stacklevel=3)
 
-    def _count(self, failure: Failure) -> None:
+    def _count(self, failure: ReplacedSample) -> None:
         """Each worker knows only its own failures, so the limit for all is kept here."""
         self._failed.add(failure.key)
         if 0 < self._max_failures < len(self._failed):

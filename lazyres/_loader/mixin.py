@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lazyres._fields.state import belongs_in_pickle
-from lazyres._fields.worker_errors import raise_faithfully
 from lazyres._loader.shard import distributed_marker
-from lazyres._runtime.errors import add_note
+from lazyres._runtime.errors import add_note, raise_faithfully
 from lazyres._runtime.scopes import worker_info
 from lazyres._stored import public, stored
 

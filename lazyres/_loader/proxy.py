@@ -33,7 +33,7 @@ from lazyres._loader.stats import collate_and_report
 from lazyres._objects.pickling import Reduced, pickled_by_value, reduce_class
 from lazyres._os.private import torch as private
 from lazyres._runtime.errors import add_note
-from lazyres._runtime.window import LARGEST
+from lazyres._runtime.window import LARGEST_WINDOW
 
 # Handing over shared memory takes a new connection for each tensor, which costs as much as
 # copying about this many bytes through the queue.
@@ -75,7 +75,7 @@ if TYPE_CHECKING:
     from lazyres._loader.loader import DataLoader
 
 # While a request takes ten times the usual, a worker gets through about this many other samples.
-_SAMPLES_AHEAD = 4 * LARGEST
+_SAMPLES_AHEAD = 4 * LARGEST_WINDOW
 # They travel with every batch.
 _SPARES = 64
 

@@ -20,7 +20,13 @@ from lazyres._os import gevent
 from lazyres._os.private.data_libraries import bit_generator_memory
 from lazyres._os.private.python import random_memory
 from lazyres._os.private.torch import default_device
-from lazyres._runtime.sample import Settings, Values, current_sample, get_output, put_output
+from lazyres._runtime.sample import (
+    SettingValues,
+    TurnSettings,
+    current_sample,
+    get_output,
+    put_output,
+)
 from lazyres._runtime.scopes import in_thread_worker
 
 GeneratorStates = list[tuple[torch.Generator, torch.Tensor]]
@@ -103,19 +109,19 @@ def _modes() -> _Modes:
     )
 
 
-def settings_for_worker() -> Settings | None:
+def settings_for_worker() -> TurnSettings | None:
     """What a scheduler swaps with each turn."""
     if gevent.is_patched("threading"):  # greenlets share a thread, and so torch's modes
-        return Settings(_get_with_modes, _put_with_modes)
+        return TurnSettings(_get_with_modes, _put_with_modes)
     # Thread workers run beside the training loop, whose output is not theirs to swap.
-    return None if in_thread_worker() else Settings(get_output, put_output)
+    return None if in_thread_worker() else TurnSettings(get_output, put_output)
 
 
-def _get_with_modes() -> Values:
+def _get_with_modes() -> SettingValues:
     return *get_output(), torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _DEVICES)
 
 
-def _put_with_modes(values: Values) -> None:
+def _put_with_modes(values: SettingValues) -> None:
     put_output(values)
     has_grad, *autocasts = values[-1 - len(_DEVICES) :]
     torch.set_grad_enabled(has_grad)

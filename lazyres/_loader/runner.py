@@ -22,7 +22,7 @@ from torch.utils.data import Subset
 from lazyres._os.files import shortage
 from lazyres._os.processes import times_blocked
 from lazyres._runtime.errors import ResourceError, add_note
-from lazyres._runtime.sample import Failure, context_sample, traffic
+from lazyres._runtime.sample import ReplacedSample, context_sample, traffic
 from lazyres._runtime.scopes import logger, worker_info
 from lazyres._storage.backend import ChangedError
 
@@ -126,10 +126,10 @@ class Failures:
         pickled = None
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(error)
-        traffic.get().failures.append(Failure(key, text, pickled))
+        traffic.get().failures.append(ReplacedSample(key, text, pickled))
 
 
-def raise_too_many(failure: Failure, limit: int) -> NoReturn:
+def raise_too_many(failure: ReplacedSample, limit: int) -> NoReturn:
     """In the training loop, for a failure that took the count over all workers past the limit."""
     error: Exception = ResourceError(f"Sample {failure.key!r} failed. {failure.text}")
     if failure.pickled is not None:

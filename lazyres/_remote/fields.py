@@ -12,9 +12,8 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from lazyres._fields.builtin import Argument, builtin_field
+from lazyres._fields.factory import shared
 from lazyres._fields.resource import LazyResource
-from lazyres._fields.shared import shared
-from lazyres._fields.worker_errors import raise_faithfully
 from lazyres._remote.client import Client, parse_timeout
 from lazyres._remote.handshake import resolve_key
 from lazyres._remote.rref_relay import (
@@ -25,7 +24,7 @@ from lazyres._remote.rref_relay import (
     require_torch_rpc,
 )
 from lazyres._remote.sockets import parse_address
-from lazyres._runtime.errors import ResourceError
+from lazyres._runtime.errors import ResourceError, raise_faithfully
 from lazyres._stored import stored
 
 

@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 from lazyres._os.private.python import set_warning_state, warning_state
 
 
-class Failure(NamedTuple):
+class ReplacedSample(NamedTuple):
     """A sample that was replaced."""
 
     key: Any
@@ -55,7 +55,7 @@ class Traffic:
     reading: float = 0.0
     receiving: float = 0.0
     #: The samples that were replaced, until they are reported.
-    failures: list[Failure] = dataclasses.field(default_factory=list)
+    failures: list[ReplacedSample] = dataclasses.field(default_factory=list)
 
 
 #: A worker has its own, and so has the iterator of a loader without workers.
@@ -65,18 +65,20 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: traffic.set(Traffic()))
 
 
-Values = tuple[Any, ...]
+SettingValues = tuple[Any, ...]
 
 
 class Changed(NamedTuple):
     """A sample's own values, and those that it found when it first changed any."""
 
-    own: Values
-    found: Values
+    own: SettingValues
+    found: SettingValues
 
 
-class Settings:
-    def __init__(self, get: Callable[[], Values], put: Callable[[Values], None]) -> None:
+class TurnSettings:
+    def __init__(
+        self, get: Callable[[], SettingValues], put: Callable[[SettingValues], None]
+    ) -> None:
         self._get, self._put = get, put
         self._outside = get()
 
@@ -99,12 +101,12 @@ class Settings:
         self._put(tuple(outside if own is found else own for own, found, outside in slots))
 
 
-def get_output() -> Values:
+def get_output() -> SettingValues:
     """Where `print` and warnings go."""
     return sys.stdout, sys.stderr, *warning_state()
 
 
-def put_output(values: Values) -> None:
+def put_output(values: SettingValues) -> None:
     sys.stdout, sys.stderr = values[:2]
     set_warning_state(*values[2:5])
 

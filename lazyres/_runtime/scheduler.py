@@ -29,7 +29,7 @@ from lazyres._runtime.sample import (
     WAITING,
     Batch,
     Sample,
-    Settings,
+    TurnSettings,
     context_sample,
     traffic,
 )
@@ -74,7 +74,7 @@ class Scheduler:
         concurrency: int | Literal["auto"],
         max_bytes: int,
         rng: RngState,
-        settings: Settings | None,
+        settings: TurnSettings | None,
         isolation: Isolation | None = None,
     ) -> None:
         self.concurrency = concurrency

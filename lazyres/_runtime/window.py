@@ -96,7 +96,7 @@ class ReadAheadMemory:
         return size
 
 
-LARGEST = 256
+LARGEST_WINDOW = 256
 _FIRST, _SMALLEST = 16, 8
 # Above 1, or the window could not grow. The rest makes up for latencies that spread, and for a
 # lowest latency that was a lucky one.
@@ -132,7 +132,7 @@ class Window:
     def __init__(self) -> None:
         # A sample has a connection, and may have a hedge and an open file. Threads share the limit.
         shares = 4 * max(current_process().thread_workers, 1)
-        self._largest = max(min(LARGEST, descriptor_limit() // shares), 1)
+        self._largest = max(min(LARGEST_WINDOW, descriptor_limit() // shares), 1)
         self.size = min(_FIRST, self._largest)
         #: The size that latency and rate call for, and the size that the server allows.
         self._useful, self._allowed = float(self.size), math.inf

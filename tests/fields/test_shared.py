@@ -2,7 +2,7 @@ import gc
 import io
 
 import lazyres
-from lazyres._fields.shared import shared
+from lazyres._fields.factory import shared
 
 
 class User:

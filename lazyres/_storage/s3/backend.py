@@ -18,7 +18,7 @@ from typing import Any
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError, RestXMLParser
 
-from lazyres._fields.shared import shared
+from lazyres._fields.factory import shared
 from lazyres._os.private.botocore import signing_credentials
 from lazyres._runtime.errors import warn_once
 from lazyres._storage.backend import (

@@ -25,12 +25,11 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from botocore.utils import parse_timestamp
 from dateutil.tz import tzutc
 
-from lazyres._fields.shared import shared
-from lazyres._fields.worker_errors import raise_faithfully
+from lazyres._fields.factory import shared
 from lazyres._os.gevent import mend_ssl_imports
 from lazyres._os.private import botocore as private
 from lazyres._os.private.multiprocessing import passed_to_children
-from lazyres._runtime.errors import add_note
+from lazyres._runtime.errors import add_note, raise_faithfully
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import as_wait, waiting
 from lazyres._storage.http.connections import MAX_CONNECTIONS
