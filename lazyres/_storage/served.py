@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lazyres._fields.shared import shared
+from lazyres._fields.factory import shared
 from lazyres._os.confined import is_link, is_special, open_file_below, open_folder_below, status_in
 from lazyres._os.files import fstat
 from lazyres._remote.client import Client, NoAnswer

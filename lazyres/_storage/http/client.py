@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
-from lazyres._fields.shared import shared
+from lazyres._fields.factory import shared
 from lazyres._os import require
 from lazyres._os.gevent import mend_ssl_imports
 from lazyres._storage.http.connections import (
