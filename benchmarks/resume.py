@@ -18,7 +18,7 @@ from torch.utils import data
 import lazyres
 from benchmarks import epochs, loaders
 from benchmarks.harness import medians, table, target
-from lazyres._loader.seeded.position import from_state, to_state
+from lazyres._loader.position import from_state, to_state
 from lazyres._runtime.sample import traffic
 from testbed import slow_s3
 from testbed.thin_link import thin_link

@@ -14,8 +14,8 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 from lazyres._fields.field import close
 from lazyres._fields.resource import resource
 from lazyres._loader.isolation.turns import Isolation
-from lazyres._loader.lookahead import BatchRequest, Prefetcher, SeededIndices
 from lazyres._loader.mixin import note_sample
+from lazyres._loader.request import BatchRequest, Prefetcher, SeededIndices
 from lazyres._loader.reseed import HeldRngState
 from lazyres._loader.rng import (
     GlobalRngState,

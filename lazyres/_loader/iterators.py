@@ -18,7 +18,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from lazyres._loader.lookahead import end_thread_workers_epoch
+from lazyres._loader.request import end_thread_workers_epoch
 from lazyres._loader.rng import GlobalRngState, in_these_modes
 from lazyres._loader.runner import raise_too_many
 from lazyres._loader.stats import EpochRecord, Report

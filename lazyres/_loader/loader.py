@@ -15,10 +15,9 @@ from lazyres._loader.concurrent import (
     checked_max_failures,
 )
 from lazyres._loader.proxy import LoaderProxy, concurrent_for
-from lazyres._loader.seeded.epochs import Epochs
-from lazyres._loader.seeded.methods import SeededMethods, add_seed
-from lazyres._loader.seeded.trainers import follow, in_place_of_stock
+from lazyres._loader.seeded import Epochs, SeededMethods, add_seed
 from lazyres._loader.stats import EpochRecord, LoaderSettings, LoaderStats
+from lazyres._loader.trainers import follow, in_place_of_stock
 from lazyres._os import gevent
 from lazyres._os.private import torch as private
 from lazyres._os.private import trainers as accelerate

@@ -25,10 +25,9 @@ from torch.utils import data
 
 from lazyres._loader import iterators
 from lazyres._loader.concurrent import Concurrent, require_single_samples
-from lazyres._loader.lookahead import Lookahead, SeededIndices
+from lazyres._loader.request import Lookahead, SeededIndices
 from lazyres._loader.reseed import WorkerSetup
-from lazyres._loader.seeded.epochs import Epochs
-from lazyres._loader.seeded.fetching import SeededFetcher
+from lazyres._loader.seeded import Epochs, SeededFetcher
 from lazyres._loader.stats import collate_and_report
 from lazyres._objects.pickling import Reduced, pickled_by_value, reduce_class
 from lazyres._os.private import torch as private

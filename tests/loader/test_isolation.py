@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import lazyres
-from lazyres._loader import lookahead as prefetcher
+from lazyres._loader import request as prefetcher
 from tests.support import (
     THREADS,
     epoch,

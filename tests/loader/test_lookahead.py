@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, get_worker_info
 
 import lazyres
-from lazyres._loader.lookahead import Lookahead
+from lazyres._loader.request import Lookahead
 from tests.support import WINDOWS, epoch, eventually, loader
 from tests.support.samples import Function, Noisy, library_threads, seed_all, wait
 

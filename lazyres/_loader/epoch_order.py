@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lazyres._loader.lookahead import SeededIndices
+from lazyres._loader import samplers
+from lazyres._loader import samplers as ranks
+from lazyres._loader.position import Position
+from lazyres._loader.request import SeededIndices
 from lazyres._loader.rng import Seed
-from lazyres._loader.seeded import samplers
-from lazyres._loader.seeded import samplers as ranks
-from lazyres._loader.seeded.position import Position
 from lazyres._stored import stored
 
 #: An index, and how often it has come before in the epoch.

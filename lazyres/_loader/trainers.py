@@ -15,10 +15,10 @@ from typing import Any
 
 from torch.utils import data
 
+from lazyres._loader.epoch_order import Sharing
 from lazyres._loader.proxy import concurrent_for
-from lazyres._loader.seeded.methods import SeededMethods
-from lazyres._loader.seeded.order import Sharing
-from lazyres._loader.seeded.samplers import dealer_of
+from lazyres._loader.samplers import dealer_of
+from lazyres._loader.seeded import SeededMethods
 from lazyres._os.private import torch as private
 from lazyres._os.private import trainers as accelerate
 from lazyres._os.private.trainers import FitLoop
