@@ -36,7 +36,7 @@ def open_reader(url: str, options: Mapping[str, Any], *, is_folder: bool) -> Ite
     elif is_web(url) and options.keys() <= {"headers"}:
         from lazyres._storage.http.backend import open_backend
     elif url.startswith("hf://"):
-        from lazyres._storage.http.hub import open_backend
+        from lazyres._storage.hub import open_backend
     else:
         from lazyres._storage.fsspec import open_backend
     with open_backend(url, options, is_folder) as backend:
