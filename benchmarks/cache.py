@@ -10,8 +10,8 @@ from benchmarks import epochs, loaders
 from benchmarks.epochs import Case
 from benchmarks.harness import table, target
 from lazyres._storage.backend import Version
-from lazyres._storage.cache.jobs import Asker
-from lazyres._storage.cache.source import Head, Source
+from lazyres._storage.cache.jobs import CacheUser
+from lazyres._storage.cache.source import CachedSource, Head
 
 DATA_BYTES = epochs.OBJECTS * epochs.SIZE
 EPOCHS = 5  # a cached one is over in a quarter of a second
@@ -34,9 +34,9 @@ SHARES = {
 ENTRIES = 1_000_000
 
 
-def _source(folder: str) -> Source:
+def _source(folder: str) -> CachedSource:
     """The cache below the reader, since a million requests would take minutes."""
-    return Source(folder, 10**9, "many", "many", Asker("anyone", 0), is_everywhere=True)
+    return CachedSource(folder, 10**9, "many", "many", CacheUser("anyone", 0), is_everywhere=True)
 
 
 def _fill(folder: str) -> None:
@@ -48,9 +48,9 @@ def _fill(folder: str) -> None:
 def _read_all(folder: str) -> tuple[float, float]:
     """Seconds until the first hit, and the MB that the other hits add."""
     started, source = time.perf_counter(), _source(folder)
-    source.head("0")
+    source.find_head("0")
     seconds, before = time.perf_counter() - started, psutil.Process().memory_info().rss
-    if any(source.head(name).data != name.encode() for name in map(str, range(ENTRIES))):
+    if any(source.find_head(name).data != name.encode() for name in map(str, range(ENTRIES))):
         raise AssertionError("an entry is wrong")
     return seconds, (psutil.Process().memory_info().rss - before) / 1e6
 

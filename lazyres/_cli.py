@@ -30,7 +30,7 @@ import lazyres
 from lazyres._os import files
 from lazyres._runtime.sizes import format_size
 from lazyres._storage.cache.budget import remove_source, source_sizes
-from lazyres._storage.cache.jobs import Marks
+from lazyres._storage.cache.jobs import JobLog
 from lazyres._storage.cache.source import FOLDER
 from lazyres._storage.cache_folder import cache_folder, named_folder
 
@@ -150,10 +150,10 @@ def _cache(options: argparse.Namespace) -> int:
 def _sources(folder: Path) -> Iterator[_Item]:
     reads = str(folder / FOLDER)
     for source, size in source_sizes(reads).items() if os.path.isdir(reads) else ():
-        marks = Marks.read(os.path.join(reads, f"{source}.jobs"))
-        last_use = "in use" if marks.is_in_use() else _date(marks.used)
+        marks = JobLog.read(os.path.join(reads, f"{source}.jobs"))
+        last_use = "in use" if marks.is_in_use() else _date(marks.last_used)
         remove = functools.partial(remove_source, reads, source)
-        yield _Item(size, "cached reads", last_use, marks.name or source, remove)
+        yield _Item(size, "cached reads", last_use, marks.url or source, remove)
 
 
 def _files(folder: Path) -> Iterator[_Item]:

@@ -1,7 +1,8 @@
 """The disk cache. docs/cache.md describes its files.
 
-`reader` decides what is a hit. `source` joins the three things that it needs of the folder: a
-`table` of entries, the `marks` of the jobs that use them, and the `budget` of disk space.
+`reader.py` decides whether a read is a hit. `source.py` holds one source's entries: they lie in a
+hash table (`table.py`), within the folder's size (`budget.py`), and the log of the jobs that use
+them says which are still valid (`jobs.py`).
 
 No process waits for another, and nothing is counted that the files do not show. So any process
 may be killed, and any file damaged or deleted, at any moment. Entries are then fetched again.

@@ -3,10 +3,11 @@
 A process first *claims* room: it states what it may write, as the length of a file of its own.
 Then it adds up all claims and all other files, and withdraws if that is too much. Of two processes
 that race for the last room, at least one thus sees the other's claim. A claim is a little larger
-than one entry needs, so that most entries are written without a look at the folder.
+than one entry needs, so that most entries are written without scanning the folder.
 """
 
 import contextlib
+import math
 import os
 import re
 import threading
@@ -15,148 +16,186 @@ from collections import Counter
 from collections.abc import Iterator
 
 from lazyres._os.files import disk_space, open_descriptor, remove
-from lazyres._runtime.scopes import current_process
-from lazyres._storage.cache.jobs import Marks, is_running, this_process
+from lazyres._runtime.scopes import process_local
+from lazyres._storage.cache.jobs import PROCESS_NAME, JobLog, is_running, this_process
 
 BLOCK = 4096
-_CLAIM_UNIT = 1024  # bytes for each of a claim file, which would take real space on some disks
-_CLAIM = re.compile(r"(\w+-\d+-\d+)\.\d+\.claim")
-# Well within the time after which other machines take a claim's process for dead.
+_CLAIM_NAME = re.compile(rf"({PROCESS_NAME})\.\d+\.claim")
+# Some disks give a file real space for its whole length, so a claim's length counts in KiB.
+_CLAIM_UNIT = 1024
+# Other machines take a claim's process for dead after an hour, so it is renewed well before.
 _CLAIM_SECONDS = 60
-_FULL_SECONDS, _LOCK_SECONDS = 0.1, 10
+# A job may end and free its room at any time, so a full folder is scanned again this soon.
+_FULL_SECONDS = 0.1
+# The lock's holder may be collecting garbage that needs h5py's lock, which a thread that reads for
+# h5py holds. So that thread gives up after this long, and its entry is not cached.
+_LOCK_SECONDS = 10
 
 
-class Budget:
-    """One process's account with a folder, for fields of one `cache` size. Thread-safe."""
+class DiskBudget:
+    """What one process may write to a folder, for all fields of one `cache` size. Thread-safe."""
 
     def __init__(self, folder: str, size: int) -> None:
-        self._folder, self._path = folder, os.path.join(folder, f"{this_process()}.{size}.claim")
-        # Entries have headers and an index, so data of exactly `size` needs a little more. The
-        # blocks are for the folder above, and for a file's last block, which is rarely full.
+        self._folder = folder
+        self._claim_path = os.path.join(folder, f"{this_process()}.{size}.claim")
+        # Data of exactly `size` must fit with its headers and its index, which take up to 3%. The
+        # manual promises at most 5% more than `size`, which also covers two partly used blocks.
         self._limit = min(size * 103 // 100, size * 105 // 100 - 2 * BLOCK)
         self._lock = threading.Lock()
-        #: The claim is at least the sum of these: what is being written, and what still may be.
+        #: The lengths of the writes in progress.
         self._writing: list[int] = []
-        self._left = 0
-        #: What was free at the last look. It holds, and so does `_left`, until `_expires`.
-        self._room, self._expires = 0, 0.0
+        #: The bytes of this process's claim that no write has taken yet.
+        self._unused_claim = 0
+        #: The bytes that were free in the folder at the last scan.
+        self._free_at_scan = 0
         self._is_full = False
-
-    @classmethod
-    def of(cls, folder: str, size: int) -> "Budget":
-        shared, key = current_process().shared, (__name__, folder, size)
-        budget: Budget = shared.get(key) or shared.setdefault(key, cls(folder, size))
-        return budget
+        #: When the folder must be scanned again, by `time.monotonic`. 0 before the first scan.
+        self._next_scan = 0.0
 
     def take(self, count: int) -> bool:
-        """Whether `count` bytes may be written. If so, call `written` afterwards."""
-        # Not for ever: the holder may be collecting garbage that needs h5py's lock, which this
-        # thread holds while it reads for h5py.
+        """Whether `count` bytes may be written. If so, call `finish_write` afterwards."""
         if not self._lock.acquire(timeout=_LOCK_SECONDS):
             return False
         try:
-            may_get_more = not self._is_full or count <= self._room
-            if time.monotonic() > self._expires or (count > self._left and may_get_more):
-                self._renew(count)
-            if count > self._left:
+            if self._needs_new_claim(count):
+                self._renew_claim(count)
+            if count > self._unused_claim:
                 return False
-            self._left -= count
+            self._unused_claim -= count
             self._writing.append(count)
             return True
         finally:
             self._lock.release()
 
-    def written(self, count: int) -> None:
+    def finish_write(self, count: int) -> None:
         self._writing.remove(count)
-        if self._left < count:  # or others would count these bytes twice while this process idles
+        # The bytes are now both in a file and in the claim. If the claim is too small for another
+        # such write, this process may stay idle, and others would count them twice meanwhile.
+        if self._unused_claim < count:
             self.release()
 
     def release(self) -> None:
         """Give back the room that is not being written to, unless a thread is taking some."""
-        if self._lock.acquire(blocking=False):
-            try:
-                self._left = 0
-                with contextlib.suppress(OSError):
-                    self._claim(0)
-            finally:
-                self._lock.release()
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._unused_claim = 0
+            with contextlib.suppress(OSError):
+                self._write_claim(0)
+        finally:
+            self._lock.release()
 
-    def look_again(self) -> None:
-        """This process has freed room, which the next entry should find."""
-        self._expires = 0.0
+    def scan_again(self) -> None:
+        """Have the next `take` scan the folder, since this process has freed room there."""
+        self._next_scan = 0.0
 
-    def claimed(self, by_running_only: bool = False) -> int:
-        """The sum of all claims. Looking for those of dead processes also removes them."""
+    def claimed_bytes(self, remove_dead: bool = False) -> int:
+        """The sum of all processes' claims, optionally after removing those of dead processes."""
         total = 0
         for name, status in _files(self._folder, claims=True):
-            found = _CLAIM.fullmatch(name)
-            if found and (not by_running_only or is_running(found[1], status.st_mtime)):
-                total += status.st_size * _CLAIM_UNIT
-            else:
+            found = _CLAIM_NAME.fullmatch(name)
+            if found is None or (remove_dead and not is_running(found[1], status.st_mtime)):
                 with contextlib.suppress(OSError):  # another process is removing it
                     os.unlink(os.path.join(self._folder, name))
+            else:
+                total += status.st_size * _CLAIM_UNIT
         return total
 
-    def _renew(self, count: int) -> None:
-        started, self._left = time.monotonic(), 0
-        wanted = max(count, min(self._limit // 256, self._room // 32))
-        self._claim(wanted)
-        room = self._free(by_running_only=not self._expires) + wanted
-        if room < count:
-            room = self._make_room(count - wanted) + wanted
-        self._is_full, self._room = room < count, room
-        if room < wanted:
-            wanted = 0 if self._is_full else count
-            self._claim(wanted)
-        self._left, now = wanted, time.monotonic()
-        # A full cache is looked at again soon, since a job may end, but for 1% of the time at most.
-        pause = _FULL_SECONDS + 100 * (now - started)
-        self._expires = now + (pause if self._is_full else _CLAIM_SECONDS)
+    def _needs_new_claim(self, count: int) -> bool:
+        if time.monotonic() > self._next_scan:
+            return True
+        if count <= self._unused_claim:
+            return False
+        # In a full folder, only a write that fits into what was left is worth a scan.
+        return not self._is_full or count <= self._free_at_scan
 
-    def _claim(self, count: int) -> None:
-        if not (total := sum(self._writing) + count):
+    def _renew_claim(self, count: int) -> None:
+        """Claim `count` bytes and some more, or as much of that as the folder has room for."""
+        started = time.monotonic()
+        self._unused_claim = 0
+        # Many workers hold claims at once, so each takes only a small share of what is free.
+        claim = max(count, min(self._limit // 256, self._free_at_scan // 32))
+        self._write_claim(claim)
+
+        # A scan counts the new claim as taken, but to this process it is room.
+        room = self._free_bytes(remove_dead=not self._next_scan) + claim
+        if room < count:
+            room = self._evict_idle_sources(count - claim) + claim
+        self._free_at_scan = room
+        self._is_full = room < count
+        if room < claim:
+            claim = 0 if self._is_full else count
+            self._write_claim(claim)
+        self._unused_claim = claim
+
+        now = time.monotonic()
+        if self._is_full:
+            # The scans of a full folder may take 1% of the time at most.
+            self._next_scan = now + _FULL_SECONDS + 100 * (now - started)
+        else:
+            self._next_scan = now + _CLAIM_SECONDS
+
+    def _write_claim(self, count: int) -> None:
+        """Claim the writes in progress, and `count` bytes more."""
+        total = sum(self._writing) + count
+        if total == 0:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path)
+                os.unlink(self._claim_path)
             return
-        descriptor = open_descriptor(self._path, os.O_WRONLY | os.O_CREAT)
+        descriptor = open_descriptor(self._claim_path, os.O_WRONLY | os.O_CREAT)
         try:
-            os.ftruncate(descriptor, -(-total // _CLAIM_UNIT))
+            os.ftruncate(descriptor, math.ceil(total / _CLAIM_UNIT))
         finally:
             os.close(descriptor)
 
-    def _free(self, by_running_only: bool) -> int:
-        # Claims first. Bytes that move from a claim to a file meanwhile are then counted twice,
-        # where the other order would miss them.
-        taken = self.claimed(by_running_only) + source_sizes(self._folder).total()
-        return self._limit - taken - _on_disk(os.stat(self._folder))
+    def _free_bytes(self, remove_dead: bool) -> int:
+        # Bytes may move from a claim to a file during the scan. With claims first they are counted
+        # twice, where the other order would miss them.
+        claimed = self.claimed_bytes(remove_dead)
+        stored = source_sizes(self._folder).total()
+        return self._limit - claimed - stored - _size_on_disk(os.stat(self._folder))
 
-    def _make_room(self, needed: int) -> int:
-        """Remove idle sources, oldest first, if that frees `needed` bytes. Gives what is free."""
-        free, idle = self._free(by_running_only=True), []
-        for source, size in source_sizes(self._folder).items():
-            marks = Marks.read(os.path.join(self._folder, f"{source}.jobs"))
-            if not marks.is_in_use():
-                idle.append((marks.used, source, size))
-        if free + sum(size for _, _, size in idle) < needed or free >= needed:
+    def _evict_idle_sources(self, needed: int) -> int:
+        """Remove sources that no job uses, oldest first, and return the bytes that are then free.
+
+        Nothing is removed unless that leaves `needed` bytes free.
+        """
+        free = self._free_bytes(remove_dead=True)
+        sizes = source_sizes(self._folder)
+        last_used: dict[str, float] = {}
+        for source in sorted(sizes):
+            log = JobLog.read(os.path.join(self._folder, f"{source}.jobs"))
+            if not log.is_in_use():
+                last_used[source] = log.last_used
+        idle_bytes = sum(sizes[source] for source in last_used)
+        if free >= needed or free + idle_bytes < needed:
             return free
-        for _, source, size in sorted(idle):
-            if free < needed:
-                remove_source(self._folder, source)
-                free += size
-        return self._free(by_running_only=False)
+
+        for source in sorted(last_used, key=last_used.__getitem__):
+            if free >= needed:
+                break
+            remove_source(self._folder, source)
+            free += sizes[source]
+        return self._free_bytes(remove_dead=False)
+
+
+@process_local
+def budget_of(folder: str, size: int) -> DiskBudget:
+    return DiskBudget(folder, size)
 
 
 def source_sizes(folder: str) -> Counter[str]:
-    """The disk space that each source takes, by the start of its files' names."""
+    """The disk space that each source takes, by the stem that its files' names share."""
     sizes: Counter[str] = Counter()
     for name, status in _files(folder, claims=False):
-        sizes[name.partition(".")[0]] += _on_disk(status)
+        sizes[name.partition(".")[0]] += _size_on_disk(status)
     return sizes
 
 
 def remove_source(folder: str, source: str) -> None:
-    # In this order, a job that finds the index gone never reopens the old data.
-    for name in sorted(name for name in _names(folder) if name.partition(".")[0] == source):
+    names = [name for name in _names(folder) if name.partition(".")[0] == source]
+    # ".data" sorts before ".index", so a job that finds the index gone never reopens the old data.
+    for name in sorted(names):
         with (
             contextlib.suppress(FileNotFoundError),
             open(os.path.join(folder, name), "rb+", opener=open_descriptor) as file,
@@ -166,16 +205,19 @@ def remove_source(folder: str, source: str) -> None:
 
 
 def _names(folder: str) -> list[str]:
-    return [name for name in os.listdir(folder) if not name.endswith(".removed")]  # see `remove`
+    # On Windows, `remove` gives this suffix to a file that another process still has open.
+    return [name for name in os.listdir(folder) if not name.endswith(".removed")]
 
 
 def _files(folder: str, claims: bool) -> Iterator[tuple[str, os.stat_result]]:
+    """The name and status of each claim, or else of each other file."""
     for name in _names(folder):
         if name.endswith(".claim") == claims:
             with contextlib.suppress(FileNotFoundError):
                 yield name, os.lstat(os.path.join(folder, name))
 
 
-def _on_disk(status: os.stat_result) -> int:
-    # The length counts too: some file systems report blocks late, and holes get filled.
-    return max(-(-status.st_size // BLOCK) * BLOCK, disk_space(status))
+def _size_on_disk(status: os.stat_result) -> int:
+    # Some file systems report blocks late, and an index's holes get filled. So the length counts.
+    length_in_blocks = math.ceil(status.st_size / BLOCK)
+    return max(length_in_blocks * BLOCK, disk_space(status))

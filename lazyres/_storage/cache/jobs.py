@@ -1,14 +1,17 @@
-"""A source's `.jobs` file: the jobs that have used it, in the order in which they did.
+"""A source's `.jobs` file: a log of the jobs that have used it, in the order in which they did.
 
-The order stands in for a clock, which may be set back and differs between machines. When a dataset
-opens the source, it adds a mark with a random *stamp*, unless its job has added one for the same
-account since the dataset was built. Whoever then asks the source about an entry writes the newest
-of their account's stamps that they had read beforehand into the entry. So an entry that bears the
-stamp of a dataset's mark, or of a later one, was confirmed after that dataset was built.
+A *job* is a program with its workers. A dataset may use a cached entry without a request only if
+somebody revalidated that entry after the dataset was built. Clocks cannot tell, since they may be
+set back and differ between machines. So the log's order stands in for a clock:
 
-Which job this process belongs to, and whether another is still running.
+1. A dataset that opens the source appends a *mark* with a random *stamp*, unless its job has
+   appended one for the same credentials since the dataset was built.
+2. Whoever revalidates an entry writes a stamp into it: the newest one, for their credentials, that
+   they had read before they sent the request.
+3. So a dataset trusts the entries that bear the stamp of its own mark, or of a later one.
 """
 
+import collections
 import contextlib
 import itertools
 import json
@@ -24,18 +27,27 @@ from lazyres._os.private.multiprocessing import passed_to_children
 from lazyres._os.processes import start_time
 from lazyres._storage.cache_folder import atomic_write
 
+#: The pattern of what `this_process` returns.
+PROCESS_NAME = r"\w+-\d+-\d+"
 # Another machine's processes cannot be seen. They count as running for this long after their last
 # sign of life, which must outlast the pause between two epochs.
 _UNSEEN_SECONDS = 3600
+# A job on another machine may run for weeks after its mark, so the log keeps that mark this long.
+_KEEP_MARK_SECONDS = 30 * 86400
+# A job may add a mark for each dataset that it builds. The log keeps this many of its first marks,
+# which are likely its training set's, and of its last.
+_KEPT_MARKS = 4
+# The log is rewritten once it holds this many bytes of marks that nobody needs.
+_MAX_STALE_BYTES = 2048
 
 
 def this_process() -> str:
     """MACHINE-PID-START. The start time tells it from a later process with the same id."""
-    return f"{machine()}-{os.getpid()}-{start_time(os.getpid())}"
+    return f"{_this_machine()}-{os.getpid()}-{start_time(os.getpid())}"
 
 
-def machine() -> str:
-    """Stands for the set of processes that this one can see. A container has its own."""
+def _this_machine() -> str:
+    """A name for the set of processes that this one can see. A container has its own."""
     name = socket.gethostname()
     with contextlib.suppress(OSError):
         name += os.readlink("/proc/self/ns/pid")
@@ -43,18 +55,11 @@ def machine() -> str:
 
 
 def is_running(process: str, last_seen: float) -> bool:
-    place, pid, started = process.split("-")
-    if place != machine():
+    """Whether a process still runs. On another machine, only its last sign of life can tell."""
+    machine, pid, started = process.split("-")
+    if machine != _this_machine():
         return time.time() - last_seen < _UNSEEN_SECONDS
     return start_time(int(pid)) == started
-
-
-def _job() -> dict[str, str]:
-    job: dict[str, str] | None = passed_to_children().get(__name__)
-    if job is None:
-        job = {"process": this_process(), "token": os.urandom(8).hex()}
-        job = passed_to_children().setdefault(__name__, job)
-    return job
 
 
 def job_process() -> str:
@@ -63,119 +68,139 @@ def job_process() -> str:
 
 
 def job_token() -> str:
-    """The same in all processes of this job."""
+    """A random text that is the same in all processes of this job."""
     return _job()["token"]
 
 
-# A parent may never open a field. But it imports this module to declare one, before it has workers.
+def _job() -> dict[str, str]:
+    job: dict[str, str] | None = passed_to_children().get(__name__)
+    if job is None:
+        new_job = {"process": this_process(), "token": os.urandom(8).hex()}
+        job = passed_to_children().setdefault(__name__, new_job)
+    return job
+
+
+# Workers must inherit the job from a parent that may never open a field. That parent does import
+# this module to declare one, so the job starts here.
 _job()
 
 
-_PROCESS = re.compile(r"\w+-\d+-\d+")
-_NEEDLESS_BYTES = 2048  # that the file may hold before it is rewritten
-_KEPT_MARKS = 4  # at either end of a job's
-_OLDEST_SECONDS = 30 * 86400  # of a mark from another machine
+class JobMark(NamedTuple):
+    """One line of the log."""
 
-
-class Mark(NamedTuple):
+    #: JOB/ACCOUNT/NANOSECONDS: who added the mark, and when by `time.perf_counter_ns`.
     token: str
     stamp: int
+    #: The job's main process.
     process: str
+    #: When it was added, by `time.time`.
     time: int
 
 
-class Asker(NamedTuple):
-    """A dataset's field, as far as it matters for which confirmations it may trust."""
+class CacheUser(NamedTuple):
+    """A dataset's field, as far as it decides which stamps that field may trust."""
 
     #: A digest of its credentials.
     account: str
     #: When the dataset was built, by `time.perf_counter_ns`, which a machine's processes share.
-    since: int
+    built_at: int
 
     def new_token(self) -> str:
         return f"{job_token()}/{self.account}/{time.perf_counter_ns()}"
 
-    def has_account_of(self, mark: Mark) -> bool:
+    def has_account_of(self, mark: JobMark) -> bool:
         return f"/{self.account}/" in mark.token
 
-    def may_start_at(self, mark: Mark) -> bool:
-        """Whether its own job and account have added the mark, after the dataset was built."""
-        added = mark.token.removeprefix(f"{job_token()}/{self.account}/")
-        return added != mark.token and added.isdecimal() and int(added) >= self.since
+    def owns(self, mark: JobMark) -> bool:
+        """Whether this user's job and account added the mark, after the dataset was built."""
+        prefix = f"{job_token()}/{self.account}/"
+        if not mark.token.startswith(prefix):
+            return False
+        added_at = mark.token.removeprefix(prefix)
+        return added_at.isdecimal() and int(added_at) >= self.built_at
 
 
-class Marks(NamedTuple):
+class JobLog(NamedTuple):
+    """The content of a `.jobs` file."""
+
     #: The source's URL, free of secrets. Empty if the file has lost it.
-    name: str
-    marks: list[Mark]
+    url: str
+    marks: list[JobMark]
+    #: The file's length.
     size: int
-    #: When a job last used the source.
-    used: float
+    #: When a job last used the source, by `time.time`.
+    last_used: float
 
     @classmethod
-    def read(cls, path: str) -> "Marks":
+    def read(cls, path: str) -> "JobLog":
         """A missing file has no marks, and a damaged line is skipped."""
         try:
             with open(path, "rb", buffering=0, opener=open_descriptor) as file:
-                text, used = file.read(), os.fstat(file.fileno()).st_mtime
+                text = file.read()
+                last_used = os.fstat(file.fileno()).st_mtime
         except FileNotFoundError:
-            text, used = b"", 0.0
-        name, marks = "", []
+            return cls("", [], 0, 0.0)
+
+        url = ""
+        marks = []
         for line in text.splitlines():
             with contextlib.suppress(ValueError):
                 match json.loads(line):
-                    case str(url):
-                        name = url
-                    case [str(token), int(stamp), str(process), int(at)]:
-                        if _PROCESS.fullmatch(process):
-                            marks.append(Mark(token, stamp, process, at))
-        return cls(name, marks, len(text), used)
+                    case str(found_url):
+                        url = found_url
+                    case [str(token), int(stamp), str(process), int(added)]:
+                        if re.fullmatch(PROCESS_NAME, process):
+                            marks.append(JobMark(token, stamp, process, added))
+        return cls(url, marks, len(text), last_used)
 
     def is_in_use(self) -> bool:
         processes = {mark.process for mark in self.marks}
-        return job_process() in processes or any(is_running(p, self.used) for p in processes)
+        if job_process() in processes:
+            return True
+        return any(is_running(process, self.last_used) for process in processes)
 
-    def stamps_for(self, asker: Asker, from_any_machine: bool) -> list[int]:
-        """The stamps of the asker's first mark and its account's later ones. Empty without one."""
-        later = itertools.dropwhile(lambda mark: not asker.may_start_at(mark), self.marks)
-        here = "" if from_any_machine else machine()
-        return [m.stamp for m in later if asker.has_account_of(m) and m.process.startswith(here)]
+    def trusted_stamps(self, user: CacheUser, from_any_machine: bool) -> list[int]:
+        """The stamps of the user's own mark and its account's later ones. Empty without a mark."""
+        since_own = itertools.dropwhile(lambda mark: not user.owns(mark), self.marks)
+        marks = [mark for mark in since_own if user.has_account_of(mark)]
+        if not from_any_machine:
+            machine = _this_machine()
+            marks = [mark for mark in marks if mark.process.startswith(machine)]
+        return [mark.stamp for mark in marks]
 
 
-def add_mark(path: str, name: str, asker: Asker) -> Marks:
-    """Append this job's mark. Gives the file as it then is."""
-    known = Marks.read(path)
+def add_mark(path: str, url: str, user: CacheUser) -> JobLog:
+    """Append a mark for `user`, and return the log as it then is."""
+    log = JobLog.read(path)
     stamp = int.from_bytes(os.urandom(8), "little")
-    mark = Mark(asker.new_token(), stamp, job_process(), int(time.time()))
-    kept = _lines(name, *_needed(known.marks))
-    if known.size > len(kept) + _NEEDLESS_BYTES:
+    mark = JobMark(user.new_token(), stamp, job_process(), int(time.time()))
+
+    compacted = _json_lines(url, *_marks_to_keep(log.marks))
+    if log.size > len(compacted) + _MAX_STALE_BYTES:
         # A mark that is appended meanwhile gets lost. Its job notices, and adds another.
         with atomic_write(path) as temporary:
-            temporary.write_bytes(kept)
+            temporary.write_bytes(compacted)
+
+    lines = _json_lines(mark) if log.url == url else _json_lines(url, mark)
     with open(path, "ab", buffering=0, opener=open_descriptor) as file:
-        append(file.fileno(), _lines(mark) if known.name == name else _lines(name, mark))
-    return Marks.read(path)
+        append(file.fileno(), lines)
+    return JobLog.read(path)
 
 
-def _needed(marks: list[Mark]) -> list[Mark]:
-    """Those of running jobs, each of which may add one for every dataset that it builds.
-
-    A job's first marks are likely its training set's. An entry whose mark is dropped must be
-    confirmed once more.
-    """
-    jobs: dict[str, list[Mark]] = {}
+def _marks_to_keep(marks: list[JobMark]) -> list[JobMark]:
+    """The first and last marks of each running job. A dropped mark costs one more revalidation."""
+    by_job = collections.defaultdict(list)
     for mark in marks:
-        jobs.setdefault(mark.process, []).append(mark)
-    needed = {
-        mark
-        for own in jobs.values()
-        for mark in own[:_KEPT_MARKS] + own[-_KEPT_MARKS:]
-        if is_running(mark.process, mark.time + _OLDEST_SECONDS)
-    }
-    return [mark for mark in marks if mark in needed]
+        by_job[mark.process].append(mark)
+    kept = set()
+    for own in by_job.values():
+        for mark in own[:_KEPT_MARKS] + own[-_KEPT_MARKS:]:
+            if is_running(mark.process, last_seen=mark.time + _KEEP_MARK_SECONDS):
+                kept.add(mark)
+    return [mark for mark in marks if mark in kept]
 
 
-def _lines(*values: object) -> bytes:
-    # The line break comes first, to end what a full disk may have left of the line before.
+def _json_lines(*values: object) -> bytes:
+    # A full disk may have cut off the line before, so each line starts with its line break.
     lines = (json.dumps(value, separators=(",", ":")) for value in values)
     return "".join(f"\n{line}" for line in lines).encode()

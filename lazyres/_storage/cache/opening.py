@@ -23,9 +23,9 @@ from lazyres._fields.state import owner_built_at
 from lazyres._runtime.sizes import parse_cache_size
 from lazyres._storage import location as opening
 from lazyres._storage.backend import Backend
-from lazyres._storage.cache.jobs import Asker, job_process
+from lazyres._storage.cache.jobs import CacheUser, job_process
 from lazyres._storage.cache.reader import CachedReader, DiskBackend, DiskFile, DiskFolder
-from lazyres._storage.cache.source import Source
+from lazyres._storage.cache.source import CachedSource
 from lazyres._storage.cache_folder import named_folder
 from lazyres._storage.file import File, RemoteFile
 from lazyres._storage.folder import FolderBackend
@@ -168,8 +168,8 @@ def cached(
         identity += f" {backend.inode}"
     name = backend.name.partition("?")[0]
     account = account_of(backend, url, options, f"{job_process()} {cache.since}")
-    asker = Asker(account, cache.since)
-    source = Source(cache.folder, cache.size, identity, name, asker, is_everywhere)
+    asker = CacheUser(account, cache.since)
+    source = CachedSource(cache.folder, cache.size, identity, name, asker, is_everywhere)
     try:
         yield CachedReader(backend, source)
     finally:

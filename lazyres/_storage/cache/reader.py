@@ -1,18 +1,17 @@
 """`CachedReader`: a `Reader` that keeps what it reads, and asks the source only what it must.
 
-Backends for a path that is cached, such as one on a slow network disk.
-
-`cp -p` and `tar` may give new content the old size, modification time and inode. So a version's
-`changed` starts with the time of change, which no program can set.
+A read finds the key's head, revalidates it unless its stamp is trusted, and takes the bytes from
+the head or its pieces. What is missing is fetched and stored. A path, such as one on a slow network
+disk, is cached through the two backends at the end of this file.
 """
 
 import functools
 import io
+import math
 import os
 import time
 from collections.abc import Iterator
 from email.utils import mktime_tz, parsedate_tz
-from typing import cast
 
 from lazyres._os import files
 from lazyres._runtime.sample import traffic
@@ -27,18 +26,354 @@ from lazyres._storage.backend import (
     Version,
     changed,
 )
-from lazyres._storage.cache.source import CELLS, Head, Piece, Source, cell_for
+from lazyres._storage.cache.source import (
+    CELL_SIZES,
+    MAX_HEAD_DATA,
+    CachedSource,
+    Head,
+    Piece,
+    cell_size_for,
+)
 from lazyres._storage.file import ReopenableFile, is_same_file
 from lazyres._storage.folder import FolderBackend, on_its_disk
 from lazyres._storage.location import open_file
 from lazyres._storage.reader import Reader
 from lazyres._storage.urls import local_path
 
-# Of the clock that stamps files. A file system whose times are whole seconds may count in twos.
+# Each label of 8 bytes would cost a request, and several times its size on disk. So a shorter
+# range is widened to multiples of this.
+_SHORTEST_RANGE = 256
+# How far a web server's clock may be ahead of this machine's.
+_CLOCK_SKEW_SECONDS = 60
+# The resolution of the clock that stamps files, where their times are finer than seconds.
 _TICK_SECONDS = 0.02
 
 
+class CachedReader(Reader):
+    """A hit is no wait, so the sample keeps its turn."""
+
+    def __init__(self, backend: Backend, source: CachedSource) -> None:
+        super().__init__(backend)
+        self._source = source
+        self._uncached = Reader(backend)
+        self._is_disk = isinstance(backend, DiskBackend)
+        #: The key and head of the last `stat`. A `File` reads that version again and again.
+        self._last_stat: tuple[str, Head] | None = None
+
+    def read(
+        self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
+    ) -> bytes:
+        head, version = self._find_head(key, version)
+        if head is not None and self._is_valid(head, version):
+            data = self._read_cached(key, head, start, stop)
+            if data is not None:
+                return data
+        with waiting():
+            return self._read_miss(key, head, start, stop, version)
+
+    def peek(
+        self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
+    ) -> bytes | None:
+        head, version = self._find_head(key, version)
+        if head is None or not self._is_valid(head, version):
+            return None
+        return self._read_cached(key, head, start, stop)
+
+    def stat(self, key: str) -> Version:
+        head = self._revalidate(key, self._source.find_head(key))
+        if head is None:
+            head = self._fetch_head(key)
+        self._last_stat = (key, head)
+        return head.version
+
+    def list(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
+        """A listing that tells versions also revalidates the entries of its keys."""
+        source = self._source
+        stamp = source.stamp
+        for key, version in self._uncached.list(prefix):
+            head = None if version is None else source.find_head(key, with_data=False)
+            if version is not None and head is not None:
+                is_due = head.can_revalidate and head.stamp not in source.trusted_stamps
+                if is_due and _has_same_size_and_tag(head.version, version):
+                    source.set_stamp(key, head, stamp)
+            yield key, version
+
+    def _find_head(self, key: str, version: Version | None) -> tuple[Head | None, Version | None]:
+        """The key's head, and the wanted version as that head spells it."""
+        last_stat = self._last_stat
+        if version is not None and last_stat is not None:
+            last_key, last_head = last_stat
+            if key == last_key and version == last_head.version:
+                return last_head, version
+        head = self._source.find_head(key)
+        if head is None or version is None:
+            return head, version
+        # A version from a listing lacks the time of change, which the head's has.
+        if not version.changed and _has_same_size_and_tag(version, head.version):
+            return head, head.version
+        return head, version
+
+    def _is_valid(self, head: Head, version: Version | None) -> bool:
+        """Whether the head may serve a read of this version, or of the current one, as it is."""
+        if version is None:
+            return head.stamp in self._source.trusted_stamps
+        if head.version != version:
+            return False
+        return head.can_revalidate or head.stamp in self._source.trusted_stamps
+
+    def _read_cached(self, key: str, head: Head, start: int, stop: int | None) -> bytes | None:
+        """The range from the head or its pieces. None unless all of it is cached."""
+        if head.data is not None:
+            traffic.get().cache_hits += 1
+            return head.data[start:stop]
+        cached = _CachedRange(self._source, key, head, start, stop)
+        if not cached.is_complete():
+            return None
+        traffic.get().cache_hits += 1
+        return cached.join(b"")
+
+    def _read_miss(
+        self, key: str, head: Head | None, start: int, stop: int | None, version: Version | None
+    ) -> bytes:
+        if head is not None and not self._is_valid(head, version):
+            head = self._revalidate(key, head)
+        if head is None and version is None and self._needs_head_first(start, stop):
+            head = self._fetch_head(key)
+        if head is not None and version in (None, head.version):
+            try:
+                return self._fill_gap(key, head, start, stop)
+            except RangesIgnored:
+                pass  # the whole object may still be had
+            except ChangedError:
+                if version is not None:
+                    self._source.set_stamp(key, head, 0)  # so that the next worker revalidates
+                    raise
+                self._source.discard(key, head)
+        return self._fetch(key, start, stop, version)
+
+    def _needs_head_first(self, start: int, stop: int | None) -> bool:
+        """Whether a range can be cached only after a request for the object's size and version."""
+        counts_from_end = start < 0 or (stop is not None and stop < 0)
+        return counts_from_end or (self.backend.must_ask_version and not _is_whole(start, stop))
+
+    def _revalidate(self, key: str, head: Head | None) -> Head | None:
+        """The head if it is current, at the cost of a request unless its stamp is trusted."""
+        if head is None or self._source.is_trusted(head):
+            return head
+        if head.can_revalidate:
+            stamp = self._source.stamp
+            traffic.get().requests += 1
+            current = self._request(functools.partial(self.backend.confirm, key, head.version))
+            if self._is_unchanged(key, head.version, current):
+                self._source.set_stamp(key, head, stamp)
+                return head._replace(stamp=stamp)
+        self._source.discard(key, head)
+        return None
+
+    def _is_unchanged(self, key: str, cached: Version, current: Version) -> bool:
+        if cached.size == current.size == 0:
+            return True
+        if self._is_disk:
+            # A cached local file must match exactly, ctime included. Only an open file may
+            # survive a new ctime, by comparing samples of its content.
+            return cached == current
+        return self.is_same(key, cached, current)
+
+    def _fetch_head(self, key: str) -> Head:
+        """Ask the source for the object's version, and store a head without data."""
+        stamp = self._source.stamp
+        asked_at = time.time()
+        version = self._uncached.stat(key)
+        head = Head.of(version, self._can_revalidate(key, version, asked_at), stamp)
+        self._source.add_head(key, head)
+        # Another worker may have stored its head first. Pieces belong to a head, so use that one.
+        stored = self._source.find_head(key)
+        if stored is not None and stored.version == version and self._source.is_trusted(stored):
+            return stored
+        return head
+
+    def _fill_gap(self, key: str, head: Head, start: int, stop: int | None) -> bytes:
+        """The range, with all that lies between its cached start and end fetched in one request."""
+        if head.data is not None:
+            traffic.get().cache_hits += 1
+            return head.data[start:stop]
+        cached = _CachedRange(self._source, key, head, start, stop)
+        if cached.is_complete():
+            traffic.get().cache_hits += 1
+            return cached.join(b"")
+        cached.collect_end()
+        if cached.is_complete():
+            return cached.join(b"")
+        return cached.join(self._fetch_range(key, head, cached.gap_start, cached.gap_stop))
+
+    def _fetch_range(self, key: str, head: Head, start: int, stop: int) -> bytes:
+        size = head.version.size
+        first = start
+        last = stop
+        if stop - start < _SHORTEST_RANGE:
+            first = start - start % _SHORTEST_RANGE
+            last = min(math.ceil(stop / _SHORTEST_RANGE) * _SHORTEST_RANGE, size)
+        # A server states its checksum only when it is asked for the whole object, with no range.
+        is_whole = last - first == size
+        data = self._uncached.read(key, first, None if is_whole else last, head.version)
+        self._source.add_range(key, head, first, data)
+        return data[start - first : stop - first]
+
+    def _fetch(self, key: str, start: int, stop: int | None, version: Version | None) -> bytes:
+        """Read from the source alone, and keep the bytes if their version is known."""
+        stamp = self._source.stamp
+        asked_at = time.time()
+        if self.backend.must_ask_version and version is None:
+            data, found = self._fetch_after_stat(key, start, stop)
+        else:
+            data, found, _ = self._uncached.read_part(key, start, stop, version)
+        is_past_the_end = not data and not _is_whole(start, stop)
+        if found is None or start < 0 or is_past_the_end:
+            return data
+
+        can_revalidate = self._can_revalidate(key, found, asked_at)
+        if len(data) == found.size and found.size <= MAX_HEAD_DATA:
+            self._source.add_object(key, Head.of(found, can_revalidate, stamp, data))
+            return data
+        head = Head.of(found, can_revalidate, stamp)
+        if self._source.add_head(key, head):
+            self._source.add_range(key, head, start, data)
+        return data
+
+    def _fetch_after_stat(
+        self, key: str, start: int, stop: int | None
+    ) -> tuple[bytes, Version | None]:
+        """For a backend whose reads tell no version. Without a version the bytes are not cached."""
+        if not _is_whole(start, stop) or not self._source.has_room():
+            return self._uncached.read(key, start, stop), None
+        try:
+            before = self._uncached.stat(key)
+        except OSError as error:
+            if type(error) is not OSError:
+                raise
+            before = PAST_THE_END  # it has no known size, and may be readable all the same
+        data = self._uncached.read(key)
+        if len(data) != before.size or not before.tag:
+            return data, Version(len(data), "")
+        # If the object was replaced between the two requests, new bytes bear the old version. In
+        # a head, that only makes the next job fetch them again. As pieces, they could be joined
+        # with real old ones, so the version is asked for once more.
+        if len(data) > MAX_HEAD_DATA and self._uncached.stat(key) != before:
+            return data, None
+        return data, before
+
+    def _can_revalidate(self, key: str, version: Version, asked_at: float) -> bool:
+        """False if the object could change and keep this version, as it can within a clock tick."""
+        if self._is_disk:
+            return not _was_changed_within_a_tick(version, asked_at)
+        # The backend of a single file, whose key is "", waits for that tick to pass.
+        second = _second_in_tag(version) if key else None
+        if second is not None:
+            return not second - _CLOCK_SKEW_SECONDS < asked_at < second + 1
+        return bool(version.tag)
+
+
+class _CachedRange:
+    """The cached start and end of one range, and the gap between them."""
+
+    def __init__(
+        self, source: CachedSource, key: str, head: Head, start: int, stop: int | None
+    ) -> None:
+        self._source = source
+        self._key = key
+        self._head = head
+        self.gap_start, self.gap_stop, _ = slice(start, stop).indices(head.version.size)
+        likeliest = cell_size_for(self.gap_stop - self.gap_start)
+        self._cell_sizes = [likeliest, *(size for size in CELL_SIZES if size != likeliest)]
+        #: For each size of cell: the start and the pieces of the last cell that was looked up.
+        self._last_cells: dict[int, tuple[int, list[Piece]]] = {}
+        self._start_bytes = io.BytesIO()
+        self._end_parts: list[memoryview] = []  # the last comes first
+        self._collect_start()
+
+    def is_complete(self) -> bool:
+        return self.gap_start >= self.gap_stop
+
+    def _collect_start(self) -> None:
+        while self.gap_start < self.gap_stop:
+            found = self._load_piece_at(self.gap_start)
+            if found is None:
+                return
+            piece_start, data = found
+            part = data[self.gap_start - piece_start : self.gap_stop - piece_start]
+            self.gap_start += self._start_bytes.write(part)
+
+    def collect_end(self) -> None:
+        while self.gap_start < self.gap_stop:
+            found = self._load_piece_at(self.gap_stop - 1)
+            if found is None:
+                return
+            piece_start, data = found
+            part = data[max(self.gap_start - piece_start, 0) : self.gap_stop - piece_start]
+            self._end_parts.append(part)
+            self.gap_stop -= len(part)
+
+    def join(self, gap: bytes) -> bytes:
+        """The whole range, given the bytes of the gap."""
+        if self._start_bytes.tell() == 0 and not self._end_parts:
+            return gap
+        self._start_bytes.writelines([gap, *reversed(self._end_parts)])
+        return self._start_bytes.getvalue()  # which makes no copy
+
+    def _load_piece_at(self, position: int) -> tuple[int, memoryview] | None:
+        """The start and the bytes of a piece that holds `position`."""
+        for size in self._cell_sizes:
+            cell_start = position - position % size
+            last_start, pieces = self._last_cells.get(size, (-1, []))
+            if last_start != cell_start:
+                pieces = self._source.find_pieces(self._key, size, cell_start) or []
+                self._last_cells[size] = (cell_start, pieces)
+            for piece in pieces:
+                if piece.start <= position < piece.stop:
+                    data = self._source.load_piece(self._key, self._head, piece)
+                    if data:
+                        return piece.start, data
+        return None
+
+
+def _is_whole(start: int, stop: int | None) -> bool:
+    return start == 0 and stop is None
+
+
+def _has_same_size_and_tag(one: Version, other: Version) -> bool:
+    return one.size == other.size and one.tag == other.tag
+
+
+def _second_in_tag(version: Version) -> int | None:
+    """The time of change, if the tag is only that time in whole seconds.
+
+    So it is when a server sends no ETag but Last-Modified, and in nginx's ETag, "TIME-SIZE" in hex.
+    """
+    is_date = version.tag == version.changed
+    if not is_date and "-" not in version.tag:
+        return None
+    date = parsedate_tz(version.changed)
+    if date is None:
+        return None
+    second = mktime_tz(date)
+    return second if is_date or f"{second:x}-" in version.tag else None
+
+
+def _was_changed_within_a_tick(version: Version, asked_at: float) -> bool:
+    """Whether the disk's clock may not have ticked between a file's last change and the request."""
+    nanoseconds = int(version.changed.split()[0])
+    # A file system whose times are whole seconds may count in twos, as FAT does.
+    tick = _TICK_SECONDS if nanoseconds % 10**9 else 2
+    return abs(asked_at - nanoseconds / 1e9) < tick
+
+
 class DiskBackend(Backend):
+    """A path that is cached.
+
+    `cp -p` and `tar` may give new content the old size, modification time and inode. So a version's
+    `changed` starts with the ctime, which no program can set.
+    """
+
     #: Nodes that share a cache folder may each have a copy of their own at one path.
     inode: int
 
@@ -60,7 +395,7 @@ class DiskFolder(FolderBackend, DiskBackend):
     def _change_time(self, key: str) -> str:
         try:
             return str(files.stat(self._root + key).st_ctime_ns)
-        except OSError:  # which the read explains
+        except OSError:  # the read then raises a better error
             return ""
 
 
@@ -75,7 +410,7 @@ class DiskFile(DiskBackend):
     def get(
         self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
     ) -> Part:
-        opened = self._file.get()
+        opened = self._file.get()  # the file stays open while this variable refers to it
         file = opened.value
         data = file.read(start, file.size if stop is None else min(stop, file.size))
         return Part(data, file.version)
@@ -89,231 +424,3 @@ class DiskFile(DiskBackend):
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
         raise NotADirectoryError(self.name)
-
-
-def was_just_changed(version: Version, asked: float) -> bool:
-    """Whether the file's clock may not have ticked between its last change and the request."""
-    nanoseconds = int(version.changed.split()[0])
-    tick = _TICK_SECONDS if nanoseconds % 10**9 else 2
-    return abs(asked - nanoseconds / 1e9) < tick
-
-
-# A shorter range is widened to multiples of this. Each label of 8 bytes would otherwise cost a
-# request, and several times its size on disk.
-_SHORTEST = 256
-_CLOCKS_DIFFER_SECONDS = 60
-
-
-class CachedReader(Reader):
-    """A hit is no wait, so the sample keeps its turn."""
-
-    def __init__(self, backend: Backend, source: Source) -> None:
-        super().__init__(backend)
-        self._source, self._uncached = source, Reader(backend)
-        self._is_disk = isinstance(backend, DiskBackend)
-        self._must_ask = backend.must_ask_version
-        #: The key and head of the last `stat`. A `File` reads that version again and again.
-        self._last: tuple[str, Head] | None = None
-
-    def read(
-        self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
-    ) -> bytes:
-        head, version = self._head(key, version)
-        data = head and self._hit(key, head, start, stop, version)
-        if data is not None:
-            return data
-        with waiting():
-            return self._miss(key, head, start, stop, version)
-
-    def peek(
-        self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
-    ) -> bytes | None:
-        head, version = self._head(key, version)
-        return head and self._hit(key, head, start, stop, version)
-
-    def stat(self, key: str) -> Version:
-        head = self._confirmed(key, self._source.head(key)) or self._ask(key)
-        self._last = key, head
-        return head.version
-
-    def list(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
-        """A listing that tells versions also confirms the entries of its keys."""
-        source = self._source
-        stamp = source.stamp()
-        for key, version in self._uncached.list(prefix):
-            if version and (head := source.head(key, with_data=False)):
-                is_due = head.is_sure and head.stamp not in source.trusted
-                if is_due and head.version[:2] == version[:2]:
-                    source.restamp(key, head, stamp)
-            yield key, version
-
-    def _head(self, key: str, version: Version | None) -> tuple[Head | None, Version | None]:
-        """The key's head, and the version as it has it: a listing's lacks the time of change."""
-        if version and (last := self._last) and (key, version) == (last[0], last[1].version):
-            return last[1], version
-        head = self._source.head(key)
-        if head and version and not version.changed and version[:2] == head.version[:2]:
-            return head, head.version
-        return head, version
-
-    def _hit(
-        self, key: str, head: Head, start: int, stop: int | None, version: Version | None
-    ) -> bytes | None:
-        if not self._may_use(head, version):
-            return None
-        return self._assemble(key, head, start, stop, may_fetch=False)
-
-    def _may_use(self, head: Head, version: Version | None) -> bool:
-        if version is None:
-            return head.stamp in self._source.trusted
-        return head.version == version and (head.is_sure or head.stamp in self._source.trusted)
-
-    def _miss(
-        self, key: str, head: Head | None, start: int, stop: int | None, version: Version | None
-    ) -> bytes:
-        if not (head and self._may_use(head, version)):
-            head = self._confirmed(key, head)
-        is_whole, needs_size = (start, stop) == (0, None), start < 0 or (stop or 0) < 0
-        if not head and not version and (needs_size or (self._must_ask and not is_whole)):
-            head = self._ask(key)
-        if head and version in (None, head.version):
-            try:
-                return cast(bytes, self._assemble(key, head, start, stop, may_fetch=True))
-            except RangesIgnored:
-                pass  # the whole object may still be had
-            except ChangedError:
-                if version:
-                    self._source.restamp(key, head, 0)  # so that the next worker asks anew
-                    raise
-                self._source.discard(key, head)
-        return self._fetch(key, start, stop, version)
-
-    def _confirmed(self, key: str, head: Head | None) -> Head | None:
-        """The head if it is current, at the cost of a request if this job has not yet asked."""
-        if head is None or self._source.is_trusted(head):
-            return head
-        if head.is_sure:
-            stamp, old = self._source.stamp(), head.version
-            traffic.get().requests += 1
-            new = self._request(functools.partial(self.backend.confirm, key, old))
-            # A file on a disk gets the benefit of the doubt only while it is open.
-            is_same = old == new if self._is_disk else self.is_same(key, old, new)
-            if is_same or old.size == new.size == 0:
-                self._source.restamp(key, head, stamp)
-                return head._replace(stamp=stamp)
-        self._source.discard(key, head)
-        return None
-
-    def _ask(self, key: str) -> Head:
-        stamp, asked = self._source.stamp(), time.time()
-        version = self._uncached.stat(key)
-        head = Head.of(version, self._is_sure(key, version, asked), stamp)
-        self._source.add_head(key, head)
-        kept = self._source.head(key)  # another worker's, perhaps, whose pieces all must share
-        return kept if kept and kept.version == version and self._source.is_trusted(kept) else head
-
-    def _fetch(self, key: str, start: int, stop: int | None, version: Version | None) -> bytes:
-        """Read from the source alone, and keep the bytes if it is certain whose they are."""
-        stamp, asked = self._source.stamp(), time.time()
-        if self._must_ask and not version:
-            data, found = self._fetch_asking(key, start, stop)
-        else:
-            data, found, _ = self._uncached.read_part(key, start, stop, version)
-        if found and start >= 0 and (data or (start, stop) == (0, None)):
-            whole = data if len(data) == found.size <= CELLS[-1] else None
-            head = Head.of(found, self._is_sure(key, found, asked), stamp, whole)
-            if whole is not None:
-                self._source.add_object(key, head)
-            elif self._source.add_head(key, head):
-                self._source.add_range(key, head, start, data)
-        return data
-
-    def _fetch_asking(self, key: str, start: int, stop: int | None) -> tuple[bytes, Version | None]:
-        if (start, stop) != (0, None) or not self._source.has_room():
-            return self._uncached.read(key, start, stop), None
-        try:
-            before = self._uncached.stat(key)
-        except OSError as error:
-            if type(error) is not OSError:
-                raise
-            before = PAST_THE_END  # it has no known size, and may be readable all the same
-        data = self._uncached.read(key)
-        if len(data) != before.size or not before.tag:
-            return data, Version(len(data), "")
-        # If the object was replaced in between, new bytes bear the old version. That only makes
-        # the next job fetch them again, unless they are pieces, which real old ones could join.
-        is_mixed = len(data) > CELLS[-1] and self._uncached.stat(key) != before
-        return data, None if is_mixed else before
-
-    def _is_sure(self, key: str, version: Version, asked: float) -> bool:
-        """False if the object could change, or has changed just now, and keep this version."""
-        if self._is_disk:
-            return not was_just_changed(version, asked)
-        # Last-Modified counts whole seconds, and nginx makes its ETag of it. The backend of a
-        # single file waits for that second to pass.
-        may_be_time = key and (version.tag == version.changed or "-" in version.tag)
-        if may_be_time and (date := parsedate_tz(version.changed)):
-            second = mktime_tz(date)
-            if version.tag == version.changed or f"{second:x}-" in version.tag:
-                return not second - _CLOCKS_DIFFER_SECONDS < asked < second + 1
-        return bool(version.tag)
-
-    def _assemble(
-        self, key: str, head: Head, start: int, stop: int | None, may_fetch: bool
-    ) -> bytes | None:
-        """The range from the head or its pieces. All that lies between those is one request."""
-        if head.data is not None:
-            traffic.get().cache_hits += 1
-            return head.data[start:stop]
-        start, stop, _ = slice(start, stop).indices(head.version.size)
-        find, result = _Pieces(self._source, key, head, stop - start).find, io.BytesIO()
-        while start < stop and (found := find(start)):
-            start += result.write(found[1][start - found[0] : stop - found[0]])
-        if start >= stop:
-            traffic.get().cache_hits += 1
-            return result.getvalue()  # which makes no copy
-        if not may_fetch:
-            return None
-        end, ending = stop, []
-        while start < end and (found := find(end - 1)):
-            ending.append(found[1][max(start - found[0], 0) : end - found[0]])
-            end -= len(ending[-1])
-        missing = self._fetch_range(key, head, start, end) if start < end else b""
-        if not result.tell() and not ending:
-            return missing
-        result.writelines([missing, *reversed(ending)])
-        return result.getvalue()
-
-    def _fetch_range(self, key: str, head: Head, start: int, stop: int) -> bytes:
-        first, last, size = start, stop, head.version.size
-        if stop - start < _SHORTEST:
-            first, last = start - start % _SHORTEST, min(stop + -stop % _SHORTEST, size)
-        is_whole = last - first == size  # only then does a server state its checksum
-        data = self._uncached.read(key, first, None if is_whole else last, head.version)
-        self._source.add_range(key, head, first, data)
-        return data[start - first : stop - first]
-
-
-class _Pieces:
-    """Finds the pieces of one read, and looks into each cell once."""
-
-    def __init__(self, source: Source, key: str, head: Head, length: int) -> None:
-        self._source, self._key, self._head = source, key, head
-        likeliest = cell_for(length)
-        self._sizes = [likeliest, *(size for size in CELLS if size != likeliest)]
-        self._cells: dict[int, tuple[int, list[Piece]]] = {}
-
-    def find(self, position: int) -> tuple[int, memoryview] | None:
-        """The start and the bytes of a piece that holds `position`."""
-        for size in self._sizes:
-            start, pieces = self._cells.get(size, (-1, []))
-            if start != position - position % size:
-                start = position - position % size
-                pieces = self._source.pieces(self._key, size, start) or []
-                self._cells[size] = start, pieces
-            for piece in pieces:
-                if piece.start <= position < piece.stop and (
-                    data := self._source.load(self._key, self._head, piece)
-                ):
-                    return piece.start, data
-        return None

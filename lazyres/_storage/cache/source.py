@@ -1,6 +1,6 @@
 """One source's entries in the cache folder, as one field sees them.
 
-An object has a *head*: its version, the stamp of its last confirmation, and all its bytes if they
+An object has a *head*: its version, the stamp of its last revalidation, and all its bytes if they
 are few and were read whole. Any other bytes are kept as *pieces*, which are exactly what was read.
 So that a later read of any other range finds them, a piece is named after the aligned *cell* that
 it lies in. Cells come in three sizes, and a range uses the smallest that is as long as it is.
@@ -22,72 +22,75 @@ from xxhash import xxh3_128_intdigest
 from lazyres._runtime.scopes import logger
 from lazyres._runtime.waits import after_batch
 from lazyres._storage.backend import Version
-from lazyres._storage.cache.budget import BLOCK, Budget
-from lazyres._storage.cache.jobs import Asker, Marks, add_mark, job_token
-from lazyres._storage.cache.table import Entry, Slot, Table
+from lazyres._storage.cache.budget import BLOCK, DiskBudget, budget_of
+from lazyres._storage.cache.jobs import CacheUser, JobLog, add_mark, job_token
+from lazyres._storage.cache.table import IndexSlot, NewRecord, RecordTable
 from lazyres._storage.cache_folder import cache_folder, private_subfolder
 from lazyres._storage.file import ReopenableFile
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-#: Its number is the format's version.
+#: The subfolder of the cached reads. Its number is the format's version.
 FOLDER = "reads-1"
-CELLS = (4 << 10, 32 << 10, 256 << 10)
-_HEAD = struct.Struct("<QQQ")  # the stamp, and the checksums of the version and of the data
-_SUM = struct.Struct("<Q")
-_LOOK_SECONDS = 1
+CELL_SIZES = (4 << 10, 32 << 10, 256 << 10)
+#: A head holds all of an object that is no larger than this.
+MAX_HEAD_DATA = CELL_SIZES[-1]
+_HEAD_HEADER = struct.Struct("<QQQ")  # the stamp, and the checksums of the version and of the data
+_UINT64 = struct.Struct("<Q")
+# The folder may be cleared or damaged at any time, so it is checked this often.
+_CHECK_SECONDS = 1
 # Objects that are written together take half the CPU time. A group has at most about this much.
-_GROUP, _GROUP_BYTES = 64, 4 << 20
+_GROUP_OBJECTS = 64
+_GROUP_BYTES = 4 << 20
 # A full cache starts a source anew once this share of it is replaced or damaged entries.
-_MOST_WASTE = 0.1
+_MAX_WASTE = 0.1
 
 
 class Head(NamedTuple):
     #: The version as it is stored. A hit on `data` does not need it parsed.
-    text: bytes
+    version_text: bytes
     stamp: int
     #: The whole object, if the head holds it.
     data: bytes | None = None
-    #: Where it was found.
-    slot: Slot | None = None
+    #: Where it was found. None for a head that is not written yet.
+    slot: IndexSlot | None = None
 
     @classmethod
-    def of(cls, version: Version, is_sure: bool, stamp: int, data: bytes | None = None) -> "Head":
-        text = f"{'=' if is_sure else '?'}{version.size}\0{version.tag}\0{version.changed}"
+    def of(
+        cls, version: Version, can_revalidate: bool, stamp: int, data: bytes | None = None
+    ) -> "Head":
+        flag = "=" if can_revalidate else "?"
+        text = f"{flag}{version.size}\0{version.tag}\0{version.changed}"
         return cls(_encode(text), stamp, data)
 
     @property
     def version(self) -> Version:
-        return _parse(self.text)
+        return _parse_version(self.version_text)
 
     @property
-    def is_sure(self) -> bool:
-        """Whether any other content would have another version. If not, it cannot be confirmed."""
-        return self.text.startswith(b"=")
-
-
-@functools.lru_cache(64)  # each row of a file asks several times
-def _parse(text: bytes) -> Version:
-    size, _, rest = text[1:].decode(errors="surrogatepass").partition("\0")
-    return Version(int(size), *rest.rsplit("\0", 1))
+    def can_revalidate(self) -> bool:
+        """Whether any other content would have another version, so that comparing them will do."""
+        return self.version_text.startswith(b"=")
 
 
 class Piece(NamedTuple):
+    """A cached range of an object."""
+
     start: int
     stop: int
-    slot: Slot
+    slot: IndexSlot
 
 
-def _unless_broken(
-    method: Callable[Concatenate["Source", Table, P], T],
-) -> Callable[Concatenate["Source", P], T | None]:
-    """Pass the table to `method`. The result is None if there is none, or if the disk fails."""
+def _with_table(
+    method: Callable[Concatenate["CachedSource", RecordTable, P], T],
+) -> Callable[Concatenate["CachedSource", P], T | None]:
+    """Pass the table to `method`. The result is None if there is no table, or if the disk fails."""
 
     @functools.wraps(method)
-    def call(self: "Source", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+    def call(self: "CachedSource", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
-            table = self._table()
+            table = self._current_table()
             return None if table is None else method(self, table, *args, **kwargs)
         except OSError as error:
             self._warn(error)
@@ -96,274 +99,342 @@ def _unless_broken(
     return call
 
 
-class Source:
+class CachedSource:
     """Thread-safe. No method raises for a fault of the cache: it warns, and finds or keeps nothing.
 
-    `identity` names the files, and `name` is for people. A source that `is_everywhere` is the same
-    on all machines, unlike a path, so their confirmations count.
+    `identity` names the files, and `url` is for people. A source that `is_everywhere` is the same
+    on all machines, unlike a path, so other machines' revalidations count.
     """
 
     def __init__(
-        self, root: str, size: int, identity: str, name: str, asker: Asker, is_everywhere: bool
+        self, root: str, size: int, identity: str, url: str, user: CacheUser, is_everywhere: bool
     ) -> None:
-        self._root, self._size, self._name = root, size, name
-        self._asker, self._is_everywhere = asker, is_everywhere
+        self._root = root
+        self._size = size
+        self._url = url
+        self._user = user
+        self._is_everywhere = is_everywhere
         self._seed = checksum(_encode(identity))
         self._stem = f"{xxh3_128_intdigest(_encode(identity)):032x}"
         opener = functools.partial(_open_table, root, self._stem)
         self._files = ReopenableFile(opener, descriptors=3)
-        #: These two hold until the next look at the folder.
-        self._folder, self._is_usable = "", False
-        self._next_look = 0.0
-        self._stamp = secrets.randbits(64)  # which no job trusts, in case no mark can be added
-        #: Those that an entry may bear to be used without a request.
-        self.trusted: frozenset[int] = frozenset()
-        self._last_doubted = 0
-        #: The bytes that this process has discarded, and beyond how many it next sums up the waste.
-        self._discarded, self._next_sum = 0, -1
+        self._has_warned = False
+
+        # What the last check of the folder found.
+        self._folder = ""
+        self._is_usable = False
+        self._next_check = 0.0
+
+        #: What to write into an entry that is fetched or revalidated. Read it before the request.
+        #: It stays random, so that no job trusts it, if no mark can be added.
+        self.stamp = secrets.randbits(64)
+        #: An entry that bears one of these is used without a request.
+        self.trusted_stamps: frozenset[int] = frozenset()
+        self._last_unknown_stamp = 0
+
+        self._discarded_bytes = 0
+        #: The waste is summed up again once `_discarded_bytes` is above this.
+        self._next_waste_check = -1
         #: The length of the last record that found no room.
-        self._refused = 0
+        self._refused_length = 0
         #: The whole objects that wait for the rest of their group, by key.
         self._unwritten: dict[str, Head] = {}
         self._unwritten_bytes = 0
-        self._has_warned = False
-        self.has_room()  # which adds this job's mark
+
+        self.has_room()  # the first use of the table adds this job's mark
 
     def close(self) -> None:
         self._write_group()
         if self._folder:
-            Budget.of(self._folder, self._size).release()
+            self._budget().release()
         self._files.close()
 
-    def stamp(self) -> int:
-        """For whatever the source answers to a request that is sent after this call."""
-        return self._stamp
+    # Heads
 
-    @_unless_broken
-    def has_room(self, table: Table) -> bool:
-        """Whether an entry like the last that was refused would be kept now."""
-        if count := self._refused:
-            budget = Budget.of(self._folder, self._size)
-            if not budget.take(count):
-                self._clear_if_wasteful(table, budget)
-                return False
-            budget.written(count)
-            self._refused = 0
-        return True
-
-    @_unless_broken
-    def head(self, table: Table, key: str, with_data: bool = True) -> Head | None:
-        name, seed = self._hash(key)
+    @_with_table
+    def find_head(self, table: RecordTable, key: str, with_data: bool = True) -> Head | None:
+        name, seed = self._name_and_seed(key)
         for slot in table.find(name):
-            if head := self._load_head(table, slot, seed, with_data):
+            head = self._load_head(table, slot, seed, with_data)
+            if head is not None:
                 return head
         return self._unwritten.get(key)
 
-    @_unless_broken
-    def is_trusted(self, table: Table, head: Head) -> bool:
-        """As `head.stamp in trusted`, but the stamp may be that of a job which has just started."""
-        if head.stamp not in self.trusted and head.stamp != self._last_doubted:
-            self._read_marks(Marks.read(f"{self._path}.jobs"))
-            self._last_doubted = head.stamp
-        return head.stamp in self.trusted
+    @_with_table
+    def is_trusted(self, table: RecordTable, head: Head) -> bool:
+        """Whether the head's stamp is trusted, also if its job has started only just now."""
+        if head.stamp not in self.trusted_stamps and head.stamp != self._last_unknown_stamp:
+            self._update_stamps(JobLog.read(f"{self._path}.jobs"))
+            self._last_unknown_stamp = head.stamp
+        return head.stamp in self.trusted_stamps
 
-    @_unless_broken
-    def add_head(self, table: Table, key: str, head: Head) -> bool:
-        return self._add(table, [self._head_entry(table, key, head)])
+    @_with_table
+    def add_head(self, table: RecordTable, key: str, head: Head) -> bool:
+        return self._add(table, [self._head_record(table, key, head)])
 
     def add_object(self, key: str, head: Head) -> None:
         """Add a head that has its data: at once, or before a concurrent batch is handed over."""
         self._unwritten[key] = head
         self._unwritten_bytes += len(head.data or b"")
         # While a group is written it counts twice, so it must be a small part of the cache.
-        most = min(_GROUP_BYTES, self._size // 256)
-        is_full = len(self._unwritten) >= _GROUP or self._unwritten_bytes >= most
+        max_bytes = min(_GROUP_BYTES, self._size // 256)
+        is_full = len(self._unwritten) >= _GROUP_OBJECTS or self._unwritten_bytes >= max_bytes
         if is_full or not after_batch(self._write_group):
             self._write_group()
 
-    @_unless_broken
-    def restamp(self, table: Table, key: str, head: Head, stamp: int) -> None:
-        # Mixed with the checksum, it confirms no other head that may have taken the place by now.
-        if head.slot:
-            text_sum = checksum(head.text, self._hash(key)[1])
-            table.overwrite(head.slot.offset, _SUM.pack(stamp ^ text_sum))
+    @_with_table
+    def set_stamp(self, table: RecordTable, key: str, head: Head, stamp: int) -> None:
+        if head.slot is None:
+            return
+        # Another head may have taken the place by now. The stamp is stored XOR the version's
+        # checksum, so that it cannot make that head trusted.
+        _, seed = self._name_and_seed(key)
+        table.overwrite(head.slot.offset, _UINT64.pack(stamp ^ checksum(head.version_text, seed)))
 
-    @_unless_broken
-    def discard(self, table: Table, key: str, head: Head) -> None:
-        """Its pieces go as they are met, since their checksums fit no other version."""
-        if head.slot and self._discard(table, head.slot) and not key:
-            table.clear()  # the source is this one file
+    @_with_table
+    def discard(self, table: RecordTable, key: str, head: Head) -> None:
+        """Drop a head. Its pieces go as reads meet them: their checksums fit no other version."""
+        if head.slot is None:
+            return
+        was_there = self._discard_slot(table, head.slot)
+        if was_there and key == "":  # the source is this one file, so all its pieces are stale
+            table.clear()
 
-    @_unless_broken
-    def pieces(self, table: Table, key: str, cell: int, start: int) -> list[Piece]:
-        """Those in the cell of this size and start. They may be of any version."""
-        return [_piece(start, slot) for slot in table.find(self._cell(key, cell, start))]
-
-    @_unless_broken
-    def load(self, table: Table, key: str, head: Head, piece: Piece) -> memoryview | None:
-        """The piece's bytes, if they are whole and of the head's version."""
-        record = memoryview(table.load(piece.slot.offset, piece.slot.length))
-        stored, data = record[: _SUM.size], record[_SUM.size :]
-        if len(record) == piece.slot.length and stored == self._sum(key, head, piece.start, data):
-            return data
-        self._discard(table, piece.slot)
+    def _load_head(
+        self, table: RecordTable, slot: IndexSlot, seed: int, with_data: bool
+    ) -> Head | None:
+        """The head in a slot. If its checksums fail, the slot is freed and the result is None."""
+        _, _, text_length, offset, length = slot
+        data_start = _HEAD_HEADER.size + text_length
+        # Two reads cost less than cutting the data out of one, which would copy it.
+        header = table.load(offset, data_start) if data_start <= length else b""
+        if len(header) == data_start:
+            masked_stamp, text_sum, data_sum = _HEAD_HEADER.unpack_from(header)
+            text = header[_HEAD_HEADER.size :]
+            if checksum(text, seed) == text_sum:
+                stamp = masked_stamp ^ text_sum
+                if not with_data:
+                    return Head(text, stamp, None, slot)
+                data_length = length - data_start
+                data = table.load(offset + data_start, data_length) if data_length else b""
+                if checksum(data, text_sum) == data_sum:
+                    return Head(text, stamp, data or None, slot)
+        self._discard_slot(table, slot)
         return None
 
-    @_unless_broken
-    def add_range(self, table: Table, key: str, head: Head, start: int, data: bytes) -> None:
-        cell, rest = cell_for(len(data)), memoryview(data)
-        while rest:
-            label = start % cell
-            part, rest = rest[: cell - label], rest[cell - label :]
-            is_enough = functools.partial(self._holds, key, head, start - label, start, len(part))
-            name = self._cell(key, cell, start - label)
-            entry = Entry(name, label, self._sum(key, head, start, part), part, is_enough)
-            if not self._add(table, [entry]):
-                return
-            start += len(part)
+    def _head_record(self, table: RecordTable, key: str, head: Head) -> NewRecord:
+        name, seed = self._name_and_seed(key)
+        text = head.version_text
+        data = head.data or b""
+        text_sum = checksum(text, seed)
+        header = _HEAD_HEADER.pack(head.stamp ^ text_sum, text_sum, checksum(data, text_sum))
+
+        def is_covered_by(slot: IndexSlot) -> bool:
+            return self._load_head(table, slot, seed, with_data=False) is not None
+
+        return NewRecord(name, len(text), header + text, data, is_covered_by)
 
     def _write_group(self) -> None:
-        heads, self._unwritten_bytes = [], 0
+        self._unwritten_bytes = 0
+        heads = []
         with contextlib.suppress(KeyError):  # other threads add and take meanwhile
             for _ in range(len(self._unwritten)):
                 heads.append(self._unwritten.popitem())
         if heads:
             self._add_heads(heads)
 
-    @_unless_broken
-    def _add_heads(self, table: Table, heads: list[tuple[str, Head]]) -> None:
-        self._add(table, [self._head_entry(table, key, head) for key, head in heads])
+    @_with_table
+    def _add_heads(self, table: RecordTable, heads: list[tuple[str, Head]]) -> None:
+        self._add(table, [self._head_record(table, key, head) for key, head in heads])
 
-    def _head_entry(self, table: Table, key: str, head: Head) -> Entry:
-        (name, seed), text, data = self._hash(key), head.text, head.data or b""
-        text_sum = checksum(text, seed)
-        header = _HEAD.pack(head.stamp ^ text_sum, text_sum, checksum(data, text_sum))
+    # Pieces
 
-        def is_enough(slot: Slot) -> bool:
-            return self._load_head(table, slot, seed, with_data=False) is not None
+    @_with_table
+    def find_pieces(
+        self, table: RecordTable, key: str, cell_size: int, cell_start: int
+    ) -> list[Piece]:
+        """The pieces in one cell. They may be of any version."""
+        slots = table.find(self._cell_name(key, cell_size, cell_start))
+        return [_piece_in(slot, cell_start) for slot in slots]
 
-        return Entry(name, len(text), header + text, data, is_enough)
+    @_with_table
+    def load_piece(
+        self, table: RecordTable, key: str, head: Head, piece: Piece
+    ) -> memoryview | None:
+        """The piece's bytes, if they are whole and of the head's version."""
+        record = memoryview(table.load(piece.slot.offset, piece.slot.length))
+        data = record[_UINT64.size :]
+        is_whole = len(record) == piece.slot.length
+        if is_whole and record[: _UINT64.size] == self._piece_sum(key, head, piece.start, data):
+            return data
+        self._discard_slot(table, piece.slot)
+        return None
 
-    def _holds(self, key: str, head: Head, cell: int, start: int, length: int, slot: Slot) -> bool:
-        piece = _piece(cell, slot)
-        is_around = piece.start <= start and start + length <= piece.stop
-        return is_around and self.load(key, head, piece) is not None
+    @_with_table
+    def add_range(self, table: RecordTable, key: str, head: Head, start: int, data: bytes) -> None:
+        """Store `data`, which begins at `start`, as one piece for each cell that it touches."""
+        cell_size = cell_size_for(len(data))
+        rest = memoryview(data)
+        while rest:
+            part = rest[: cell_size - start % cell_size]
+            if not self._add(table, [self._piece_record(key, head, cell_size, start, part)]):
+                return
+            rest = rest[len(part) :]
+            start += len(part)
 
-    def _hash(self, key: str, prefix: bytes = b"") -> tuple[int, int]:
+    def _piece_record(
+        self, key: str, head: Head, cell_size: int, start: int, data: memoryview
+    ) -> NewRecord:
+        cell_start = start - start % cell_size
+
+        def is_covered_by(slot: IndexSlot) -> bool:
+            piece = _piece_in(slot, cell_start)
+            contains_data = piece.start <= start and start + len(data) <= piece.stop
+            return contains_data and self.load_piece(key, head, piece) is not None
+
+        name = self._cell_name(key, cell_size, cell_start)
+        header = self._piece_sum(key, head, start, data)
+        return NewRecord(name, start - cell_start, header, data, is_covered_by)
+
+    def _piece_sum(self, key: str, head: Head, start: int, data: memoryview) -> bytes:
+        """A checksum that also ties the piece to its key, its place and its version."""
+        # Two contents may share a version that cannot be revalidated. The stamp tells them apart.
+        stamp = 0 if head.can_revalidate else head.stamp
+        _, seed = self._name_and_seed(key, b"%d %d %s\0" % (start, stamp, head.version_text))
+        return _UINT64.pack(checksum(data, seed))
+
+    def _cell_name(self, key: str, cell_size: int, cell_start: int) -> int:
+        # UTF-8 has no byte FF, so no head has this name.
+        name, _ = self._name_and_seed(key, b"\xff%d %d " % (cell_size, cell_start))
+        return name
+
+    def _name_and_seed(self, key: str, prefix: bytes = b"") -> tuple[int, int]:
         """A name for the table, and a seed for checksums, which tells equal names apart."""
         both = xxh3_128_intdigest(prefix + key.encode("utf-8", "surrogatepass"), self._seed)
         return both >> 64, both & 0xFFFF_FFFF_FFFF_FFFF
 
-    def _cell(self, key: str, cell: int, start: int) -> int:
-        return self._hash(key, b"\xff%d %d " % (cell, start))[0]  # no key has that byte
+    # Room
 
-    def _sum(self, key: str, head: Head, start: int, data: memoryview) -> bytes:
-        # The stamp stands in for a version that cannot be relied on.
-        stamp = 0 if head.is_sure else head.stamp
-        seed = self._hash(key, b"%d %d %s\0" % (start, stamp, head.text))[1]
-        return _SUM.pack(checksum(data, seed))
-
-    def _load_head(self, table: Table, slot: Slot, seed: int, with_data: bool) -> Head | None:
-        _, _, text_length, offset, length = slot
-        end = _HEAD.size + text_length
-        # Two reads cost less than cutting the data out of one, which would copy it.
-        if end <= length and len(header := table.load(offset, end)) == end:
-            stamp, text_sum, data_sum = _HEAD.unpack_from(header)
-            if checksum(text := header[_HEAD.size :], seed) == text_sum:
-                if not with_data:
-                    return Head(text, stamp ^ text_sum, None, slot)
-                data = table.load(offset + end, length - end) if end < length else b""
-                if checksum(data, text_sum) == data_sum:
-                    return Head(text, stamp ^ text_sum, data or None, slot)
-        self._discard(table, slot)
-        return None
-
-    def _discard(self, table: Table, slot: Slot) -> bool:
-        self._discarded += slot.length
-        return table.discard(slot)
-
-    def _add(self, table: Table, entries: list[Entry]) -> bool:
-        budget = Budget.of(self._folder, self._size)
-        if table.add(entries, budget):
+    @_with_table
+    def has_room(self, table: RecordTable) -> bool:
+        """Whether a record like the last one that was refused would be kept now."""
+        length = self._refused_length
+        if length == 0:
             return True
-        if len(entries) > 1:
-            kept = [self._add(table, [entry]) for entry in entries]  # some may still fit
-            return all(kept)
-        self._refused = entries[0].length
-        self._clear_if_wasteful(table, budget)
+        budget = self._budget()
+        if not budget.take(length):
+            self._clear_if_wasteful(table)
+            return False
+        budget.finish_write(length)
+        self._refused_length = 0
+        return True
+
+    def _budget(self) -> DiskBudget:
+        return budget_of(self._folder, self._size)
+
+    def _add(self, table: RecordTable, records: list[NewRecord]) -> bool:
+        """Store the records, or as many as fit. False if one found no room."""
+        if table.add(records, self._budget()):
+            return True
+        if len(records) > 1:
+            were_kept = [self._add(table, [record]) for record in records]
+            return all(were_kept)
+        self._refused_length = records[0].length
+        self._clear_if_wasteful(table)
         return False
 
-    def _clear_if_wasteful(self, table: Table, budget: Budget) -> None:
-        """Replaced entries would otherwise hold their space for as long as the source is in use."""
-        if self._discarded > self._next_sum:
-            size = table.data_size()
-            self._next_sum = self._discarded + size // 100
-            # Records that are being written have no slots yet, but their claims cover them.
-            if size - budget.claimed() - table.live_bytes() > size * _MOST_WASTE:
-                table.clear()
-                budget.look_again()
+    def _discard_slot(self, table: RecordTable, slot: IndexSlot) -> bool:
+        self._discarded_bytes += slot.length
+        return table.discard(slot)
 
-    def _table(self) -> Table | None:
-        """Once a second, and when the index is gone, this makes whatever the folder lacks."""
-        if time.monotonic() < self._next_look:
-            if not self._is_usable:
-                return None
-            try:
-                if (table := self._files.get().value).is_there():
-                    return table
-            except FileNotFoundError:
-                pass
-        self._next_look = time.monotonic() + _LOOK_SECONDS
-        try:
-            self._folder = reads_folder(self._root)
-            self._is_usable = self._add_mark(Budget.of(self._folder, self._size))
-            return self._checked_table() if self._is_usable else None
-        except OSError:
-            self._is_usable = False
-            raise
+    def _clear_if_wasteful(self, table: RecordTable) -> None:
+        """The data file never shrinks, so only starting anew frees the room of stale records."""
+        if self._discarded_bytes <= self._next_waste_check:
+            return
+        size = table.data_size()
+        self._next_waste_check = self._discarded_bytes + size // 100
+        budget = self._budget()
+        # Records that are being written have no slots yet, but their claims cover them.
+        waste = size - budget.claimed_bytes() - table.live_bytes()
+        if waste > size * _MAX_WASTE:
+            table.clear()
+            budget.scan_again()
+
+    # The folder
 
     @property
     def _path(self) -> str:
         return os.path.join(self._folder, self._stem)
 
-    def _add_mark(self, budget: Budget) -> bool:
-        """Unless it is there. False if the source is new, and there is no room for its files."""
-        marks = Marks.read(path := f"{self._path}.jobs")
-        if not marks.stamps_for(self._asker, from_any_machine=True):
-            needed = 0 if marks.size else 2 * BLOCK
-            if needed and not budget.take(needed):
-                return False
+    def _current_table(self) -> RecordTable | None:
+        """The open table, or None while the cache cannot be used."""
+        if time.monotonic() < self._next_check:
+            if not self._is_usable:
+                return None
             try:
-                marks = add_mark(path, self._name, self._asker)
-                Table(self._path, create=True).check_header()
-            finally:
-                if needed:
-                    budget.written(needed)
-        elif time.time() - marks.used > _LOOK_SECONDS:
-            os.utime(path)
-        self._read_marks(marks)
+                table = self._files.get().value
+                if table.refresh():
+                    return table
+            except FileNotFoundError:
+                pass
+        return self._repair_folder()
+
+    def _repair_folder(self) -> RecordTable | None:
+        """Make whatever the folder lacks. Files may have been deleted, moved or overwritten."""
+        self._next_check = time.monotonic() + _CHECK_SECONDS
+        try:
+            self._folder = reads_folder(self._root)
+            self._is_usable = self._ensure_mark()
+            return self._ensure_table() if self._is_usable else None
+        except OSError:
+            self._is_usable = False
+            raise
+
+    def _ensure_mark(self) -> bool:
+        """Have this field's mark in the log. False if a new source finds no room for its files."""
+        path = f"{self._path}.jobs"
+        log = JobLog.read(path)
+        if log.trusted_stamps(self._user, from_any_machine=True):
+            if time.time() - log.last_used > _CHECK_SECONDS:
+                os.utime(path)  # a sign of life for other machines
+            self._update_stamps(log)
+            return True
+
+        budget = self._budget()
+        is_new = log.size == 0
+        empty_files = 2 * BLOCK
+        if is_new and not budget.take(empty_files):
+            return False
+        try:
+            log = add_mark(path, self._url, self._user)
+            RecordTable(self._path, create=True).ensure_header()
+        finally:
+            if is_new:
+                budget.finish_write(empty_files)
+        self._update_stamps(log)
         return True
 
-    def _checked_table(self) -> Table:
-        """Its files may have been deleted, moved or overwritten since the last look."""
+    def _ensure_table(self) -> RecordTable:
         try:
             is_current = self._files.get().value.is_at(self._path)
         except FileNotFoundError:
             is_current = False
         if not is_current:
-            Table(self._path, create=True)
-            self._files.close()
+            RecordTable(self._path, create=True)
+            self._files.close()  # the next `get` opens the files that are there now
         table = self._files.get().value
-        table.check_header()
-        table.is_there()
+        table.ensure_header()
+        table.refresh()
         return table
 
-    def _read_marks(self, marks: Marks) -> None:
-        if stamps := marks.stamps_for(self._asker, self._is_everywhere):
-            self.trusted, self._stamp = frozenset(stamps), stamps[-1]
+    def _update_stamps(self, log: JobLog) -> None:
+        stamps = log.trusted_stamps(self._user, self._is_everywhere)
+        if stamps:
+            self.trusted_stamps = frozenset(stamps)
+            self.stamp = stamps[-1]
 
     def _warn(self, error: OSError) -> None:
-        if not self._has_warned and _is_first_in_job(self._root):
+        if not self._has_warned and _is_first_warning_of_job(self._root):
             logger.warning(
                 "Reads go on without the cache where its folder %s fails: %s. Free some space "
                 "there, or choose another cache_dir.",
@@ -377,29 +448,41 @@ def reads_folder(root: str) -> str:
     return str(private_subfolder(cache_folder(root), FOLDER))
 
 
-def _open_table(root: str, stem: str) -> contextlib.AbstractContextManager[Table]:
-    # The folder is checked each time: once it is deleted, another user may make one in its place.
-    return contextlib.nullcontext(Table(os.path.join(reads_folder(root), stem), create=False))
+def cell_size_for(length: int) -> int:
+    """The smallest cell that is as long as a range, or else the largest."""
+    for size in CELL_SIZES:
+        if length <= size:
+            return size
+    return CELL_SIZES[-1]
 
 
-def cell_for(length: int) -> int:
-    return CELLS[(length > CELLS[0]) + (length > CELLS[1])]
+def _open_table(root: str, stem: str) -> contextlib.AbstractContextManager[RecordTable]:
+    # Once the folder is deleted, another user may make one in its place. So each open checks it.
+    path = os.path.join(reads_folder(root), stem)
+    return contextlib.nullcontext(RecordTable(path, create=False))
 
 
-def _piece(cell_start: int, slot: Slot) -> Piece:
+@functools.lru_cache(64)  # each row of a file asks several times
+def _parse_version(text: bytes) -> Version:
+    size, _, rest = text[1:].decode(errors="surrogatepass").partition("\0")
+    return Version(int(size), *rest.rsplit("\0", 1))
+
+
+def _piece_in(slot: IndexSlot, cell_start: int) -> Piece:
     start = cell_start + slot.label
-    return Piece(start, start + slot.length - _SUM.size, slot)
+    return Piece(start, start + slot.length - _UINT64.size, slot)
 
 
 def _encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def _is_first_in_job(root: str) -> bool:
-    """Each epoch's workers would repeat the warning. An empty file elsewhere tells them not to."""
+def _is_first_warning_of_job(root: str) -> bool:
+    """Each epoch's workers would repeat the warning. An empty temporary file tells them not to."""
     name = f"lazyres-warned-{checksum(_encode(job_token() + root)):016x}"
+    path = os.path.join(tempfile.gettempdir(), name)
     try:
-        os.close(os.open(os.path.join(tempfile.gettempdir(), name), os.O_CREAT | os.O_EXCL, 0o600))
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
     except OSError as error:
         return not isinstance(error, FileExistsError)
     return True

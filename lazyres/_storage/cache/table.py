@@ -1,9 +1,11 @@
 """A source's records, and the hash table that finds them. Both stay on disk.
 
 The `.data` file only grows, by appends, which the system keeps apart. The `.index` file is levels
-of 4, 16, 64, ... buckets. A name has one bucket in each level, and takes a slot in the first that
-has room, so the table grows without moving anything. Neither file is mapped: reading a map whose
-file was cut off kills the process.
+of 4, 16, 64, ... buckets of slots. A record's 64-bit *name* picks one bucket in each level by its
+upper 24 bits, and its lower 40 bits are the *tag* that the slot holds. A record takes a slot in the
+first level that has room, so the table grows without moving anything.
+
+Neither file is mapped: reading a map whose file was cut off kills the process.
 """
 
 import math
@@ -14,23 +16,38 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lazyres._os.files import append, open_descriptor, pread, pwrite, stat, try_lock, unlock
-from lazyres._runtime.scopes import current_process
-from lazyres._storage.cache.budget import BLOCK, Budget
+from lazyres._runtime.scopes import process_local
+from lazyres._storage.cache.budget import BLOCK, DiskBudget
 
-_MAGIC = b"lazyres reads 1\n"  # in the first slot
-_SLOT = struct.Struct("<QQ")  # a label and a tag, then an offset and a length
-_SLOT_BYTES, _BUCKET_BYTES = _SLOT.size, 1024
-_EMPTY = bytes(_SLOT_BYTES)
-_TAG_BITS, _LENGTH_BITS = 40, 20
-_TAG, _LENGTH = (1 << _TAG_BITS) - 1, (1 << _LENGTH_BITS) - 1
-#: For each level: where it starts, and the mask that picks a bucket from a name's upper 24 bits.
-_LEVELS = [(_BUCKET_BYTES * (4**n - 4) // 3, 4**n - 1) for n in range(1, 13)]
-# Another process holds a slot for as long as one group's write takes, unless it has been stopped.
+_MAGIC = b"lazyres reads 1\n"  # fills the first slot
+_SLOT = struct.Struct("<QQ")  # `label << 40 | tag`, then `offset << 20 | length`
+_SLOT_BYTES = _SLOT.size
+_EMPTY_SLOT = bytes(_SLOT_BYTES)
+_BUCKET_BYTES = 1024
+_TAG_BYTES = 5
+_TAG_BITS = 8 * _TAG_BYTES
+_TAG_MASK = (1 << _TAG_BITS) - 1
+_LENGTH_BITS = 20
+_LENGTH_MASK = (1 << _LENGTH_BITS) - 1
+# Another process locks a slot for as long as one write takes, unless it has been stopped. A writer
+# waits these seconds in turn, and then takes another slot.
 _PAUSES = (0.0005, 0.005, 0.025)
 
 
-class Slot(NamedTuple):
-    #: Where it is in the index.
+class _Level(NamedTuple):
+    #: Its position in the index.
+    start: int
+    #: Its number of buckets, less one.
+    bucket_mask: int
+
+
+_LEVELS = [_Level(_BUCKET_BYTES * (4**n - 4) // 3, 4**n - 1) for n in range(1, 13)]
+
+
+class IndexSlot(NamedTuple):
+    """A used slot, and where its record lies in the data file."""
+
+    #: Where the slot is in the index.
     position: int
     tag: int
     #: A number below 2**24 that tells records of one name apart.
@@ -39,67 +56,65 @@ class Slot(NamedTuple):
     length: int
 
 
-class Entry(NamedTuple):
+class NewRecord(NamedTuple):
     """A record that is to be added: `header`, and then `data`."""
 
     name: int
     label: int
     header: bytes
     data: bytes | memoryview
-    #: Whether a record of the same name makes this one needless.
-    is_enough: Callable[[Slot], bool]
+    #: Whether the stored record in this slot, which has the same name, makes the new one needless.
+    is_covered_by: Callable[[IndexSlot], bool]
 
     @property
     def length(self) -> int:
         return len(self.header) + len(self.data)
 
 
-def _pack(tag: int, label: int, offset: int, length: int) -> bytes:
-    return _SLOT.pack(label << _TAG_BITS | tag, offset << _LENGTH_BITS | length)
-
-
-class Table:
-    """Thread-safe, for one process. Its files close with its last reference."""
+class RecordTable:
+    """The two files at `path`. Thread-safe, for one process. They close with the last reference."""
 
     def __init__(self, path: str, create: bool) -> None:
         self._path = path
         self._descriptors: list[int] = []
+        #: Idle descriptors that append to the data file.
         self._appenders: list[int] = []
+        flags = os.O_RDWR | (os.O_CREAT if create else 0)
         for suffix in ("data", "index"):
-            flags = os.O_RDWR | (os.O_CREAT if create else 0)
             self._descriptors.append(open_descriptor(f"{path}.{suffix}", flags))
         self._data, self._index = self._descriptors
-        self._size = 0
-        #: Those that the index reaches into. The largest comes first, as it holds the most.
-        self._levels: list[tuple[int, int]] = []
-        #: Slots that another writer held for too long. They are not waited for again.
-        self._stuck: set[int] = set()
-        # The system's locks belong to the whole process, so its threads need these besides.
-        self._held: dict[int, object] = current_process().shared.setdefault((__name__, path), {})
+        self._index_size = 0
+        #: The levels that the index reaches into. The largest comes first, as it holds the most.
+        self._levels: list[_Level] = []
+        #: The slots that another writer locked for too long. They are not waited for again.
+        self._stuck_slots: set[int] = set()
+        self._thread_locks = _thread_locks_of(path)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # `close` is a default argument because `os` may be gone when the interpreter exits.
         for descriptor in (*self._descriptors, *self._appenders):
             close(descriptor)
 
-    def is_there(self) -> bool:
-        """A quick look for each read. It also learns of the levels that others have added."""
+    def refresh(self) -> bool:
+        """Learn of the levels that other processes have added. False if the index is gone."""
         status = os.fstat(self._index)
-        if (size := status.st_size) != self._size:
-            self._levels = [level for level in reversed(_LEVELS) if level[0] < size]
-            self._size = size
+        size = status.st_size
+        if size != self._index_size:
+            self._levels = [level for level in reversed(_LEVELS) if level.start < size]
+            self._index_size = size
         return size > 0 and status.st_nlink > 0
 
     def is_at(self, path: str) -> bool:
+        """Whether both open files are still the ones that lie at `path`."""
         try:
-            return all(
-                os.path.samestat(os.fstat(descriptor), stat(f"{path}.{suffix}"))
-                for descriptor, suffix in ((self._data, "data"), (self._index, "index"))
-            )
+            has_data = os.path.samestat(os.fstat(self._data), stat(f"{path}.data"))
+            has_index = os.path.samestat(os.fstat(self._index), stat(f"{path}.index"))
         except OSError:
             return False
+        return has_data and has_index
 
-    def check_header(self) -> None:
-        """Start an index that is new, and start over if it is something else by now."""
+    def ensure_header(self) -> None:
+        """Write a new index's header. If the index holds something else by now, start over."""
         header = pread(self._index, len(_MAGIC), 0)
         if not header:
             pwrite(self._index, _MAGIC, 0)
@@ -111,14 +126,15 @@ class Table:
         os.ftruncate(self._data, 0)
         pwrite(self._index, _MAGIC, 0)
 
-    def find(self, name: int) -> Iterator[Slot]:
-        """The slots of a 64-bit name."""
-        tag, number = (name & _TAG).to_bytes(5, "little"), name >> _TAG_BITS
-        for start, mask in self._levels:
-            start += (number & mask) * _BUCKET_BYTES
+    def find(self, name: int) -> Iterator[IndexSlot]:
+        """The slots that may belong to `name`. Only the records' checksums tell for sure."""
+        tag = (name & _TAG_MASK).to_bytes(_TAG_BYTES, "little")
+        number = name >> _TAG_BITS
+        for level_start, bucket_mask in self._levels:
+            start = level_start + (number & bucket_mask) * _BUCKET_BYTES
             bucket = pread(self._index, _BUCKET_BYTES, start)
-            if (at := bucket.find(tag)) >= 0:
-                yield from _slots_from(at, bucket, start, tag)
+            if tag in bucket:
+                yield from _slots_with_tag(tag, bucket, start)
 
     def load(self, offset: int, length: int) -> bytes:
         """Bytes of the data file. They may be anything: the caller must check them."""
@@ -127,98 +143,143 @@ class Table:
     def overwrite(self, offset: int, data: bytes) -> None:
         pwrite(self._data, data, offset)
 
-    def discard(self, slot: Slot) -> bool:
-        """Free the slot, unless another process has done so."""
-        if pread(self._index, _SLOT_BYTES, slot.position) != _pack(*slot[1:]):
+    def discard(self, slot: IndexSlot) -> bool:
+        """Free the slot. False if another process has freed or reused it already."""
+        expected = _pack_slot(slot.tag, slot.label, slot.offset, slot.length)
+        if pread(self._index, _SLOT_BYTES, slot.position) != expected:
             return False
-        pwrite(self._index, _EMPTY, slot.position)
+        pwrite(self._index, _EMPTY_SLOT, slot.position)
         return True
 
-    def add(self, entries: list[Entry], budget: Budget) -> bool:
-        """Append the records that are needed. False if there is no room for all of them.
-
-        Slots are written last, so a killed process leaves only bytes that nothing leads to.
-        """
-        if not budget.take(length := sum(entry.length for entry in entries)):
+    def add(self, records: list[NewRecord], budget: DiskBudget) -> bool:
+        """Append the records that are not stored yet. False if there is no room for all of them."""
+        length = sum(record.length for record in records)
+        if not budget.take(length):
             return False
         try:
-            passed, pauses = self._stuck.copy(), iter(_PAUSES)
-            while True:
-                locked: dict[int, Entry] = {}
-                try:
-                    busy = self._lock_slots(entries, passed, locked)
-                    if locked and not self._fill(locked, budget):
-                        return False
-                finally:
-                    for position in locked:
-                        self._unlock(position)
-                if not (entries := [entry for _, entry in busy]):
-                    return True
-                # Ranks that read the same keys in the same order meet at the same slot. If this
-                # one went straight on to the next, each would store a copy.
-                if pause := next(pauses, 0):
-                    time.sleep(pause)
-                else:
-                    self._stuck.update(position for position, _ in busy)
-                    passed |= self._stuck
+            return self._add_with_retries(records, budget)
         finally:
-            budget.written(length)
+            budget.finish_write(length)
+
+    def data_size(self) -> int:
+        return os.fstat(self._data).st_size
+
+    def live_bytes(self) -> int:
+        """How much of the data file the index leads to."""
+        # A damaged slot may point past the end of the data file, and must not count.
+        end_of_data = self.data_size() << _LENGTH_BITS
+        total = 0
+        position = 0
+        while block := pread(self._index, 64 * BLOCK, position):
+            words = struct.unpack_from(f"<{len(block) // 8}Q", block)
+            extents = words[1::2]  # each is `offset << 20 | length`
+            total += sum(extent & _LENGTH_MASK for extent in extents if extent < end_of_data)
+            position += len(block)
+        return total
+
+    def _add_with_retries(self, records: list[NewRecord], budget: DiskBudget) -> bool:
+        """Write the records whose slots can be locked, and try the others again after a pause.
+
+        Ranks that read the same keys in the same order meet at the same slot. If the second went
+        straight on to the next slot, each would store a copy.
+        """
+        skipped = self._stuck_slots.copy()
+        pauses = list(_PAUSES)
+        while True:
+            locked: dict[int, NewRecord] = {}
+            try:
+                busy = self._lock_slots(records, skipped, locked)
+                if locked and not self._write(locked, budget):
+                    return False
+            finally:
+                for position in locked:
+                    self._unlock(position)
+            if not busy:
+                return True
+
+            records = [record for _, record in busy]
+            if pauses:
+                time.sleep(pauses.pop(0))
+            else:
+                self._stuck_slots.update(position for position, _ in busy)
+                skipped |= self._stuck_slots
 
     def _lock_slots(
-        self, entries: list[Entry], passed: set[int], locked: dict[int, Entry]
-    ) -> list[tuple[int, Entry]]:
-        """Put the entries in `locked`, by position. Gives those whose slot another writer took."""
+        self, records: list[NewRecord], skipped: set[int], locked: dict[int, NewRecord]
+    ) -> list[tuple[int, NewRecord]]:
+        """Lock a free slot for each record, and put the record in `locked` under its position.
+
+        Returns the records whose slots another writer took first, each after that slot's position.
+        """
         busy = []
-        for entry in entries:
-            if (position := self._free_position(entry, passed)) is None:
+        for record in records:
+            position = self._find_free_slot(record, skipped)
+            if position is None:
                 continue
-            if self._try_lock(position):
-                locked[position] = entry
-                passed.add(position)
-                if not pread(self._index, _SLOT_BYTES, position).strip(b"\0"):
-                    continue
+            if not self._try_lock(position):
+                busy.append((position, record))
+                continue
+            locked[position] = record
+            skipped.add(position)
+            if any(pread(self._index, _SLOT_BYTES, position)):  # filled just before the lock
                 del locked[position]
                 self._unlock(position)
-            busy.append((position, entry))
+                busy.append((position, record))
         return busy
 
-    def _free_position(self, entry: Entry, passed: set[int]) -> int | None:
-        """Where the entry's slot goes. None if it needs none."""
-        name, label, _, _, is_enough = entry
-        tag, number, free = (name & _TAG).to_bytes(5, "little"), name >> _TAG_BITS, None
-        first = (name + label // 256) * _SLOT_BYTES % _BUCKET_BYTES
-        for start, mask in _LEVELS:
-            if free is not None and start >= self._size:
+    def _find_free_slot(self, record: NewRecord, skipped: set[int]) -> int | None:
+        """The position for the record's slot. None if a stored record makes it needless."""
+        tag = (record.name & _TAG_MASK).to_bytes(_TAG_BYTES, "little")
+        number = record.name >> _TAG_BITS
+        # Each record starts its search at another slot of the bucket, so that writers rarely meet.
+        search_from = (record.name + record.label // 256) * _SLOT_BYTES % _BUCKET_BYTES
+        free = None
+        for level_start, bucket_mask in _LEVELS:
+            if free is not None and level_start >= self._index_size:
                 break
-            start += (number & mask) * _BUCKET_BYTES
+            start = level_start + (number & bucket_mask) * _BUCKET_BYTES
             bucket = pread(self._index, _BUCKET_BYTES, start).ljust(_BUCKET_BYTES, b"\0")
-            if (at := bucket.find(tag)) >= 0 and any(
-                map(is_enough, _slots_from(at, bucket, start, tag))
-            ):
+            if any(map(record.is_covered_by, _slots_with_tag(tag, bucket, start))):
                 return None
-            if free is None and _EMPTY in bucket:
-                free = _empty_slot(bucket, start, first, passed)
+            if free is None and _EMPTY_SLOT in bucket:
+                free = _find_empty_slot(bucket, start, search_from, skipped)
         return free
 
-    def _fill(self, locked: dict[int, Entry], budget: Budget) -> bool:
-        growth = 0
-        if (last := max(locked)) >= self._size:
-            growth = (last // BLOCK + 1 - math.ceil(self._size / BLOCK)) * BLOCK
+    def _write(self, locked: dict[int, NewRecord], budget: DiskBudget) -> bool:
+        """Append the records and fill their slots. False if the index has no room to grow.
+
+        The slots come last, so a killed process leaves only bytes that nothing leads to.
+        """
+        growth = self._growth_for(max(locked))
         if growth and not budget.take(growth):
             return False
         try:
-            offset = self._append([part for e in locked.values() for part in (e.header, e.data)])
-            for position, entry in locked.items():
-                slot = _pack(entry.name & _TAG, entry.label, offset, length := entry.length)
+            parts: list[bytes | memoryview] = []
+            for record in locked.values():
+                parts += [record.header, record.data]
+            offset = self._append(parts)
+            for position, record in locked.items():
+                length = record.length
+                slot = _pack_slot(record.name & _TAG_MASK, record.label, offset, length)
                 pwrite(self._index, slot, position)
                 offset += length
         finally:
             if growth:
-                budget.written(growth)
+                budget.finish_write(growth)
         return True
 
+    def _growth_for(self, position: int) -> int:
+        """The disk space that the index gains when the slot at `position` is written."""
+        if position < self._index_size:
+            return 0
+        blocks_needed = position // BLOCK + 1
+        return (blocks_needed - math.ceil(self._index_size / BLOCK)) * BLOCK
+
     def _append(self, parts: list[bytes | memoryview]) -> int:
-        """Gives the offset, which only a descriptor that no other thread uses can tell."""
+        """Append to the data file, and return where the parts begin.
+
+        Only the descriptor's position tells that, so no other thread may use it meanwhile.
+        """
         try:
             descriptor = self._appenders.pop()
         except IndexError:
@@ -226,60 +287,67 @@ class Table:
         try:
             return append(descriptor, *parts)
         finally:
-            if self._appenders:
+            if self._appenders:  # one idle descriptor is enough
                 os.close(descriptor)
             else:
                 self._appenders.append(descriptor)
 
     def _try_lock(self, position: int) -> bool:
-        """Never waits. Without locks, as between some clusters' nodes, a race can lose an entry."""
-        if self._held.setdefault(position, me := object()) is not me:
+        """Lock a slot against other threads and processes, without waiting."""
+        token = object()
+        if self._thread_locks.setdefault(position, token) is not token:
             return False
         try:
-            is_mine = try_lock(self._index, position)
+            is_locked = try_lock(self._index, position)
         except OSError:
+            # Some clusters have no locks between nodes. A race there only loses an entry.
             return True
-        if not is_mine:
-            del self._held[position]
-        return is_mine
+        if not is_locked:
+            del self._thread_locks[position]
+        return is_locked
 
     def _unlock(self, position: int) -> None:
         try:
             unlock(self._index, position)
-        except OSError:
+        except OSError:  # a disk without locks
             pass
         finally:
-            del self._held[position]
-
-    def data_size(self) -> int:
-        return os.fstat(self._data).st_size
-
-    def live_bytes(self) -> int:
-        """How much of the data file the index leads to."""
-        total, start, end = 0, 0, self.data_size() << _LENGTH_BITS
-        while block := pread(self._index, 64 * BLOCK, start):
-            words = struct.unpack_from(f"<{len(block) // 8}Q", block)
-            total += sum(word & _LENGTH for word in words[1::2] if word < end)
-            start += len(block)
-        return total
+            del self._thread_locks[position]
 
 
-def _slots_from(at: int, bucket: bytes, start: int, tag: bytes) -> list[Slot]:
-    """The slots with this tag in the bucket at `start`. The tag's bytes first occur `at` there."""
+@process_local
+def _thread_locks_of(path: str) -> dict[int, object]:
+    """The slots that threads have locked. The system's locks only keep other processes out."""
+    return {}
+
+
+def _pack_slot(tag: int, label: int, offset: int, length: int) -> bytes:
+    return _SLOT.pack(label << _TAG_BITS | tag, offset << _LENGTH_BITS | length)
+
+
+def _slots_with_tag(tag: bytes, bucket: bytes, bucket_start: int) -> list[IndexSlot]:
     slots = []
+    at = bucket.find(tag)
     while 0 <= at <= len(bucket) - _SLOT_BYTES:
-        if not at % _SLOT_BYTES:
-            a, b = _SLOT.unpack_from(bucket, at)
-            slots.append(Slot(start + at, a & _TAG, a >> _TAG_BITS, b >> _LENGTH_BITS, b & _LENGTH))
+        if at % _SLOT_BYTES == 0:  # elsewhere, the same bytes are a part of some offset
+            key, extent = _SLOT.unpack_from(bucket, at)
+            label = key >> _TAG_BITS
+            offset = extent >> _LENGTH_BITS
+            length = extent & _LENGTH_MASK
+            slots.append(IndexSlot(bucket_start + at, key & _TAG_MASK, label, offset, length))
         at = bucket.find(tag, at + 1)
     return slots
 
 
-def _empty_slot(bucket: bytes, start: int, first: int, passed: set[int]) -> int | None:
-    """The search begins at `first`, so that writers of different names rarely meet."""
-    for at in (first, 0):
-        while (at := bucket.find(_EMPTY, at)) >= 0:
-            if not at % _SLOT_BYTES and start + at not in passed:
-                return start + at
-            at += _SLOT_BYTES - at % _SLOT_BYTES
+def _find_empty_slot(
+    bucket: bytes, bucket_start: int, search_from: int, skipped: set[int]
+) -> int | None:
+    """The position of an empty slot: at or after `search_from`, or else anywhere in the bucket."""
+    for first in (search_from, 0):
+        at = bucket.find(_EMPTY_SLOT, first)
+        while at >= 0:
+            if at % _SLOT_BYTES == 0 and bucket_start + at not in skipped:
+                return bucket_start + at
+            next_slot = at - at % _SLOT_BYTES + _SLOT_BYTES
+            at = bucket.find(_EMPTY_SLOT, next_slot)
     return None

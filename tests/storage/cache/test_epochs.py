@@ -6,7 +6,7 @@ import pytest
 
 import lazyres
 from lazyres._runtime.sample import traffic
-from lazyres._storage.cache.table import Table
+from lazyres._storage.cache.table import RecordTable
 from tests.support import epoch, loader
 from tests.support.cache import content, disk_use, files_of, in_another_job
 
@@ -60,7 +60,7 @@ def test_ctrl_c_while_a_group_is_written_ends_the_epoch(bucket, monkeypatch):
 
     dataset = lazyres.Concurrent(bucket.fill(8, 1000).dataset(), 4)
     batches = iter(loader(dataset, workers=0, kind=lazyres.DataLoader))
-    monkeypatch.setattr(Table, "_append", interrupt)
+    monkeypatch.setattr(RecordTable, "_append", interrupt)
     with pytest.raises(KeyboardInterrupt):
         next(batches)
     with pytest.raises(lazyres.ResourceError, match="interrupted"):

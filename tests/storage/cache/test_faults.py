@@ -60,7 +60,7 @@ def slots(bucket):
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("suffix", [".data", ".index", ".jobs"])
 def test_a_full_cache_recovers_from_damage(bucket, suffix, damage, monkeypatch):
-    monkeypatch.setattr("lazyres._storage.cache.source._LOOK_SECONDS", 0)
+    monkeypatch.setattr("lazyres._storage.cache.source._CHECK_SECONDS", 0)
     monkeypatch.setattr("lazyres._storage.cache.budget._FULL_SECONDS", 0)
     # Or the server's port would decide where the slots lie.
     monkeypatch.setattr("lazyres._storage.cache.opening.source_identity", lambda *_: ("a", True))
@@ -181,7 +181,7 @@ def test_jobs_that_read_the_same_keys_at_once_keep_each_once_and_lose_none(bucke
 
 def test_a_job_that_is_stopped_while_it_writes_holds_up_nobody(bucket, tmp_path):
     def stop_while_writing():
-        table.Table._append = lambda *_: ((tmp_path / "stopped").touch(), time.sleep(600))
+        table.RecordTable._append = lambda *_: ((tmp_path / "stopped").touch(), time.sleep(600))
         bucket.dataset()[0]
 
     dataset = bucket.fill(10, 1000).dataset()
