@@ -20,7 +20,6 @@ from lazyres._os import require
 from lazyres._os.private.data_libraries import wrap_fetches, wrap_opened_files
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.waits import as_wait, no_yield, waiting
-from lazyres._storage.s3.s3fs import make_s3fs
 from lazyres._storage.urls import sharing_key
 from lazyres._stored import stored
 
@@ -74,6 +73,9 @@ def filesystem(protocol: Argument[str], **storage_options: Any) -> LazyResource[
 @stored
 def open_filesystem(protocol: str, /, **options: Any) -> Generator[Any, None, None]:
     if protocol in ("s3", "s3a"):
+        require("s3fs", "s3fs")
+        from lazyres._storage.s3.retries import make_s3fs
+
         key = ("s3fs", sharing_key(options))
         with shared(key, lambda: _mark_waits(make_s3fs(options))) as fs:
             yield fs

@@ -1,8 +1,7 @@
-"""An object that is put together in place: one that is large, or whose body has broken off.
+"""Finishing a body that one response does not deliver: it has broken off, or it is large.
 
-The response that told the size reads on from the start, while further connections ask for the
-ranges after it. A range belongs to whoever first has its bytes at hand. So if the server refuses
-ranges, or serves one connection at a time, the first response simply reads to the end.
+`get_of_version` is the rule for asking for more of an object. `Assembly` uses it to fill a buffer,
+and the body of boto3's `get_object` uses it to go on streaming.
 """
 
 from __future__ import annotations
@@ -14,161 +13,268 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import cancellable_sleep, gather
-from lazyres._storage.backend import Backend, OpenPart, Part, ranges_ignored
+from lazyres._storage.backend import (
+    Backend,
+    NoSuchObject,
+    OpenPart,
+    Part,
+    Version,
+    changed,
+    ranges_ignored,
+)
 from lazyres._storage.retry import Transient
+
+PartT = TypeVar("PartT", bound=Part, covariant=True)
 
 # At 90 MB/s a connection, this takes about three times as long as a request's latency.
 _SMALLEST_RANGE = 8 << 20
-# For all objects together. Many that are read at once are side by side already.
-_CONNECTIONS = 16
-# Seconds without splitting, after a server has refused a range or kept it waiting.
-_PAUSE = 60.0
+# For all objects together, since many objects that are read at once fill the line already.
+_MAX_RANGES = 16
+# How long nothing is split, after a server has refused a range or kept it waiting.
+_NO_SPLITTING_SECONDS = 60.0
 # glibc keeps a freed block of up to 32 MiB for the thread that asked for it, so each sample's
 # thread would hold on to an object's worth. A block that began larger goes back to the system.
-# Its fresh pages cost about 0.5 ms a megabyte, which smaller objects are spared.
-_LARGE, _OWN_PAGES = 8 << 20, 32 << 20 if sys.platform == "linux" else 0
+_UNPOOLED_BYTES = 32 << 20 if sys.platform == "linux" else 0
+# The fresh pages of such a block cost about 0.5 ms a megabyte, which smaller objects are spared.
+_SMALLEST_UNPOOLED_OBJECT = 8 << 20
 
+# The assemblies that share `_MAX_RANGES` at this moment.
 _in_progress: set[Assembly] = set()
 
 
-class _Range:
-    """Bytes that are missing. `start` moves up as they arrive."""
+class RangeSource(Protocol[PartT]):
+    """The share of a `Backend` that `get_of_version` needs."""
+
+    name: str
+
+    def get(
+        self, key: str, start: int, stop: int | None, version: Version, timeout: float | None
+    ) -> PartT: ...
+
+    def is_same(self, key: str, old: Version, new: Version) -> bool: ...
+
+
+def get_of_version(
+    source: RangeSource[PartT],
+    key: str,
+    start: int,
+    stop: int | None,
+    version: Version,
+    timeout: float | None,
+) -> PartT:
+    """Make one attempt at bytes `[start:stop]` that can be joined to other bytes of `version`.
+
+    Raise `ChangedError` if the object was replaced or deleted, and `RangesIgnored` if the server
+    sends other bytes.
+    """
+    try:
+        part = source.get(key, start, stop, version, timeout)
+    except NoSuchObject as error:
+        raise changed(source.name + key) from error.__cause__
+    try:
+        if part.version != version and not source.is_same(key, version, part.version):
+            raise changed(source.name + key)
+        if part.length != range_length(part.version, start, stop):
+            raise ranges_ignored(source.name + key)
+    except BaseException:
+        part.close()
+        raise
+    return part
+
+
+def range_length(version: Version, start: int, stop: int | None) -> int:
+    """Return how many bytes `[start:stop]` has in this version of an object."""
+    end = version.size if stop is None else min(stop, version.size)
+    return max(end - start, 0)
+
+
+class BrokenPart(OpenPart):
+    """A body of `length` bytes that broke off. `data` is what arrived, and reading on fails."""
+
+    may_split = False
+    _length: int
+    _failure: Transient
+
+    def __new__(cls, received: Part, length: int, failure: Transient) -> BrokenPart:
+        self = super().__new__(cls, *received)
+        self._length = length
+        self._failure = failure
+        return self
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    def read_into(self, target: memoryview) -> int:
+        raise self._failure
+
+
+class _Gap:
+    """The bytes `[start:stop]` of the buffer, which are missing. `start` rises as they arrive."""
 
     def __init__(self, start: int, stop: int) -> None:
-        self.start, self.stop = start, stop
-        #: Whoever acquires it fills the range.
+        self.start = start
+        self.stop = stop
+        #: The response that acquires this lock fills the gap.
         self.claim = threading.Lock()
         self.error: Exception | None = None
 
 
 class Assembly:
-    """The `size` bytes of an object from `offset` on, of which `first` has the beginning.
+    """Puts an object's bytes `[start:stop]` together in one buffer. `first` has their beginning.
 
-    `get(start, stop, timeout)` gives any more of them, in the version of `first`.
+    The first response reads on from the start, while further requests ask for the ranges after it.
+    A range belongs to the response that reaches it first. So if the server refuses ranges, or
+    serves one connection at a time, the first response simply reads to the end.
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        name: str,
-        get: Callable[[int, int, float | None], Part],
-        first: Part,
-        offset: int,
-        size: int,
+        self, backend: Backend, key: str, start: int, stop: int | None, first: OpenPart
     ) -> None:
-        self._backend, self._name, self._get = backend, name, get
-        self.version, self._checksum = first.version, first.checksum
-        self._body = first if isinstance(first, OpenPart) else None
-        self._offset, self._size, self._is_stopped = offset, size, False
-        # Python has no writable `bytes`. But a BytesIO takes these over, lends them out for
-        # writing, and gives them back, all with no copy.
-        self._buffer = io.BytesIO(bytes(size if size < _LARGE else max(size, _OWN_PAGES)))
-        self._buffer.truncate(size)
-        self._ranges = [_Range(self._buffer.write(first.data), size)]
+        self._backend = backend
+        self._key = key
+        self._offset = start
+        self.version = first.version
+        self._checksum = first.checksum
+        self._size = range_length(first.version, start, stop)
+        try:
+            if first.length != self._size:
+                raise ranges_ignored(backend.name + key)
+            self._buffer = _new_buffer(self._size)
+        except BaseException:
+            first.close()
+            raise
+        self._buffer.write(first.data)
+        self._gaps = [_Gap(len(first.data), self._size)]
+        #: None from the first attempt on.
+        self._first: OpenPart | None = first
+        self._is_interrupted = False
 
     @property
-    def missing(self) -> int:
-        return sum(each.stop - each.start for each in self._ranges)
+    def received(self) -> int:
+        return self._size - self._missing
 
     def complete(self, timeout: float | None) -> Part:
-        """One attempt at all that is missing. After a `Transient`, what has arrived is kept."""
-        body, self._body = self._body, None
-        _count(self.missing)
+        """Make one attempt at all that is missing. After a `Transient`, what arrived is kept."""
+        first = self._first
+        self._first = None
+        _count_bytes(self._missing)  # ahead of their arrival, like the bytes of any other body
         try:
             _in_progress.add(self)
-            self._ranges = ranges = self._plan(body)
-            reads = [functools.partial(self._fetch, each, timeout) for each in ranges]
-            if body:
-                reads[0] = functools.partial(self._read_on, body)
-            gather(reads, _CONNECTIONS)
+            self._gaps = self._plan_gaps(first)
+            reads = [functools.partial(self._fetch, gap, timeout) for gap in self._gaps]
+            if first is not None:
+                reads[0] = functools.partial(self._read_first, first)
+            gather(reads, _MAX_RANGES)
         except BaseException:
-            self._is_stopped = True  # after Ctrl-C the other threads are still receiving
+            self._is_interrupted = True  # after Ctrl-C the other threads are still receiving
             raise
         finally:
             _in_progress.discard(self)
-            _count(-self.missing)
-            if body and self._ranges[0].claim.acquire(blocking=False):  # nobody is reading it
-                body.close()
-        self._raise_failure()
+            _count_bytes(-self._missing)
+            # If the first gap is unclaimed, `_read_first` never began, and so will not close it.
+            if first is not None and self._gaps[0].claim.acquire(blocking=False):
+                first.close()
+        self._raise_if_incomplete()
         return Part(self._buffer.getvalue(), self.version, self._checksum)
 
     def close(self) -> None:
-        """Free the memory now, since the traceback of a failed attempt may keep this object."""
+        """Free the memory at once, since the traceback of a failed attempt may keep this object."""
         with contextlib.suppress(BufferError):
             self._buffer.close()
 
-    def _plan(self, body: OpenPart | None) -> list[_Range]:
-        if body and body.may_split and time.monotonic() >= self._backend.no_splitting_until:
-            count = min(self._size // _SMALLEST_RANGE, _CONNECTIONS // len(_in_progress)) or 1
-            ends = [self._size * number // count for number in range(count + 1)]
-            return [_Range(start, stop) for start, stop in itertools.pairwise(ends)]
-        return [_Range(each.start, each.stop) for each in self._ranges if each.start < each.stop]
+    @property
+    def _missing(self) -> int:
+        return sum(gap.stop - gap.start for gap in self._gaps)
 
-    def _read_on(self, body: OpenPart) -> None:
-        """Read the first response up to a range that another connection has taken."""
-        with contextlib.closing(body):
-            for each in self._ranges:
-                if not each.claim.acquire(blocking=False):
+    def _plan_gaps(self, first: OpenPart | None) -> list[_Gap]:
+        """Return the unclaimed gaps for one attempt. Only the first attempt splits the object."""
+        if first is None:
+            return [_Gap(gap.start, gap.stop) for gap in self._gaps if gap.start < gap.stop]
+        if not first.may_split or time.monotonic() < self._backend.no_splitting_until:
+            return self._gaps
+        count = min(self._size // _SMALLEST_RANGE, _MAX_RANGES // len(_in_progress))
+        count = max(count, 1)
+        bounds = [self._size * number // count for number in range(count + 1)]
+        return [_Gap(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+    def _read_first(self, first: OpenPart) -> None:
+        """Read the first response up to a gap that another response has claimed."""
+        with contextlib.closing(first):
+            for gap in self._gaps:
+                if not gap.claim.acquire(blocking=False):
                     return
                 try:
-                    self._fill(each, body)
+                    self._receive(gap, first)
                 except Transient as failure:
-                    each.error = failure
+                    gap.error = failure
                     return
 
-    def _fetch(self, wanted: _Range, timeout: float | None) -> None:
-        start, stop = wanted.start, wanted.stop
-        if wanted.claim.locked():
+    def _fetch(self, gap: _Gap, timeout: float | None) -> None:
+        """Request one gap, and fill it unless the first response gets there before."""
+        if gap.claim.locked():
             return
-        traffic.get().requests += wanted is not self._ranges[0]  # which is counted as the attempt
+        if gap is not self._gaps[0]:  # the attempt itself has been counted as one request
+            traffic.get().requests += 1
+        start = self._offset + gap.start
+        stop = self._offset + gap.stop
         try:
-            part = self._get(self._offset + start, self._offset + stop, timeout)
+            part = get_of_version(self._backend, self._key, start, stop, self.version, timeout)
             with contextlib.closing(part):
-                if part.length != stop - start:
-                    raise ranges_ignored(self._name)
-                if wanted.claim.acquire(blocking=False):
-                    self._store(wanted, part.data)
+                if gap.claim.acquire(blocking=False):
+                    self._store(gap, part.data)
                     if isinstance(part, OpenPart):
-                        self._fill(wanted, part)
+                        self._receive(gap, part)
         except Exception as error:
-            wanted.error = error
-            is_passing = isinstance(error, Transient) and not error.timed_out
-            if not is_passing and len(self._ranges) > 1:
-                self._backend.no_splitting_until = time.monotonic() + _PAUSE
-            received = error.received if isinstance(error, Transient) else None
-            if received and wanted.claim.acquire(blocking=False):
-                self._store(wanted, received.data[: stop - start])
+            gap.error = error
+            may_be_chance = isinstance(error, Transient) and not error.timed_out
+            if len(self._gaps) > 1 and not may_be_chance:
+                self._backend.no_splitting_until = time.monotonic() + _NO_SPLITTING_SECONDS
 
-    def _store(self, wanted: _Range, data: bytes) -> None:
+    def _store(self, gap: _Gap, data: bytes) -> None:
         with self._buffer.getbuffer() as view:
-            view[wanted.start : wanted.start + len(data)] = data
-        wanted.start += len(data)
-        _count(-len(data))  # `get` has counted them too
+            view[gap.start : gap.start + len(data)] = data
+        gap.start += len(data)
+        if self._backend.counts_bytes:
+            _count_bytes(-len(data))  # both the backend and `complete` have counted them
 
-    def _fill(self, wanted: _Range, body: OpenPart) -> None:
-        # Each view is released here and now: while one exists, `getvalue` would make a copy.
+    def _receive(self, gap: _Gap, part: OpenPart) -> None:
+        # While any view of the buffer exists, `getvalue` makes a copy. So each is released at once.
         with self._buffer.getbuffer() as view:
-            while wanted.start < wanted.stop:
-                cancellable_sleep(0)
-                if self._is_stopped:
+            while gap.start < gap.stop:
+                cancellable_sleep(0)  # raises if the sample has been cancelled
+                if self._is_interrupted:
                     raise InterruptedError
-                with view[wanted.start : wanted.stop] as rest:
-                    wanted.start += body.read_into(rest)
+                with view[gap.start : gap.stop] as rest:
+                    gap.start += part.read_into(rest)
 
-    def _raise_failure(self) -> None:
-        """Raise why bytes are missing, if any are. A lasting cause goes before a passing one."""
-        errors = [each.error for each in self._ranges if each.error and each.start < each.stop]
+    def _raise_if_incomplete(self) -> None:
+        """Raise why bytes are missing, if any are. A lasting error goes before a transient one."""
+        errors = [gap.error for gap in self._gaps if gap.error and gap.start < gap.stop]
         errors.sort(key=lambda error: isinstance(error, Transient))
-        for each in self._ranges:  # the retries count the one that is raised
-            if isinstance(each.error, Transient) and each.error not in errors[:1]:
-                traffic.get().throttles += each.error.throttled
-        if self.missing:
+        # `RetryState` will count the error that is raised, but never sees the others.
+        unseen = [gap.error for gap in self._gaps if gap.error not in errors[:1]]
+        for error in unseen:
+            if isinstance(error, Transient) and error.throttled:
+                traffic.get().throttles += 1
+        if self._missing:
             raise errors[0]
 
 
-def _count(size: int) -> None:
-    traffic.get().bytes += size
+def _new_buffer(size: int) -> io.BytesIO:
+    """Return a buffer that can be written in place, and then becomes `bytes` with no copy.
+
+    A BytesIO takes its initial `bytes` over, lends them out by `getbuffer`, and gives them back.
+    """
+    reserved = size if size < _SMALLEST_UNPOOLED_OBJECT else max(size, _UNPOOLED_BYTES)
+    buffer = io.BytesIO(bytes(reserved))
+    buffer.truncate(size)
+    return buffer
+
+
+def _count_bytes(count: int) -> None:
+    traffic.get().bytes += count

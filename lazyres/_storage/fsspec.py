@@ -41,7 +41,7 @@ from lazyres._storage.backend import (
     missing,
 )
 from lazyres._storage.http.backend import linked_names
-from lazyres._storage.http.connections import Origin
+from lazyres._storage.http.pool import Origin
 from lazyres._storage.retry import (
     THROTTLING_STATUSES,
     TRANSIENT_STATUSES,

@@ -21,36 +21,40 @@ from lazyres._storage.retry import RetryState
 def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Iterator[Backend]:
     with fsspec.open_filesystem(url, options) as (fs, path):
         hub = require("huggingface_hub", "hf")
-        files = fsspec.FsspecBackend(fs, path, url, is_folder)
+        listings = fsspec.FsspecBackend(fs, path, url, is_folder)
 
-        def resolve(timeout: float | None) -> Any:
-            with fsspec.classifying(files.name):
-                return fs.resolve_path(path)
-
-        place = RetryState(files.policy).run(resolve)
-        if hasattr(place, "bucket_id"):
-            address = f"{fs.endpoint}/buckets/{place.bucket_id}/resolve/{quote(place.path)}"
-        else:
-            where = {"repo_type": place.repo_type, "revision": place.revision}
-            address = hub.hf_hub_url(
-                place.repo_id, place.path_in_repo, endpoint=fs.endpoint, **where
+        def find_web_url(timeout: float | None) -> str:
+            with fsspec.classifying(listings.name):
+                found = fs.resolve_path(path)
+            if hasattr(found, "bucket_id"):
+                return f"{fs.endpoint}/buckets/{found.bucket_id}/resolve/{quote(found.path)}"
+            web_url: str = hub.hf_hub_url(
+                found.repo_id,
+                found.path_in_repo,
+                endpoint=fs.endpoint,
+                repo_type=found.repo_type,
+                revision=found.revision,
             )
+            return web_url
+
+        web_url = RetryState(listings.policy).run(find_web_url)
         headers = hub.utils.build_hf_headers(token=fs.token)
         with open_client(headers) as client:
-            backend = HubBackend(client, address, is_folder, files)
+            backend = HubBackend(client, web_url, is_folder, listings)
             backend.login = headers.get("authorization", "")
             yield backend
 
 
 class HubBackend(HttpBackend):
-    def __init__(self, client: WebClient, url: str, is_folder: bool, files: Backend) -> None:
+    def __init__(self, client: WebClient, url: str, is_folder: bool, listings: Backend) -> None:
         super().__init__(client, url, is_folder)
-        self._files, self.name = files, files.name
+        self._listings = listings
+        self.name = listings.name
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
-        # Without the listed versions, which are not the ETags that reads get.
-        page = self._files.list(prefix, cursor, timeout)
+        page = self._listings.list(prefix, cursor, timeout)
+        # The listed versions are dropped, since they are not the ETags that reads get.
         return Page(dict.fromkeys(page.objects), page.cursors)
 
     def is_empty(self, timeout: float | None) -> bool:
-        return self._files.is_empty(timeout)
+        return self._listings.is_empty(timeout)

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import gather, waiting
-from lazyres._storage.assembly import Assembly
+from lazyres._storage.assembly import Assembly, get_of_version, range_length
 from lazyres._storage.backend import (
     UNSPLIT,
     Backend,
@@ -190,7 +190,7 @@ class _Download:
             if not had_begun and not isinstance(error, ChangedError):
                 raise
             raise Transient(error) from None
-        if len(data) != self._size_in(version):
+        if len(data) != range_length(version, self._start, self._stop):
             raise ranges_ignored(self._name)
         if checksum and not checksum.matches(data):
             del data  # or the traceback would keep it during the next attempt
@@ -199,71 +199,31 @@ class _Download:
         return Part(data, version)
 
     def _fetch_rest(self, timeout: float | None) -> Part:
-        if (assembly := self._assembly) is None:
-            try:
-                part = self._get(self._version, self._start, self._stop, timeout)
-            except Transient as failure:
-                if failure.received:
-                    self._assemble(failure.received)
-                    self.retries.reach(len(failure.received.data))
-                raise
+        if self._assembly is None:
+            backend, key, start, stop = self._backend, self._key, self._start, self._stop
+            if self._version is None:
+                part = backend.get(key, start, stop, None, timeout)
+            else:
+                part = get_of_version(backend, key, start, stop, self._version, timeout)
+            if not backend.counts_bytes:
+                traffic.get().bytes += len(part.data)
             if not isinstance(part, OpenPart):
                 return part
-            assembly = self._assemble(part)
+            self._assembly = Assembly(backend, key, start, stop, part)
         try:
-            part = assembly.complete(timeout)
+            part = self._assembly.complete(timeout)
         except Transient:
-            self.retries.reach(self._size_in(assembly.version) - assembly.missing)
-            if not assembly.version.tag:  # nothing would tell whether the rest belongs to it
+            self.retries.note_progress(self._assembly.received)
+            if not self._assembly.version.tag:  # nothing would tell whether the rest belongs to it
                 self._start_over()
             raise
         self._start_over()
         return part
 
-    def _assemble(self, first: Part) -> Assembly:
-        size, get = self._size_in(first.version), functools.partial(self._get, first.version)
-        try:
-            if first.length > size or (isinstance(first, OpenPart) and first.length < size):
-                raise ranges_ignored(self._name)
-            self._assembly = Assembly(self._backend, self._name, get, first, self._start, size)
-        except BaseException:
-            first.close()
-            raise
-        return self._assembly
-
     def _start_over(self) -> None:
-        assembly, self._assembly = self._assembly, None
-        if assembly:
-            assembly.close()
-
-    def _get(
-        self, expected: Version | None, start: int, stop: int | None, timeout: float | None
-    ) -> Part:
-        try:
-            part = self._backend.get(self._key, start, stop, expected, timeout)
-        except Transient as failure:
-            if failure.received:
-                self._accept(failure.received, expected)
-            raise
-        if expected or not self._backend.counts_bytes:
-            self._accept(part, expected)
-        return part
-
-    def _accept(self, part: Part, expected: Version | None) -> None:
-        if not self._backend.counts_bytes:
-            traffic.get().bytes += len(part.data)
-        if expected and expected != part.version:
-            try:
-                if not self._backend.is_same(self._key, expected, part.version):
-                    raise changed(self._name)
-            except BaseException:
-                part.close()
-                raise
-
-    def _size_in(self, version: Version) -> int:
-        """How many bytes this read gives of that version."""
-        end = version.size if self._stop is None else min(self._stop, version.size)
-        return max(end - self._start, 0)
+        if self._assembly is not None:
+            self._assembly.close()
+            self._assembly = None
 
     @property
     def _name(self) -> str:

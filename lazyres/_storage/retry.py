@@ -1,13 +1,11 @@
 """When to try a failed request again, and what to raise in the end."""
 
-from __future__ import annotations
-
 import contextlib
 import email.utils
 import re
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from lazyres._os.files import shortage
 from lazyres._runtime.errors import add_note
@@ -15,23 +13,24 @@ from lazyres._runtime.sample import traffic
 from lazyres._runtime.scopes import logger
 from lazyres._runtime.waits import backoff_delay, cancellable_sleep
 
-if TYPE_CHECKING:
-    from lazyres._storage.backend import Part
-
 T = TypeVar("T")
 
 #: Seconds of silence before an attempt is given up. S3 answers in well under one.
 TIMEOUT = 5.0
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 509)
+#: The transient statuses by which a server asks for fewer requests.
 THROTTLING_STATUSES = (429, 503, 509)
 
 # Nine delays from 50 ms, doubling up to 4 s, come to 14 s at most.
-_FIRST_DELAY, _LONGEST_DELAY = 0.05, 4.0
+_FIRST_DELAY = 0.05
+_LONGEST_DELAY = 4.0
 _LONGEST_TIMEOUT = 20.0
-# In all, for one read. Rate limits are commonly counted over five minutes.
+# The seconds that a server may make one read wait. Rate limits commonly span five minutes.
 _LONGEST_RETRY_AFTER = 300.0
-# This much progress earns new attempts: a huge object may break off more than ten times.
-_PROGRESS = 1 << 22
+# A huge object may break off more than ten times, so this many bytes of progress earn new attempts.
+_PROGRESS_BYTES = 1 << 22
+# A `RateLimit` header with no requests left, and the seconds until there are. The Hub sends these.
+_RATE_LIMIT_USED_UP = re.compile(r"\br=0; ?t=(\d+)")
 
 
 class Transient(Exception):
@@ -45,19 +44,11 @@ class Transient(Exception):
         throttled: bool = False,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self.error, self.timed_out, self.throttled = error, timed_out, throttled
-        self.retry_after = _seconds_asked(headers or {})
-        #: What had arrived of a body that broke off, if the next attempt may go on from there.
-        self.received: Part | None = None
-
-
-def _seconds_asked(headers: Mapping[str, str]) -> float:
-    if found := re.search(r"\br=0; ?t=(\d+)", headers.get("ratelimit", "")):  # as the Hub asks
-        return float(found[1])
-    with contextlib.suppress(ValueError):
-        return float(retry_after := headers.get("retry-after", ""))
-    date = email.utils.parsedate_tz(retry_after)
-    return email.utils.mktime_tz(date) - time.time() if date else 0.0
+        self.error = error
+        self.timed_out = timed_out
+        self.throttled = throttled
+        #: The seconds that the response's `headers` ask the client to wait.
+        self.retry_after = _retry_after(headers or {})
 
 
 class RetryPolicy(NamedTuple):
@@ -72,68 +63,105 @@ class RetryPolicy(NamedTuple):
 
 
 class RetryState:
-    """What is left of a policy for one read. It counts the retries; its user, the first attempt."""
+    """What is left of a policy for one read.
+
+    It adds each retry to the traffic's requests. The caller adds the first attempt.
+    """
 
     def __init__(self, policy: RetryPolicy) -> None:
-        self._policy, self.timeout = policy, policy.timeout
-        self._failures = self._renewed_at = 0
-        self._ends = self._waited_on_request = 0.0
+        self._policy = policy
+        #: For the next attempt.
+        self.timeout = policy.timeout
+        self._failures = 0
+        #: A time of `time.monotonic`, which the first failure sets.
+        self._deadline = 0.0
+        self._total_retry_after = 0.0
+        #: How many bytes had arrived when the attempts were last renewed.
+        self._renewed_at = 0
 
     def run(self, attempt: Callable[[float | None], T]) -> T:
-        """Call `attempt(timeout)` until it raises no `Transient`."""
+        """Call `attempt(timeout)` until it raises no `Transient`, or no attempt is left."""
         while True:
             try:
                 return attempt(self.timeout)
             except Transient as transient:
                 failure = transient
             if not self.wait(failure):
-                raise local_cause(failure.error) or failure.error
+                raise explain_shortage(failure.error)
 
     def wait(self, failure: Transient) -> bool:
-        """Count a failure, and sleep until the next attempt is due. False if there is none."""
+        """Count a failure, and sleep until the next attempt. Return False if there is none."""
         delay = self.next_delay(failure)
-        if delay is not None:
-            cancellable_sleep(delay)
-        return delay is not None
+        if delay is None:
+            return False
+        cancellable_sleep(delay)
+        return True
 
     def next_delay(self, failure: Transient) -> float | None:
-        """Count a failure. Returns the seconds until the next attempt, if there is one."""
-        policy, now, counts = self._policy, time.monotonic(), traffic.get()
-        counts.throttles += failure.throttled
-        if not self._failures:
-            self._ends = now + policy.deadline
+        """Count a failure. Return the seconds until the next attempt, or None if there is none."""
+        policy = self._policy
+        counts = traffic.get()
+        now = time.monotonic()
+        if failure.throttled:
+            counts.throttles += 1
+        if self._failures == 0:
+            self._deadline = now + policy.deadline
         delay = backoff_delay(self._failures, _FIRST_DELAY, _LONGEST_DELAY)
         self._failures += 1
         if failure.retry_after > delay:
             # The server is alive and has named a time, so this wait does not use up the deadline.
             delay = failure.retry_after
-            self._ends += delay
-            self._waited_on_request += delay
-            if self._waited_on_request > _LONGEST_RETRY_AFTER:
+            self._deadline += delay
+            self._total_retry_after += delay
+            if self._total_retry_after > _LONGEST_RETRY_AFTER:
                 add_note(failure.error, f"The server asks to try again in {delay:.0f} s.")
                 return None
-        left = self._ends - now - delay
-        if self._failures >= policy.attempts or left < (policy.timeout or 0):
+        seconds_left = self._deadline - now - delay
+        if self._failures >= policy.attempts or seconds_left < (policy.timeout or 0):
             return None
         if delay > _LONGEST_TIMEOUT:
             logger.warning("Waiting %.0f s, as the server asks: %s", delay, failure.error)
-        if failure.timed_out and policy.grow_timeout and self.timeout:
-            self.timeout = min(2 * self.timeout, _LONGEST_TIMEOUT)
-        self.timeout = self.timeout and min(self.timeout, left)
+        if self.timeout:
+            if failure.timed_out and policy.grow_timeout:
+                self.timeout = min(2 * self.timeout, _LONGEST_TIMEOUT)
+            self.timeout = min(self.timeout, seconds_left)
         counts.retries += 1
         counts.requests += 1
         return delay
 
-    def reach(self, position: int) -> None:
-        """Note how far a body has come. One that starts over earns nothing for the same stretch."""
-        if position >= self._renewed_at + _PROGRESS:
-            self._renewed_at, self._failures, self.timeout = position, 0, self._policy.timeout
+    def note_progress(self, received: int) -> None:
+        """Renew the attempts if the body has come much further than at the last renewal.
+
+        A body that keeps starting over earns nothing for the same bytes, so its attempts do end.
+        """
+        if received >= self._renewed_at + _PROGRESS_BYTES:
+            self._renewed_at = received
+            self._failures = 0
+            self.timeout = self._policy.timeout
 
 
-def local_cause(error: BaseException | None) -> OSError | None:
-    """The limit of this process behind an error, which would pass for an unreachable server."""
-    while error is not None:
-        if isinstance(error, OSError) and (advice := shortage(error)):
-            return OSError(error.errno, f"{error.strerror}. {advice}, or lower `concurrency`.")
-        error = error.__cause__ or error.__context__
-    return None
+def explain_shortage(error: Exception) -> Exception:
+    """Return the error to raise for a failed request, which is usually `error` itself.
+
+    A process that has run out of descriptors or memory fails to connect. That would pass for an
+    unreachable server, so such an error is replaced by one that names the real cause.
+    """
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError):
+            advice = shortage(cause)
+            if advice:
+                return OSError(cause.errno, f"{cause.strerror}. {advice}, or lower `concurrency`.")
+        cause = cause.__cause__ or cause.__context__
+    return error
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    rate_limit = _RATE_LIMIT_USED_UP.search(headers.get("ratelimit", ""))
+    if rate_limit:
+        return float(rate_limit[1])
+    seconds_or_date = headers.get("retry-after", "")
+    with contextlib.suppress(ValueError):
+        return float(seconds_or_date)
+    date = email.utils.parsedate_tz(seconds_or_date)
+    return email.utils.mktime_tz(date) - time.time() if date else 0.0

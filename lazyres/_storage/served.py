@@ -23,6 +23,7 @@ from lazyres._remote.errors import RemoteError
 from lazyres._remote.handshake import ServerFull, resolve_key
 from lazyres._remote.server import ReadOnlyObject
 from lazyres._remote.sockets import FOREVER, parse_address
+from lazyres._storage.assembly import BrokenPart
 from lazyres._storage.backend import Backend, Page, Part, Version, changed, leads_out, missing
 from lazyres._storage.folder import read_range
 from lazyres._storage.retry import RetryPolicy, Transient
@@ -207,8 +208,8 @@ class ServedBackend(Backend):
             try:
                 data, latest, _ = self._get_piece(key, start, end, timeout)
             except Transient as failure:
-                failure.received = Part(body.getvalue(), found)
-                raise
+                length = body.tell() + end - start
+                return BrokenPart(Part(body.getvalue(), found), length, failure)
             if latest != found:
                 raise changed(self.name + key)
         return Part(body.getvalue(), found)

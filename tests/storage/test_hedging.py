@@ -16,7 +16,7 @@ import pytest
 import lazyres
 from lazyres._storage import retry
 from lazyres._storage.backend import Backend
-from lazyres._storage.http import hedging
+from lazyres._storage.http import pool
 from tests.storage.s3.objects import content
 from tests.storage.servers import owner_of, scripted_server
 
@@ -28,7 +28,7 @@ def patient(monkeypatch):
     """No retry after a timeout may pass for a hedge, and no hiccup of the machine may cause one."""
     monkeypatch.setattr(Backend, "policy", policy := retry.RetryPolicy(attempts=1, timeout=20))
     monkeypatch.setattr("lazyres._storage.s3.retries.RetryPolicy", lambda: policy)
-    monkeypatch.setattr(hedging, "_SHORTEST_DELAY", 0.1)
+    monkeypatch.setattr(pool, "_SHORTEST_DELAY", 0.1)
 
 
 class Script:
@@ -61,7 +61,7 @@ def warm_store(url, kind="http", **options):
     if kind == "s3":
         url, options = "s3://bucket", {"endpoint_url": url, **options}
     owner = owner_of(lazyres.object_store(url, **options))
-    with mock.patch.object(hedging.Hedging, "_spend", return_value=False):  # on a hiccup
+    with mock.patch.object(pool.Hedging, "_spend", return_value=False):  # on a hiccup
         for _ in range(WARM):
             owner.value["warm"]
     return owner
@@ -151,7 +151,7 @@ def test_a_files_field_takes_hedge(serve, tmp_path, monkeypatch, kind, hedge):
         file["x"] = [7]
     data = pickle.dumps({"x": [7]}) if kind == "pickle_dict" else (tmp_path / "a.h5").read_bytes()
     server, recorded = serve(lambda request: request.send_file(data)), []
-    monkeypatch.setattr(hedging.Hedging, "record", lambda *args: recorded.append(args))
+    monkeypatch.setattr(pool.Hedging, "record", lambda *args: recorded.append(args))
     options = {"storage_options": lambda self: {"headers": {"X": "y"}}}
     options |= {"cache_dir": tmp_path} if kind == "pickle_dict" else {}
     names = ["x"] if kind == "h5_array" else []
@@ -162,7 +162,7 @@ def test_a_files_field_takes_hedge(serve, tmp_path, monkeypatch, kind, hedge):
 
 
 def test_body_that_takes_long_is_no_straggler(serve, script, monkeypatch):
-    monkeypatch.setattr(hedging, "_SHORTEST_DELAY", 0.4)
+    monkeypatch.setattr(pool, "_SHORTEST_DELAY", 0.4)
 
     def pause_in_body(request):
         request.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nsl")
@@ -175,7 +175,7 @@ def test_body_that_takes_long_is_no_straggler(serve, script, monkeypatch):
 
 
 def test_first_batch_of_a_new_worker_is_hedged(serve, script, monkeypatch):
-    monkeypatch.setattr(hedging, "_SHARE", 9)  # or a busy machine's other requests use it all up
+    monkeypatch.setattr(pool, "_HEDGES_A_REQUEST", 9)  # or a busy machine uses them all up
     script.steps["0"] = [script.straggle]
     owner, keys = owner_of(lazyres.object_store(serve(script).url)), [*map(str, range(48))]
     assert owner.value.read_many(keys) == [*map(content, keys)]
@@ -200,7 +200,7 @@ def test_server_that_throttles_gets_no_hedges(serve, script, counts):
 
 
 def test_delay_follows_the_recent_latencies():
-    server = hedging.Hedging()
+    server = pool.Hedging()
     for latency in (0.2, 2.0, 0.4):
         for number in range(200):
             server.record(latency * (1 if number % 20 else 10), 200)

@@ -22,7 +22,7 @@ import lazyres
 from lazyres._storage import file as file_module
 from lazyres._storage import retry
 from lazyres._storage.backend import Backend
-from lazyres._storage.http.connections import Origin
+from lazyres._storage.http.pool import Origin
 from lazyres._storage.location import open_file
 from testbed.minio import free_port
 from tests.storage.s3.objects import content, fill
@@ -468,7 +468,7 @@ def test_body_that_always_breaks_off_and_must_start_over_ends_in_an_error(serve,
         request.wfile.write(b'HTTP/1.1 200 OK\r\nETag: "1"\r\nContent-Length: 9\r\n\r\nhello')
         request.close_connection = True
 
-    monkeypatch.setattr(retry, "_PROGRESS", 1)
+    monkeypatch.setattr(retry, "_PROGRESS_BYTES", 1)
     owner = store_on((server := serve(answer)).url)
     with pytest.raises(OSError, match="/a"):
         owner.value["a"]

@@ -76,7 +76,7 @@ class SideBySide:
 
     def answer_first(self, request, body):
         (reading,) = assembly._in_progress
-        while not all(each.claim.locked() for each in reading._ranges):
+        while not all(each.claim.locked() for each in reading._gaps):
             time.sleep(0.001)  # or the first response would take a range whose thread is slow
         request.wfile.write(body[: len(body) // 4])
 

@@ -1,107 +1,121 @@
-"""botocore's private names."""
+"""botocore's private names. Its stubs do not know them, so their holders are typed `Any`."""
+
+from __future__ import annotations
 
 import copy
 import datetime
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from botocore.credentials import Credentials
+    from botocore.hooks import HierarchicalEmitter
+    from botocore.httpsession import URLLib3Session
+    from botocore.loaders import Loader
+    from botocore.session import Session
 
 
-def call(client: Any, operation: str, parameters: dict[str, Any]) -> Any:
-    """Make a call as botocore would, past `intercept_calls`."""
-    return type(client)._make_api_call(client, operation, parameters)
+def call(client: Any, operation: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """Call an operation as botocore would, without the function of `intercept_calls`."""
+    result: dict[str, Any] = type(client)._make_api_call(client, operation, parameters)
+    return result
 
 
-def intercept_calls(client: Any, function: Callable[[str, dict[str, Any]], Any]) -> None:
+def intercept_calls(client: Any, function: Callable[[str, dict[str, Any]], object]) -> None:
     """Have every operation of this client, paginated ones too, call `function` instead."""
     client._make_api_call = function
-
-
-def http_session(client: Any) -> Any:
-    return client._endpoint.http_session
-
-
-def set_http_session(client: Any, session: Any) -> None:
-    client._endpoint.http_session = session
-
-
-def proxy_for(session: Any, url: str) -> str | None:
-    """What an HTTP session has made of the arguments and the environment."""
-    proxy: str | None = session._proxy_config.proxy_url_for(url)
-    return proxy
-
-
-def ca_bundle(session: Any) -> str | None:
-    """The certificates that an HTTP session trusts, or None if it verifies nothing."""
-    from botocore.httpsession import get_cert_path
-
-    return str(get_cert_path(session._verify)) if session._verify else None
-
-
-def set_read_timeout(request: Any, seconds: float | None) -> None:
-    """For one prepared request. Older versions of botocore ignore it."""
-    getattr(request, "context", {})["read_timeout"] = seconds
-
-
-def signing_credentials(client: Any) -> Any:
-    return client._get_credentials()
-
-
-def expiry(credentials: Any) -> datetime.datetime | None:
-    """When temporary credentials that have been fetched run out. None for lasting ones."""
-    return getattr(credentials, "_expiry_time", None)
-
-
-def given_options(config: Any) -> dict[str, Any]:
-    """The arguments of a `Config`, without its defaults."""
-    return dict(config._user_provided_options)
-
-
-def raw_stream(body: Any) -> Any:
-    """What a `StreamingBody` reads from. None for whatever a mock has put in a body's place."""
-    return getattr(body, "_raw_stream", None)
-
-
-def set_raw_stream(body: Any, stream: Any) -> None:
-    body._raw_stream = stream
 
 
 def remove_retries(client: Any) -> None:
     client.meta.events.unregister("needs-retry.s3", unique_id="retry-config-s3")
 
 
-def set_timestamp_parser(session: Any, parse: Callable[[Any], datetime.datetime]) -> None:
+def http_session(client: Any) -> URLLib3Session:
+    session: URLLib3Session = client._endpoint.http_session
+    return session
+
+
+def set_http_session(client: Any, session: object) -> None:
+    client._endpoint.http_session = session
+
+
+def proxy_for(http_session: Any, url: str) -> str | None:
+    """Return the proxy that the session would use, by its arguments or by the environment."""
+    proxy: str | None = http_session._proxy_config.proxy_url_for(url)
+    return proxy
+
+
+def ca_bundle(http_session: Any) -> str | None:
+    """Return the path of the certificates that the session trusts, or None if it checks none."""
+    from botocore.httpsession import get_cert_path
+
+    return str(get_cert_path(http_session._verify)) if http_session._verify else None
+
+
+def set_read_timeout(request: object, seconds: float | None) -> None:
+    """Set the timeout of one prepared request. Older versions of botocore ignore it."""
+    getattr(request, "context", {})["read_timeout"] = seconds
+
+
+def signing_credentials(client: Any) -> Credentials:
+    credentials: Credentials = client._get_credentials()
+    return credentials
+
+
+def expiry(credentials: Credentials) -> datetime.datetime | None:
+    """Return when the keys that were last fetched run out, or None if they are lasting."""
+    return getattr(credentials, "_expiry_time", None)
+
+
+def given_options(config: Any) -> dict[str, Any]:
+    """Return the arguments of a `Config`, without its defaults."""
+    return dict(config._user_provided_options)
+
+
+def raw_stream(body: object) -> object:
+    """Return what a `StreamingBody` reads from, or None for a mock's substitute for one."""
+    return getattr(body, "_raw_stream", None)
+
+
+def set_raw_stream(body: Any, stream: object) -> None:
+    body._raw_stream = stream
+
+
+def set_timestamp_parser(session: Session, parse: Callable[[Any], datetime.datetime]) -> None:
     session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=parse)
 
 
-def new_session(profile: str | None) -> Any:
-    """A session that shares what is the same in all, which is most of a client's build time.
+def new_session(profile: str | None) -> Session:
+    """Return a session that reuses the parsed service models and the table of built-in handlers.
 
-    That is the parsed service models and the table of handlers. Both are safe to inherit by fork.
+    Making those is most of a client's build time. Both are safe to inherit by fork.
     """
-    from botocore.handlers import BUILTIN_HANDLERS  # moto, for one, adds to it
+    from botocore.handlers import BUILTIN_HANDLERS
     from botocore.session import Session
 
     events = copy.copy(_builtin_events(len(BUILTIN_HANDLERS)))
     session = Session(event_hooks=events, include_builtin_handlers=False, profile=profile)
     loader = _loader(session.get_config_variable("data_path"))
-    # Each boto3 Session appends its own.
+    # Each boto3 session appends the same path, and the shared list would grow without end.
     loader.search_paths[:] = dict.fromkeys(loader.search_paths)
     session.register_component("data_loader", loader)
     return session
 
 
 @functools.cache
-def _builtin_events(count: int) -> Any:
+def _builtin_events(handler_count: int) -> HierarchicalEmitter:
+    """`handler_count` is only the cache's key: moto, for one, adds a built-in handler later."""
     from botocore.hooks import HierarchicalEmitter
     from botocore.session import Session
 
-    Session(event_hooks=(events := HierarchicalEmitter()))
+    events = HierarchicalEmitter()
+    Session(event_hooks=events)  # which registers the built-in handlers
     return events
 
 
 @functools.cache
-def _loader(search_path: str | None) -> Any:
+def _loader(search_path: str | None) -> Loader:
     from botocore.loaders import create_loader
 
     return create_loader(search_path)

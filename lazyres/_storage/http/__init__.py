@@ -1,6 +1,16 @@
-"""An HTTP client for GETs, under the S3 and HTTP backends.
+"""An HTTP client for GETs, and the backend for `http://` and `https://` URLs.
 
-It is written by hand because a request costs 98 µs of CPU here and 398 µs in urllib3, which on a
-fast network is what limits a worker. What is rare is left to libraries: unusual responses to
+A read passes down through these modules, and its bytes come back through `parts`:
+
+    backend     `HttpBackend.get` turns a key into a URL, and a status into an error.
+    client      `WebClient.get` adds logins and follows redirects.
+    pool        `ConnectionPool.send` picks a connection, and hedges a late request.
+    connection  `Connection` writes to the socket, and `parse_response` reads the answer.
+    parts       `read_part` turns the response into bytes with their version.
+
+The S3 backend signs its own requests, and uses the last three modules.
+
+The client is written by hand because a request costs 98 µs of CPU here and 398 µs in urllib3, and
+on a fast network CPU limits a worker. Rare cases are left to libraries: unusual responses to
 `http.client`, and proxies to urllib3.
 """

@@ -1,63 +1,71 @@
-"""GETs of any URL: redirects, logins, proxies and trusted certificates."""
+"""GETs of any URL, with its redirects, logins, proxies and trusted certificates."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
 import functools
+import math
 import os
 import re
 import ssl
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
-from typing import Any
-from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from lazyres._fields.factory import shared
 from lazyres._os import require
 from lazyres._os.gevent import mend_ssl_imports
-from lazyres._storage.http.connections import (
-    MAX_CONNECTIONS,
-    ConnectionPool,
-    Origin,
-    Pools,
-    encode_get,
-)
-from lazyres._storage.http.response import LibraryResponse, NetworkError, Response
+from lazyres._storage.http.connection import LibraryResponse, NetworkError, Response, encode_get
+from lazyres._storage.http.pool import MAX_CONNECTIONS, ConnectionPool, Origin, PoolsByOrigin
 from lazyres._storage.retry import TRANSIENT_STATUSES
 from lazyres._storage.urls import is_web, without_secrets
 
-_REDIRECTS = (301, 302, 303, 307, 308)
-_MAX_REDIRECTS = 10
-_CONNECT_SECONDS = 10
-_TARGETS_KEPT = 4096
-# How long a redirect holds, if the server does not say.
-_TARGET_SECONDS = 300
-_RAW = {"retries": False, "redirect": False, "preload_content": False, "decode_content": False}
+if TYPE_CHECKING:
+    from urllib3 import PoolManager
+
 _DEFAULT_HEADERS = {"user-agent": "lazyres", "accept": "*/*", "accept-encoding": "identity"}
+# What keeps its meaning in a path or a query, and so is not percent-encoded.
 _UNQUOTED = "%/?:@!$&'()*+,;=[]"
+_CONNECT_SECONDS = 10
+_REDIRECT_STATUSES = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 10
+# How long a redirect holds, if the server does not say.
+_REDIRECT_SECONDS = 300
+# A store may have millions of keys, each with a redirect of its own.
+_MAX_KEPT_REDIRECTS = 4096
 
 
 @contextlib.contextmanager
-def open_client(headers: Any) -> Iterator[WebClient]:
-    """A client that sends these headers, on the connections that all clients of a worker share."""
+def open_client(headers: Mapping[str, str]) -> Iterator[WebClient]:
+    """Yield a client that sends these headers, on connections that a worker's clients share."""
     proxies = urllib.request.getproxies()
+    has_proxies = any(scheme != "no" for scheme in proxies)
     bundle = os.environ.get("REQUESTS_CA_BUNDLE") or None  # OpenSSL reads SSL_CERT_FILE by itself
-    make = functools.partial(_make_pool, bool(proxies.keys() - {"no"}), bundle)
-    with shared((WebClient, frozenset(proxies.items()), bundle), lambda: Pools(make)) as pools:
+    make_pool = functools.partial(_make_pool, has_proxies, bundle)
+    key = (WebClient, frozenset(proxies.items()), bundle)
+    with shared(key, lambda: PoolsByOrigin(make_pool)) as pools:
         yield WebClient(pools, dict(headers))
 
 
-class WebClient:
-    """Thread-safe. It keeps where each URL redirects to, since such requests are often rationed."""
+class _Redirect(NamedTuple):
+    target: str
+    #: A time of `time.monotonic`.
+    expiry: float
 
-    def __init__(self, pools: Pools, headers: Mapping[str, str]) -> None:
+
+class WebClient:
+    """Sends GETs. It keeps where URLs redirect to, since servers ration redirects. Thread-safe."""
+
+    def __init__(
+        self, pools: PoolsByOrigin[ConnectionPool | PoolManager], headers: Mapping[str, str]
+    ) -> None:
         self._pools = pools
-        self._headers = {name.lower(): value for name, value in headers.items()}
-        #: For each URL: its target, and until when that holds.
-        self._targets: dict[str, tuple[str, float]] = {}
-        #: What each server has set with a redirect. A login often goes that way.
+        self._user_headers = {name.lower(): value for name, value in headers.items()}
+        self._redirects: dict[str, _Redirect] = {}
+        #: By name, the cookies that each server has set with a redirect, as a login often does.
         self._cookies: dict[Origin, dict[str, str]] = {}
 
     def get(
@@ -65,104 +73,157 @@ class WebClient:
         url: str,
         headers: Mapping[str, str],
         timeout: float | None,
-        is_checked: bool,
+        checks_version: bool,
         hedge: bool,
     ) -> Response:
-        """The final response. With `is_checked`, the caller compares its version with a known one.
+        """Return the response at the end of any redirects.
 
-        An old target can then do no harm, and serves until it fails, as a signed URL does at its
-        expiry.
+        If the caller `checks_version`, an outdated redirect cannot give it wrong bytes. So an
+        expired one is then used until it fails, as a signed URL does in the end.
         """
-        target, expiry = self._targets.get(url, ("", 0.0))
-        if target and (is_checked or time.monotonic() < expiry):
-            with contextlib.suppress(NetworkError):
-                response = self._send(target, url, headers, timeout, hedge)
-                if response.status < 300 or response.status == 304:
-                    return response
-                if response.status in TRANSIENT_STATUSES:  # the next attempt asks for another
-                    self._targets.pop(url, None)
-                    return response
-                response.close()
-        self._targets.pop(url, None)
-        return self._follow(url, headers, timeout, hedge)
+        kept = self._redirects.get(url)
+        if kept is not None:
+            if checks_version or time.monotonic() < kept.expiry:
+                with contextlib.suppress(NetworkError):
+                    response = self._send(url, kept.target, headers, timeout, hedge)
+                    if response.status < 300 or response.status == 304:
+                        return response
+                    if response.status in TRANSIENT_STATUSES:
+                        self._redirects.pop(url, None)  # the next attempt asks for a new target
+                        return response
+                    response.close()
+            self._redirects.pop(url, None)
+        return self._follow_redirects(url, headers, timeout, hedge)
 
-    def _follow(
+    def _follow_redirects(
         self, url: str, headers: Mapping[str, str], timeout: float | None, hedge: bool
     ) -> Response:
-        target, seconds = url, float("inf")
+        target = url
+        lifetime = math.inf
         for _ in range(_MAX_REDIRECTS + 1):
-            response = self._send(target, url, headers, timeout, hedge)
-            if response.status not in _REDIRECTS or "location" not in response.headers:
+            response = self._send(url, target, headers, timeout, hedge)
+            if response.status not in _REDIRECT_STATUSES or "location" not in response.headers:
                 if target != url:
-                    if len(self._targets) >= _TARGETS_KEPT:
-                        self._targets.clear()
-                    self._targets[url] = target, time.monotonic() + seconds
+                    self._keep_redirect(url, target, lifetime)
                 return response
             response.read()
-            seconds = min(seconds, _lifetime(response))
-            for name, value in response.fields:
-                if name.lower() == "set-cookie":
-                    cookies = self._cookies.setdefault(_parse(target)[1], {})
-                    cookies[value.partition("=")[0]] = value.partition(";")[0]
-            # Quote the header's own bytes, which were read as Latin-1.
+            lifetime = min(lifetime, _lifetime(response))
+            self._keep_cookies(_parse(target).origin, response)
+            # The header was decoded as Latin-1, so this quotes the bytes that the server sent.
             location = quote(response.headers["location"], f"{_UNQUOTED}#", "latin-1")
-            if not is_web(target := urljoin(target, location)):
+            target = urljoin(target, location)
+            if not is_web(target):
                 break
         raise OSError(f"{without_secrets(url)} redirects in a circle, or away from the web.")
 
+    def _keep_redirect(self, url: str, target: str, lifetime: float) -> None:
+        if len(self._redirects) >= _MAX_KEPT_REDIRECTS:
+            self._redirects.clear()
+        self._redirects[url] = _Redirect(target, time.monotonic() + lifetime)
+
+    def _keep_cookies(self, origin: Origin, response: Response) -> None:
+        for name, value in response.fields:
+            if name.lower() == "set-cookie":
+                cookie_name = value.partition("=")[0]
+                self._cookies.setdefault(origin, {})[cookie_name] = value.partition(";")[0]
+
     def _send(
-        self, target: str, url: str, headers: Mapping[str, str], timeout: float | None, hedge: bool
+        self, url: str, target: str, headers: Mapping[str, str], timeout: float | None, hedge: bool
     ) -> Response:
-        (parts, origin), (named, named_origin) = _parse(target), _parse(url)
-        merged = {"host": origin.host, **_DEFAULT_HEADERS}
-        is_named = named_origin.is_same_server(origin)
-        login = named if is_named else parts
-        if login.username:
-            secret = unquote(f"{login.username}:{login.password or ''}").encode()
-            merged["authorization"] = f"Basic {base64.b64encode(secret).decode()}"
-        if is_named:  # any header may hold a token, so no other server gets one
-            merged.update(self._headers)
-        if cookies := self._cookies.get(origin):
-            merged["cookie"] = "; ".join(filter(None, [merged.get("cookie"), *cookies.values()]))
-        merged.update(headers)
-        path = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), _UNQUOTED)
-        request = encode_get(path, merged)  # for a proxy too: urllib3's error would show a secret
-        if isinstance(pool := self._pools.get(origin), ConnectionPool):
+        """Send one GET to `target`, which is the user's `url` or where that has redirected to."""
+        named = _parse(url)
+        origin, path, login = _parse(target)
+        # Any of the user's headers may hold a token, so only the server that they named gets them.
+        is_named_server = named.origin.is_same_server(origin)
+        if is_named_server:
+            login = named.login
+        sent = {"host": origin.host, **_DEFAULT_HEADERS}
+        if login:
+            sent["authorization"] = login
+        if is_named_server:
+            sent.update(self._user_headers)
+        if origin in self._cookies:
+            cookies = [sent.get("cookie", ""), *self._cookies[origin].values()]
+            sent["cookie"] = "; ".join(filter(None, cookies))
+        sent.update(headers)
+        # This refuses a bad header also for a proxy, where urllib3's error would show the value.
+        request = encode_get(path, sent)
+        pool = self._pools.get(origin)
+        if isinstance(pool, ConnectionPool):
             return pool.send(request, timeout, hedge)
-        try:
-            body = pool.request("GET", origin.url + path, headers=merged, timeout=timeout, **_RAW)
-        except require("urllib3", "http").exceptions.HTTPError as error:
-            raise NetworkError(error) from None
-        fields = body.headers.items()
-        return LibraryResponse(body.status, fields, body, timeout, lambda _: body.release_conn())
+        return _send_by_proxy(pool, origin.url + path, sent, timeout)
+
+
+class _ParsedUrl(NamedTuple):
+    origin: Origin
+    #: With the query, and quoted for the request line.
+    path: str
+    #: The `Authorization` header for a user and password in the URL, or "".
+    login: str
 
 
 @functools.lru_cache(maxsize=128)
-def _parse(url: str) -> tuple[SplitResult, Origin]:
+def _parse(url: str) -> _ParsedUrl:
     parts = urlsplit(url)
-    return parts, Origin.of(parts)
+    path = parts.path or "/"
+    if parts.query:
+        path += f"?{parts.query}"
+    login = ""
+    if parts.username:
+        secret = unquote(f"{parts.username}:{parts.password or ''}").encode()
+        login = f"Basic {base64.b64encode(secret).decode()}"
+    return _ParsedUrl(Origin.of(parts), quote(path, _UNQUOTED), login)
 
 
 def _lifetime(redirect: Response) -> float:
-    """Seconds. A bare 302 to a page without a signature may be a notice of maintenance."""
-    if found := re.search(
-        r"no-store|no-cache|max-age=(\d+)", redirect.headers.get("cache-control", "")
-    ):
-        return int(found[1] or 0)
+    """Return the seconds for which a redirect may be used again."""
+    cache_control = redirect.headers.get("cache-control", "")
+    stated = re.search(r"no-store|no-cache|max-age=(\d+)", cache_control)
+    if stated:
+        return int(stated[1] or 0)
+    # A temporary redirect to a URL without a signature may lead to a notice of maintenance.
     is_lasting = redirect.status in (301, 308) or "?" in redirect.headers["location"]
-    return _TARGET_SECONDS if is_lasting else 0
+    return _REDIRECT_SECONDS if is_lasting else 0
 
 
-def _make_pool(has_proxies: bool, bundle: str | None, origin: Origin) -> Any:
-    """A `ConnectionPool`, or urllib3's manager for the proxy that requests would choose."""
-    folder, file = (bundle, None) if bundle and os.path.isdir(bundle) else (None, bundle)
+def _make_pool(
+    has_proxies: bool, bundle: str | None, origin: Origin
+) -> ConnectionPool | PoolManager:
+    """Return a `ConnectionPool`, or urllib3's manager for the proxy that requests would choose."""
+    ca_folder = bundle if bundle and os.path.isdir(bundle) else None
+    ca_file = None if ca_folder else bundle
     if has_proxies:
         requests = require("requests", "http")
-        utils, url = requests.utils, origin.url
-        if proxy := utils.select_proxy(url, utils.get_environ_proxies(url)):
+        proxies = requests.utils.get_environ_proxies(origin.url)
+        proxy = requests.utils.select_proxy(origin.url, proxies)
+        if proxy:
+            if "://" not in proxy:
+                proxy = f"http://{proxy}"
             mend_ssl_imports()
             adapter = requests.adapters.HTTPAdapter(pool_maxsize=MAX_CONNECTIONS)
-            proxy = proxy if "://" in proxy else f"http://{proxy}"
-            return adapter.proxy_manager_for(proxy, ca_certs=file, ca_cert_dir=folder)
-    tls = ssl.create_default_context(cafile=file, capath=folder) if origin.secure else None
+            manager: PoolManager = adapter.proxy_manager_for(
+                proxy, ca_certs=ca_file, ca_cert_dir=ca_folder
+            )
+            return manager
+    tls = ssl.create_default_context(cafile=ca_file, capath=ca_folder) if origin.secure else None
     return ConnectionPool(origin, tls, _CONNECT_SECONDS)
+
+
+def _send_by_proxy(
+    manager: PoolManager, url: str, headers: Mapping[str, str], timeout: float | None
+) -> Response:
+    try:
+        body = manager.request(
+            "GET",
+            url,
+            headers=headers,
+            timeout=timeout,
+            retries=False,
+            redirect=False,
+            preload_content=False,
+            decode_content=False,
+        )
+    except require("urllib3", "http").exceptions.HTTPError as error:
+        raise NetworkError(error) from None
+    fields = body.headers.items()
+    return LibraryResponse(body.status, fields, body, timeout, lambda _: body.release_conn())

@@ -1,53 +1,65 @@
-"""S3, and whatever speaks its protocol.
+"""The backend for `s3://` URLs.
 
-A call of boto3 costs over a millisecond of CPU. So a GET is a *direct GET* where possible: the last
-request that boto3 made, repeated for another key. Whatever may need botocore's knowledge goes to
-boto3: a redirect, a refusal of the keys or the signature, a proxy, a listing.
+A call of boto3 costs over a millisecond of CPU. So where possible a read is a *direct GET*: the
+last request that boto3 made, repeated for another key and signed here in a tenth of the time.
+Endpoints, addressing styles, regions and credentials stay botocore's business. So does whatever may
+need its knowledge: a redirect, a refusal of the keys or the signature, a proxy, a listing.
 """
 
 from __future__ import annotations
 
-import bisect
 import contextlib
-import operator
+import functools
+import hashlib
+import hmac
+import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote, urlsplit
 
 from botocore.exceptions import BotoCoreError, ClientError
-from botocore.parsers import ResponseParserError, RestXMLParser
+from botocore.parsers import RestXMLParser
 
 from lazyres._fields.factory import shared
 from lazyres._os.private.botocore import signing_credentials
 from lazyres._runtime.errors import warn_once
-from lazyres._storage.backend import (
-    PAST_THE_END,
-    Backend,
-    Page,
-    Part,
-    StartOver,
-    Version,
-    changed,
-    missing,
-)
-from lazyres._storage.http.connections import ConnectionPool
-from lazyres._storage.http.response import NetworkError, Response, range_header, read_part
-from lazyres._storage.retry import TRANSIENT_STATUSES, RetryPolicy, Transient
-from lazyres._storage.s3.direct import (
-    RequestTemplate,
-    as_botocore_error,
-    capture_requests,
-    response_in,
-)
-from lazyres._storage.s3.listing import KeyRange
-from lazyres._storage.s3.retries import OneAttempt, as_transient, status_and_code
+from lazyres._storage.backend import PAST_THE_END, Backend, Page, Part, Version, changed, missing
+from lazyres._storage.http.connection import NetworkError, Response, header_lines
+from lazyres._storage.http.parts import range_header, read_part
+from lazyres._storage.http.pool import ConnectionPool, Origin
+from lazyres._storage.retry import TRANSIENT_STATUSES, RetryPolicy, RetryState
+from lazyres._storage.s3.listing import BucketLister
+from lazyres._storage.s3.retries import ClientCall, backend_error, response_headers, status_and_code
 from lazyres._storage.s3.session import S3Session, open_session
+from lazyres._storage.s3.transport import BotoDict, DryRunEnded, as_botocore_error, response_of
 from lazyres._storage.urls import from_s3fs_names, split_url
 
-# boto3 would get the same answer. Any other error may be the direct GET's own fault.
-_SURE_ERRORS = (304, 404, 412, 416, *TRANSIENT_STATUSES)
-_LONGEST_PAUSE = 1000
+if TYPE_CHECKING:
+    from botocore.awsrequest import AWSPreparedRequest
+    from botocore.credentials import ReadOnlyCredentials
+
+#: A GET's IfMatch, IfNoneMatch and Range, by these names of boto3's.
+Conditions = dict[str, str]
+
+# boto3 would get these errors too. Any other error may be the direct GET's own fault.
+_FINAL_STATUSES = (304, 404, 412, 416, *TRANSIENT_STATUSES)
+# A server that keeps refusing direct GETs is still tried once in this many reads.
+_MAX_GETS_TO_SKIP = 1000
+_REFUSALS_TO_WARN = 3
+
+# The headers of the conditions, in the alphabetical order that a signature needs.
+_CONDITION_HEADERS = (("IfMatch", "if-match"), ("IfNoneMatch", "if-none-match"), ("Range", "range"))
+# A request with any other header does something that a template would leave out.
+_ORDINARY_HEADERS = {
+    *("amz-sdk-invocation-id", "amz-sdk-request", "authorization", "if-match", "if-none-match"),
+    *("range", "user-agent", "x-amz-checksum-mode", "x-amz-content-sha256", "x-amz-date"),
+    *("x-amz-request-payer", "x-amz-security-token", "x-amzn-trace-id"),
+}
+_SIGV4 = re.compile(r"AWS4-HMAC-SHA256 Credential=.+/\d{8}/(?P<region>[^/]*)/s3/aws4_request,")
+_NEEDS_NO_QUOTING = re.compile(r"[\w./~-]*", re.ASCII)
+_EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
 @contextlib.contextmanager
@@ -58,22 +70,23 @@ def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Itera
     if is_folder and root and not root.endswith("/"):
         root += "/"
     options = from_s3fs_names(options)
-    pays = bool(options.pop("requester_pays", False))
-    with (
-        open_session(options) as session,
-        shared((session, name, pays), lambda: _Bucket(session, name, pays)) as bucket,
-    ):
-        yield S3Backend(bucket, root)
+    requester_pays = bool(options.pop("requester_pays", False))
+    with open_session(options) as session:
+        arguments = session, name, requester_pays
+        with shared(arguments, lambda: _Bucket(*arguments)) as bucket:
+            yield S3Backend(bucket, root)
 
 
 class S3Backend(Backend):
-    """Errors keep botocore's classes, but for a missing key and a changed object."""
+    """Errors keep botocore's classes, except for a missing key and a changed object."""
 
     counts_bytes = True
     pages_at_once = 32
 
     def __init__(self, bucket: _Bucket, root: str) -> None:
-        self._bucket, self._root, self.policy = bucket, root, bucket.session.policy
+        self._bucket = bucket
+        self._root = root
+        self.policy = bucket.session.policy
         self.name = f"s3://{bucket.name}/{root}"
         self.identity = f"{bucket.session.client.meta.endpoint_url} {self.name}"
 
@@ -86,203 +99,114 @@ class S3Backend(Backend):
         try:
             return self._get(key, start, stop, conditions, timeout)
         except ClientError as error:
-            if status_and_code(error)[0] != 400 or not version or "Range" in conditions:
+            status, _ = status_and_code(error)
+            if status != 400 or not version or "Range" in conditions:
                 raise
-        return self.get(key, 0, version.size, version, timeout)  # it may know only ranges
+        # A server that refuses a GET of the whole object may still serve it as a range.
+        return self.get(key, 0, version.size, version, timeout)
 
     def confirm(self, key: str, known: Version, timeout: float | None) -> Version:
         # The range keeps the answer short if the object has changed.
         conditions = {**range_header(0, 1), "IfNoneMatch": known.tag}
         try:
-            (part := self._get(key, 0, 1, conditions, timeout)).close()
+            part = self._get(key, 0, 1, conditions, timeout)
         except ClientError as error:
-            if status_and_code(error)[0] != 304:
-                raise
-            return known
+            status, _ = status_and_code(error)
+            if status == 304:
+                return known
+            raise
+        part.close()
         return part.version
 
+    def is_same(self, key: str, old: Version, new: Version) -> bool:
+        # A version from a listing has no time, and S3's ETag tells every change.
+        return (old.size, old.tag) == (new.size, new.tag)
+
+    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
+        return self._bucket.lister.page(self._root, prefix, cursor, timeout)
+
+    def is_empty(self, timeout: float | None) -> bool:
+        try:
+            return super().is_empty(timeout)
+        except ClientError:  # the credentials may allow listing only some prefixes, or none
+            return False
+
     def _get(
-        self,
-        key: str,
-        start: int,
-        stop: int | None,
-        conditions: dict[str, str],
-        timeout: float | None,
+        self, key: str, start: int, stop: int | None, conditions: Conditions, timeout: float | None
     ) -> Part:
         name = self.name + key
         try:
             response = self._bucket.get(self._root + key, conditions, timeout, self.hedge)
         except (BotoCoreError, ClientError) as error:
-            # SSO has a 404 of its own, which says nothing about the key.
-            is_from_s3 = getattr(error, "operation_name", "") == "GetObject"
-            status, code = status_and_code(error) if is_from_s3 else (0, "")
-            if status == 416:
-                return Part(b"", PAST_THE_END)
-            if status == 412:
-                raise changed(name) from error
-            # A gateway that has lost its route answers 404 too, but with a page of its own.
-            if code == "NoSuchKey" or (status == 404 and _has_no_body(error)):
-                raise missing(name) from None
-            raise _failure(error, name) from error.__cause__
-        return read_part(response, name, start, stop, _broken_body)
-
-    def is_same(self, key: str, old: Version, new: Version) -> bool:
-        return old[:2] == new[:2]  # a listing's version has no time, and an ETag says it all
-
-    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
-        keys, wanted = KeyRange.parse(cursor), self._root + prefix
-        items, token = self._list_page(wanted, keys, timeout)
-        names = [item["Key"] for item in items]
-        if cursor and keys.stride and not _is_increasing([keys.after, *names]):
-            raise StartOver
-        if self._bucket.is_directory:  # it was asked for the whole folder
-            items = [item for item in items if item["Key"].startswith(wanted)]
-        end = bisect.bisect_right(names, keys.last) if keys.last else len(names)
-        is_last = end < len(names) or not token
-        if keys.is_guess and 0 < end == len(names):
-            # Told to start at a name that is no key, some servers end too early, or give a token
-            # that skips a key. So the next page starts at a key, and must repeat this one's last.
-            end, token, is_last = end - 1 or 1, "", False
-        objects = self._objects(items[:end])
-        left_over = next(iter(self._objects(items[end:])), None)
-        if is_last:
-            return Page(objects, [], (), left_over)
-        names = [keys.after, *names[:end]]
-        stride = keys.stride if self._bucket.lists_ranges and _is_increasing(names) else 0
-        rest = KeyRange(names[-1], keys.last, token, stride)
-        # Not after the first page, so that a small bucket costs no further request.
-        halves = rest.halves(names, wanted) if cursor and stride and end else ()
-        return Page(objects, [rest.cursor], halves, left_over)
-
-    def is_empty(self, timeout: float | None) -> bool:
-        try:
-            return super().is_empty(timeout)
-        except ClientError:  # the keys may be allowed to list only some prefixes, or none
-            return False
-
-    def _objects(self, items: Iterable[dict[str, Any]]) -> dict[str, Version | None]:
-        return {
-            item["Key"][len(self._root) :]: Version(item.get("Size", 0), item.get("ETag", ""))
-            for item in items
-            if not _is_folder_marker(item)
-        }
-
-    def _list_page(self, prefix: str, keys: KeyRange, timeout: float | None) -> tuple[Any, str]:
-        """The entries from the start of `keys` on, and the token for the next page, if any."""
-        parameters = {"Prefix": prefix}
-        if self._bucket.is_directory:  # which takes only whole folders
-            parameters["Prefix"] = prefix[: prefix.rfind("/") + 1]
-        if keys.token:
-            parameters["ContinuationToken"] = keys.token
-        elif keys.after:
-            parameters["StartAfter"] = keys.after
-        name = f"s3://{self._bucket.name}/{prefix}"
-        try:
-            result = self._bucket.call("ListObjectsV2", parameters, timeout)
-        except (BotoCoreError, ClientError) as error:
-            is_refusal = isinstance(error, ClientError) and not as_transient(error)
-            if is_refusal and "StartAfter" in parameters:  # perhaps only of that
-                raise StartOver from None
-            raise _failure(error, name) from error.__cause__
-        except ResponseParserError:
-            result = {}
-        # botocore takes any page with the status 200 for a listing, a proxy's error page too.
-        is_listing = not result.keys().isdisjoint(("IsTruncated", "KeyCount", "Contents"))
-        token = result.get("NextContinuationToken", "") if result.get("IsTruncated") else ""
-        if not is_listing or (result.get("IsTruncated") and token in ("", keys.token)):
-            problem = f"The server of {self.name} sent a listing that is cut off or not S3's."
-            raise Transient(ConnectionError(problem))
-        # MinIO may answer StartAfter with an empty last page, though keys follow.
-        if "MinIO" in result.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("server", ""):
-            self._bucket.lists_ranges = False
-        return result.get("Contents", []), token
+            # Fetching credentials may fail with a 404 too, which says nothing about the key.
+            if isinstance(error, ClientError) and error.operation_name == "GetObject":
+                status, code = status_and_code(error)
+                if status == 416:
+                    return Part(b"", PAST_THE_END)
+                if status == 412:
+                    raise changed(name) from error
+                # A gateway that has lost its route answers 404 too, but with a page of its own.
+                has_no_body = response_headers(error).get("content-length") == "0"
+                if code == "NoSuchKey" or (status == 404 and has_no_body):
+                    raise missing(name) from None
+            raise backend_error(error, name) from error.__cause__
+        return read_part(response, name, start, stop, _translate_body_error)
 
 
-def _is_increasing(names: list[str]) -> bool:
-    return all(map(operator.lt, names, names[1:]))
-
-
-def _has_no_body(error: Any) -> bool:
-    return bool(
-        error.response["ResponseMetadata"].get("HTTPHeaders", {}).get("content-length") == "0"
-    )
-
-
-def _is_folder_marker(item: dict[str, Any]) -> bool:
-    key: str = item["Key"]
-    return key.endswith("/") or (key.endswith("_$folder$") and not item["Size"])
-
-
-def _failure(error: Exception, name: str) -> Exception:
-    error.args = (f"{name}: {error}",)
-    return as_transient(error) or error
-
-
-def _broken_body(error: NetworkError, name: str) -> Exception:
-    return _failure(as_botocore_error(error, name, in_body=True), name)
+def _translate_body_error(error: NetworkError, name: str) -> Exception:
+    return backend_error(as_botocore_error(error, name, in_body=True), name)
 
 
 class _Bucket:
-    """Sends one attempt at a request, by a direct GET or by boto3. A worker's stores share it."""
+    """Makes one attempt at a request, by a direct GET or by boto3. A worker's stores share it."""
 
     def __init__(self, session: S3Session, name: str, requester_pays: bool) -> None:
-        self.session, self.name = session, name
-        #: Whether it is a directory bucket of S3 Express, or an access point of one.
-        self.is_directory = name.endswith(("--x-s3", "--xa-s3")) or ":s3express:" in name
-        self.lists_ranges = not self.is_directory
-        self._parameters = {
-            "Bucket": name,
-            **({"RequestPayer": "requester"} if requester_pays else {}),
-        }
+        self.session = session
+        self.name = name
+        self.lister = BucketLister(name, self._list_objects)
+        self._parameters = {"Bucket": name}
+        if requester_pays:
+            self._parameters["RequestPayer"] = "requester"
         self._credentials = signing_credentials(session.client)
         self._lock = threading.Lock()
-        self._is_prepared = False
+        self._has_made_dry_run = False
         self._template: RequestTemplate | None = None
         #: How often in a row boto3 has succeeded where a direct GET was refused.
-        self._rejections = 0
-        #: The number of GETs to leave to boto3 before the next direct one.
-        self._pause = 0
+        self._refusals = 0
+        #: How many GETs to leave to boto3 before the next direct one.
+        self._gets_to_skip = 0
 
-    def call(self, operation: str, parameters: dict[str, Any], timeout: float | None) -> Any:
-        once = OneAttempt(RetryPolicy(timeout=timeout))
-        return self.session.call(operation, {**self._parameters, **parameters}, once)
-
-    def get(
-        self, key: str, conditions: dict[str, str], timeout: float | None, hedge: bool
-    ) -> Response:
-        """A response with the object's bytes, or one of botocore's errors."""
-        if not self._is_prepared:
-            self._prepare()
-        template, rejections = self._template, None
-        if self._pause > 0:
-            self._pause -= 1
-        elif template and (pool := self.session.http.pool(template.origin)):
-            rejections = self._rejections
-            keys = template.region is not None and self._credentials.get_frozen_credentials()
-            request = template.request(key, conditions, keys, int(time.time()))
-            if response := self._get_directly(pool, request, timeout, hedge):
-                self._rejections = 0
-                return response
-        elif template:
+    def get(self, key: str, conditions: Conditions, timeout: float | None, hedge: bool) -> Response:
+        """Return a response with the object's bytes, or raise one of botocore's errors."""
+        if not self._has_made_dry_run:
+            self._make_dry_run()
+        if self._gets_to_skip > 0:
+            self._gets_to_skip -= 1
+            return self._get_by_boto3(key, conditions, timeout)
+        template = self._template
+        if template is None:
+            return self._get_by_boto3(key, conditions, timeout)
+        pool = self.session.http.pools.get(template.origin)
+        if pool is None:
             self._warn("it is behind a proxy, or needs a client certificate")
-        result = self._get_by_boto3(key, conditions, timeout)
-        # The direct GET was refused and boto3's was not. If many were at once, the first counts.
-        if rejections == self._rejections:
-            self._record_rejection()
-        return response_in(result, timeout)
+            return self._get_by_boto3(key, conditions, timeout)
 
-    def _prepare(self) -> None:
-        """Take the first template from a request that boto3 prepares and never sends."""
-        with self._lock:
-            if not self._is_prepared:
-                with contextlib.suppress(ClientError):  # a mock's answer
-                    self._get_by_boto3("key", {}, None, dry_run=True)
-                self._is_prepared = True
+        refusals = self._refusals
+        keys = None if template.region is None else self._credentials.get_frozen_credentials()
+        request = template.request(key, conditions, keys, int(time.time()))
+        response = self._get_directly(pool, request, timeout, hedge)
+        if response is not None:
+            self._refusals = 0
+            return response
+        response = self._get_by_boto3(key, conditions, timeout)
+        if refusals == self._refusals:  # of many GETs that were refused at once, one counts
+            self._count_refusal()
+        return response
 
     def _get_directly(
         self, pool: ConnectionPool, request: bytes, timeout: float | None, hedge: bool
     ) -> Response | None:
-        """None if boto3 should try."""
+        """Return None if the request was refused in a way that boto3's might not be."""
         client = self.session.client
         try:
             response = pool.send(request, timeout, hedge)
@@ -291,34 +215,171 @@ class _Bucket:
             body = response.read()
         except NetworkError as error:
             raise as_botocore_error(error, client.meta.endpoint_url) from error.__cause__
-        if response.status not in _SURE_ERRORS:
+        if response.status not in _FINAL_STATUSES:
             return None
         answer = {"status_code": response.status, "headers": response.headers, "body": body}
         parsed = RestXMLParser().parse(answer, None)  # type: ignore[arg-type]
-        raise client.exceptions.from_code(parsed["Error"].get("Code"))(parsed, "GetObject")
+        # The stubs take this class for an instance.
+        error_class: Any = client.exceptions.from_code(parsed["Error"].get("Code"))
+        raise error_class(parsed, "GetObject")
 
-    def _get_by_boto3(
-        self, key: str, conditions: dict[str, str], timeout: float | None, dry_run: bool = False
-    ) -> Any:
-        """The request that boto3 sends last, after any redirect, is the template from then on."""
-        with capture_requests(dry_run=dry_run) as requests:
-            try:
-                return self.call("GetObject", {"Key": key, **conditions}, timeout)
-            finally:
-                if requests:
-                    self._template = RequestTemplate.of(requests[-1], key)
-                    if self._template is None:
-                        self._warn("its requests have another signature or further headers")
+    def _get_by_boto3(self, key: str, conditions: Conditions, timeout: float | None) -> Response:
+        result = self._get_object(key, conditions, _one_attempt(timeout))
+        return response_of(result, timeout)
 
-    def _record_rejection(self) -> None:
-        """One is normal: a redirect, or renewed keys. But if the server never accepts a direct GET,
-        each read costs two requests. So they become rarer, and never stop."""
-        self._pause = min(2 ** min(self._rejections, 16) - 1, _LONGEST_PAUSE)
-        self._rejections += 1
-        if self._rejections == 3:
+    def _make_dry_run(self) -> None:
+        """Take the first template from a request that boto3 prepares and never sends."""
+        with self._lock:
+            if self._has_made_dry_run:
+                return
+            call = _one_attempt(timeout=None)
+            call.is_dry_run = True
+            with contextlib.suppress(DryRunEnded, ClientError):  # a mock may answer with an error
+                self._get_object("key", {}, call)
+            self._has_made_dry_run = True
+
+    def _get_object(self, key: str, conditions: Conditions, call: ClientCall) -> BotoDict:
+        """Call boto3. Its last request, after any redirect, becomes the template."""
+        parameters = {**self._parameters, "Key": key, **conditions}
+        try:
+            return self.session.call("GetObject", parameters, call)
+        finally:
+            if call.last_request is not None:
+                self._template = RequestTemplate.of(call.last_request, key)
+                if self._template is None:
+                    self._warn("its requests have another signature or further headers")
+
+    def _list_objects(self, parameters: BotoDict, timeout: float | None) -> BotoDict:
+        parameters = {**self._parameters, **parameters}
+        return self.session.call("ListObjectsV2", parameters, _one_attempt(timeout))
+
+    def _count_refusal(self) -> None:
+        """Make direct GETs rarer, since a refused one costs its read a second request.
+
+        One refusal is normal, after a redirect or a renewal of the keys, and so skips nothing.
+        """
+        exponent = min(self._refusals, 16)
+        self._gets_to_skip = min(2**exponent - 1, _MAX_GETS_TO_SKIP)
+        self._refusals += 1
+        if self._refusals == _REFUSALS_TO_WARN:
             self._warn("its server refuses the requests that lazyres signs")
 
     def _warn(self, reason: str) -> None:
         warn_once(
             f"s3://{self.name} is read through boto3, at ten times the CPU, because {reason}."
         )
+
+
+def _one_attempt(timeout: float | None) -> ClientCall:
+    return ClientCall(RetryState(RetryPolicy(timeout=timeout)), is_from_backend=True)
+
+
+class RequestTemplate(NamedTuple):
+    """Where a bucket's GETs go and how they are signed, as learnt from a request of botocore's."""
+
+    origin: Origin
+    #: What comes before the key.
+    path: str
+    #: The region to sign for, or None for anonymous requests.
+    region: str | None
+    requester_pays: bool
+    wants_checksum: bool
+
+    @classmethod
+    def of(cls, request: AWSPreparedRequest, key: str) -> RequestTemplate | None:
+        """Return the template of botocore's GET for `key`, or None if that GET is unusual."""
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        url = urlsplit(request.url)
+        quoted_key = _quote(key)
+        if url.query or url.username or not url.hostname or not url.path.endswith(f"/{quoted_key}"):
+            return None
+        if headers.keys() - _ORDINARY_HEADERS:
+            return None
+        region = None
+        authorization = headers.get("authorization")
+        if authorization:
+            text = authorization.decode() if isinstance(authorization, bytes) else authorization
+            signature = _SIGV4.match(text)
+            if signature is None:
+                return None
+            region = signature["region"]
+        return cls(
+            origin=Origin.of(url),
+            path=url.path.removesuffix(quoted_key),
+            region=region,
+            requester_pays="x-amz-request-payer" in headers,
+            wants_checksum="x-amz-checksum-mode" in headers,
+        )
+
+    def request(
+        self, key: str, conditions: Conditions, keys: ReadOnlyCredentials | None, second: int
+    ) -> bytes:
+        """Return a GET for this Unix time. Any `keys` sign it, by AWS Signature Version 4."""
+        path = self.path + (key if _NEEDS_NO_QUOTING.fullmatch(key) else _quote(key))
+        # Every read runs this, so the headers are put together as text and never sorted.
+        lines = f"host: {self.origin.host}\r\n"
+        names = "host"
+        if conditions:
+            for parameter, name in _CONDITION_HEADERS:
+                value = conditions.get(parameter)
+                if value:
+                    lines += f"{name}: {value}\r\n"
+                    names += f";{name}"
+        common = _common_headers(self, keys, second)
+        signature = ""
+        if common.signer is not None:
+            names += common.signed_names
+            canonical_headers = lines.replace(": ", ":").replace("\r", "") + common.canonical
+            canonical_request = f"GET\n{path}\n\n{canonical_headers}\n{names}\n{_EMPTY_SHA256}"
+            signer = common.signer.copy()
+            signer.update(hashlib.sha256(canonical_request.encode()).hexdigest().encode())
+            signature = f", SignedHeaders={names}, Signature={signer.hexdigest()}"
+        return f"GET {path} HTTP/1.1\r\n{lines}{common.lines}{signature}\r\n\r\n".encode("latin-1")
+
+
+def _quote(key: str) -> str:
+    return quote(key, safe="/~")
+
+
+class _CommonHeaders(NamedTuple):
+    """The headers that all of a template's requests have in common during one second."""
+
+    #: As they are sent. If they are signed, they end in the first half of `authorization`.
+    lines: str
+    #: The signed ones as the canonical request has them, and their names, each after a ";".
+    canonical: str = ""
+    signed_names: str = ""
+    #: It has been fed all of the string to sign but its end, the hash of the canonical request.
+    signer: hmac.HMAC | None = None
+
+
+@functools.lru_cache(maxsize=16)
+def _common_headers(
+    template: RequestTemplate, keys: ReadOnlyCredentials | None, second: int
+) -> _CommonHeaders:
+    headers = {}
+    if template.wants_checksum:
+        headers["x-amz-checksum-mode"] = "ENABLED"
+    if template.requester_pays:
+        headers["x-amz-request-payer"] = "requester"
+    if keys is None:
+        return _CommonHeaders(header_lines({**headers, "user-agent": "lazyres"}))
+
+    timestamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
+    headers["x-amz-content-sha256"] = _EMPTY_SHA256
+    headers["x-amz-date"] = timestamp
+    if keys.token:
+        headers["x-amz-security-token"] = keys.token
+    signed = sorted(headers)
+    canonical = "".join(f"{name}:{headers[name]}\n" for name in signed)
+    signed_names = "".join(f";{name}" for name in signed)
+
+    scope = f"{timestamp[:8]}/{template.region}/s3/aws4_request"
+    signing_key = f"AWS4{keys.secret_key}".encode()
+    for part in scope.split("/"):
+        signing_key = hmac.digest(signing_key, part.encode(), "sha256")
+    signer = hmac.new(signing_key, f"AWS4-HMAC-SHA256\n{timestamp}\n{scope}\n".encode(), "sha256")
+
+    headers["user-agent"] = "lazyres"
+    headers["authorization"] = f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}"
+    return _CommonHeaders(header_lines(headers), canonical, signed_names, signer)

@@ -1,30 +1,148 @@
-"""Parsing a listing's entries in a tenth of the time that botocore takes for them.
+"""Listing a bucket in ranges of keys, which can be fetched side by side.
 
-Cutting a bucket's listing into ranges of keys, for which nothing is known but the last page.
-
-S3 lists in order, from any name on. So any name will do as a cut, and a bad one only costs a page.
+S3 lists in order, from any name on. So any name will do as a cut between two ranges, and a bad
+guess only costs a page. Nothing is known of the keys ahead, so a cut is guessed from the last page.
 """
 
 from __future__ import annotations
 
+import bisect
 import json
 import math
+import operator
 import os
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
-from lazyres._storage.backend import UNSPLIT
-from lazyres._storage.s3.retries import OneAttempt, current_retries
+from botocore.exceptions import BotoCoreError, ClientError
+from botocore.parsers import ResponseParserError
 
+from lazyres._storage.backend import UNSPLIT, Page, StartOver, Version
+from lazyres._storage.retry import Transient
+from lazyres._storage.s3.retries import as_transient, backend_error, current_call
+from lazyres._storage.s3.transport import BotoDict
+
+if TYPE_CHECKING:
+    from botocore.client import BaseClient
+
+# The first cut is this many pages ahead, and each later one is this many times further.
+_STRIDE_GROWTH = 4
+# Each cut wastes part of a page, so a range with fewer pages is left whole.
+_FEWEST_PAGES_TO_CUT = 6
 # Where a sample of keys has one byte of a class, other keys are expected to have the rest: digits,
 # capitals, small letters, and the later and first bytes of a character in UTF-8.
-_CLASSES = [
+_BYTE_CLASSES = [
     frozenset(range(first, last + 1))
     for first, last in (b"09", b"AZ", b"az", b"\x80\xbf", b"\xc2\xf4")
 ]
-# Each cut wastes part of a page, so a shorter range is left whole.
-_FEWEST_PAGES = 6
-_GROWTH = 4
+# Keys come percent-encoded, so XML has nothing to escape in them.
+_KEY = re.compile(r"<Key>([^<&\r]+)</Key>")
+_ETAG = re.compile(r"<ETag>([^<&\r]+)</ETag>")
+_SIZE = re.compile(r"<Size>(\d+)</Size>")
+
+
+class _ListedObject(TypedDict):
+    Key: str
+    Size: int
+    ETag: str
+
+
+class BucketLister:
+    """Lists one bucket. `list_objects(parameters, timeout)` makes one attempt at ListObjectsV2."""
+
+    def __init__(
+        self, bucket: str, list_objects: Callable[[BotoDict, float | None], BotoDict]
+    ) -> None:
+        self._bucket = bucket
+        self._list_objects = list_objects
+        #: A directory bucket of S3 Express, or its access point, lists whole folders in no order.
+        self._is_directory = bucket.endswith(("--x-s3", "--xa-s3")) or ":s3express:" in bucket
+        self._can_cut = not self._is_directory
+
+    def page(self, root: str, prefix: str, cursor: str, timeout: float | None) -> Page:
+        """Return a page of the keys that start with `root + prefix`, relative to `root`."""
+        wanted = root + prefix
+        keys = KeyRange.parse(cursor)
+        entries, token = self._fetch(root, wanted, keys, timeout)
+        names = [entry["Key"] for entry in entries]
+        if cursor and keys.stride and not _is_increasing([keys.after, *names]):
+            raise StartOver
+        if self._is_directory:
+            entries = [entry for entry in entries if entry["Key"].startswith(wanted)]
+
+        # The entries from `end` on are left to another page.
+        end = bisect.bisect_right(names, keys.last) if keys.last else len(names)
+        is_last_page = end < len(names) or not token
+        if keys.is_guess and names and end == len(names):
+            # Told to start at a name that is no key, some servers end too early, or give a token
+            # that skips a key. So the next page starts at a key, and must repeat this page's last.
+            end = max(end - 1, 1)
+            token = ""
+            is_last_page = False
+        objects = _objects(entries[:end], root)
+        left_over = next(iter(_objects(entries[end:], root)), None)
+        if is_last_page:
+            return Page(objects, [], (), left_over)
+
+        covered = [keys.after, *names[:end]]
+        stride = keys.stride if self._can_cut and _is_increasing(covered) else 0
+        rest = KeyRange(covered[-1], keys.last, token, stride)
+        # There is no cut after the first page, so that a small bucket costs no further request.
+        halves = rest.halves(covered, wanted) if cursor and stride and end else ()
+        return Page(objects, [rest.cursor], halves, left_over)
+
+    def _fetch(
+        self, root: str, prefix: str, keys: KeyRange, timeout: float | None
+    ) -> tuple[list[_ListedObject], str]:
+        """Return the entries from the start of `keys` on, and the next page's token or ""."""
+        parameters = {"Prefix": prefix}
+        if self._is_directory:
+            parameters["Prefix"] = prefix[: prefix.rfind("/") + 1]
+        if keys.token:
+            parameters["ContinuationToken"] = keys.token
+        elif keys.after:
+            parameters["StartAfter"] = keys.after
+        try:
+            result = self._list_objects(parameters, timeout)
+        except (BotoCoreError, ClientError) as error:
+            is_refusal = isinstance(error, ClientError) and not as_transient(error)
+            if is_refusal and "StartAfter" in parameters:  # the server may refuse only that
+                raise StartOver from None
+            raise backend_error(error, f"s3://{self._bucket}/{prefix}") from error.__cause__
+        except ResponseParserError:
+            result = {}
+
+        # botocore takes any page with the status 200 for a listing, a proxy's error page too.
+        is_listing = any(name in result for name in ("IsTruncated", "KeyCount", "Contents"))
+        has_more = result.get("IsTruncated")
+        token = result.get("NextContinuationToken", "") if has_more else ""
+        if not is_listing or (has_more and token in ("", keys.token)):
+            name = f"s3://{self._bucket}/{root}"
+            problem = f"The server of {name} sent a listing that is cut off or not S3's."
+            raise Transient(ConnectionError(problem))
+        # MinIO may answer StartAfter with an empty last page, although keys follow.
+        headers = result.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+        if "MinIO" in headers.get("server", ""):
+            self._can_cut = False
+        return result.get("Contents", []), token
+
+
+def _is_increasing(names: list[str]) -> bool:
+    return all(map(operator.lt, names, names[1:]))
+
+
+def _objects(entries: Iterable[_ListedObject], root: str) -> dict[str, Version | None]:
+    return {
+        entry["Key"][len(root) :]: Version(entry.get("Size", 0), entry.get("ETag", ""))
+        for entry in entries
+        if not _is_folder_marker(entry)
+    }
+
+
+def _is_folder_marker(entry: _ListedObject) -> bool:
+    key = entry["Key"]
+    return key.endswith("/") or (key.endswith("_$folder$") and not entry["Size"])
 
 
 class KeyRange(NamedTuple):
@@ -35,92 +153,107 @@ class KeyRange(NamedTuple):
     last: str = ""
     #: The server's own name for the place of `after`, once it has given one.
     token: str = ""
-    #: How many pages on the next cut should be. 0 if the server's order cannot be relied on.
-    stride: int = _GROWTH
+    #: How many pages ahead the next cut should be. 0 if the server's order cannot be relied on.
+    stride: int = _STRIDE_GROWTH
     #: Whether `after` is a cut, and so most likely no key.
     is_guess: bool = False
 
     @classmethod
     def parse(cls, cursor: str) -> KeyRange:
-        return cls(stride=0) if cursor == UNSPLIT else cls(*json.loads(cursor or "[]"))
+        if cursor == UNSPLIT:
+            return cls(stride=0)
+        return cls(*json.loads(cursor)) if cursor else cls()
 
     @property
     def cursor(self) -> str:
         return json.dumps(self)
 
     def halves(self, page: list[str], prefix: str) -> tuple[str, ...]:
-        """Two cursors for this range, which follows the sorted `page`. Empty if it seems short."""
-        # A server may refuse to start at a name without the prefix.
-        *sample, limit = (key[len(prefix) :] for key in (*page[::32], page[-1], self.last))
-        cut = prefix + _name_ahead(sample, limit, self.stride)
+        """Return two cursors for this range, which follows `page`, or none if it seems short."""
+        # A server may refuse to start at a name without the prefix, so only the rest is guessed.
+        sample = [key[len(prefix) :] for key in (*page[::32], page[-1])]
+        limit = self.last[len(prefix) :]
+        cut = prefix + _guess_key_ahead(sample, limit, self.stride)
         if cut <= self.after or (self.last and cut >= self.last):
             return ()
-        stride = self.stride * _GROWTH
+        stride = self.stride * _STRIDE_GROWTH
         lower = self._replace(last=cut, stride=stride)
-        return lower.cursor, KeyRange(cut, self.last, "", stride, is_guess=True).cursor
+        upper = KeyRange(cut, self.last, "", stride, is_guess=True)
+        return lower.cursor, upper.cursor
 
 
-def _name_ahead(sample: list[str], limit: str, pages: int) -> str:
-    """A guess at the key that is so many pages on, or halfway to `limit` if that is nearer.
+def _guess_key_ahead(sample: list[str], limit: str, pages: int) -> str:
+    """Guess the key that is so many pages ahead, or halfway to `limit` if that is nearer.
 
-    `sample` has keys of a page, from its first to its last. They are read as numbers, in which each
-    place has the digits that it seems to use. A page from "img/0999" to "img/1999" spans 1,000, so
-    four pages on is "img/5999".
+    `sample` has keys of one page, from its first to its last. They are read as numbers, in which
+    each place has the digits that it seems to use. A page from "img/0999" to "img/1999" spans
+    1,000, so four pages ahead is "img/5999". The result is "" if `limit` is too near for a cut.
     """
-    names = [name.encode() for name in (*sample, limit or sample[-1])]
-    length = len(os.path.commonprefix([names[0], names[-2]])) + 3  # noqa: RUF071
-    names = [name[:length].ljust(length) for name in names]
-    places = [
-        sorted(seen.union(*(kind for kind in _CLASSES if seen & kind)))
-        for seen in map(set, zip(*names, strict=True))
-    ]
+    first = sample[0].encode()
+    last = sample[-1].encode()
+    # Three places after the common beginning are precise enough for a guess.
+    width = len(os.path.commonprefix([first, last])) + 3  # noqa: RUF071
 
-    def number(name: bytes) -> int:
-        value = 0
-        for digits, byte in zip(places, name, strict=True):
-            value = value * len(digits) + digits.index(byte)
-        return value
+    def padded(key: str) -> bytes:
+        return key.encode()[:width].ljust(width)
 
-    here = number(names[-2])
-    step = here - number(names[0])
-    room = (number(names[-1]) if limit else math.prod(map(len, places))) - here
-    if limit and room < _FEWEST_PAGES * step:
+    known = [*sample, limit] if limit else sample
+    places = [_digits_like(set(column)) for column in zip(*map(padded, known), strict=True)]
+    position = _to_number(padded(sample[-1]), places)
+    page_span = position - _to_number(padded(sample[0]), places)
+    end = _to_number(padded(limit), places) if limit else math.prod(map(len, places))
+    room = end - position
+    if limit and room < _FEWEST_PAGES_TO_CUT * page_span:
         return ""
-    value, name = here + min(step * pages, room // 2), bytearray()
+    guess = _from_number(position + min(pages * page_span, room // 2), places)
+    return guess.decode(errors="ignore").rstrip()
+
+
+def _digits_like(seen: set[int]) -> list[int]:
+    """Return in order the bytes that one place of a key may have, given those seen there."""
+    classes = [members for members in _BYTE_CLASSES if seen & members]
+    return sorted(seen.union(*classes))
+
+
+def _to_number(name: bytes, places: list[list[int]]) -> int:
+    number = 0
+    for digits, byte in zip(places, name, strict=True):
+        number = number * len(digits) + digits.index(byte)
+    return number
+
+
+def _from_number(number: int, places: list[list[int]]) -> bytes:
+    backwards = []
     for digits in reversed(places):
-        value, digit = divmod(value, len(digits))
-        name.append(digits[digit])
-    return name[::-1].decode(errors="ignore").rstrip()
+        number, index = divmod(number, len(digits))
+        backwards.append(digits[index])
+    return bytes(reversed(backwards))
 
 
-# Keys come percent-encoded, so XML has nothing to escape in them.
-_KEY, _ETAG = (re.compile(rf"<{tag}>([^<&\r]+)</{tag}>") for tag in ("Key", "ETag"))
-_SIZE = re.compile(r"<Size>(\d+)</Size>")
-
-
-def parse_entries_quickly(client: Any) -> None:
-    """For the backend's own listings. A user's call gets all that botocore makes of an entry."""
-    # With this wildcard it runs before botocore's check of a page, which parses all of it too.
+def parse_entries_quickly(client: BaseClient) -> None:
+    """Have the entries of the backend's listings parsed in a tenth of botocore's time."""
+    # The wildcard puts this hook before botocore's check of a page, which parses all of it too.
     client.meta.events.register("before-parse.*.ListObjectsV2", _take_entries)
 
 
-def _take_entries(
-    response_dict: dict[str, Any],
-    customized_response_dict: dict[str, Any],
-    **_: Any,
-) -> None:
-    """botocore still parses the rest of the page, and all of one that is out of the ordinary."""
-    if response_dict["status_code"] != 200 or not isinstance(current_retries.get(), OneAttempt):
+def _take_entries(response_dict: BotoDict, customized_response_dict: BotoDict, **_: Any) -> None:
+    """Move the entries out of the XML into the result. botocore parses what is left."""
+    # A user's own call must get every attribute of an entry.
+    if response_dict["status_code"] != 200 or not current_call.get().is_from_backend:
         return
     body: bytes = response_dict["body"]
-    start, stop = body.find(b"<Contents>"), body.rfind(b"</Contents>") + len(b"</Contents>")
+    start = body.find(b"<Contents>")
+    stop = body.rfind(b"</Contents>") + len(b"</Contents>")
     text = body[start:stop].decode("latin-1").replace("&quot;", '"').replace("&#34;", '"')
-    keys, sizes, tags = _KEY.findall(text), _SIZE.findall(text), _ETAG.findall(text)
+    keys = _KEY.findall(text)
+    sizes = _SIZE.findall(text)
+    etags = _ETAG.findall(text)
+    # Anything unusual, such as a comment or another element between entries, is left to botocore.
     count = text.count("</Contents><Contents>") + 1
     is_plain = text.isascii() and "<!" not in text and text.count("<Contents") == count
-    if is_plain and len(keys) == len(sizes) == len(tags) == count:
+    if is_plain and len(keys) == len(sizes) == len(etags) == count:
         response_dict["body"] = body[:start] + body[stop:]
         customized_response_dict["Contents"] = [
-            {"Key": key, "Size": int(size), "ETag": tag}
-            for key, size, tag in zip(keys, sizes, tags, strict=True)
+            {"Key": key, "Size": int(size), "ETag": etag}
+            for key, size, etag in zip(keys, sizes, etags, strict=True)
         ]

@@ -15,7 +15,7 @@ import pytest
 
 import lazyres
 from lazyres._storage import retry
-from lazyres._storage.s3.direct import RequestTemplate
+from lazyres._storage.s3.backend import RequestTemplate
 from tests.storage.servers import hub, owner_of
 from tests.support import epoch, in_forked_child, loader, run_script
 from tests.support.cache import content, disk_use, files_of, in_another_job, once

@@ -21,7 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lazyres
-from lazyres._storage.s3.direct import RequestTemplate
+from lazyres._storage.s3.backend import RequestTemplate
 from testbed import minio
 from tests.storage.s3.objects import ODD_KEYS, ByClient, ByStore, content, fill
 from tests.storage.servers import WORKERS, owner_of

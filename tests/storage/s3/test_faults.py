@@ -135,7 +135,7 @@ def test_no_credentials_says_what_to_do(kind, tmp_path, serve_s3, monkeypatch):
 
 
 def test_broken_body_is_resumed_and_not_fetched_again(tmp_path, serve_s3, monkeypatch):
-    monkeypatch.setattr(retry, "_PROGRESS", 1)
+    monkeypatch.setattr(retry, "_PROGRESS_BYTES", 1)
     keys, server = fill(tmp_path, 20, 300_000), serve_s3(tmp_path, faults={"truncate": 0.4})
     dataset = ByClient(server.url, keys)
     for key in keys:

@@ -1,0 +1,194 @@
+"""From a range of an object to a request's header, and from the response to a `Part`."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
+
+from lazyres._runtime.sample import traffic
+from lazyres._storage.assembly import BrokenPart
+from lazyres._storage.backend import (
+    Checksum,
+    OpenPart,
+    Part,
+    Version,
+    ranges_ignored,
+    stated_checksum,
+)
+from lazyres._storage.http.connection import NetworkError, Response
+from lazyres._storage.retry import Transient
+
+#: Given a network error and an object's name, it returns what the backend raises for them.
+TranslateError = Callable[[NetworkError, str], Exception]
+
+_CONTENT_RANGE = re.compile(r"bytes (?P<first>\d+)-(?P<last>\d+)/(?P<size>\d+)")
+# A larger body does not fit a connection's buffer, so it is received straight into its place.
+_LARGE_BODY = 1_000_000
+
+
+def range_header(start: int, stop: int | None) -> dict[str, str]:
+    if stop is not None:
+        return {"Range": f"bytes={start}-{stop - 1}"}
+    return {"Range": f"bytes={start}-"} if start else {}
+
+
+def read_part(
+    response: Response, name: str, start: int, stop: int | None, translate: TranslateError
+) -> Part:
+    """Read the body of a 200 or 206, which should hold the object's bytes `[start:stop]`.
+
+    A large body is left unread in a `ResponsePart`. In any other case the response is closed.
+    """
+    headers = response.headers
+    version = check_range(response, name, start, stop)
+    checksum = None if "content-range" in headers else stated_checksum(headers)
+    length = headers.get("content-length", "")
+    announced = int(length) if length.isdecimal() else 0
+    is_encoded = "content-encoding" in headers
+    if announced > _LARGE_BODY and not is_encoded and "transfer-encoding" not in headers:
+        part = ResponsePart(response, name, version, checksum, translate)
+        # A weak ETag may stay the same although the bytes change.
+        is_strong = version.tag != "" and not version.tag.startswith("W/")
+        part.may_split = is_strong and is_settled(headers)
+        return part
+
+    counts = traffic.get()
+    counts.bytes += announced
+    started = time.monotonic()
+    try:
+        data = response.read()
+    except NetworkError as error:
+        counts.bytes += len(response.received) - announced
+        failure = translate(error, name)
+        expected = _stated_length(headers)
+        has_beginning = 0 < len(response.received) <= expected and not is_encoded
+        if has_beginning and isinstance(failure, Transient):
+            return BrokenPart(Part(response.received, version, checksum), expected, failure)
+        raise failure from None
+    finally:
+        response.close()
+    seconds = time.monotonic() - started
+    counts.receiving += seconds
+    if not announced:
+        counts.bytes += len(data)
+    if version.size < 0:
+        version = version._replace(size=len(data))
+    return Part(data, version, checksum)
+
+
+def check_range(response: Response, name: str, start: int, stop: int | None) -> Version:
+    """Return the object's version, if the response is for its bytes `[start:stop]`.
+
+    A response for other bytes may be huge, so it is closed unread and `RangesIgnored` is raised.
+    """
+    version = stated_version(response.headers)
+    if "content-range" in response.headers:
+        fits = version.size >= 0 and stated_start(response.headers) == start
+    else:
+        fits = start == 0 and (stop is None or stop >= version.size)
+    if not fits:
+        response.close()
+        raise ranges_ignored(name)
+    return version
+
+
+def stated_version(headers: Mapping[str, str]) -> Version:
+    """Return the object's version. Its size is -1 if only the length of the body will tell."""
+    size = headers.get("content-length", "")
+    if "content-range" in headers:
+        span = _CONTENT_RANGE.fullmatch(headers["content-range"])
+        if span:
+            size = span["size"]
+    modified = headers.get("last-modified", "")
+    return Version(int(size) if size.isdecimal() else -1, headers.get("etag") or modified, modified)
+
+
+def stated_start(headers: Mapping[str, str]) -> int:
+    """Return where in the object the body starts."""
+    span = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
+    return int(span["first"]) if span else 0
+
+
+def _stated_length(headers: Mapping[str, str]) -> int:
+    """Return the length of the body, or 0 if the headers do not tell it."""
+    length = headers.get("content-length", "")
+    if length.isdecimal():
+        return int(length)
+    span = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
+    return int(span["last"]) + 1 - int(span["first"]) if span else 0
+
+
+def is_settled(headers: Mapping[str, str]) -> bool:
+    """Whether a further change of the object would be sure to give it another version.
+
+    Last-Modified counts whole seconds, and nginx makes its ETag of it. So a file that was written
+    in this very second can change again under the same version.
+    """
+    _, tag, modified = stated_version(headers)
+    date = parsedate_tz(modified)
+    if date is None or modified != headers.get("date"):
+        return True
+    is_made_of_time = tag == modified or f"{mktime_tz(date):x}-" in tag
+    return not is_made_of_time
+
+
+class ResponsePart(OpenPart):
+    """A part whose bytes are still in a response. A read that fails raises the backend's error."""
+
+    response: Response
+    _name: str
+    _translate: TranslateError
+    _length: int
+    _started: float
+    _received = 0
+
+    def __new__(
+        cls,
+        response: Response,
+        name: str,
+        version: Version,
+        checksum: Checksum | None,
+        translate: TranslateError,
+    ) -> ResponsePart:
+        self = super().__new__(cls, b"", version, checksum)
+        self.response = response
+        self._name = name
+        self._translate = translate
+        self._length = _stated_length(response.headers)
+        self._started = time.monotonic()
+        return self
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    def read1(self, most: int) -> bytes:
+        """Return up to `most` bytes as soon as there are any, or b"" at the end."""
+        try:
+            data = self.response.read1(most)
+            self._advance(len(data))
+        except NetworkError as error:
+            raise self._translate(error, self._name) from None
+        return data
+
+    def read_into(self, target: memoryview) -> int:
+        try:
+            count = self.response.read_into(target)
+            self._advance(count)
+            if self._received == self._length:
+                self.response.read1(1)  # a library frees its connection once it has seen the end
+                seconds = time.monotonic() - self._started
+                traffic.get().receiving += seconds
+        except NetworkError as error:
+            raise self._translate(error, self._name) from None
+        return count
+
+    def close(self) -> None:
+        self.response.close()
+
+    def _advance(self, count: int) -> None:
+        if not count and self._received < self._length:
+            raise NetworkError(ConnectionResetError("the connection closed early"))
+        self._received += count
