@@ -81,6 +81,10 @@ _HOMES = {
     "Proxy": "_remote.fields",
     "TorchRRefField": "_remote.fields",
     "open_served_object": "_remote.fields",
+    "RemoteIndexError": "_remote.protocol",
+    "RemoteKeyError": "_remote.protocol",
+    "RemoteTypeError": "_remote.protocol",
+    "RemoteValueError": "_remote.protocol",
     "RRefHandle": "_remote.rref_relay",
     "RelayedObject": "_remote.rref_relay",
 }

@@ -1,9 +1,4 @@
-"""Remote objects as fields: `rpc_ref` over `lazyres._remote`, and `torch_rref` over torch's RPC.
-
-The fields `rpc_ref` and `torch_rref`.
-
-What a dataset holds in place of a remote object.
-"""
+"""The fields `rpc_ref` and `torch_rref`, and the proxy that a dataset reads from either."""
 
 from __future__ import annotations
 
@@ -15,7 +10,7 @@ from lazyres._fields.builtin import Argument, builtin_field
 from lazyres._fields.factory import shared
 from lazyres._fields.resource import LazyResource
 from lazyres._remote.client import Client, parse_timeout
-from lazyres._remote.handshake import resolve_key
+from lazyres._remote.protocol import resolve_key
 from lazyres._remote.rref_relay import (
     RelayClient,
     RelayedObject,
@@ -27,47 +22,52 @@ from lazyres._remote.sockets import parse_address
 from lazyres._runtime.errors import ResourceError, raise_faithfully
 from lazyres._stored import stored
 
+DEFAULT_TIMEOUT = 60  # as in torch RPC; also enough for a server or a tunnel to be restarted
 
-class Remote(Protocol):
-    """The way to one remote object."""
 
-    #: Where it is, for messages.
+class ProxyTarget(Protocol):
+    """What a `Proxy` sends its calls to."""
+
+    #: Where the object is, for messages.
     peer: str
     #: Names that start with this are not forwarded.
     private_prefix: str
 
     def call(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float
-    ) -> Any: ...
+        self, name: str, args: tuple[object, ...], kwargs: dict[str, object], timeout: float
+    ) -> object: ...
 
 
 @stored
 class Proxy:
     """Forwards method calls, `[]`, `in` and `len` to a remote object.
 
-    Any name of its own would hide a remote method, so it has no `close`, and its state is mangled.
+    Any name of its own would hide a remote method. So it has no `close`, and its state is mangled.
     """
 
     __slots__ = ("__remote", "__timeout", "__weakref__")
 
-    def __init__(self, remote: Remote, timeout: float) -> None:
-        self.__remote, self.__timeout = remote, timeout
+    def __init__(self, remote: ProxyTarget, timeout: float) -> None:
+        self.__remote = remote
+        self.__timeout = timeout
 
-    def __call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def __call(self, name: str, /, *args: object, **kwargs: object) -> Any:
         try:
             return self.__remote.call(name, args, kwargs, self.__timeout)
         except Exception as error:
-            raise_faithfully(error)  # the dataset need not be a LazyMixin
+            # The dataset may be no `LazyMixin`, and then nothing else carries the error whole from
+            # a worker to the training loop.
+            raise_faithfully(error)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith(("__", self.__remote.private_prefix)):
             raise AttributeError(f"{name!r} is private, so it cannot be called on a remote object.")
         return functools.partial(self.__call, name)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self.__call("__getitem__", key)
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: object) -> bool:
         return bool(self.__call("__contains__", key))
 
     def __len__(self) -> int:
@@ -78,17 +78,16 @@ class Proxy:
         return True  # `if self.ref:` must not ask for a length
 
     def rpc_sync(self, timeout: float = -1) -> Proxy:
-        """This proxy, for code written against torch's `RRef`, where 0 means no timeout."""
-        return self if timeout < 0 else Proxy(self.__remote, parse_timeout(timeout or None))
+        """For code written against torch's `RRef`: this proxy, with another timeout if given."""
+        if timeout < 0:
+            return self
+        return Proxy(self.__remote, parse_timeout(timeout or None))  # to torch, 0 is no timeout
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Proxy, (self.__remote, self.__timeout)  # whether it may travel is up to the remote
+    def __reduce__(self) -> tuple[object, ...]:
+        return Proxy, (self.__remote, self.__timeout)  # the target decides if it may be pickled
 
     def __repr__(self) -> str:
         return f"<remote object at {self.__remote.peer}>"
-
-
-DEFAULT_TIMEOUT = 60  # as in torch RPC; also enough for a server or a tunnel to be restarted
 
 
 def rpc_ref(
@@ -108,7 +107,7 @@ def rpc_ref(
 
 
 class _ServedObject(Client):
-    """The `Remote` behind an `rpc_ref` proxy."""
+    """The `ProxyTarget` of an `rpc_ref` field."""
 
     private_prefix = "_"
 
@@ -123,10 +122,12 @@ class _ServedObject(Client):
 def open_served_object(
     address: str, authkey: str | bytes | None = None, timeout: float | None = DEFAULT_TIMEOUT
 ) -> Generator[Proxy, None, None]:
-    seconds, where = parse_timeout(timeout), (parse_address(address), resolve_key(authkey))
+    seconds = parse_timeout(timeout)
+    endpoint = parse_address(address)
+    key = resolve_key(authkey)
     # Shared, or thousands of concatenated datasets would each keep connections open.
-    with shared((_ServedObject, where), lambda: _ServedObject(*where)) as remote:
-        yield Proxy(remote, seconds)
+    with shared((_ServedObject, endpoint, key), lambda: _ServedObject(endpoint, key)) as target:
+        yield Proxy(target, seconds)
 
 
 def torch_rref(*, timeout: Argument[float | None] = DEFAULT_TIMEOUT) -> TorchRRefField:
@@ -146,15 +147,15 @@ def torch_rref(*, timeout: Argument[float | None] = DEFAULT_TIMEOUT) -> TorchRRe
 
 @stored
 class TorchRRefField(LazyResource[Proxy]):
-    """Keeps an `RRefHandle` in the owner's `__dict__` under its own name, as ordinary state.
+    """Keeps an `RRefHandle` in the owner's `__dict__` under the field's name, as ordinary state.
 
-    So the handle reaches workers however the class pickles or copies itself. The field's own state,
+    So the handle reaches workers however the owner pickles or copies itself. The field's own state,
     which would have that name, is kept under another.
     """
 
     def __init__(self, timeout: Argument[float | None]) -> None:
         self.timeout = timeout
-        factory: Any = self._open
+        factory: Any = self._open  # stored pickles name this method
         super().__init__(factory)
 
     if TYPE_CHECKING:
@@ -165,28 +166,31 @@ class TorchRRefField(LazyResource[Proxy]):
         return f"{super()._key(owner)}@proxy"
 
     def _assign(self, owner: object, value: Any) -> None:
-        if not hasattr(type(value), "rpc_sync") and type(value) is not RRefHandle:
-            return super()._assign(owner, value)  # a fake
+        is_rref_or_proxy = hasattr(type(value), "rpc_sync")
+        if not is_rref_or_proxy and type(value) is not RRefHandle:
+            super()._assign(owner, value)  # a fake, as in a test
+            return
         self._key(owner)  # finds the name of a field that was attached with setattr
         if not hasattr(owner, "__dict__"):
             raise TypeError(f"{self.label(owner)} needs a __dict__. Add '__dict__' to __slots__.")
-        handle = value if type(value) in (RRefHandle, Proxy) else register_rref(value)
+        if type(value) not in (RRefHandle, Proxy):
+            value = register_rref(value)
         self._delete(owner)
-        vars(owner)[self.name] = handle
-        return None
+        vars(owner)[self.name] = value
 
     def _open(self, owner: object) -> Generator[Proxy, None, None]:
         require_torch_rpc()
-        handle = getattr(owner, "__dict__", {}).get(self.name)
-        if type(handle) is Proxy:  # from another dataset's field, or from a __getstate__
-            yield handle
-        elif type(handle) is RRefHandle:
-            timeout = parse_timeout(self.timeout(owner) if callable(self.timeout) else self.timeout)
-            path, key = handle.path, handle.key
-            with shared((RelayClient, path), lambda: RelayClient(path, key)) as client:
-                yield Proxy(RelayedObject(handle, client), timeout)
-        else:
+        assigned = getattr(owner, "__dict__", {}).get(self.name)
+        if type(assigned) is Proxy:  # from another dataset's field, or from a __getstate__
+            yield assigned
+            return
+        if type(assigned) is not RRefHandle:
             raise ResourceError(
                 f"{self.label(owner)} has no RRef. Assign one in __init__, as in "
                 f"`self.{self.name} = rpc.remote(...)`, and let any __getstate__ keep it."
             )
+        timeout = self.timeout(owner) if callable(self.timeout) else self.timeout
+        seconds = parse_timeout(timeout)
+        new_client = functools.partial(RelayClient, assigned.path, assigned.key)
+        with shared((RelayClient, assigned.path), new_client) as client:
+            yield Proxy(RelayedObject(assigned, client), seconds)

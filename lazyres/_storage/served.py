@@ -1,7 +1,4 @@
-"""`lazyres://HOST:PORT/path`: the files of `lazyres serve` (`fields/rpc/folder.py`).
-
-What `lazyres serve FOLDER` serves. `storage/backends/served.py` is its client.
-"""
+"""Both ends of `lazyres://HOST:PORT/path`: the backend that reads it, and the folder it asks."""
 
 import bisect
 import contextlib
@@ -13,14 +10,13 @@ import stat
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from lazyres._fields.factory import shared
 from lazyres._os.confined import is_link, is_special, open_file_below, open_folder_below, status_in
 from lazyres._os.files import fstat
 from lazyres._remote.client import Client, NoAnswer
-from lazyres._remote.errors import RemoteError
-from lazyres._remote.handshake import ServerFull, resolve_key
+from lazyres._remote.protocol import RemoteError, ServerFull, resolve_key
 from lazyres._remote.server import ReadOnlyObject
 from lazyres._remote.sockets import FOREVER, parse_address
 from lazyres._storage.assembly import BrokenPart
@@ -29,53 +25,211 @@ from lazyres._storage.folder import read_range
 from lazyres._storage.retry import RetryPolicy, Transient
 from lazyres._storage.urls import without_secrets
 
+#: The server holds each reply in memory, so a large file or listing comes in pieces of these sizes.
 MAX_READ_BYTES = 4 << 20
+PAGE_NAMES = 10_000
 # A page also ends by time, since a cold network disk takes milliseconds for each name.
-PAGE_NAMES, _PAGE_SECONDS = 10_000, 1.0
+_PAGE_SECONDS = 1.0
+# Before its first page, the server reads all the names in a folder, which may be millions. So a
+# listing's timeout is this many times a read's.
+_LISTING_TIMEOUT_FACTOR = 3
 
-_Version = tuple[int, str]
+# The protocol carries only plain tuples.
+#: A file's size and tag.
+_FileVersion: TypeAlias = tuple[int, str]
+#: Paths with their versions, and the `after` of the next page, which is "" at the end.
+FilePage: TypeAlias = tuple[dict[str, _FileVersion], str]
+
+
+@contextlib.contextmanager
+def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Iterator[Backend]:
+    unknown = sorted(options.keys() - {"authkey"})
+    if unknown:
+        raise TypeError(f"A lazyres:// URL takes the option authkey, but not {', '.join(unknown)}.")
+    endpoint, root = _parse_url(url)
+    if is_folder and root:
+        root = root.rstrip("/") + "/"
+    key = resolve_key(options.get("authkey"))
+    with shared((Client, endpoint, key), lambda: Client(endpoint, key)) as client:
+        yield ServedBackend(client, root)
+
+
+def _parse_url(url: str) -> tuple[tuple[str, int], str]:
+    """The server's host and port, and the path below its folder."""
+    address, _, path = url.removeprefix("lazyres://").partition("/")
+    if "@" not in address and not _is_outside(path):
+        with contextlib.suppress(ValueError):
+            return parse_address(address), path
+    raise ValueError(
+        f"{without_secrets(url)} is not of the form lazyres://HOST:PORT/path. The path is "
+        "relative to the served folder, and the key goes in LAZYRES_AUTHKEY or `authkey`."
+    )
+
+
+def _is_outside(path: str) -> bool:
+    """Whether a path is absolute or has `..`, and so may name something outside its root."""
+    return path.startswith("/") or leads_out(path)
+
+
+class ServedBackend(Backend):
+    """The client's end. Its keys are the paths below `root` in a `ServedFolder`."""
+
+    # About a minute, as for `rpc_ref`: enough for a server or a tunnel to be restarted.
+    policy = RetryPolicy(attempts=40, timeout=20.0, deadline=80.0)
+
+    def __init__(self, client: Client, root: str) -> None:
+        self._client = client
+        self._root = root
+        self.name = f"lazyres://{client.peer}/{root}"
+        self.identity = self.name
+
+    def get(
+        self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
+    ) -> Part:
+        first = self._get_piece(key, start, stop, timeout)
+        size = first.version.size
+        end = size if stop is None else min(stop, size)
+        if start + len(first.data) >= end:
+            return first
+        if version is not None and version != first.version:
+            return first  # the reader will refuse this version, so the rest is of no use
+        return self._get_rest(key, first, start, end, timeout)
+
+    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
+        """A cursor is the listing's id, a space, and the path that the page starts after."""
+        folder = prefix[: prefix.rfind("/") + 1]
+        if _is_outside(folder):
+            return Page({}, [])
+        if cursor:
+            listing_id, _, after = cursor.partition(" ")
+        else:
+            listing_id = secrets.token_hex(8)
+            after = ""
+        if timeout is not None:
+            timeout *= _LISTING_TIMEOUT_FACTOR
+
+        arguments = (self._root + prefix, after, listing_id)
+        match self._call("list_file_page", arguments, prefix, timeout):
+            case (dict(files), str(next_after)):
+                page = Page({}, [])
+                for path, (size, tag) in files.items():
+                    page.objects[path.removeprefix(self._root)] = Version(size, tag)
+                if next_after:
+                    page.cursors.append(f"{listing_id} {next_after}")
+                return page
+            case None if folder and not cursor:  # a prefix in a subfolder that does not exist
+                return Page({}, [])
+            case None:
+                raise OSError(f"{self.name} cannot be listed: it is not found.")
+        raise self._serves_no_files()
+
+    def _get_piece(self, key: str, start: int, stop: int | None, timeout: float | None) -> Part:
+        """As much of the range as one reply holds."""
+        if _is_outside(key):
+            raise missing(self.name + key)
+        match self._call("get_file_range", (self._root + key, start, stop), key, timeout):
+            case (bytes(data), int(size), str(tag)):
+                return Part(data, Version(size, tag))
+            case None:
+                raise missing(self.name + key)
+        raise self._serves_no_files()
+
+    def _get_rest(self, key: str, first: Part, start: int, end: int, timeout: float | None) -> Part:
+        """All of `[start:end]`, given its first piece. If one fails, the reader resumes there."""
+        body = io.BytesIO()  # whose `getvalue` makes no copy
+        position = start + body.write(first.data)
+        piece = first
+        while piece.data and position < end:
+            try:
+                piece = self._get_piece(key, position, end, timeout)
+            except Transient as failure:
+                return BrokenPart(Part(body.getvalue(), first.version), end - start, failure)
+            if piece.version != first.version:
+                raise changed(self.name + key)
+            position += body.write(piece.data)
+        return Part(body.getvalue(), first.version)
+
+    def _call(
+        self, method: str, args: tuple[object, ...], key: str, timeout: float | None
+    ) -> object:
+        try:
+            return self._client.call_once(method, args, timeout or FOREVER)
+        except NoAnswer as failure:
+            error = ConnectionError(
+                f"Could not read {self.name}{key}: {failure.reason}. Check that the server, and "
+                "any tunnel to it, is running."
+            )
+            error.__cause__ = failure.reason
+            # A timeout also comes of a slow tunnel that has too many replies to carry.
+            is_overloaded = isinstance(failure.reason, ServerFull | TimeoutError)
+            raise Transient(error, throttled=is_overloaded) from None
+        except RemoteError as error:
+            raise self._local_error(error, key) from None
+
+    def _local_error(self, error: RemoteError, key: str) -> Exception:
+        """What to raise here for an error of the `ServedFolder`."""
+        first_line = str(error).partition("\n")[0]
+        reason = first_line.removeprefix(f"{error.remote_type}: ")
+        match error.remote_type:
+            case "AttributeError":
+                return self._serves_no_files()
+            case "ChangedError":
+                return changed(self.name + key)
+            case "PermissionError":
+                return PermissionError(f"{self.name}{key} is refused: {reason}.")
+        # The server's disk is gone, say, or it is out of descriptors. Either may pass.
+        return Transient(OSError(f"The server cannot read {self.name}{key}: {reason}"))
+
+    def _serves_no_files(self) -> OSError:
+        return OSError(
+            f"The server at {self._client.peer} serves an object, and not files. Read it with "
+            "rpc_ref, or run `lazyres serve FOLDER` or `lazyres serve file.h5` there."
+        )
 
 
 class ServedFolder(ReadOnlyObject):
-    """The regular files below a folder, read-only. Every public method here is open to clients."""
+    """What `lazyres serve FOLDER` serves: the regular files below a folder, read-only.
+
+    Every public method here is open to clients. A `path` is a client's, relative to the folder.
+    """
 
     def __init__(self, root: str) -> None:
         self._root = Path(root).resolve(strict=True)
-        # Or each page of a folder with a million files would read and sort them all again.
-        self._names = functools.lru_cache(8)(self._read_names)
+        # Without a cache, each page of a folder with a million files would sort them all again.
+        self._cached_names = functools.lru_cache(8)(self._sorted_names)
 
     def get_file_range(
         self, path: str, start: int, stop: int | None
     ) -> tuple[bytes, int, str] | None:
         """The first few MB of `[start:stop]`, and the file's size and tag. None for no file."""
-        place = self._locate(path)
-        with open_file_below(self._root, place) as file:
-            if file is None:
+        with open_file_below(self._root, self._resolve(path)) as descriptor:
+            if descriptor is None:
                 return None
-            size, tag = _version(fstat(file))
-            end = min(size, start + MAX_READ_BYTES, size if stop is None else stop)
-            data = read_range(file, start, end)
-            if (size, tag) != _version(fstat(file)):
+            size, tag = _file_version(fstat(descriptor))
+            end = min(size, start + MAX_READ_BYTES)
+            if stop is not None:
+                end = min(end, stop)
+            data = read_range(descriptor, start, end)
+            if _file_version(fstat(descriptor)) != (size, tag):
                 raise changed(path)
             return data, size, tag
 
-    def list_file_page(
-        self, prefix: str, after: str, listing: str
-    ) -> tuple[dict[str, _Version], str] | None:
-        """Files whose paths start with `prefix`, and the next page's `after`, or "" at the end.
+    def list_file_page(self, prefix: str, after: str, listing: str) -> FilePage | None:
+        """The next files whose paths start with `prefix`, or None if there is no such folder.
 
-        `listing` is any text that only the pages of one listing share. None for no such folder.
+        `listing` is any text that only the pages of one listing share.
         """
         folder = prefix[: prefix.rfind("/") + 1]
-        with open_folder_below(self._root, self._locate(folder)) as descriptor:
-            if descriptor is None:
+        with open_folder_below(self._root, self._resolve(folder)) as opened:
+            if opened is None:
                 return None
-        files: dict[str, _Version] = {}
+        files: dict[str, _FileVersion] = {}
         deadline = 0.0
         for count, (path, version) in enumerate(self._walk(folder, prefix, after, listing), 1):
-            # From the first name on. If reading a huge folder counted, its pages would hold one.
-            deadline = deadline or time.monotonic() + _PAGE_SECONDS
-            if version:
+            # If the time to read a huge folder's names counted, its first page would hold only one.
+            if count == 1:
+                deadline = time.monotonic() + _PAGE_SECONDS
+            if version is not None:
                 files[path] = version
             if count == PAGE_NAMES or time.monotonic() > deadline:
                 return files, path
@@ -83,57 +237,67 @@ class ServedFolder(ReadOnlyObject):
 
     def _walk(
         self, folder: str, prefix: str, after: str, listing: str
-    ) -> Iterator[tuple[str, _Version | None]]:
-        """The paths that follow `after`, a folder's after its content. Only files have versions."""
-        if (place := self._locate(folder)) is None:
+    ) -> Iterator[tuple[str, _FileVersion | None]]:
+        """Yield each path that follows `after`, with its version if it is a regular file.
+
+        A subfolder follows its content. So a page that ends at a subfolder has finished it.
+        """
+        resolved = self._resolve(folder)
+        if resolved is None:
             return
-        names = self._names(place, listing)
-        last, is_unfinished, _ = after[len(folder) :].partition("/")
-        first = (bisect.bisect_left if is_unfinished else bisect.bisect_right)(names, last)
-        with open_folder_below(self._root, place) as descriptor:
-            if descriptor is None:
+        names = self._cached_names(resolved, listing)
+        last_name, slash, _ = after[len(folder) :].partition("/")
+        if slash:  # the last page ended inside that subfolder
+            first = bisect.bisect_left(names, last_name)
+        else:
+            first = bisect.bisect_right(names, last_name)
+
+        with open_folder_below(self._root, resolved) as opened:
+            if opened is None:
                 return
             for name in names[first:]:
-                if (path := folder + name).startswith(prefix):
-                    status = status_in(descriptor, name)
-                    if status and is_link(status):
-                        status = self._follow(path)
-                    if status and stat.S_ISDIR(status.st_mode):
-                        yield from self._walk(f"{path}/", prefix, after * (name == last), listing)
-                    yield (
-                        path,
-                        _version(status) if status and stat.S_ISREG(status.st_mode) else None,
-                    )
+                path = folder + name
+                if not path.startswith(prefix):
+                    continue
+                status = status_in(opened, name)
+                if status is not None and is_link(status):
+                    status = self._follow(path)
+                version = None
+                if status is not None and stat.S_ISREG(status.st_mode):
+                    version = _file_version(status)
+                elif status is not None and stat.S_ISDIR(status.st_mode):
+                    after_inside = after if name == last_name else ""
+                    yield from self._walk(f"{path}/", prefix, after_inside, listing)
+                yield path, version
 
-    def _read_names(self, place: Path, listing: str) -> list[str]:
-        with open_folder_below(self._root, place) as descriptor:
-            names = [] if descriptor is None else os.listdir(descriptor)
-        return sorted(name for name in names if not is_special(name))
+    def _sorted_names(self, resolved: Path, listing: str) -> list[str]:
+        """`listing` only keys the cache, so that each new listing reads the folder anew."""
+        with open_folder_below(self._root, resolved) as opened:
+            if opened is None:
+                return []
+            return sorted(name for name in os.listdir(opened) if not is_special(name))
 
     def _follow(self, link: str) -> os.stat_result | None:
-        """The status of a link's target. None if the link leads round in a circle.
+        """The status of a link's target, or None if following the link would go round in a circle.
 
         A link that cannot be served is an error: without it, the listing would lack data.
         """
-        target = self._locate(link)
-        status = None
+        target = self._resolve(link)
         if target is not None:
-            # If the target holds a folder on the way here, the listing would never end.
-            way = (Path(os.path.realpath(self._root / step)) for step in Path(link).parents)
-            if any(step.is_relative_to(target) for step in way):
-                return None
-            with open_folder_below(self._root, target.parent) as folder:
-                if folder is not None:
-                    status = status_in(folder, target.name)
-        if status is None or is_link(status):
-            raise PermissionError(
-                f"the link {link!r} leads to nothing. Restore its target, or remove the link"
-            )
-        return status
+            for parent in Path(link).parents:
+                if Path(os.path.realpath(self._root / parent)).is_relative_to(target):
+                    return None
+            with open_folder_below(self._root, target.parent) as opened:
+                status = None if opened is None else status_in(opened, target.name)
+            if status is not None and not is_link(status):
+                return status
+        raise PermissionError(
+            f"the link {link!r} leads to nothing. Restore its target, or remove the link"
+        )
 
-    def _locate(self, path: str) -> Path | None:
-        """Where a client's path leads, with its links resolved. None if it is no file's name."""
-        if leads_out(path) or path.startswith("/"):
+    def _resolve(self, path: str) -> Path | None:
+        """Where a client's path leads, with its links resolved. None if no file can have it."""
+        if _is_outside(path):
             raise PermissionError("a path cannot be absolute or contain `..`")
         if is_special(path):
             raise PermissionError(
@@ -143,130 +307,17 @@ class ServedFolder(ReadOnlyObject):
         if "\0" in path:
             return None
         try:
-            place = Path(os.path.realpath(os.path.join(self._root, path)))
+            resolved = Path(os.path.realpath(os.path.join(self._root, path)))
         except ValueError:  # a character that the file system cannot encode
             return None
-        if not place.is_relative_to(self._root):
+        if not resolved.is_relative_to(self._root):
             raise PermissionError(
                 f"a link leads out of the served folder, at {path!r}. Serve a folder that holds "
                 "its target too, or remove the link"
             )
-        return place
+        return resolved
 
 
-def _version(status: os.stat_result) -> _Version:
-    # With the change time, since `cp -p` may give new content the old size, time and inode.
+def _file_version(status: os.stat_result) -> _FileVersion:
+    # With the time of change, since `cp -p` may give new content the old size, time and inode.
     return status.st_size, f"{status.st_mtime_ns}:{status.st_ino}:{status.st_ctime_ns}"
-
-
-# Before its first page, the server reads all the names in a folder, which may be millions. So a
-# listing bears this many times the silence of a read.
-_LISTING_PATIENCE = 3
-
-
-@contextlib.contextmanager
-def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Iterator[Backend]:
-    address, _, path = url.removeprefix("lazyres://").partition("/")
-    if unknown := sorted(options.keys() - {"authkey"}):
-        raise TypeError(f"A lazyres:// URL takes the option authkey, but not {', '.join(unknown)}.")
-    try:
-        if "@" in address or leads_out(path) or path.startswith("/"):
-            raise ValueError
-        endpoint = parse_address(address)
-    except ValueError:
-        raise ValueError(
-            f"{without_secrets(url)} is not of the form lazyres://HOST:PORT/path. The path is "
-            "relative to the served folder, and the key goes in LAZYRES_AUTHKEY or `authkey`."
-        ) from None
-    if is_folder and path:
-        path = f"{path.rstrip('/')}/"
-    where = endpoint, resolve_key(options.get("authkey"))
-    with shared((Client, where), lambda: Client(*where)) as client:
-        yield ServedBackend(client, path)
-
-
-class ServedBackend(Backend):
-    # About a minute, as for `rpc_ref`: enough for a server or a tunnel to be restarted.
-    policy = RetryPolicy(attempts=40, timeout=20.0, deadline=80.0)
-
-    def __init__(self, client: Client, root: str) -> None:
-        self._client, self._root = client, root
-        self.name = self.identity = f"lazyres://{client.peer}/{root}"
-
-    def get(
-        self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
-    ) -> Part:
-        data, found, _ = first = self._get_piece(key, start, stop, timeout)
-        end = found.size if stop is None else min(stop, found.size)
-        if start + len(data) >= end or (version and version != found):
-            return first
-        body = io.BytesIO()  # whose `getvalue` makes no copy
-        while data:
-            start += body.write(data)
-            if start >= end:
-                break
-            try:
-                data, latest, _ = self._get_piece(key, start, end, timeout)
-            except Transient as failure:
-                length = body.tell() + end - start
-                return BrokenPart(Part(body.getvalue(), found), length, failure)
-            if latest != found:
-                raise changed(self.name + key)
-        return Part(body.getvalue(), found)
-
-    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
-        if leads_out(prefix.rpartition("/")[0]) or prefix.startswith("/"):
-            return Page({}, [])
-        listing, _, after = (cursor or secrets.token_hex(8)).partition(" ")
-        arguments = self._root + prefix, after, listing
-        match self._call(
-            "list_file_page", arguments, prefix, timeout and timeout * _LISTING_PATIENCE
-        ):
-            case (dict(files), str(last)):
-                objects = {path[len(self._root) :]: Version(*v) for path, v in files.items()}
-                return Page({**objects}, [f"{listing} {last}"] if last else [])
-            case None if "/" in prefix and not cursor:
-                return Page({}, [])
-            case None:
-                raise OSError(f"{self.name} cannot be listed: it is not found.")
-        raise self._serves_no_files()
-
-    def _get_piece(self, key: str, start: int, stop: int | None, timeout: float | None) -> Part:
-        if leads_out(key) or key.startswith("/"):
-            raise missing(self.name + key)
-        match self._call("get_file_range", (self._root + key, start, stop), key, timeout):
-            case (bytes(data), int(size), str(tag)):
-                return Part(data, Version(size, tag))
-            case None:
-                raise missing(self.name + key)
-        raise self._serves_no_files()
-
-    def _call(self, method: str, args: tuple[Any, ...], key: str, timeout: float | None) -> Any:
-        try:
-            return self._client.call_once(method, args, timeout or FOREVER)
-        except NoAnswer as failure:
-            error = ConnectionError(
-                f"Could not read {self.name}{key}: {failure.__cause__}. Check that the server, and "
-                "any tunnel to it, is running."
-            )
-            error.__cause__ = failure.__cause__
-            # Silence also comes of a slow tunnel that has too many replies to carry.
-            is_overloaded = isinstance(error.__cause__, ServerFull | TimeoutError)
-            raise Transient(error, throttled=is_overloaded) from None
-        except RemoteError as failure:
-            reason = str(failure).partition("\n")[0].removeprefix(f"{failure.remote_type}: ")
-            match failure.remote_type:
-                case "AttributeError":
-                    raise self._serves_no_files() from None
-                case "ChangedError":
-                    raise changed(self.name + key) from None
-                case "PermissionError":
-                    raise PermissionError(f"{self.name}{key} is refused: {reason}.") from None
-            # Its disk is gone, say, or it is out of descriptors.
-            raise Transient(OSError(f"The server cannot read {self.name}{key}: {reason}")) from None
-
-    def _serves_no_files(self) -> OSError:
-        return OSError(
-            f"The server at {self._client.peer} serves an object, and not files. Read it with "
-            "rpc_ref, or run `lazyres serve FOLDER` or `lazyres serve file.h5` there."
-        )

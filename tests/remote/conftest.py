@@ -15,11 +15,12 @@ def store():
 def start(store):
     """Serves `store` with the given options until the test ends, and gives the address."""
     with contextlib.ExitStack() as stack:
-        yield (
-            lambda **options: (
-                stack.enter_context(lazyres.serve(store, authkey=KEY, **options)).address
-            )
-        )
+
+        def start_server(**options):
+            server = lazyres.serve(store, authkey=KEY, **options)
+            return stack.enter_context(server).address
+
+        yield start_server
         store.gate.set()
 
 

@@ -71,7 +71,7 @@ def test_plain_data_survives_with_its_types(value):
     assert canonical(loads(dumps(value))) == canonical(value)
 
 
-def test_version_1_has_these_bytes():
+def test_values_have_these_bytes():
     value = [None, True, False, ..., -2, 2**64, 1.5, "é", b"\0", (), {1: slice(2)}]
     value += [np.array([[1, 2]], ">i2"), np.uint8(7), torch.ones(1, dtype=torch.bfloat16)]
     expected = bytes.fromhex(

@@ -44,7 +44,9 @@ both_ways = pytest.mark.parametrize("how", ["plain", "concurrent"])
 
 
 def interrupt(arguments, is_stuck, script=SCRIPT, **env):
-    command = [sys.executable, "-c", AS_ON_WINDOWS * WINDOWS + script, *arguments]
+    if WINDOWS:
+        script = AS_ON_WINDOWS + script
+    command = [sys.executable, "-c", script, *arguments]
     options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -54,11 +56,17 @@ def interrupt(arguments, is_stuck, script=SCRIPT, **env):
     ):
         try:
             eventually(is_stuck, 60)
-            Path(folder, "key").touch() if WINDOWS else os.killpg(process.pid, signal.SIGINT)
+            if WINDOWS:
+                Path(folder, "key").touch()
+            else:
+                os.killpg(process.pid, signal.SIGINT)
             assert "KeyboardInterrupt" in process.communicate(timeout=20)[1]
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS's, for zombies
-                process.kill() if WINDOWS else os.killpg(process.pid, signal.SIGKILL)
+                if WINDOWS:
+                    process.kill()
+                else:
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 @both_ways

@@ -8,12 +8,13 @@ import ssl
 import struct
 import tempfile
 import threading
+import time
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 
 import lazyres
-from lazyres._remote import handshake as tls
+from lazyres._remote.sockets import new_server_identity
 from lazyres._storage.served import ServedFolder
 from tests.remote.relay import Relay
 from tests.support import eventually, in_forked_child, needs_fork
@@ -25,22 +26,13 @@ from tests.support.remote import (
     fake_server,
     framed,
     head,
+    receive,
     unauthenticated,
     until_closed,
 )
 
 HELLO = b"lazyres\2" + bytes(range(32))
 TEXT = b"a private diagnosis"
-
-
-def receive(sock, size):
-    data = b""
-    while len(data) < size:
-        piece = sock.recv(size - len(data))
-        if not piece:
-            raise ConnectionError("closed")
-        data += piece
-    return data
 
 
 def proof(side, said):
@@ -123,7 +115,7 @@ def test_what_a_relay_has_changed_is_sent_again(address, store, hook, change):
 
 @pytest.mark.parametrize("pretends_to_accept", [False, True])
 def test_a_relay_with_its_own_certificate_is_refused_by_both(address, store, pretends_to_accept):
-    context = tls.new_server_identity().context
+    context = new_server_identity().context
     verdicts, heard_later = [], []
 
     def relay(plain):
@@ -194,7 +186,7 @@ def test_a_fork_waits_until_no_other_thread_is_inside_a_handshake(address, monke
         if not inside.is_set():
             inside.set()
             is_forking.wait(30)
-            threading.Event().wait(0.2)
+            time.sleep(0.2)
             has_left.set()
         do_handshake(session)
 

@@ -123,7 +123,7 @@ def test_a_late_answer_never_reaches_the_next_call(address, store):
     assert store.calls.count("late") == 1
 
 
-def test_nor_does_the_answer_to_an_interrupted_call(ref, store):
+def test_the_answer_to_an_interrupted_call_never_reaches_the_next(ref, store):
     def interrupt():
         eventually(lambda: store.calls)
         if WINDOWS:

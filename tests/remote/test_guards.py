@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres._remote import connections as admission
+from lazyres._remote import connections
 from lazyres._remote import server as server_module
 from tests.support import epoch, eventually, loader
 from tests.support.remote import (
@@ -22,15 +22,12 @@ from tests.support.remote import (
     framed,
     head,
     is_rows,
+    receive,
     unauthenticated,
     until_closed,
 )
 
 HELLO = b"lazyres\2"
-
-
-def receive(sock, size):
-    return sock.makefile("rb").read(size)
 
 
 @pytest.fixture
@@ -47,10 +44,10 @@ def test_a_wrong_key_is_a_permission_error_at_once(address, caplog):
         assert secret not in caplog.text + str(caught.value)
 
 
-def test_a_client_of_version_1_is_told_of_version_2(address, caplog):
+def test_a_client_of_another_version_is_told_of_this_one(address, caplog):
     caplog.set_level(logging.INFO, "lazyres")
     with unauthenticated(address) as sock:
-        assert receive(sock, 40)[:8] == HELLO  # it speaks only after this
+        assert receive(sock, 40)[:8] == HELLO
         sock.sendall(b"lazyres\1")
         eventually(lambda: "Upgrade lazyres on the client" in caplog.text)
 
@@ -146,8 +143,8 @@ def test_a_request_past_the_servers_limit_is_a_value_error(start):
 
 
 def test_a_crowd_without_the_key_is_bounded_and_takes_no_clients_place(start, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_UNAUTHENTICATED", 16)
-    monkeypatch.setattr(admission, "_HANDSHAKE_GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "MAX_UNAUTHENTICATED", 16)
+    monkeypatch.setattr(connections, "_HANDSHAKE_GRACE_SECONDS", 0.5)
     monkeypatch.setattr(server_module, "MAX_LAG_SECONDS", 1000)
     address = start(max_connections=2)
     with authenticated(address) as early, contextlib.ExitStack() as stack:

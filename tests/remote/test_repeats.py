@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres._remote import connections as replies
+from lazyres._remote import connections
 from lazyres._storage.served import ServedFolder
 from tests.remote.relay import Relay, hang_up
 from tests.support import eventually
@@ -74,11 +74,16 @@ def test_a_repeat_waits_for_the_call_that_is_still_running(work):
     with relayed(work, max_calls=8) as (ref, relay, server), ThreadPoolExecutor() as pool:
         call = pool.submit(ref.take)
         eventually(lambda: work.taken)
-        requests = []
-        read_request = server._read_request
-        server._read_request = lambda channel: requests.append(read_request(channel)) or requests[0]
+        repeat_arrived = threading.Event()
+
+        def read_and_tell(channel, read_request=server._read_request):
+            request = read_request(channel)
+            repeat_arrived.set()
+            return request
+
+        server._read_request = read_and_tell
         hang_up(relay.server_sockets[0])
-        eventually(lambda: requests)
+        assert repeat_arrived.wait(30)
         work.may_return.set()
         assert call.result() == work.taken == 1
 
@@ -107,7 +112,7 @@ def test_a_reply_that_newer_ones_have_pushed_out_is_an_error(work, monkeypatch):
     def call_from_elsewhere(_):
         Rows(server.address).ref.take_array()
 
-    monkeypatch.setattr(replies, "MAX_KEPT_BYTES", work.buffer.nbytes * 3 // 2)
+    monkeypatch.setattr(connections, "MAX_KEPT_BYTES", work.buffer.nbytes * 3 // 2)
     with relayed(work) as (ref, relay, server):
         relay.once("on_reply", call_from_elsewhere)
         with pytest.raises(ConnectionError, match=r"take_array\(\).*may have run"):
@@ -120,7 +125,7 @@ def test_a_connection_that_the_server_has_forgotten_is_an_error(work, monkeypatc
         hang_up(relay.server_sockets[0])
         eventually(lambda: not server._admission.sockets())
 
-    monkeypatch.setattr(replies, "MAX_CLOSED_CONNECTIONS", 0)
+    monkeypatch.setattr(connections, "MAX_CLOSED_CONNECTIONS", 0)
     with relayed(work) as (ref, relay, server):
         relay.once("on_reply", close_both_ends)
         with pytest.raises(ConnectionError, match="may have run"):

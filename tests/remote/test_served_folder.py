@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import lazyres
 from lazyres._formats.hdf5.served import ServedFile
 from lazyres._os import confined
-from lazyres._storage import served as folder
-from lazyres._storage.served import ServedFolder
+from lazyres._storage import served as served_module
+from lazyres._storage.served import MAX_READ_BYTES, ServedFolder
 from tests.support import WINDOWS, posix_only
 from tests.support.remote import KEY, Rows
 
@@ -27,11 +27,14 @@ def write(root, *paths):
 
 
 def listed(ref, prefix=""):
-    paths, after, listing = [], "", os.urandom(8).hex()
+    paths = []
+    after = ""
+    listing = os.urandom(8).hex()
     while page := ref.list_file_page(prefix, after, listing):
-        assert len(page[0]) <= folder.PAGE_NAMES
-        paths += page[0]
-        if not (after := page[1]):
+        files, after = page
+        assert len(files) <= served_module.PAGE_NAMES
+        paths += files
+        if not after:
             break
     return sorted(paths)
 
@@ -180,14 +183,14 @@ def test_only_regular_files_are_opened(ref, root, monkeypatch):
 
 
 def test_reply_is_bounded_however_large_the_file(ref, root):
-    os.truncate(root / "a/file", large := 1 << (25 if WINDOWS else 36))  # NTFS would write it all
+    large = 1 << (25 if WINDOWS else 36)  # NTFS would write it all
+    os.truncate(root / "a/file", large)
     data, size, _ = ref.get_file_range("a/file", large // 2, None)
-    assert (data, size) == (bytes(folder.MAX_READ_BYTES), large)
+    assert (data, size) == (bytes(MAX_READ_BYTES), large)
 
 
-NAMES = st.sampled_from(
-    ["a", "a b", "a.b", "a0", "b"]
-)  # " " and "." sort before "/", and "0" after
+# " " and "." sort before "/", and "0" after.
+NAMES = st.sampled_from(["a", "a b", "a.b", "a0", "b"])
 
 
 @settings(max_examples=40)
@@ -198,17 +201,18 @@ NAMES = st.sampled_from(
 )
 def test_pages_of_any_size_list_each_file_once(tmp_path_factory, paths, prefix, size):
     files = sorted(p for p in paths if not any(other.startswith(f"{p}/") for other in paths))
-    write(root := tmp_path_factory.mktemp("tree"), *files)
+    root = tmp_path_factory.mktemp("tree")
+    write(root, *files)
     (root / "a1/empty").mkdir(parents=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(folder, "PAGE_NAMES", size)
+        patch.setattr(served_module, "PAGE_NAMES", size)
         assert listed(ServedFolder(root), prefix) == [f for f in files if f.startswith(prefix)]
 
 
 def test_folder_is_read_once_for_all_pages_and_anew_for_each_listing(root, monkeypatch):
     write(root, *(f"a/{number}" for number in range(9)))
     served, real, reads = ServedFolder(root), os.listdir, []
-    monkeypatch.setattr(folder, "PAGE_NAMES", 2)
+    monkeypatch.setattr(served_module, "PAGE_NAMES", 2)
     monkeypatch.setattr(os, "listdir", lambda where: reads.append(where) or real(where))
     assert (len(listed(served, "a/")), len(reads)) == (10, 1)
     write(root, "a/new")

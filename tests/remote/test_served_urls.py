@@ -19,8 +19,7 @@ from lazyres._remote import codec
 from lazyres._remote.connections import CALL_ID
 from lazyres._runtime.sample import traffic
 from lazyres._storage import retry
-from lazyres._storage import served as folder
-from lazyres._storage.location import open_file, open_reader
+from lazyres._storage.location import open_file
 from lazyres._storage.served import ServedBackend, ServedFolder
 from tests.support import LINUX, WINDOWS, epoch, loader, posix_only
 from tests.support.remote import KEY, Store, fake_server, greet, server_process
@@ -36,16 +35,22 @@ def quick_retries(monkeypatch):
 
 @pytest.fixture
 def root(tmp_path):
-    (root := tmp_path / "root").mkdir()
+    root = tmp_path / "root"
+    root.mkdir()
     (root / "data").write_bytes(DATA)
     return root
 
 
 @contextlib.contextmanager
 def store_at(address, path="", **options):
-    url, options = f"lazyres://{address}{path}", {"authkey": KEY, **options}
-    with open_reader(url, options, is_folder=True) as reader:
-        yield lazyres.ObjectStore(reader)
+    class Owner:
+        store = lazyres.object_store(f"lazyres://{address}{path}", **{"authkey": KEY, **options})
+
+    owner = Owner()
+    try:
+        yield owner.store
+    finally:
+        lazyres.close(owner)
 
 
 @contextlib.contextmanager
@@ -76,7 +81,8 @@ class Everything(lazyres.LazyDataset):
 
 def test_every_field_reads_what_the_command_serves(tmp_path, quick_start_method):
     name = str(tmp_path / "served") if WINDOWS else "at 12:00"  # with a colon either way
-    (root := tmp_path / name / "é").mkdir(parents=True)
+    root = tmp_path / name / "é"
+    root.mkdir(parents=True)
     (root / "data").write_bytes(DATA)
     (root / "labels.pkl").write_bytes(pickle.dumps({i: -i for i in range(16)}))
     with h5py.File(root / "f.h5", "w") as file:
@@ -117,7 +123,8 @@ class Cached(lazyres.LazyDataset):
 def test_cache_spares_the_line_until_the_files_are_replaced(root, tmp_path, monkeypatch):
     monkeypatch.setenv("LAZYRES_AUTHKEY", KEY)
     monkeypatch.setenv("LAZYRES_CACHE_DIR", str(tmp_path / "cache"))
-    with lazyres.serve(served := Watched(root)) as server:
+    served = Watched(root)
+    with lazyres.serve(served) as server:
         dataset = Cached(server.address)
         for data, features in [(DATA, FEATURES), (DATA[::-1], -FEATURES)]:
             (root / "data").write_bytes(data)
@@ -133,8 +140,8 @@ def test_cache_spares_the_line_until_the_files_are_replaced(root, tmp_path, monk
 
 @pytest.fixture
 def small_messages(monkeypatch):
-    monkeypatch.setattr(folder, "MAX_READ_BYTES", 300)
-    monkeypatch.setattr(folder, "PAGE_NAMES", 2)
+    monkeypatch.setattr("lazyres._storage.served.MAX_READ_BYTES", 300)
+    monkeypatch.setattr("lazyres._storage.served.PAGE_NAMES", 2)
 
 
 def test_large_file_and_folder_come_in_pieces(root, small_messages):
@@ -142,7 +149,8 @@ def test_large_file_and_folder_come_in_pieces(root, small_messages):
     names = sorted(["data", "a b", "a c", odd, *map(str, range(5))])
     for name in names:
         (root / name).touch()
-    with store_of(served := Watched(root)) as store:
+    served = Watched(root)
+    with store_of(served) as store:
         assert (store["data"], served.starts) == (DATA, [0, 300, 600, 900])
         assert [store.read("data", 50, stop) for stop in (650, 2000)] == [DATA[50:650], DATA[50:]]
         assert store.list() == names
@@ -161,7 +169,8 @@ def test_read_goes_on_from_the_piece_that_failed(root, small_messages):
     def fail():
         raise OSError("Stale file handle")
 
-    with store_of(served := Watched(root, {3: fail})) as store:
+    served = Watched(root, {3: fail})
+    with store_of(served) as store:
         assert (store["data"], served.starts) == (DATA, [0, 300, 600, 600, 900])
 
 

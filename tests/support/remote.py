@@ -14,7 +14,6 @@ import numpy as np
 
 import lazyres
 from lazyres._remote import codec
-from lazyres._remote.connections import CALL_ID
 from lazyres._remote.handshake import greet_client, greet_server, new_server_identity
 from lazyres._remote.sockets import DeadlineSocket, connect, parse_address
 
@@ -34,9 +33,12 @@ class Store:
     size = 40
 
     def __init__(self):
-        self.calls, self.gate = [], threading.Event()
-        self.running = self.peak = 0
-        self.lock, self.barriers = threading.Lock(), {}
+        self.calls = []
+        self.gate = threading.Event()
+        self.running = 0
+        self.peak = 0
+        self.lock = threading.Lock()
+        self.barriers = {}
 
     def __len__(self):
         return self.size
@@ -101,8 +103,12 @@ class Rows:
     )
 
     def __init__(self, address, method="read", *args, key=KEY, timeout=30, length=16):
-        self.address, self.key, self.timeout = address, key, timeout
-        self.method, self.args, self.length = method, args, length
+        self.address = address
+        self.key = key
+        self.timeout = timeout
+        self.method = method
+        self.args = args
+        self.length = length
 
     def __len__(self):
         return self.length
@@ -138,11 +144,11 @@ class RawClient:
         sock = connect(parse_address(address), deadline)
         sock.set_deadline(deadline)
         self.channel = greet_server(sock, KEY.encode())
-        self.send, self.close = self.channel.send, self.channel.close
+        self.send = self.channel.send
+        self.close = self.channel.close
 
     def request(self, message):
-        self.channel.requests_sent += 1
-        self.send([CALL_ID.pack(self.channel.id, self.channel.requests_sent), message])
+        self.send([self.channel.new_call_id(), message])
 
     def reply(self):
         return codec.decode(self.channel.reader, 2**20)
@@ -157,6 +163,16 @@ def greet(accepted, *, has_room=True):
     sock = DeadlineSocket(accepted)
     sock.set_deadline(time.monotonic() + 30)
     return greet_client(sock, KEY.encode(), new_server_identity(), 1000, lambda _: has_room)
+
+
+def receive(sock, size):
+    data = b""
+    while len(data) < size:
+        piece = sock.recv(size - len(data))
+        if not piece:
+            raise ConnectionError("closed")
+        data += piece
+    return data
 
 
 def until_closed(sock):

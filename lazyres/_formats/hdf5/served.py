@@ -11,9 +11,12 @@ import numpy as np
 from lazyres._formats.arrays.selection import select
 from lazyres._formats.hdf5.fields import H5Array
 from lazyres._os import require
-from lazyres._remote.client import MAX_MESSAGE_BYTES
+from lazyres._remote.protocol import MAX_MESSAGE_BYTES
 from lazyres._storage.backend import ChangedError
-from lazyres._storage.served import ServedFolder
+from lazyres._storage.served import FilePage, ServedFolder
+
+# Clients choose the names, so the number of open datasets needs a bound.
+_MAX_OPEN_ARRAYS = 4096
 
 
 class ServedFile(ServedFolder):
@@ -25,53 +28,67 @@ class ServedFile(ServedFolder):
     def __init__(self, path: str) -> None:
         if not require("h5py", "hdf5").is_hdf5(path):
             raise OSError(f"{path} is not an HDF5 file. Serve the folder that holds it.")
-        self._name, self._file = os.path.basename(path), Path(path).resolve()
-        super().__init__(str(self._file.parent))
-        # Through H5Array, since h5py would run one read at a time, under its global lock.
-        self._array = functools.lru_cache(4096)(self._open_array)
+        self._name = os.path.basename(path)
         self._path = os.path.abspath(path)
-        self._first_version: tuple[int, int, int] | None = None
+        self._resolved_path = Path(path).resolve()
+        super().__init__(str(self._resolved_path.parent))
+        self._cached_array = functools.lru_cache(_MAX_OPEN_ARRAYS)(self._open_array)
+        self._first_version: tuple[int, ...] | None = None
 
-    def read(self, name: str, index: Any = ()) -> Any:
+    def read(self, name: str, index: Any = ()) -> object:
         """`file[name][index]`. Values of variable length come as lists, not as object arrays."""
-        array = self._array(name)
-        # Beforehand: the whole of a large dataset would use up the memory before it was refused.
-        is_large = array.size * array.dtype.itemsize > MAX_MESSAGE_BYTES
-        if is_large and (selection := select(index, array.shape)):
-            size = math.prod(selection.counts) * array.dtype.itemsize
-            if size > MAX_MESSAGE_BYTES:
-                raise ValueError(
-                    f"That part of {name!r} has {size:,} bytes, and a reply cannot be larger than "
-                    f"{MAX_MESSAGE_BYTES:,}. Read it in pieces."
-                )
+        array = self._cached_array(name)
+        _check_reply_size(array, name, index)
         value = array[index]
-        has_objects = isinstance(value, np.ndarray | np.void) and value.dtype.hasobject
-        return value.tolist() if has_objects else value
+        if isinstance(value, np.ndarray | np.void) and value.dtype.hasobject:
+            return value.tolist()
+        return value
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._array(name).shape
+        return self._cached_array(name).shape
 
-    def list_file_page(self, prefix: str, after: str, listing: str) -> Any:
+    def list_file_page(self, prefix: str, after: str, listing: str) -> FilePage | None:
         if "/" in prefix:
             return None
-        found = self._name.startswith(prefix) and self.get_file_range(self._name, 0, 0)
-        return {self._name: found[1:]} if found else {}, ""
+        if self._name.startswith(prefix):
+            found = self.get_file_range(self._name, 0, 0)
+            if found is not None:
+                _, size, tag = found
+                return {self._name: (size, tag)}, ""
+        return {}, ""
+
+    def _resolve(self, path: str) -> Path | None:
+        """Overrides the folder's rule, so that no file beside this one is served."""
+        return self._resolved_path if path == self._name else None
 
     def _open_array(self, name: str) -> H5Array:
-        # An open array keeps its version of the file. One that opened a newer version would give,
-        # say, new labels for the old features.
+        """An `H5Array`, since h5py would run one read at a time, under its global lock."""
         if self._first_version is None:
             self._first_version = self._current_version()
         array = H5Array(self._path, name)
+        # Each open array keeps its version of the file. If this one opened a newer version, a
+        # client might get new labels for the old features.
         if self._current_version() != self._first_version:
             raise ChangedError(
                 f"{self._name} has changed since the server first read it. Restart the server."
             )
         return array
 
-    def _current_version(self) -> tuple[int, int, int]:
+    def _current_version(self) -> tuple[int, ...]:
         status = os.stat(self._path)
         return status.st_ino, status.st_size, status.st_mtime_ns
 
-    def _locate(self, path: str) -> Path | None:
-        return self._file if path == self._name else None
+
+def _check_reply_size(array: H5Array, name: str, index: object) -> None:
+    """Refuse a read that is too large to send, before it uses up the server's memory."""
+    if array.size * array.dtype.itemsize <= MAX_MESSAGE_BYTES:
+        return
+    selection = select(index, array.shape)
+    if selection is None:
+        return
+    size = math.prod(selection.counts) * array.dtype.itemsize
+    if size > MAX_MESSAGE_BYTES:
+        raise ValueError(
+            f"That part of {name!r} has {size:,} bytes, and a reply cannot be larger than "
+            f"{MAX_MESSAGE_BYTES:,}. Read it in pieces."
+        )
