@@ -27,9 +27,9 @@ from ._loader.mixin import LazyMixin as LazyMixin
 from ._loader.shard import shard as shard
 from ._loader.stats import LoaderStats as LoaderStats
 from ._mount.install import mount as mount
-from ._remote.errors import RemoteError as RemoteError
 from ._remote.fields import rpc_ref as rpc_ref
 from ._remote.fields import torch_rref as torch_rref
+from ._remote.protocol import RemoteError as RemoteError
 from ._remote.server import Server as Server
 from ._remote.server import serve as serve
 from ._runtime.errors import ResourceError as ResourceError

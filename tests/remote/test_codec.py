@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from lazyres._remote import codec
-from lazyres._remote.errors import ProtocolError
+from lazyres._remote.protocol import ProtocolError
 from tests.support.remote import LIMIT, dumps, framed, head
 
 

@@ -16,7 +16,7 @@ import pytest
 import lazyres
 from lazyres._os import files
 from lazyres._remote import codec
-from lazyres._remote.connections import CALL_ID
+from lazyres._remote.protocol import CALL_ID
 from lazyres._runtime.sample import traffic
 from lazyres._storage import retry
 from lazyres._storage.location import open_file

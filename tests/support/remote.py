@@ -14,8 +14,8 @@ import numpy as np
 
 import lazyres
 from lazyres._remote import codec
-from lazyres._remote.handshake import greet_client, greet_server, new_server_identity
-from lazyres._remote.sockets import DeadlineSocket, connect, parse_address
+from lazyres._remote.protocol import greet_client, greet_server
+from lazyres._remote.sockets import DeadlineSocket, connect, new_server_identity, parse_address
 
 KEY = "a key for the tests"
 ROOT = Path(__file__).parents[2]  # not from tests.support, which imports torch
