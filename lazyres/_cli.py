@@ -60,7 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lazyres", description=lazyres.__doc__)
+    parser = argparse.ArgumentParser(
+        prog="lazyres",
+        description="Lazy per-worker resources and concurrent reads for PyTorch datasets.",
+    )
     parser.add_argument("--version", action="version", version=f"lazyres {lazyres.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
