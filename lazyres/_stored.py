@@ -53,7 +53,6 @@ _HOMES = {
     "open_lmdb_database": "_adopt.recipes.lmdb",
     "reopen_lmdb": "_adopt.recipes.lmdb",
     "BuiltinOpener": "_fields.builtin",
-    "add_hedge": "_fields.builtin",
     "FactoryWithoutOwner": "_fields.per_worker",
     "find_stand_in": "_fields.per_worker",
     "Pool": "_fields.pool",
@@ -64,6 +63,7 @@ _HOMES = {
     "PickleDictItems": "_formats.dicts.field",
     "PickleDictValues": "_formats.dicts.field",
     "open_pickle_dict": "_formats.dicts.field",
+    "H5Opener": "_formats.hdf5.fields",
     "open_h5_file": "_formats.hdf5.fields",
     "SharedItems": "_formats.share",
     "SharedValues": "_formats.share",
@@ -87,6 +87,7 @@ _HOMES = {
     "RemoteValueError": "_remote.protocol",
     "RRefHandle": "_remote.rref_relay",
     "RelayedObject": "_remote.rref_relay",
+    "add_hedge": "_storage.location",
 }
 
 #: The modules that the pickles of lazyres 0.1.0 name, with those of their names that have changed.

@@ -1,1 +1,4 @@
-"""Built-in fields, one backend a module. A backend imports its library at first use."""
+"""From bytes to values: the built-in fields, the file formats that they read, and `share`.
+
+A field imports its library at its first use, and not when it is declared.
+"""

@@ -1,13 +1,9 @@
-"""`filesystem`: an fsspec filesystem of this worker's own, with its network waits marked.
-
-`s3_client`: a boto3 client of this worker's own.
-"""
+"""`s3_client` and `filesystem`: boto3's and fsspec's own objects, with their waits marked."""
 
 from __future__ import annotations
 
 import functools
 import sys
-import types
 import weakref
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
@@ -17,14 +13,23 @@ from lazyres._fields.factory import default_close, shared
 from lazyres._fields.resource import LazyResource
 from lazyres._fields.state import sole_user
 from lazyres._os import require
-from lazyres._os.private.data_libraries import wrap_fetches, wrap_opened_files
+from lazyres._os.private.data_libraries import fetcher_of, wrap_fetches, wrap_opened_files
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.waits import as_wait, no_yield, waiting
 from lazyres._storage.urls import sharing_key
 from lazyres._stored import stored
 
 if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
     from mypy_boto3_s3 import S3Client
+
+# The methods of a filesystem that wait for the network, and change nothing there.
+_READ_METHODS = (
+    *("cat", "cat_file", "cat_ranges", "du", "exists", "find", "get", "get_file", "glob", "head"),
+    *("info", "isdir", "isfile", "ls", "open", "read_block", "read_text", "size", "sizes", "tail"),
+)
+# A file of up to this size may well be read whole for one sample.
+_MAX_PREFETCH_BYTES = 16 << 20
 
 
 def s3_client(
@@ -53,13 +58,6 @@ def open_s3_client(**options: Any) -> Generator[S3Client, None, None]:
         yield session.client
 
 
-_READS = (
-    *("cat", "cat_file", "cat_ranges", "du", "exists", "find", "get", "get_file", "glob", "head"),
-    *("info", "isdir", "isfile", "ls", "read_block", "read_text", "size", "sizes", "tail"),
-)
-_SMALL_BYTES = 16 << 20
-
-
 def filesystem(protocol: Argument[str], **storage_options: Any) -> LazyResource[Any]:
     """A field whose value is an fsspec filesystem, and never fsspec's cached instance.
 
@@ -71,7 +69,7 @@ def filesystem(protocol: Argument[str], **storage_options: Any) -> LazyResource[
 
 
 @stored
-def open_filesystem(protocol: str, /, **options: Any) -> Generator[Any, None, None]:
+def open_filesystem(protocol: str, /, **options: Any) -> Generator[AbstractFileSystem, None, None]:
     if protocol in ("s3", "s3a"):
         require("s3fs", "s3fs")
         from lazyres._storage.s3.retries import make_s3fs
@@ -80,63 +78,82 @@ def open_filesystem(protocol: str, /, **options: Any) -> Generator[Any, None, No
         with shared(key, lambda: _mark_waits(make_s3fs(options))) as fs:
             yield fs
         return
+
     import fsspec
 
     from lazyres._storage.fsspec import prepare_clients
 
     prepare_clients(protocol)
-    fs = fsspec.filesystem(protocol, **{**options, "skip_instance_cache": True})
+    options["skip_instance_cache"] = True
+    fs = fsspec.filesystem(protocol, **options)
     try:
         yield _mark_waits(fs)
     finally:
         default_close(fs)
 
 
-def _mark_waits(fs: Any) -> Any:
+def _mark_waits(fs: AbstractFileSystem) -> AbstractFileSystem:
     # Only the asynchronous filesystems are safe to call from several threads at once.
     if fs.async_impl:
-        for name in _READS:
+        for name in _READ_METHODS:
             setattr(fs, name, as_wait(getattr(fs, name)))
-        fs.open = as_wait(fs.open)
         wrap_opened_files(fs, _mark_fetches)
     return fs
 
 
 def _mark_fetches(file: Any) -> Any:
-    """Let a read give up the turn only where no other sample can come to use the file.
+    """Give a file that a filesystem has just opened a `_Fetcher`."""
+    cache = getattr(file, "cache", None)
+    if cache is None:
+        return file
+    # In `Image.open(fs.open(key))` nothing says that the file is one sample's, so its reads would
+    # keep the turn. But the first read would fetch all of a small file: do that while `open` waits.
+    reads_ahead = current_sample() is not None and cache.name in ("readahead", "bytes")
+    if reads_ahead and 0 < file.size <= min(cache.blocksize, _MAX_PREFETCH_BYTES):
+        file.read(1)
+        file.seek(0)
+    file.__class__ = _subclass_that_notices_with(file.__class__)
+    wrap_fetches(file, _Fetcher)
+    return file
+
+
+class _Fetcher:
+    """Fetches a range of an open file, and gives up the turn only if the file is one sample's.
 
     A dataset may keep the file that one sample has opened, perhaps inside a `ZipFile`. While that
     sample waited in `read`, the next would move the position, or block on the `ZipFile`'s lock. A
     file is known to be one sample's in its `with` block, in a pool and in a `per="thread"` field.
     """
-    if (cache := getattr(file, "cache", None)) is None:
-        return file
-    # In `Image.open(fs.open(key))` nothing says so. But the first read would fetch all of a small
-    # file, so that is done now, while `open` waits.
-    reads_ahead = current_sample() and cache.name in ("readahead", "bytes")
-    if reads_ahead and 0 < file.size <= min(cache.blocksize, _SMALL_BYTES):
-        file.read(1)
-        file.seek(0)
-    file.__class__ = _noticing_with(file.__class__)
-    file._lazyres_user = user = types.SimpleNamespace(is_caller=sole_user.get())
-    wrap_fetches(file, lambda fetch: functools.partial(_fetch, fetch, user))
-    return file
+
+    def __init__(self, fetch: Callable[..., bytes]) -> None:
+        self._fetch = fetch
+        #: Tells whether the caller is the file's only user. None if the file has no such user.
+        self._is_sole_user = sole_user.get()
+
+    def give_to_current_sample(self) -> None:
+        sample = current_sample()
+        if sample is not None and self._is_sole_user is None:
+            user = weakref.ref(sample)
+            self._is_sole_user = lambda: user() is current_sample()
+
+    def __call__(self, start: int, stop: int) -> bytes:
+        may_wait = self._is_sole_user is not None and self._is_sole_user()
+        with waiting() if may_wait else no_yield():
+            return self._fetch(start, stop)
 
 
 @functools.cache
-def _noticing_with(kind: Any) -> type:
-    def __enter__(self: Any) -> Any:
+def _subclass_that_notices_with(base: Any) -> Any:
+    """Subclass a file's class, so that a `with` statement gives the file to its sample."""
+
+    def __enter__(self: object) -> object:
         # `ExitStack.enter_context` calls this by name, and may keep the file for later samples.
-        is_statement = "__enter__" not in sys._getframe(1).f_code.co_names
-        if is_statement and (sample := current_sample()) and not self._lazyres_user.is_caller:
-            user = weakref.ref(sample)
-            self._lazyres_user.is_caller = lambda: user() is current_sample()
-        return kind.__enter__(self)
+        is_with_statement = "__enter__" not in sys._getframe(1).f_code.co_names
+        fetcher = fetcher_of(self)
+        if is_with_statement and isinstance(fetcher, _Fetcher):
+            fetcher.give_to_current_sample()
+        return base.__enter__(self)
 
-    namespace = {"__enter__": __enter__, "__module__": kind.__module__}
-    return type(kind)(kind.__name__, (kind,), namespace)  # type: ignore[no-any-return]
-
-
-def _fetch(fetch: Callable[..., Any], user: Any, *span: int) -> Any:
-    with waiting() if user.is_caller and user.is_caller() else no_yield():
-        return fetch(*span)
+    metaclass = type(base)
+    namespace = {"__enter__": __enter__, "__module__": base.__module__}
+    return metaclass(base.__name__, (base,), namespace)

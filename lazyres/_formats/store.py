@@ -10,12 +10,19 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, NoReturn, TypeVar, cast
 
-from lazyres._fields.builtin import Argument, CacheDir, CacheSize, builtin_field, with_cache
+from lazyres._fields.builtin import Argument, builtin_field
 from lazyres._fields.resource import LazyResource
 from lazyres._runtime.waits import gather, no_yield
 from lazyres._storage.backend import NoSuchObject, nothing_below
-from lazyres._storage.cache.opening import Cache, open_reader
 from lazyres._storage.file import File, RemoteFile
+from lazyres._storage.location import (
+    CacheDir,
+    CacheSize,
+    Location,
+    Options,
+    check_cache_arguments,
+    open_reader,
+)
 from lazyres._storage.object_file import ObjectFile, temporary_copy
 from lazyres._storage.reader import Reader
 from lazyres._stored import public, stored
@@ -26,8 +33,10 @@ T = TypeVar("T")
 def object_store(
     url: Argument[str | os.PathLike[str]],
     *,
+    storage_options: Argument[Options | None] = None,
     cache: Argument[CacheSize] = None,
     cache_dir: Argument[CacheDir] = None,
+    hedge: Argument[bool] = True,
     **options: Any,
 ) -> LazyResource[ObjectStore]:
     """A field whose value maps the keys under `url` to their bytes.
@@ -42,10 +51,20 @@ def object_store(
     jobs, in `cache_dir` or else in the default cache folder. With `hedge=False`, a late GET is not
     sent a second time.
 
+    The URL's options are the dict `storage_options`, and any further keyword arguments, which win.
     `s3://` takes the options of `s3_client`, and `requester_pays`. `http(s)://` takes `headers`,
     and with any other option is read through fsspec. Other URLs pass their options to fsspec.
     """
-    return with_cache(builtin_field(open_object_store, url, **options), cache, cache_dir)
+    check_cache_arguments(cache, cache_dir)
+    return builtin_field(
+        open_object_store,
+        url,
+        storage_options=storage_options,
+        cache=cache,
+        cache_dir=cache_dir,
+        hedge=hedge,
+        **options,
+    )
 
 
 @stored
@@ -54,9 +73,13 @@ def open_object_store(
     /,
     cache: CacheSize = None,
     cache_dir: CacheDir = None,
+    hedge: bool = True,
+    storage_options: Options | None = None,
     **options: Any,
 ) -> Generator[ObjectStore, None, None]:
-    with open_reader(os.fspath(url), options, Cache.of(cache, cache_dir), is_folder=True) as reader:
+    options = dict(storage_options or {}) | options
+    location = Location.of(url, options, cache, cache_dir, hedge)
+    with open_reader(location, is_folder=True) as reader:
         yield ObjectStore(reader)
 
 
@@ -73,8 +96,10 @@ class ObjectStore(Mapping[str, bytes]):
     """
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self.url = reader, reader.backend.name.rstrip("/")
+        self.url = reader.backend.name.rstrip("/")
+        self._reader = reader
         self._keys: builtins.list[str] | None = None
+        #: True until an object has been seen, or the source has been asked whether it has any.
         self._may_be_empty = True
 
     def list(self, prefix: str = "") -> builtins.list[str]:
@@ -92,11 +117,26 @@ class ObjectStore(Mapping[str, bytes]):
         """`store[key][start:stop]`, without fetching the rest."""
         start = 0 if start is None else operator.index(start)
         stop = None if stop is None else operator.index(stop)
-        return self._ask(self._reader.read, key, start, stop)
+        return self._request(self._reader.read, key, start, stop)
+
+    def read_many(self, keys: Iterable[str]) -> builtins.list[bytes]:
+        """The objects of `keys`, in that order, fetched side by side."""
+        if isinstance(keys, str):
+            raise TypeError(f"read_many takes several keys. For one, write store[{keys!r}].")
+        # Cached objects are read on this thread, since other threads would only cost time.
+        hits = []
+        reads = []
+        for key in keys:
+            hit = self._reader.peek(key) if isinstance(key, str) else None
+            hits.append(hit)
+            if hit is None:
+                reads.append(functools.partial(self.read, key))
+        fetched = iter(gather(reads) if reads else ())
+        return [next(fetched) if hit is None else hit for hit in hits]
 
     def size(self, key: str) -> int:
         """The object's length in bytes, without fetching it."""
-        return self._ask(self._reader.stat, key).size
+        return self._request(self._reader.stat, key).size
 
     def open(self, key: str) -> BinaryIO:
         """The object as a seekable binary file, which fetches only about what is read.
@@ -120,55 +160,17 @@ class ObjectStore(Mapping[str, bytes]):
         with temporary_copy(key, self._file(key).pieces()) as path:
             yield path
 
-    def _file(self, key: str) -> File:
-        return RemoteFile(self._reader, key, self._ask(self._reader.stat, key))
-
-    def _ask(self, request: Callable[..., T], key: str, *arguments: int | None) -> T:
-        if not isinstance(key, str):
-            raise TypeError(f"The keys of {self.url} are strings, and {key!r} is not one.")
-        try:
-            if _may_be_object(key):
-                answer = request(key, *arguments)
-                self._may_be_empty = False
-                return answer
-        except NoSuchObject:
-            pass
-        self._require_objects()
-        raise KeyError(f"{self.url}/{key}")
-
-    def _require_objects(self) -> None:
-        """Under a mistyped URL every key is missing, which must not pass for a few absent ones."""
-        if self._may_be_empty and self._reader.is_empty():
-            raise nothing_below(self.url)
-        self._may_be_empty = False
-
-    def read_many(self, keys: Iterable[str]) -> builtins.list[bytes]:
-        """The objects of `keys`, in that order, fetched side by side."""
-        if isinstance(keys, str):
-            raise TypeError(f"read_many takes several keys. For one, write store[{keys!r}].")
-        keys = builtins.list(keys)
-        hits = [self._peek(key) for key in keys]  # on this thread, as others would only cost time
-        reads = [
-            functools.partial(self.read, k)
-            for k, hit in zip(keys, hits, strict=True)
-            if hit is None
-        ]
-        fetched = iter(gather(reads) if reads else ())
-        return [next(fetched) if hit is None else hit for hit in hits]
-
-    def _peek(self, key: str) -> bytes | None:
-        return self._reader.peek(key) if isinstance(key, str) else None
-
     def __getitem__(self, key: str) -> bytes:
         return self.read(key)
 
     def __contains__(self, key: object) -> bool:
-        if isinstance(key, str) and _may_be_object(key):
-            with contextlib.suppress(NoSuchObject):
-                self._reader.stat(key)
-                self._may_be_empty = False
-                return True
-            self._require_objects()
+        if not isinstance(key, str) or not _may_name_object(key):
+            return False
+        with contextlib.suppress(NoSuchObject):
+            self._reader.stat(key)
+            self._may_be_empty = False
+            return True
+        self._require_objects()
         return False
 
     def __iter__(self) -> Iterator[str]:
@@ -176,12 +178,6 @@ class ObjectStore(Mapping[str, bytes]):
 
     def __len__(self) -> int:
         return len(self._all_keys())
-
-    def _all_keys(self) -> builtins.list[str]:
-        if self._keys is None:
-            with no_yield():  # or every sample of the batch would list the store
-                self._keys = self.list()
-        return self._keys
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -192,6 +188,38 @@ class ObjectStore(Mapping[str, bytes]):
     def __repr__(self) -> str:
         return f"<object store {self.url}>"
 
+    def _file(self, key: str) -> File:
+        version = self._request(self._reader.stat, key)
+        return RemoteFile(self._reader, key, version)
 
-def _may_be_object(key: str) -> bool:
+    def _request(self, method: Callable[..., T], key: str, *arguments: int | None) -> T:
+        """Call a method of the reader, and raise `KeyError` if the key is missing."""
+        if not isinstance(key, str):
+            raise TypeError(f"The keys of {self.url} are strings, and {key!r} is not one.")
+        if _may_name_object(key):
+            try:
+                answer = method(key, *arguments)
+            except NoSuchObject:
+                pass
+            else:
+                self._may_be_empty = False
+                return answer
+        self._require_objects()
+        raise KeyError(f"{self.url}/{key}")
+
+    def _require_objects(self) -> None:
+        """Raise if the store is empty: a mistyped URL must not pass for a few missing keys."""
+        if self._may_be_empty and self._reader.is_empty():
+            raise nothing_below(self.url)
+        self._may_be_empty = False
+
+    def _all_keys(self) -> builtins.list[str]:
+        if self._keys is None:
+            with no_yield():  # or every sample of the batch would list the store
+                self._keys = self.list()
+        return self._keys
+
+
+def _may_name_object(key: str) -> bool:
+    """False for the root and for a folder, though a bucket may have a marker under that key."""
     return bool(key) and not key.endswith("/")

@@ -25,13 +25,8 @@ from lazyres._storage.backend import (
     Version,
     nothing_below,
 )
-from lazyres._storage.cache.opening import (
-    Cache,
-    account_of,
-    is_same_for_all_accounts,
-    open_reader,
-    source_identity,
-)
+from lazyres._storage.cache.identity import account_of, is_same_for_all_accounts, source_identity
+from lazyres._storage.location import Location, mounted_roots, open_reader
 from lazyres._storage.file import File, RemoteFile
 from lazyres._storage.object_file import SMALL
 from lazyres._storage.reader import Reader
@@ -44,10 +39,10 @@ MARK = "lazyres-mount-"
 TOP = "C:\\" if sys.platform == "win32" else "/"
 _NAME_LENGTH = len(MARK) + 16
 _REMEMBERED_VERSIONS = 10_000
-_NO_SECRET = ("anon", "anonymous", "hedge", "profile", "region_name", "requester_pays")
+_NO_SECRET = ("anon", "anonymous", "profile", "region_name", "requester_pays")
 
-#: By their roots.
-mounts: dict[str, Mount] = {}
+#: By their roots. Only this package adds to the table, so each of its values is a `Mount`.
+mounts = cast("dict[str, Mount]", mounted_roots)
 
 
 def _root_for(identity: str) -> str:
@@ -59,23 +54,23 @@ class Mount:
     account = ""
 
     def __init__(
-        self, root: str, name: str, source: tuple[Any, ...] | str, tree: Tree | None = None
+        self, root: str, name: str, source: Location | str, tree: Tree | None = None
     ) -> None:
         self.root, self.name, self._tree = root, name, tree
-        #: The arguments of `open_reader`, or why this worker could not be sent them.
+        #: Where the objects are, or why this worker could not be told.
         self._source = source
         #: Those that the listing has not told, and a request has.
         self._versions: dict[str, Version] = {}
         self._any_reader = cast(Reader, _CurrentReader(self))
 
     @classmethod
-    def of(cls, url: str, options: dict[str, Any], cache: Cache | None) -> Mount:
-        mount = cls("", "", (url, options, cache))
+    def of(cls, location: Location) -> Mount:
+        mount = cls("", "", location)
         backend = mount.reader.backend
-        identity = source_identity(backend, url, options)[0]
+        identity = source_identity(backend, location.options).text
         mount.name, mount.root = backend.name.rstrip("/"), _root_for(identity)
-        if not is_same_for_all_accounts(url):
-            mount.account = account_of(backend, url, options, "any mount")
+        if not is_same_for_all_accounts(location.url):
+            mount.account = account_of(backend, location.url, location.options, "any mount")
         # A web server may show each account its own files, which must not replace another's.
         if mounts.get(mount.root, mount).account != mount.account:
             mount.root = _root_for(identity + mount.account)
@@ -85,7 +80,7 @@ class Mount:
     def reader(self) -> Generator[Reader, None, None]:
         if isinstance(self._source, str):
             raise ResourceError(self._source)
-        with open_reader(*self._source, is_folder=True) as reader:
+        with open_reader(self._source, is_folder=True) as reader:
             yield reader
 
     def list(self) -> Tree:
@@ -120,6 +115,11 @@ class Mount:
         version = version or self._remember(path, self._any_reader.stat(key_of(path, listed)))
         return RemoteFile(self._any_reader, key_of(path, listed), version)
 
+    def file_at(self, path: str) -> File | None:
+        """For `open_file`: the file at a whole path, or None if the path is in no mount."""
+        place = locate(path)
+        return None if place is None else place.file()
+
     def content(self, path: str, listed: str) -> File | bytes:
         """A small file's bytes, by one request as for `store[key]`. Else the file to read."""
         key = key_of(path, listed)
@@ -140,13 +140,16 @@ class Mount:
     def shown_arguments(self) -> tuple[str, dict[str, object]]:
         """Those of an equal `object_store`, with `...` for whatever may be a secret."""
         assert not isinstance(self._source, str)
-        url, options, cache = self._source
+        options = self._source.options
+        cache = self._source.cache
         shown = {name: value if name in _NO_SECRET else ... for name, value in options.items()}
         if isinstance(endpoint := options.get("endpoint_url"), str):
             shown["endpoint_url"] = without_secrets(endpoint)
+        if not self._source.hedge:
+            shown["hedge"] = False
         if cache:
             shown.update(cache=cache.size, cache_dir=cache.folder)
-        return without_secrets(url), shown
+        return without_secrets(self._source.url), shown
 
     def __reduce__(self) -> NoReturn:
         """The options may hold secrets, and an entry of `os.scandir` leads to them."""

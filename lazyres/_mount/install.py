@@ -12,6 +12,7 @@ What the first mount does to a process: it patches, and then tests that the patc
 """
 
 import builtins
+import dataclasses
 import glob
 import io
 import os
@@ -33,8 +34,7 @@ from lazyres._mount.tree import Tree, record
 from lazyres._os.private.data_libraries import file_openers
 from lazyres._os.private.multiprocessing import is_worker_starting, passed_to_children
 from lazyres._os.private.python import native_copy
-from lazyres._storage import location as opening
-from lazyres._storage.cache.opening import Cache
+from lazyres._storage.location import CacheDir, CacheSize, Location, Options
 from lazyres._storage.urls import is_local, local_path
 
 _lock = threading.Lock()
@@ -78,7 +78,6 @@ def _patch() -> None:
             patches |= patcher(imported)
     replace(patches)
     file_openers()[None] = open
-    opening.find_mounted = lambda path: (place := locate(path)) and place.file()
     sys.meta_path.insert(0, AfterImport(PATCHERS))
 
 
@@ -142,8 +141,10 @@ def pass_on_mounts() -> None:
 def mount(
     url: str | os.PathLike[str],
     *,
-    cache: int | float | str | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
+    storage_options: Options | None = None,
+    cache: CacheSize = None,
+    cache_dir: CacheDir = None,
+    hedge: bool = True,
     **options: Any,
 ) -> str:
     """The path of a read-only folder that shows the objects below `url`, with no FUSE.
@@ -151,17 +152,19 @@ def mount(
         root = lazyres.mount("s3://my-bucket/imagenet", cache="200GB")
         dataset = torchvision.datasets.ImageFolder(f"{root}/train", transform)
 
-    `cache`, `cache_dir` and `options` are as for `object_store`. It lists the objects once, and
-    anew at each further call. The folder is there for Python's own file functions, h5py,
-    `cv2.imread` and torchvision, in this process and its workers. Any other library that opens
-    files in C does not find it.
+    `storage_options`, `cache`, `cache_dir`, `hedge` and `options` are as for `object_store`. It
+    lists the objects once, and anew at each further call. The folder is there for Python's own
+    file functions, h5py, `cv2.imread` and torchvision, in this process and its workers. Any other
+    library that opens files in C does not find it.
     """
     url = os.fspath(url)
     url = local_path(url) if is_local(url) and "::" not in url else url
-    settings = Cache.of(cache, cache_dir)
-    if settings:  # what it gives must not be older than the listing, even in a field's factory
-        settings = settings._replace(since=time.perf_counter_ns())
-    new = Mount.of(url, options, settings)
+    options = dict(storage_options or {}) | options
+    location = Location.of(url, options, cache, cache_dir, hedge)
+    if location.cache:  # its hits must not be older than the listing, even in a field's factory
+        settings = location.cache._replace(since=time.perf_counter_ns())
+        location = dataclasses.replace(location, cache=settings)
+    new = Mount.of(location)
     patch_process()
     # A spawned worker runs its script's imports again. It is about to get its parent's listing,
     # or has it already.

@@ -1,6 +1,5 @@
-"""Bytes from anywhere.
+"""From a URL to bytes. Start at `location`, which opens a URL.
 
-A `Backend` makes one attempt at one request. A `Reader` wraps any backend with what they all need:
-waits, retries and checks. A `File` is one version of one of a reader's objects. `opening` picks the
-backend for a URL.
+A `Backend` makes one attempt at one request. A `Reader` adds what every backend needs: waits,
+retries and checks. A `File` is one version of one of a reader's objects.
 """

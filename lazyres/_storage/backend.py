@@ -1,7 +1,6 @@
-"""What every backend offers, and the values and errors that it answers with.
+"""The interface of a backend, and the values and errors that it answers with."""
 
-The checksums that servers state in their response headers.
-"""
+from __future__ import annotations
 
 import abc
 import binascii
@@ -17,60 +16,127 @@ from lazyres._runtime.errors import warn_once
 from lazyres._storage.retry import RetryPolicy
 from lazyres._stored import public
 
+# Some web servers answer every path with the same page, whose links then lead ever deeper.
+_MAX_FOLDER_DEPTH = 200
+
 _ALGORITHMS = ("crc64nvme", "crc32", "crc32c", "sha256", "sha1", "md5", "sha512")
-_SINGLE = {f"x-amz-checksum-{name}": name for name in _ALGORITHMS} | {"content-md5": "md5"}
-_LISTS = ("x-goog-hash", "repr-digest", "content-digest", "digest")
-_HEADERS = {*_SINGLE, *_LISTS}
-_LISTED = re.compile(r"([\w-]+)=:?([\w+/]+=+)")
+# The headers that hold one checksum, each with its algorithm.
+_SINGLE_HEADERS = {f"x-amz-checksum-{name}": name for name in _ALGORITHMS} | {"content-md5": "md5"}
+# The headers that hold a list, such as "crc32c=n03x6A==, md5=..." or "sha-256=:...:".
+_LIST_HEADERS = ("x-goog-hash", "repr-digest", "content-digest", "digest")
+_LIST_ITEM = re.compile(r"([\w-]+)=:?([\w+/]+=+)")
+_CHECKSUM_HEADERS = {*_SINGLE_HEADERS, *_LIST_HEADERS}
+# For each CRC, anycrc's name for it and its size in bytes.
 _CRCS = {"crc32": ("CRC32", 4), "crc32c": ("CRC32C", 4), "crc64nvme": ("CRC64-NVME", 8)}
 
 
-class Checksum(NamedTuple):
-    algorithm: str
-    #: In base64.
-    value: str
+class Backend(abc.ABC):
+    """The objects below one root. A key follows the root directly, so a file has the key "".
 
-    def matches(self, data: bytes) -> bool:
-        digest = _digester(self.algorithm)
-        return digest is None or binascii.b2a_base64(digest(data)) == f"{self.value}\n".encode()
+    A backend is thread-safe, makes one attempt for each call, and knows nothing of turns. It raises
+    `Transient` where another attempt may succeed. `timeout` is the seconds of silence to bear.
+    """
+
+    #: The root as messages show it, free of secrets.
+    name: str
+
+    #: The root on its endpoint, for cache keys. It may hold a secret: hash it, never show it.
+    identity: str
+    #: False where the options may name a host or an account that `identity` lacks.
+    identity_is_complete = False
+    #: Whether `identity` is a path, at which each machine may have other data.
+    is_on_disk = False
+    #: Whatever else on this machine decides the data, such as the real path of an archive.
+    local_inputs: tuple[str, ...] = ()
+    #: Of a path that is cached. Nodes that share a cache folder may each have a copy at that path.
+    inode: int | None = None
+    #: Credentials that the backend has found by itself, as in a file. Never show them.
+    login = ""
+
+    policy = RetryPolicy()
+    #: Whether a slow GET may be sent again, where the backend can do that.
+    hedge = True
+    #: Whether `get` adds to the traffic's bytes, ahead of the body. Else the reader does, after it.
+    counts_bytes = False
+    #: Whether the version must be asked for in a request of its own, since `get` does not learn it.
+    must_ask_version = False
+    #: How many pages of a listing may be asked for side by side.
+    pages_at_once = 8
+    #: Large objects come on one connection until this time of `time.monotonic`.
+    no_splitting_until = 0.0
+
+    @abc.abstractmethod
+    def get(
+        self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
+    ) -> Part:
+        """Fetch the bytes `[start:stop]`, where `0 <= start < stop`, or raise `NoSuchObject`.
+
+        `version` is the one that the reader expects, and will compare with the part's.
+        """
+
+    @abc.abstractmethod
+    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
+        """Fetch a page of the keys that start with `prefix`. The first page has the cursor ""."""
+
+    def is_empty(self, timeout: float | None) -> bool:
+        """Whether it is certain that there is nothing below the root."""
+        page = self.list("", "", timeout)
+        return not page.objects and not page.cursors
+
+    def stat(self, key: str, timeout: float | None) -> Version:
+        """Ask for the object's current version, or raise `NoSuchObject`."""
+        part = self.get(key, 0, 1, None, timeout)
+        part.close()
+        return part.version
+
+    def confirm(self, key: str, known: Version, timeout: float | None) -> Version:
+        """As `stat`, by a conditional request where there is one. Gives `known` if that holds."""
+        return self.stat(key, timeout)
+
+    def is_same(self, key: str, old: Version, new: Version) -> bool:
+        """Whether two unequal versions stand for the same content all the same."""
+        return False
 
 
-def stated_checksum(headers: Mapping[str, str]) -> Checksum | None:
-    """One of the checksums in a response's headers, whose names are in lower case."""
-    if headers.get("x-goog-stored-content-encoding") == "gzip":
-        return None  # Google unpacks such an object on the way, and states the stored one's
-    for header in _HEADERS.intersection(headers):
-        value = headers[header]
-        if header in _LISTS:
-            for name, listed in _LISTED.findall(value):
-                if (algorithm := name.lower().replace("-", "")) in _ALGORITHMS:
-                    return Checksum(algorithm, listed)
-        # The base64 of each ends in padding. A value such as "AAAAAA==-3" is made of the checksums
-        # of an upload's three parts, and cannot be computed without their sizes.
-        elif value[-1:] == "=":
-            return Checksum(_SINGLE[header], value)
-    return None
+class TreeBackend(Backend):
+    """A backend whose keys are paths. A page is one folder, and its cursor is the folder's key."""
+
+    @abc.abstractmethod
+    def children(self, folder: str, timeout: float | None) -> Iterable[tuple[str, Version | None]]:
+        """List the names in a folder such as "" or "a/b/". A subfolder's name ends in "/"."""
+
+    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
+        folder_of_prefix = prefix[: prefix.rfind("/") + 1]
+        folder = cursor or folder_of_prefix
+        if folder.count("/") > _MAX_FOLDER_DEPTH:
+            raise OSError(f"The folders of {self.name} have no end: {folder[:80]}...")
+        page = Page({}, [])
+        if leads_out(folder):
+            return page
+
+        try:
+            children = list(self.children(folder, timeout))
+        except NoSuchObject:
+            if cursor or not folder:  # a folder that its parent has listed, or the root
+                raise OSError(f"{self.name}{folder} cannot be listed: it is not found.") from None
+            # A prefix may well name no folder. This raises if the root is not found either.
+            self.list("", "", timeout)
+            return page
+
+        for name, version in children:
+            key = folder + name
+            if not key.startswith(prefix):
+                continue
+            if key.endswith("/"):
+                page.cursors.append(key)
+            else:
+                page.objects[key] = version
+        return page
 
 
-@functools.cache
-def _digester(algorithm: str) -> Callable[[bytes], bytes] | None:
-    if algorithm not in _CRCS:
-        return lambda data: hashlib.new(algorithm, data, usedforsecurity=False).digest()
-    model, size = _CRCS[algorithm]
-    try:
-        import anycrc
-
-        crc = anycrc.Model(model).calc
-    except ModuleNotFoundError:
-        if algorithm != "crc32":
-            warn_once(f"{model} checksums are not verified. To verify them: pip install anycrc")
-            return None
-        crc = zlib.crc32
-    return lambda data: int.to_bytes(crc(data), size, "big")
-
-
-# Some web servers answer every path with the same page, whose links then lead ever deeper.
-_DEEPEST = 200
+def leads_out(key: str) -> bool:
+    """Whether a key, read as a path, may leave its root."""
+    return ".." in key and ".." in key.split("/")
 
 
 class Version(NamedTuple):
@@ -79,7 +145,7 @@ class Version(NamedTuple):
     size: int
     #: An ETag, a modification time or the like. Empty if the backend did not learn one.
     tag: str
-    #: Further evidence, for the backend's own `is_same`: a time of change, say.
+    #: Further evidence, such as a time of change, for the backend's own `is_same`.
     changed: str = ""
 
 
@@ -123,7 +189,7 @@ class Page(NamedTuple):
     cursors: list[str]
     #: Two cursors that together stand for a single one of `cursors`, to be listed side by side.
     halves: tuple[str, ...] = ()
-    #: A key that this page has left to another page. If none has it, keys were skipped.
+    #: A key that this page has left to another page. If no page has it, keys were skipped.
     left_over: str | None = None
 
 
@@ -149,21 +215,8 @@ class ChangedError(OSError):
     """
 
 
-def changed(name: str) -> ChangedError:
-    return ChangedError(
-        f"{name} changed while it was being read. Leave it alone during a run, or call "
-        "lazyres.close(dataset) to open the new version."
-    )
-
-
 class RangesIgnored(OSError):
     """The server sent other bytes than the range that was asked for."""
-
-
-def ranges_ignored(name: str) -> RangesIgnored:
-    return RangesIgnored(
-        f"The server of {name} ignores range requests. Use one that answers them, or a local copy."
-    )
 
 
 class NoSuchObject(FileNotFoundError):
@@ -173,12 +226,25 @@ class NoSuchObject(FileNotFoundError):
     """
 
 
+def changed(name: str) -> ChangedError:
+    return ChangedError(
+        f"{name} changed while it was being read. Leave it alone during a run, or call "
+        "lazyres.close(dataset) to open the new version."
+    )
+
+
+def ranges_ignored(name: str) -> RangesIgnored:
+    return RangesIgnored(
+        f"The server of {name} ignores range requests. Use one that answers them, or a local copy."
+    )
+
+
 def missing(name: str) -> NoSuchObject:
     return NoSuchObject(errno.ENOENT, "No such object", name)
 
 
 def source_absent(problem: str) -> FileNotFoundError:
-    """For a whole store, or a disk below it. EIO tells `max_failures` that it is no bad sample."""
+    """The error for a whole store or disk. EIO tells `max_failures` that it is no bad sample."""
     return FileNotFoundError(errno.EIO, problem)
 
 
@@ -188,90 +254,50 @@ def nothing_below(name: str) -> FileNotFoundError:
     )
 
 
-class Backend(abc.ABC):
-    """The objects below one root. A key follows the root directly, so a file has the key "".
+class Checksum(NamedTuple):
+    algorithm: str
+    #: In base64.
+    value: str
 
-    A backend is thread-safe, makes one attempt for each call, and knows nothing of turns. It raises
-    `Transient` where another attempt may succeed. `timeout` is the seconds of silence to bear.
-    """
-
-    #: The root as messages show it, free of secrets.
-    name: str
-    #: The root on its endpoint, for cache keys. It may hold a secret: hash it, never show it.
-    identity: str
-    #: Credentials that the backend has found by itself, as in a file. Never show them.
-    login = ""
-    policy = RetryPolicy()
-    #: Whether a slow GET may be sent again, where the backend can do that.
-    hedge = True
-    #: Whether `get` adds to the traffic's bytes, ahead of the body. Else the reader does, after it.
-    counts_bytes = False
-    #: Whether the version must be asked for in a request of its own, since `get` does not learn it.
-    must_ask_version = False
-    #: How many pages of a listing may be asked for side by side.
-    pages_at_once = 8
-    #: Large objects come on one connection until this time of `time.monotonic`.
-    no_splitting_until = 0.0
-
-    @abc.abstractmethod
-    def get(
-        self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
-    ) -> Part:
-        """The bytes `[start:stop]`, where `0 <= start < stop`, or `NoSuchObject`.
-
-        `version` is the one that the reader expects, and will compare with the part's.
-        """
-
-    @abc.abstractmethod
-    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
-        """A page of the keys that start with `prefix`. The first page has the cursor ""."""
-
-    def is_empty(self, timeout: float | None) -> bool:
-        """Whether it is certain that there is nothing below the root."""
-        page = self.list("", "", timeout)
-        return not page.objects and not page.cursors
-
-    def stat(self, key: str, timeout: float | None) -> Version:
-        """The object's current version, or `NoSuchObject`."""
-        (part := self.get(key, 0, 1, None, timeout)).close()
-        return part.version
-
-    def confirm(self, key: str, known: Version, timeout: float | None) -> Version:
-        """As `stat`, by a conditional request where there is one. `known` if that still holds."""
-        return self.stat(key, timeout)
-
-    def is_same(self, key: str, old: Version, new: Version) -> bool:
-        """Whether two unequal versions stand for the same content all the same."""
-        return False
+    def matches(self, data: bytes) -> bool:
+        """Whether the data has this checksum. True also if the checksum cannot be computed."""
+        digest = _digest_function(self.algorithm)
+        if digest is None:
+            return True
+        return binascii.b2a_base64(digest(data), newline=False) == self.value.encode()
 
 
-class TreeBackend(Backend):
-    """A backend whose keys are paths. It lists one folder a page."""
-
-    @abc.abstractmethod
-    def children(self, folder: str, timeout: float | None) -> Iterable[tuple[str, Version | None]]:
-        """The names in a folder such as "" or "a/b/". A subfolder's name ends in "/"."""
-
-    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
-        page, folder = Page({}, []), cursor or prefix[: prefix.rfind("/") + 1]
-        if folder.count("/") > _DEEPEST:
-            raise OSError(f"The folders of {self.name} have no end: {folder[:80]}...")
-        try:
-            children = [] if leads_out(folder) else [*self.children(folder, timeout)]
-        except NoSuchObject:
-            if cursor or not folder:  # the root, or a folder that its parent has listed
-                raise OSError(f"{self.name}{folder} cannot be listed: it is not found.") from None
-            self.list("", "", timeout)  # which raises if the root is not found either
-            return page
-        for name, version in children:
-            if (key := folder + name).startswith(prefix):
-                if key.endswith("/"):
-                    page.cursors.append(key)
-                else:
-                    page.objects[key] = version
-        return page
+def stated_checksum(headers: Mapping[str, str]) -> Checksum | None:
+    """Pick one of the checksums in a response's headers, whose names are in lower case."""
+    if headers.get("x-goog-stored-content-encoding") == "gzip":
+        return None  # Google unpacks the object on the way, but states the packed one's checksum
+    for header in _CHECKSUM_HEADERS.intersection(headers):
+        value = headers[header]
+        if header in _LIST_HEADERS:
+            for name, listed in _LIST_ITEM.findall(value):
+                algorithm = name.lower().replace("-", "")
+                if algorithm in _ALGORITHMS:
+                    return Checksum(algorithm, listed)
+        # The base64 of a plain checksum ends in padding. A value such as "AAAAAA==-3" is made of
+        # the checksums of an upload's three parts, and cannot be computed without their sizes.
+        elif value.endswith("="):
+            return Checksum(_SINGLE_HEADERS[header], value)
+    return None
 
 
-def leads_out(key: str) -> bool:
-    """Whether a key, read as a path, may leave its root."""
-    return ".." in key and ".." in key.split("/")
+@functools.cache
+def _digest_function(algorithm: str) -> Callable[[bytes], bytes] | None:
+    """The function that computes a checksum, or None if that takes a missing package."""
+    if algorithm not in _CRCS:
+        return lambda data: hashlib.new(algorithm, data, usedforsecurity=False).digest()
+    model, size = _CRCS[algorithm]
+    try:
+        import anycrc
+
+        crc = anycrc.Model(model).calc
+    except ModuleNotFoundError:
+        if algorithm != "crc32":
+            warn_once(f"{model} checksums are not verified. To verify them: pip install anycrc")
+            return None
+        crc = zlib.crc32
+    return lambda data: int.to_bytes(crc(data), size, "big")

@@ -1,4 +1,4 @@
-"""Files that are made once and then shared by every worker and rank.
+"""The cache folder, and files in it that are made once and then shared by every worker and rank.
 
 Look for the file. If it is missing, take its `file_lock`, look again, and fill an `atomic_write`.
 """
@@ -15,13 +15,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lazyres._os import files
-from lazyres._runtime.scopes import current_process
+from lazyres._runtime.scopes import current_process, process_local
 
+# A waiter polls, since a blocking call would stop gevent's other greenlets too.
 _POLL_SECONDS = 0.02
+# How file systems without locks refuse one.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 # Some cluster file systems lock within one machine only, so another machine's unfinished file may
 # still be in use. No conversion is silent for this long.
 _ABANDONED_SECONDS = 6 * 3600
+
+
+def named_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
+    """The folder that the argument or the environment names, whether or not it exists."""
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(base):
+        base = "~/.cache"
+    named = cache_dir or os.environ.get("LAZYRES_CACHE_DIR") or os.path.join(base, "lazyres")
+    return Path(os.path.abspath(os.path.expanduser(named)))
 
 
 def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
@@ -35,11 +46,11 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
     advice = f"Choose another cache folder with {setting}."
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_mine(folder.stat()):
+        if _is_my_folder(folder.stat()):
             return folder
         folder /= f"lazyres-{files.user()}"
         folder.mkdir(mode=0o700, exist_ok=True)
-        if _is_mine(folder.lstat()):  # not through a link, which another user may have planted
+        if _is_my_folder(folder.lstat()):  # not through a link, which another user may have planted
             return folder
     except OSError as error:
         message = f"Cannot use {folder} as the cache folder: {error.strerror}. {advice}"
@@ -49,26 +60,19 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
     )
 
 
-def named_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
-    """The folder that the settings name, whether or not it exists."""
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    default = os.path.join(base if os.path.isabs(base) else "~/.cache", "lazyres")
-    named = cache_dir or os.environ.get("LAZYRES_CACHE_DIR") or default
-    return Path(os.path.abspath(os.path.expanduser(named)))
-
-
 def private_subfolder(folder: Path, name: str) -> Path:
     """A folder inside a `cache_folder`, made if need be, that other users cannot even list."""
-    folder /= name
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if not _is_mine(status := folder.stat()):
-        raise PermissionError(errno.EACCES, "Other users can change this folder", str(folder))
-    if status.st_mode & 0o077:
-        folder.chmod(0o700)
-    return folder
+    subfolder = folder / name
+    subfolder.mkdir(mode=0o700, exist_ok=True)
+    status = subfolder.stat()
+    if not _is_my_folder(status):
+        raise PermissionError(errno.EACCES, "Other users can change this folder", str(subfolder))
+    if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+        subfolder.chmod(0o700)
+    return subfolder
 
 
-def _is_mine(status: os.stat_result) -> bool:
+def _is_my_folder(status: os.stat_result) -> bool:
     return stat.S_ISDIR(status.st_mode) and files.only_user_writes(status)
 
 
@@ -78,70 +82,90 @@ def file_lock(path: str | os.PathLike[str]) -> Iterator[None]:
 
     The lock is a file beside `path`. Taking it removes what a killed `atomic_write` left. On a
     file system without locks only threads exclude each other, and processes repeat the work.
+
+    This is a POSIX lock, which no child inherits. The filelock package uses `flock`, which a child
+    forked from C keeps after its parent is killed. On a file system without locks, filelock either
+    raises or falls back to a marker file, which blocks other machines once its holder is killed.
     """
     path = Path(os.path.realpath(path))
-    process, key, me = current_process(), (file_lock, path), object()
-    # A POSIX lock is not inherited by a forked child, as flock's is. But it belongs to the whole
-    # process, so threads take turns first. Both waits poll, which also lets gevent run.
-    while process.shared.setdefault(key, me) is not me:
-        time.sleep(_POLL_SECONDS)
-    try:
-        lock = path.with_name(f"{path.name}.lock")
-        descriptor, exclusive = _take(lock)
+    lock_path = path.with_name(f"{path.name}.lock")
+    process = current_process()
+    with _exclude_other_threads(path):  # a POSIX lock belongs to the whole process
+        descriptor, is_exclusive = _exclude_other_processes(lock_path)
         try:
-            _remove_unfinished(path, exclusive)
+            _remove_unfinished(path, is_exclusive)
             yield
         finally:
-            if process is current_process():
+            if process is current_process():  # a child that was forked in the block has no lock
                 with contextlib.suppress(OSError):
-                    files.remove(lock)
+                    files.remove(lock_path)
                 os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _exclude_other_threads(path: Path) -> Iterator[None]:
+    holders = _lock_holders()
+    me = object()
+    while holders.setdefault(path, me) is not me:
+        time.sleep(_POLL_SECONDS)
+    try:
+        yield
     finally:
-        del process.shared[key]
+        del holders[path]
 
 
-def _take(lock: Path) -> tuple[int, bool]:
-    """The open lock file, and whether the file system could lock it."""
+@process_local
+def _lock_holders() -> dict[Path, object]:
+    """For each path that a thread of this process works on, a token of that thread."""
+    return {}
+
+
+def _exclude_other_processes(lock_path: Path) -> tuple[int, bool]:
+    """Wait for the lock. Give the open lock file, and whether the file system could lock it."""
     while True:
-        descriptor = files.open_descriptor(lock, os.O_RDWR | os.O_CREAT)
+        descriptor = files.open_descriptor(lock_path, os.O_RDWR | os.O_CREAT)
         try:
-            # The last holder unlinks the file, perhaps after we opened it.
-            if files.try_lock(descriptor) and os.path.samestat(
-                os.fstat(descriptor), files.stat(lock)
-            ):
+            if _try_lock(descriptor, lock_path):
                 return descriptor, True
-        except (PermissionError, FileNotFoundError):
-            pass
         except BaseException as error:
             if isinstance(error, OSError) and error.errno in _NO_LOCKS:
                 return descriptor, False
-            if not isinstance(error, OSError) or error.errno != errno.ESTALE:
-                os.close(descriptor)
-                raise
+            os.close(descriptor)
+            raise
         os.close(descriptor)
         time.sleep(_POLL_SECONDS)
 
 
-def _machine() -> str:
-    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
+def _try_lock(descriptor: int, lock_path: Path) -> bool:
+    """False if the file is locked, or if its last holder has removed it since it was opened."""
+    try:
+        if not files.try_lock(descriptor):
+            return False
+        return os.path.samestat(os.fstat(descriptor), files.stat(lock_path))
+    except OSError as error:
+        # A removed file is not found, is stale on NFS, or is denied on Windows.
+        if isinstance(error, FileNotFoundError | PermissionError) or error.errno == errno.ESTALE:
+            return False
+        raise
 
 
-def _remove_unfinished(path: Path, exclusive: bool) -> None:
+def _remove_unfinished(path: Path, has_exclusive_lock: bool) -> None:
     for file in path.parent.glob(f"{glob.escape(path.name)}.*.unfinished"):
+        # A living writer on this machine would hold the lock.
+        writer_is_dead = has_exclusive_lock and f".{_machine_tag()}-" in file.name
         with contextlib.suppress(OSError):
-            writer_is_dead = exclusive and f".{_machine()}-" in file.name
             if writer_is_dead or time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
                 file.unlink()
 
 
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield an empty private file to fill. It replaces `path` if the block ends without an error.
+    """Give an empty private file to fill. It replaces `path` if the block ends without an error.
 
     Readers see the old file or the whole new one, and keep the one that they have open.
     """
     path = Path(path)
-    temporary = path.with_name(f"{path.name}.{_machine()}-{os.urandom(8).hex()}.unfinished")
+    temporary = path.with_name(f"{path.name}.{_machine_tag()}-{os.urandom(8).hex()}.unfinished")
     temporary.touch(mode=0o600, exist_ok=False)
     try:
         yield temporary
@@ -151,3 +175,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def _machine_tag() -> str:
+    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"

@@ -1,62 +1,233 @@
-"""From a URL to its backend. Each backend's module is imported at its first use."""
+"""`Location`, a URL with the settings to read it, and the two functions that open one."""
+
+from __future__ import annotations
 
 import contextlib
-import io
+import dataclasses
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from lazyres._fields.builtin import Argument, is_computed
+from lazyres._fields.state import owner_built_at
 from lazyres._os import require
-from lazyres._os.files import open_descriptor
+from lazyres._runtime.sizes import parse_cache_size
+from lazyres._storage.backend import Backend
+from lazyres._storage.cache.identity import account_of, source_identity
+from lazyres._storage.cache.jobs import CacheUser, job_process
+from lazyres._storage.cache.reader import CachedReader, DiskFile, DiskFolder
+from lazyres._storage.cache.source import CachedSource
+from lazyres._storage.cache_folder import named_folder
 from lazyres._storage.file import File, LocalFile, RemoteFile
-from lazyres._storage.folder import on_its_disk
+from lazyres._storage.folder import FolderBackend
 from lazyres._storage.reader import Reader
-from lazyres._storage.urls import is_local, is_s3, is_web, local_path, without_secrets
+from lazyres._storage.urls import is_local, is_s3, local_path, without_secrets
+from lazyres._stored import stored
 
-#: The file at a path that only looks local, and else None. `mount` sets it.
-find_mounted: Callable[[str], File | None] = lambda path: None  # noqa: E731
+#: The types of the arguments that all readers of URLs share.
+Options: TypeAlias = Mapping[str, Any]
+CacheSize: TypeAlias = int | float | str | None
+CacheDir: TypeAlias = str | os.PathLike[str] | None
+
+_WEB_URL_WITH_QUERY = re.compile(r"(\w+::)*https?://.*\?")
+
+
+class CacheSettings(NamedTuple):
+    size: int
+    folder: str
+    #: No entry is used that was last confirmed before this time of `time.perf_counter_ns`.
+    since: int = 0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)  # the URL and the options may hold secrets
+class Location:
+    """A path or a URL, with all that the user has said about how to read it."""
+
+    url: str
+    #: For the backend: an endpoint, credentials and the like.
+    options: Options
+    cache: CacheSettings | None
+    #: Whether a late GET may be sent a second time.
+    hedge: bool
+
+    @classmethod
+    def of(
+        cls,
+        path_or_url: str | os.PathLike[str],
+        storage_options: Options | None = None,
+        cache: CacheSize = None,
+        cache_dir: CacheDir = None,
+        hedge: bool = True,
+    ) -> Location:
+        """Make a location from a field's arguments."""
+        options = dict(storage_options or {})
+        if not options.pop("hedge", True):  # stored pickles have it there: see `add_hedge`
+            hedge = False
+        return cls(os.fspath(path_or_url), options, _cache_settings(cache, cache_dir), hedge)
+
+
+class MountedFolder(Protocol):
+    def file_at(self, path: str) -> File | None:
+        """The file at a path that names the folder's root, or None if the path is outside it."""
+
+
+#: This process's mounts, by their roots. A path below one looks local, but is on no disk.
+mounted_roots: dict[str, MountedFolder] = {}
 
 
 @contextlib.contextmanager
-def open_reader(url: str, options: Mapping[str, Any], *, is_folder: bool) -> Iterator[Reader]:
-    """A reader of the keys below `url`, or else of the one object at `url`, whose key is ""."""
-    if is_folder and re.match(r"(\w+::)*https?://.*\?", url):
-        name = without_secrets(url)
+def open_reader(location: Location, *, is_folder: bool) -> Iterator[Reader]:
+    """Open a reader of the keys below a folder, or else of a single object, whose key is ""."""
+    if is_folder and _WEB_URL_WITH_QUERY.match(location.url):
+        name = without_secrets(location.url)
         raise ValueError(f"{name} has a query, so keys cannot follow it. Use `headers=`.")
-    options = dict(options)
-    hedge = options.pop("hedge", True)
-    if is_local(url) and "::" not in url:
-        from lazyres._storage.folder import open_backend
-    elif url.startswith("lazyres://"):
-        from lazyres._storage.served import open_backend
-    elif is_s3(url):
-        require("boto3", "s3")
-        from lazyres._storage.s3.backend import open_backend
-    elif is_web(url) and options.keys() <= {"headers"}:
-        from lazyres._storage.http.backend import open_backend
-    elif url.startswith("hf://"):
-        from lazyres._storage.hub import open_backend
-    else:
-        from lazyres._storage.fsspec import open_backend
-    with open_backend(url, options, is_folder) as backend:
-        backend.hedge = hedge
-        yield Reader(backend)
+    with _open_backend(location, is_folder) as backend:
+        backend.hedge = location.hedge
+        with reader_for(backend, location) as reader:
+            yield reader
 
 
 @contextlib.contextmanager
-def open_file(
-    path_or_url: str | os.PathLike[str], options: Mapping[str, Any] | None = None
-) -> Iterator[File]:
-    """The current version of the file at a path or a URL."""
-    if mounted := find_mounted(os.fspath(path_or_url)):
+def open_file(location: Location) -> Iterator[File]:
+    """Open the current version of a file.
+
+    With a cache, a local file counts as remote: its reads are waits, and overlap. A mounted file
+    is read with its mount's settings, and not with the location's.
+    """
+    mounted = _find_mounted_file(location.url)
+    if mounted is not None:
         yield mounted
-    elif is_local(path_or_url):
-        path = local_path(path_or_url)
-        with on_its_disk(path):
-            file = io.FileIO(path, opener=open_descriptor)
-        with file:
-            yield LocalFile(file)
+    elif location.cache is None and is_local(location.url):
+        with LocalFile.at(local_path(location.url)) as file:
+            yield file
     else:
-        with open_reader(os.fspath(path_or_url), options or {}, is_folder=False) as reader:
+        with open_reader(location, is_folder=False) as reader:
             yield RemoteFile(reader)
+
+
+@contextlib.contextmanager
+def reader_for(backend: Backend, location: Location) -> Iterator[Reader]:
+    """Wrap the location's open backend in a reader, which uses the cache if there is one."""
+    cache = location.cache
+    if cache is None:
+        yield Reader(backend)
+        return
+
+    identity, is_everywhere = source_identity(backend, location.options)
+    if backend.inode is not None:
+        identity += f" {backend.inode}"
+    field_id = f"{job_process()} {cache.since}"
+    account = account_of(backend, location.url, location.options, field_id)
+    user = CacheUser(account, cache.since)
+    name = backend.name.partition("?")[0]
+    source = CachedSource(cache.folder, cache.size, identity, name, user, is_everywhere)
+    with contextlib.closing(source):
+        yield CachedReader(backend, source)
+
+
+def _find_mounted_file(path: str) -> File | None:
+    for root, folder in list(mounted_roots.items()):
+        # A relative path may lead to the root too, and has only the root's own name in it.
+        if os.path.basename(root) in path:
+            return folder.file_at(path)
+    return None
+
+
+def _open_backend(location: Location, is_folder: bool) -> AbstractContextManager[Backend]:
+    url = location.url
+    is_chain = is_folder and "::" in url  # such as "simplecache::/data", which fsspec reads
+    if is_local(url) and not is_chain:
+        return contextlib.nullcontext(_local_backend(location, is_folder))
+    scheme = "s3" if is_s3(url) else url.partition("://")[0]
+    open_scheme = _SCHEMES.get(scheme, _open_fsspec)
+    return open_scheme(url, location.options, is_folder)
+
+
+def _local_backend(location: Location, is_folder: bool) -> Backend:
+    if not is_folder:
+        return DiskFile(location.url)
+    if location.cache is not None:
+        return DiskFolder(location.url)
+    return FolderBackend(location.url)
+
+
+# Each of these imports its backend at the first use, since most need a library that loads slowly.
+
+
+def _open_s3(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
+    require("boto3", "s3")
+    from lazyres._storage.s3.backend import open_backend
+
+    return open_backend(url, options, is_folder)
+
+
+def _open_http(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
+    if options.keys() - {"headers"}:  # any other option is one of aiohttp's, which fsspec uses
+        return _open_fsspec(url, options, is_folder)
+    from lazyres._storage.http.backend import open_backend
+
+    return open_backend(url, options, is_folder)
+
+
+def _open_hub(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
+    from lazyres._storage.hub import open_backend
+
+    return open_backend(url, options, is_folder)
+
+
+def _open_served(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
+    from lazyres._storage.served import open_backend
+
+    return open_backend(url, options, is_folder)
+
+
+def _open_fsspec(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
+    from lazyres._storage.fsspec import open_backend
+
+    return open_backend(url, options, is_folder)
+
+
+#: The schemes that have a backend of their own. fsspec reads all others.
+_SCHEMES: dict[str, Callable[[str, Options, bool], AbstractContextManager[Backend]]] = {
+    "s3": _open_s3,
+    "http": _open_http,
+    "https": _open_http,
+    "hf": _open_hub,
+    "lazyres": _open_served,
+}
+
+
+def check_cache_arguments(cache: Argument[CacheSize], cache_dir: Argument[CacheDir]) -> None:
+    """Raise for a mistake as the field is declared. A lambda's result is checked at the build."""
+    if cache is None:
+        if not is_computed(cache_dir):
+            _require_no_cache_dir(cache_dir)
+    elif not is_computed(cache):
+        parse_cache_size(cache)
+
+
+def _cache_settings(cache: CacheSize, cache_dir: CacheDir) -> CacheSettings | None:
+    if cache is None:
+        _require_no_cache_dir(cache_dir)
+        return None
+    since = owner_built_at.get(time.perf_counter_ns())
+    return CacheSettings(parse_cache_size(cache), str(named_folder(cache_dir)), since)
+
+
+def _require_no_cache_dir(cache_dir: object) -> None:
+    if cache_dir is not None:
+        raise ValueError(
+            "cache_dir has no effect without cache, which turns the cache on and sets its size. "
+            'Add one, as in cache="20GB", or leave cache_dir out.'
+        )
+
+
+@stored
+def add_hedge(options: Options | None, hedge: bool) -> Options | None:
+    """Only stored pickles call this, to compute the `storage_options` of a file's field."""
+    if hedge:
+        return options
+    return {**(options or {}), "hedge": False}

@@ -1,18 +1,15 @@
-"""`Reader`: all that a read needs besides the request itself, once for every backend.
+"""`Reader`: all that a read or a listing needs besides its requests, once for every backend."""
 
-A listing, with its pages fetched side by side.
-
-It goes in rounds, each of which fetches the pages that are known by then. So which requests are
-made does not depend on timing, and neither does the number of waits.
-"""
+from __future__ import annotations
 
 import contextlib
 import functools
 import multiprocessing
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import gather, waiting
@@ -33,76 +30,18 @@ from lazyres._storage.backend import (
 )
 from lazyres._storage.retry import RetryState, Transient
 
-_QUIET_SECONDS, _REDRAW_SECONDS = 0.5, 0.1
-
-
-def list_objects(backend: Backend, prefix: str) -> Iterator[tuple[str, Version | None]]:
-    keys: list[str] = []
-    expected: set[str | None] = set()
-    with contextlib.closing(_Progress(backend.name + prefix)) as progress:
-        with contextlib.suppress(StartOver):
-            for page in _pages(backend, prefix, ""):
-                keys += page.objects
-                expected.add(page.left_over)
-                progress.reach(len(keys))
-                yield from page.objects.items()
-            if not expected.difference([None], keys):
-                return
-        given = set(keys)
-        for page in _pages(backend, prefix, UNSPLIT):
-            new = [item for item in page.objects.items() if item[0] not in given]
-            progress.reach(progress.count + len(new))
-            yield from new
-
-
-def _pages(backend: Backend, prefix: str, first: str) -> Iterator[Page]:
-    def fetch(cursor: str) -> Page:
-        traffic.get().requests += 1
-        return RetryState(backend.policy).run(functools.partial(backend.list, prefix, cursor))
-
-    cursors, width, fetched = [first], backend.pages_at_once, 0
-    while cursors:
-        # Rounds double from a single page, so a small listing needs no threads or connections. The
-        # newest go first, so that a tree without end soon becomes too deep, and not too wide.
-        count = min(fetched, 4 * width) or 1
-        reads = [functools.partial(fetch, cursor) for cursor in cursors[-count:]]
-        del cursors[-count:]
-        fetched += len(reads)
-        pages = gather(reads, width)
-        spare = width - len(cursors) - sum(len(page.cursors) for page in pages)
-        for page in pages:
-            is_split = bool(page.halves) and spare > 0
-            cursors += page.halves if is_split else page.cursors
-            spare -= is_split
-            yield page
-
-
-class _Progress:
-    """One line on standard error, if that is a terminal and the listing takes a while."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name if len(name) <= 50 else f"...{name[-47:]}"  # a wrapped line stays
-        self._due, self._is_drawn, self.count = time.monotonic() + _QUIET_SECONDS, False, 0
-
-    def reach(self, count: int) -> None:
-        self.count = count
-        # A loader's workers are daemons, and would draw over each other.
-        if time.monotonic() >= self._due and not multiprocessing.current_process().daemon:
-            self._due, self._is_drawn = time.monotonic() + _REDRAW_SECONDS, True
-            self._draw("")
-
-    def close(self) -> None:
-        if self._is_drawn:
-            self._draw("\n")
-
-    def _draw(self, end: str) -> None:
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be gone or closed
-            if sys.stderr.isatty():
-                sys.stderr.write(f"\rListing {self._name}: {self.count:,} keys{end}")
-                sys.stderr.flush()
-
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 T = TypeVar("T")
+
+# A listing that ends sooner than this shows no progress.
+_QUIET_SECONDS = 0.5
+# The progress line is cut at the terminal's edge, so a long URL would hide the count.
+_MAX_NAME_LENGTH = 50
+# A round of a listing has up to this many pages for each that is fetched at once, so that its
+# slowest page holds up little.
+_PAGES_PER_CONNECTION = 4
 
 
 class Reader:
@@ -117,7 +56,7 @@ class Reader:
     def read(
         self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
     ) -> bytes:
-        """The object's bytes `[start:stop]`, all of one version: `version`, if that is given."""
+        """Read the object's bytes `[start:stop]`, all of one version: `version`, if given."""
         return self.read_part(key, start, stop, version).data
 
     def read_part(self, key: str, start: int, stop: int | None, version: Version | None) -> Part:
@@ -129,18 +68,19 @@ class Reader:
                 start, stop, _ = slice(start, stop).indices(version.size)
                 if stop <= start:
                     return Part(b"", version)
-            counts, started = traffic.get(), time.monotonic()
+            counts = traffic.get()
             counts.requests += 1
+            started = time.monotonic()
             download = _Download(self.backend, key, start, stop, version)
             part = download.retries.run(download.attempt)
-            seconds = time.monotonic() - started
+            seconds = time.monotonic() - started  # apart, or threads could race inside the `+=`
             counts.reading += seconds
             return part
 
     def peek(
         self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
     ) -> bytes | None:
-        """What `read` would give, if a cache has it. It is never a wait."""
+        """What `read` would give, if a cache has it. This is never a wait."""
         return None
 
     def stat(self, key: str) -> Version:
@@ -148,8 +88,11 @@ class Reader:
         return self._request(functools.partial(self.backend.stat, key))
 
     def list(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
-        """Every key that starts with `prefix`, in any order. A page that fails is an error."""
-        return list_objects(self.backend, prefix)
+        """List every key that starts with `prefix`, in any order. A failed page is an error."""
+        with contextlib.closing(_ListingProgress(self.backend.name + prefix)) as progress:
+            for objects in _list_each_key_once(self.backend, prefix):
+                progress.add(len(objects))
+                yield from objects.items()
 
     def is_empty(self) -> bool:
         """Whether it is certain that the source has no objects. It gets one attempt to say so."""
@@ -161,7 +104,10 @@ class Reader:
             return False
 
     def is_same(self, key: str, old: Version, new: Version) -> bool:
-        return old == new or self._request(lambda _: self.backend.is_same(key, old, new))
+        """Whether two versions stand for the same content. Finding out may take requests."""
+        if old == new:
+            return True
+        return self._request(lambda timeout: self.backend.is_same(key, old, new))
 
     def _request(self, attempt: Callable[[float | None], T]) -> T:
         with waiting():
@@ -174,53 +120,63 @@ class _Download:
     def __init__(
         self, backend: Backend, key: str, start: int, stop: int | None, version: Version | None
     ) -> None:
-        self._backend, self._key, self._start, self._stop = backend, key, start, stop
+        self._backend = backend
+        self._key = key
+        self._start = start
+        self._stop = stop
+        #: The version that the caller insists on, if any.
         self._version = version
         self.retries = RetryState(backend.policy)
+        #: What has arrived so far of a body that is large or has broken off.
         self._assembly: Assembly | None = None
 
     def attempt(self, timeout: float | None) -> Part:
         try:
             data, version, checksum = self._fetch_rest(timeout)
         except (ChangedError, NoSuchObject, RangesIgnored) as error:
-            had_begun = self._assembly is not None
-            self._start_over()  # the rest cannot be had, but any one whole version will do
+            was_resuming = self._assembly is not None
+            self._drop_assembly()
             if self._version and not isinstance(error, RangesIgnored):
                 raise changed(self._name) from error.__cause__
-            if not had_begun and not isinstance(error, ChangedError):
-                raise
-            raise Transient(error) from None
+            if was_resuming or isinstance(error, ChangedError):
+                # The rest cannot be had, but any one whole version will do, so start over.
+                raise Transient(error) from None
+            raise
         if len(data) != range_length(version, self._start, self._stop):
             raise ranges_ignored(self._name)
         if checksum and not checksum.matches(data):
-            del data  # or the traceback would keep it during the next attempt
+            del data  # or the traceback would keep the bytes during the next attempt
             problem = f"does not match the {checksum.algorithm} checksum that its server states"
             raise Transient(OSError(f"{self._name} {problem}. It may be damaged: upload it again."))
         return Part(data, version)
 
     def _fetch_rest(self, timeout: float | None) -> Part:
+        """Fetch whatever earlier attempts have not, and give the whole range."""
         if self._assembly is None:
-            backend, key, start, stop = self._backend, self._key, self._start, self._stop
+            backend = self._backend
             if self._version is None:
-                part = backend.get(key, start, stop, None, timeout)
+                part = backend.get(self._key, self._start, self._stop, None, timeout)
             else:
-                part = get_of_version(backend, key, start, stop, self._version, timeout)
+                part = get_of_version(
+                    backend, self._key, self._start, self._stop, self._version, timeout
+                )
             if not backend.counts_bytes:
                 traffic.get().bytes += len(part.data)
             if not isinstance(part, OpenPart):
                 return part
-            self._assembly = Assembly(backend, key, start, stop, part)
+            self._assembly = Assembly(backend, self._key, self._start, self._stop, part)
+
         try:
             part = self._assembly.complete(timeout)
         except Transient:
             self.retries.note_progress(self._assembly.received)
-            if not self._assembly.version.tag:  # nothing would tell whether the rest belongs to it
-                self._start_over()
+            if not self._assembly.version.tag:  # nothing would tell if the rest is of this version
+                self._drop_assembly()
             raise
-        self._start_over()
+        self._drop_assembly()
         return part
 
-    def _start_over(self) -> None:
+    def _drop_assembly(self) -> None:
         if self._assembly is not None:
             self._assembly.close()
             self._assembly = None
@@ -228,3 +184,101 @@ class _Download:
     @property
     def _name(self) -> str:
         return self._backend.name + self._key
+
+
+def _list_each_key_once(backend: Backend, prefix: str) -> Iterator[dict[str, Version | None]]:
+    """Give the objects page by page. If split pages have skipped keys, list again unsplit."""
+    listed: list[str] = []
+    left_to_other_pages: set[str] = set()
+    with contextlib.suppress(StartOver):
+        for page in _pages(backend, prefix, ""):
+            listed += page.objects
+            if page.left_over is not None:
+                left_to_other_pages.add(page.left_over)
+            yield page.objects
+        if not left_to_other_pages.difference(listed):
+            return
+
+    given = set(listed)
+    for page in _pages(backend, prefix, UNSPLIT):
+        yield {key: version for key, version in page.objects.items() if key not in given}
+
+
+def _pages(backend: Backend, prefix: str, first_cursor: str) -> Iterator[Page]:
+    """Fetch all pages, in rounds that each take the cursors that are known by then.
+
+    So which requests are made does not depend on timing, and neither does the number of waits.
+    """
+
+    def fetch(cursor: str) -> Page:
+        traffic.get().requests += 1
+        return RetryState(backend.policy).run(functools.partial(backend.list, prefix, cursor))
+
+    width = backend.pages_at_once
+    cursors = [first_cursor]
+    fetched = 0
+    while cursors:
+        # Rounds double from a single page, so a small listing needs no threads or connections. The
+        # newest cursors go first, so that a tree without end soon becomes too deep, not too wide.
+        count = max(min(fetched, _PAGES_PER_CONNECTION * width), 1)
+        reads = [functools.partial(fetch, cursor) for cursor in cursors[-count:]]
+        del cursors[-count:]
+        fetched += len(reads)
+        pages = gather(reads, width)
+
+        # Splitting costs requests, so it only serves to keep `width` connections busy.
+        idle = width - len(cursors) - sum(len(page.cursors) for page in pages)
+        for page in pages:
+            if page.halves and idle > 0:
+                cursors += page.halves
+                idle -= 1
+            else:
+                cursors += page.cursors
+            yield page
+
+
+class _ListingProgress:
+    """The count of keys on standard error, if that is a terminal and the listing takes a while."""
+
+    def __init__(self, name: str) -> None:
+        if len(name) > _MAX_NAME_LENGTH:
+            name = "..." + name[-(_MAX_NAME_LENGTH - 3) :]
+        self._title = f"Listing {name}"
+        self._count = 0
+        self._shown_from = time.monotonic() + _QUIET_SECONDS
+        self._bar: tqdm[NoReturn] | None = None
+
+    def add(self, keys: int) -> None:
+        self._count += keys
+        if self._bar is not None:
+            self._bar.update(keys)
+        elif time.monotonic() >= self._shown_from and _may_show_progress():
+            self._bar = progress_bar(
+                desc=self._title, initial=self._count, bar_format="{desc}: {n:,} keys"
+            )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _may_show_progress() -> bool:
+    if multiprocessing.current_process().daemon:
+        return False  # a loader's workers would draw over each other
+    # Standard error may be None, closed, or a user's object that tqdm would take for a terminal.
+    return hasattr(sys.stderr, "isatty") and not getattr(sys.stderr, "closed", False)
+
+
+def progress_bar(**options: Any) -> tqdm[NoReturn]:
+    """Start a tqdm bar that shows only on a terminal, and leaves nothing for a fork to inherit.
+
+    A plain bar starts a monitor thread. It also makes a multiprocessing lock, which forked workers
+    would share, and which fixes the process's start method.
+    """
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]  # only the stubs make it generic
+        monitor_interval = 0
+
+    Bar.set_lock(threading.RLock())
+    return Bar(disable=None, miniters=1, **options)

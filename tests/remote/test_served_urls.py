@@ -19,7 +19,7 @@ from lazyres._remote import codec
 from lazyres._remote.protocol import CALL_ID
 from lazyres._runtime.sample import traffic
 from lazyres._storage import retry
-from lazyres._storage.location import open_file
+from lazyres._storage.location import Location, open_file
 from lazyres._storage.served import ServedBackend, ServedFolder
 from tests.support import LINUX, WINDOWS, epoch, loader, posix_only
 from tests.support.remote import KEY, Store, fake_server, greet, server_process
@@ -177,7 +177,7 @@ def test_read_goes_on_from_the_piece_that_failed(root, small_messages):
 def test_new_content_with_the_old_size_time_and_inode_is_another_version(root, monkeypatch):
     monkeypatch.setenv("LAZYRES_AUTHKEY", KEY)
     path, old = root / "data", files.stat(root / "data")
-    with lazyres.serve(ServedFolder(root)) as s, open_file(f"lazyres://{s.address}/data") as file:
+    with lazyres.serve(ServedFolder(root)) as s, open_file(Location.of(f"lazyres://{s.address}/data")) as file:
         while files.stat(path).st_ctime_ns == old.st_ctime_ns:
             path.write_bytes(DATA[::-1])
             os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
@@ -195,7 +195,7 @@ def test_restart_is_waited_for_and_keeps_versions(root, monkeypatch):
             servers.append(lazyres.serve(ServedFolder(root), address, authkey=KEY))
 
     monkeypatch.setattr(retry, "cancellable_sleep", sleep)
-    with open_file(f"lazyres://{address}/data", {"authkey": KEY}) as file:
+    with open_file(Location.of(f"lazyres://{address}/data", {"authkey": KEY})) as file:
         servers[0].close()
         assert file.read(5, 50) == DATA[5:50]
         servers[1].close()

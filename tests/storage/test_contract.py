@@ -16,7 +16,7 @@ import lazyres
 from lazyres._os.confined import is_special
 from lazyres._storage import retry
 from lazyres._storage.backend import Backend
-from lazyres._storage.location import open_file, open_reader
+from lazyres._storage.location import Location, open_file, open_reader
 from lazyres._storage.served import ServedFolder
 from testbed import slow_s3
 from tests.storage.s3.objects import ODD_KEYS, content
@@ -56,7 +56,7 @@ class Place:
         return os.utime(self.folder / key, (seconds, seconds))
 
     def file(self, key):
-        return open_file(f"{self.url}/{key}", self.options)
+        return open_file(Location.of(f"{self.url}/{key}", self.options))
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +144,7 @@ def test_prefix_without_keys_is_no_error_in_a_store_that_has_some(store):
 
 @on(["s3", "served"])
 def test_listed_version_is_the_one_that_reads_get(place):
-    with open_reader(place.url, place.options, is_folder=True) as reader:
+    with open_reader(Location.of(place.url, place.options), is_folder=True) as reader:
         assert {key: reader.read(key, version=v) for key, v in reader.list("")} == OBJECTS
 
 

@@ -23,7 +23,7 @@ from lazyres._storage import file as file_module
 from lazyres._storage import retry
 from lazyres._storage.backend import Backend
 from lazyres._storage.http.pool import Origin
-from lazyres._storage.location import open_file
+from lazyres._storage.location import Location, open_file
 from testbed.minio import free_port
 from tests.storage.s3.objects import content, fill
 from tests.storage.servers import hub, owner_of
@@ -242,7 +242,7 @@ def test_target_of_a_redirect_is_kept_until_it_expires_and_gets_no_login(serve):
     target = serve(cdn)
     origin = serve(lambda r: r.send(302, b"", {"Location": f"{target.url}/blob?s={signature[0]}"}))
     headers = {"Authorization": "Bearer t", "Cookie": "c", "PRIVATE-TOKEN": "t"}
-    with open_file(f"{origin.url}/a", {"headers": headers}) as file:
+    with open_file(Location.of(f"{origin.url}/a", {"headers": headers})) as file:
         for signature[0] in (1, 2):
             assert [file.read(i, i + 1)[0] for i in range(20)] == list(DATA[:20])
     assert [seen.headers["Authorization"] for seen in origin.requests] == ["Bearer t"] * 2
@@ -324,7 +324,7 @@ def test_redirect_that_leads_nowhere_is_an_error(serve, location):
 def test_hub_is_asked_once_however_many_ranges_are_read(serve, serve_s3, tmp_path):
     fill(tmp_path, 1)
     api = serve(hub(tmp_path / "bucket", f"{serve_s3(tmp_path).url}/bucket"))
-    with open_file("hf://datasets/u/d/data/0000", {"endpoint": api.url, "token": "dummy"}) as file:
+    with open_file(Location.of("hf://datasets/u/d/data/0000", {"endpoint": api.url, "token": "dummy"})) as file:
         asked = len(api.requests)
         assert [file.read(i, i + 1)[0] for i in range(20)] == list(content("0000")[:20])
     assert (len(api.requests), api.requests[-1].headers["Authorization"]) == (asked, "Bearer dummy")
@@ -377,10 +377,10 @@ def test_certificate_is_checked_against_the_bundle(serve_s3, tmp_path, certifica
 def test_mirrors_with_etags_of_their_own_are_one_version_and_a_new_etag_is_not(serve):
     tags = [itertools.cycle(['"a"', '"b"'])]
     server = serve(lambda r: r.send_file(DATA, {"ETag": next(tags[0]), "Last-Modified": LONG_AGO}))
-    with open_file(f"{server.url}/a") as file:
+    with open_file(Location.of(f"{server.url}/a")) as file:
         assert [file.read(i, i + 1)[0] for i in range(9)] == list(DATA[:9])
     tags[0] = itertools.repeat('"old"')
-    with open_file(f"{server.url}/a") as file:
+    with open_file(Location.of(f"{server.url}/a")) as file:
         tags[0] = itertools.repeat('"new"')
         with pytest.raises(lazyres.ChangedError):
             file.read(0, 1)
@@ -391,7 +391,7 @@ def test_changing_etags_are_no_mirrors_without_evidence(serve, evidence):
     tags = itertools.count() if evidence == "never come back" else itertools.cycle("ab")
     stated = {"Last-Modified": LONG_AGO} | ({"Date": LONG_AGO} if evidence == "too fresh" else {})
     server = serve(lambda request: request.send_file(DATA, {"ETag": f'"{next(tags)}"', **stated}))
-    with open_file(f"{server.url}/a") as file:
+    with open_file(Location.of(f"{server.url}/a")) as file:
         if evidence == "of another version":
             assert file.read(0, 1) == DATA[:1]
             tags = itertools.cycle("cd")
@@ -407,12 +407,12 @@ def test_file_written_in_this_second_is_opened_in_the_next(serve):
         request.send_file(text.encode() * 9, {"Last-Modified": LONG_AGO, "Date": now})
 
     server = serve(answer)
-    with open_file(f"{server.url}/a") as file:
+    with open_file(Location.of(f"{server.url}/a")) as file:
         assert (len(server.requests), file.read(0, 2)) == (2, b"22")
 
 
 def test_server_that_states_no_version_gets_a_warning(serve, caplog):
-    with open_file(f"{serve(lambda request: request.send_file(DATA, {})).url}/a") as file:
+    with open_file(Location.of(f"{serve(lambda request: request.send_file(DATA, {})).url}/a")) as file:
         assert file.read(1, 3) == DATA[1:3]
     assert "cannot be noticed" in caplog.text
 
@@ -426,7 +426,7 @@ def test_server_that_ignores_ranges_serves_only_whole_files(tmp_path, monkeypatc
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         owner = store_on(url := f"http://127.0.0.1:{server.server_port}")
         assert (list(owner.value), "f" in owner.value, owner.value["f"]) == (["f"], True, DATA)
-        with open_file(f"{url}/f") as file:
+        with open_file(Location.of(f"{url}/f")) as file:
             for start, stop in [(0, 9), (9, len(DATA))]:
                 with pytest.raises(OSError, match="ignores range requests"):
                     file.read(start, stop)
@@ -438,10 +438,10 @@ def test_password_and_signature_of_a_url_are_sent_and_never_shown(serve):
     server = serve(lambda request: request.send(403))
     for url, kind in [(server.url, PermissionError), (f"http://127.0.0.1:{free_port()}", OSError)]:
         with pytest.raises(kind, match=r"http://127\.0\.0\.1:\d+/f\b") as caught:
-            open_file(url.replace("//", "//me:hunter" + "2@") + "/f?s=hunter" + "2").__enter__()
+            open_file(Location.of(url.replace("//", "//me:hunter" + "2@") + "/f?s=hunter" + "2")).__enter__()
         assert "hunter2" not in shown(caught.value)
     with pytest.raises(OSError, match="403") as caught:
-        open_file(f"{server.url}/f?s=hunter" + "2", {"client_kwargs": {}}).__enter__()
+        open_file(Location.of(f"{server.url}/f?s=hunter" + "2", {"client_kwargs": {}})).__enter__()
     assert "hunter2" not in shown(caught.value)
     seen = server.requests[0]
     assert (seen.path, seen.headers["Authorization"]) == ("/f?s=hunter2", "Basic bWU6aHVudGVyMg==")

@@ -16,7 +16,7 @@ import lazyres
 from lazyres._runtime.waits import gather
 from lazyres._storage import assembly, retry
 from lazyres._storage.backend import Backend
-from lazyres._storage.location import open_file
+from lazyres._storage.location import Location, open_file
 from tests.storage.s3.objects import content
 from tests.storage.servers import Request, owner_of
 from tests.support import posix_only
@@ -105,7 +105,7 @@ def test_ranges_come_side_by_side(serve, counts, monkeypatch, kind, proxied):
 
 def test_large_range_of_a_file_comes_side_by_side(serve):
     server = serve(SideBySide())
-    with open_file(f"{server.url}/a", {"hedge": False}) as file:
+    with open_file(Location.of(f"{server.url}/a", hedge=False)) as file:
         assert file.read(77, SIZE - 5) == DATA[77:-5]
     assert len(server.requests) == 1 + 4
 
@@ -223,7 +223,7 @@ def test_object_that_is_replaced_among_its_ranges_is_never_spliced(serve, whole)
         owner = store_on(url)
         assert owner.value["a"] == OTHER
     else:
-        with open_file(f"{url}/a") as file, pytest.raises(lazyres.ChangedError):
+        with open_file(Location.of(f"{url}/a")) as file, pytest.raises(lazyres.ChangedError):
             file.read(0, SIZE)
 
 

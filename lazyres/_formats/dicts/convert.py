@@ -39,7 +39,7 @@ from lazyres._os.files import fstat, open_descriptor, pread
 from lazyres._storage.backend import ChangedError, Version, changed
 from lazyres._storage.cache_folder import atomic_write, cache_folder, file_lock
 from lazyres._storage.file import File
-from lazyres._storage.location import open_file
+from lazyres._storage.location import Location, open_file
 from lazyres._storage.urls import is_local
 
 # Containers get a new host name for each run, so a record that nobody has used must not last.
@@ -114,12 +114,13 @@ def converted(
     cache_dir: str | os.PathLike[str] | None,
     storage_options: Mapping[str, Any] | None,
     trusted: bool = False,
+    hedge: bool = True,
     versions: dict[str, Version] | None = None,
 ) -> Table:
     """The table for the source's version in `versions`, or else its current one, which is added."""
     versions, place = {} if versions is None else versions, os.fspath(path_or_url)
     expected = versions.get(place)
-    reopen = functools.partial(open_file, path_or_url, storage_options)
+    reopen = functools.partial(open_file, Location.of(path_or_url, storage_options, hedge=hedge))
     for _ in range(_ATTEMPTS):
         with reopen() as source, contextlib.ExitStack() as stack:
             folder = cache_folder(cache_dir)

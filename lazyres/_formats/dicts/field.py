@@ -19,7 +19,7 @@ from zlib import adler32, crc32
 
 import numpy as np
 
-from lazyres._fields.builtin import Argument, builtin_field, with_hedge
+from lazyres._fields.builtin import Argument, builtin_field
 from lazyres._fields.resource import LazyResource
 from lazyres._fields.secrets import leave_out_secrets, say_left_out
 from lazyres._fields.state import opened_versions
@@ -57,6 +57,7 @@ class PickleDict(ReachesWorkers, Mapping[Any, Any]):
         cache_dir: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         trusted: bool = False,
+        hedge: bool = True,
     ) -> None:
         # Absolute, because a copy may be made after the working directory has changed.
         self._arguments = (
@@ -64,6 +65,7 @@ class PickleDict(ReachesWorkers, Mapping[Any, Any]):
             cache_dir and local_path(cache_dir),
             storage_options,
             trusted,
+            hedge,
         )
         self._versions = opened_versions()
         self._table = converted(*self._arguments, self._versions)
@@ -277,7 +279,7 @@ def pickle_dict(
     file run code. A local pickle loads as with `pickle.load`.
     """
     return builtin_field(
-        open_pickle_dict, path_or_url, cache_dir, with_hedge(storage_options, hedge), trusted
+        open_pickle_dict, path_or_url, cache_dir, storage_options, trusted, hedge
     )
 
 

@@ -13,15 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from lazyres._fields.builtin import (
-    Argument,
-    CacheDir,
-    CacheSize,
-    builtin_field,
-    makes_requests,
-    with_cache,
-    with_hedge,
-)
+from lazyres._fields.builtin import Argument, BuiltinOpener
 from lazyres._fields.resource import LazyResource
 from lazyres._formats.arrays.direct import NO_PLAIN_ROWS, DirectReader
 from lazyres._formats.arrays.selection import first_if_whole_rows, select
@@ -31,7 +23,7 @@ from lazyres._formats.hdf5.opening import load_plugins, open_path
 from lazyres._os import require
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.backend import Version
-from lazyres._storage.cache.opening import Cache, open_file
+from lazyres._storage.location import CacheDir, CacheSize, Location, check_cache_arguments, open_file
 from lazyres._storage.file import File, ReopenableFile
 from lazyres._storage.folder import on_its_disk
 from lazyres._storage.urls import is_local, local_path
@@ -41,7 +33,6 @@ _INTEGERS = (int, np.integer)
 
 
 @public
-@makes_requests
 class H5Array:
     """The value of an `h5_array` field: one version of one dataset, indexed as in h5py.
 
@@ -62,14 +53,16 @@ class H5Array:
         storage_options: Mapping[str, Any] | None = None,
         cache: CacheSize = None,
         cache_dir: CacheDir = None,
+        hedge: bool = True,
     ) -> None:
         if not isinstance(name, (str, bytes)):
             raise TypeError(f"The dataset's name must be a string, not {name!r}.")
         require("h5py", "hdf5")
         # Absolute, because the file may be reopened after the working directory has changed.
         path = local_path(path_or_url) if is_local(path_or_url) else None
+        location = Location.of(path or path_or_url, storage_options, cache, cache_dir, hedge)
         # A remote or cached file holds no descriptor itself, and reopening may cost a request.
-        opener = _SameVersion(path or path_or_url, storage_options, Cache.of(cache, cache_dir))
+        opener = _SameVersion(location)
         self._file = ReopenableFile(opener, descriptors=1 if path and cache is None else 0)
         self._direct: DirectReader | None = None
         opened = self._file.get()
@@ -79,7 +72,7 @@ class H5Array:
         linked_path = None
         try:
             with no_yield():
-                self.shape, self.dtype, layout = reader.inspect(name)
+                self.shape, self.dtype, layout = reader.inspect(name, cache_dir)
             if layout is not None:
                 self._direct = DirectReader(layout, opened.value.is_remote, self._label)
                 reader.close()
@@ -165,18 +158,13 @@ class H5Array:
 class _SameVersion:
     """Opens a file, and insists on the version that it first saw: offsets hold for no other."""
 
-    def __init__(
-        self,
-        path_or_url: str | os.PathLike[str],
-        storage_options: Mapping[str, Any] | None,
-        cache: Cache | None,
-    ) -> None:
-        self._arguments = path_or_url, storage_options, cache
+    def __init__(self, location: Location) -> None:
+        self._location = location
         self._version: Version | None = None
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[File]:
-        with open_file(*self._arguments) as file:
+        with open_file(self._location) as file:
             file.require_version(self._version)
             self._version = file.version
             yield file
@@ -205,10 +193,9 @@ def h5_file(
     """
     if not callable(mode := h5py_kwargs.get("mode", "r")):
         _refuse_writing(mode)
-    field = builtin_field(
-        open_h5_file, path_or_url, with_hedge(storage_options, hedge), **h5py_kwargs
-    )
-    return with_cache(field, cache, cache_dir)
+    check_cache_arguments(cache, cache_dir)
+    kwargs = {"cache": cache, "cache_dir": cache_dir, "hedge": hedge, **h5py_kwargs}
+    return LazyResource(H5Opener(open_h5_file, (path_or_url, storage_options), kwargs))
 
 
 def h5_array(
@@ -228,8 +215,22 @@ def h5_array(
     `Concurrent`. `cache`, `cache_dir` and `hedge` are as for `object_store`. `path_or_url` is the
     file, and `storage_options` are the options of `object_store` for a URL.
     """
-    field = builtin_field(H5Array, path_or_url, name, with_hedge(storage_options, hedge))
-    return with_cache(field, cache, cache_dir)
+    check_cache_arguments(cache, cache_dir)
+    kwargs = {"cache": cache, "cache_dir": cache_dir, "hedge": hedge}
+    return LazyResource(H5Opener(H5Array, (path_or_url, name, storage_options), kwargs))
+
+
+@stored
+class H5Opener(BuiltinOpener):
+    """The factory of both fields. It opens a remote or cached file while other samples run."""
+
+    def plan(self, owner: object) -> tuple[object, bool]:
+        try:
+            arguments = self.resolve(owner)
+            is_remote = not is_local(arguments.args[0])
+        except Exception:  # the ordinary build raises it again, with the field's name
+            return owner, False
+        return arguments, is_remote or arguments.kwargs["cache"] is not None
 
 
 def open_h5py(file: File, **h5py_kwargs: Any) -> h5py.File:
@@ -249,20 +250,20 @@ def _refuse_writing(mode: object) -> None:
 
 
 @stored
-@makes_requests
 def open_h5_file(
     path_or_url: str | os.PathLike[str],
     storage_options: Mapping[str, Any] | None,
     mode: str = "r",
     cache: CacheSize = None,
     cache_dir: CacheDir = None,
+    hedge: bool = True,
     **h5py_kwargs: Any,
 ) -> Generator[h5py.File, None, None]:
     _refuse_writing(mode)
     load_plugins()
-    settings = Cache.of(cache, cache_dir)
-    if settings or not is_local(path_or_url):
-        with open_file(path_or_url, storage_options, settings) as file:
+    location = Location.of(path_or_url, storage_options, cache, cache_dir, hedge)
+    if location.cache or not is_local(path_or_url):
+        with open_file(location) as file:
             file.require_version()
             with open_h5py(file, **h5py_kwargs) as h5:
                 yield h5
@@ -273,7 +274,7 @@ def open_h5_file(
     with h5:
         # SWMR is for a file that grows while it is read. Some drivers take a pattern for a path.
         if not h5.swmr_mode and os.path.isfile(path):
-            with open_file(path, None, None) as file:
+            with open_file(Location.of(path)) as file:
                 file.require_version()
             from lazyres._formats.hdf5.local import with_checks
 

@@ -28,6 +28,7 @@ from lazyres._formats.hdf5.opening import (
     open_path,
 )
 from lazyres._storage.file import MAX_OPEN, File, ReopenableFile
+from lazyres._storage.location import CacheDir
 
 if TYPE_CHECKING:
     import h5py
@@ -129,12 +130,13 @@ class H5pyReader:
             opened = self._dataset.get()
             return opened.value.file_object.run(lambda: question(opened.value.dataset))
 
-    def inspect(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any], Layout | None]:
+    def inspect(self, name: str, cache_dir: CacheDir) -> tuple[tuple[int, ...], np.dtype[Any], Layout | None]:
         """The dataset's shape, type and layout."""
         opened = self._dataset.get()
         file_object, dataset = opened.value
         try:
-            return dataset.shape, dataset.dtype, find_layout(dataset, file_object, name)
+            layout = find_layout(dataset, file_object, name, cache_dir)
+            return dataset.shape, dataset.dtype, layout
         except (OSError, RuntimeError) as error:
             raise explained(error, self._file_name) from error.__cause__
 

@@ -23,6 +23,7 @@ from lazyres._os import require
 from lazyres._os.files import open_descriptor
 from lazyres._runtime.scopes import logger
 from lazyres._storage.cache_folder import atomic_write, cache_folder, file_lock
+from lazyres._storage.location import CacheDir
 
 if TYPE_CHECKING:
     import h5py
@@ -40,7 +41,7 @@ _FAR = 1 << 62
 
 
 def chunk_index(
-    dataset: h5py.Dataset, grid: tuple[int, ...], file_object: FileObject, name: str
+    dataset: h5py.Dataset, grid: tuple[int, ...], file_object: FileObject, name: str, cache_dir: CacheDir
 ) -> np.ndarray[Any, Any]:
     """An `ENTRY` for each chunk of the grid, in C order. The cache can only save time."""
     file = file_object.file
@@ -52,7 +53,7 @@ def chunk_index(
     key = _digest(_FORMAT, tuple(file.version), dataset.shape, dataset.chunks, head)
     with contextlib.ExitStack() as stack:
         try:
-            path = cache_folder() / f"h5-index-{_digest(file.identity, name).hex()[:32]}"
+            path = cache_folder(cache_dir) / f"h5-index-{_digest(file.identity, name).hex()[:32]}"
             if (index := _load(path, key)) is not None:
                 return index
             stack.enter_context(file_lock(path))
@@ -154,14 +155,14 @@ class Layout:
     fill: Any = None
 
 
-def find_layout(dataset: h5py.Dataset, file_object: FileObject, name: str) -> Layout | None:
+def find_layout(dataset: h5py.Dataset, file_object: FileObject, name: str, cache_dir: CacheDir) -> Layout | None:
     """The dataset's layout, or None if only h5py can be trusted to read it."""
     h5d = require("h5py", "hdf5").h5d
     if not dataset.shape or not dataset.size or not _is_stored_as_in_memory(dataset):
         return None
     kind = dataset.id.get_create_plist().get_layout()
     if kind == h5d.CHUNKED:
-        layout = _chunked(dataset, file_object, name)
+        layout = _chunked(dataset, file_object, name, cache_dir)
     # Behind a user block, `get_offset` gives a wrong number instead of None for unwritten data.
     elif kind == h5d.CONTIGUOUS and dataset.id.get_storage_size() == dataset.nbytes:
         index = np.array([(dataset.id.get_offset(), 0, 0)], ENTRY)
@@ -184,13 +185,13 @@ def _is_stored_as_in_memory(dataset: h5py.Dataset) -> bool:
     return bool(dataset.id.get_type() == require("h5py", "hdf5").h5t.py_create(dtype, logical=True))
 
 
-def _chunked(dataset: h5py.Dataset, file_object: FileObject, name: str) -> Layout | None:
+def _chunked(dataset: h5py.Dataset, file_object: FileObject, name: str, cache_dir: CacheDir) -> Layout | None:
     shape, dtype, chunk_shape = dataset.shape, dataset.dtype, dataset.chunks
     grid = tuple(-(-length // size) for length, size in zip(shape, chunk_shape, strict=True))
     filters = _filters(dataset)
     if filters is None or math.prod(grid) > _MAX_CHUNKS or not _lists_chunks_rightly(dataset):
         return None
-    index = chunk_index(dataset, grid, file_object, name)
+    index = chunk_index(dataset, grid, file_object, name, cache_dir)
     layout = Layout(shape, dtype, chunk_shape, grid, index, filters, _fill(dataset))
     return None if filters and _edges_may_be_unfiltered(layout) else layout
 

@@ -19,7 +19,7 @@ from lazyres._formats.hdf5.file_object import OtherFileNeeded
 from lazyres._formats.hdf5.opening import find_dataset, open_path
 from lazyres._os import require
 from lazyres._storage.backend import ChangedError, Version
-from lazyres._storage.location import open_file
+from lazyres._storage.location import Location, open_file
 
 if TYPE_CHECKING:
     import h5py
@@ -181,7 +181,7 @@ def needs_sources(dataset: h5py.Dataset) -> bool:
 
 def _version(path: str, known: Version | None = None) -> Version:
     # Opened, not only looked at: if HDF5 has just run out of descriptors, so does this.
-    with open_file(path) as file:
+    with open_file(Location.of(path)) as file:
         file.require_version(known)
         return file.version
 

@@ -44,10 +44,14 @@ def wrap_opened_files(fs: AbstractFileSystem, wrap: Callable[[Any], object]) -> 
     fs._open = lambda *args, **kwargs: wrap(open_file(*args, **kwargs))
 
 
-def wrap_fetches(file: Any, wrap: Callable[[Callable[..., bytes]], Callable[..., bytes]]) -> None:
-    """Wrap the function with which an open fsspec file fetches a range, if it has one."""
+def fetcher_of(file: object) -> Callable[..., bytes] | None:
+    """The function with which an open fsspec file fetches a range, if it has one."""
     cache = getattr(file, "cache", None)
-    fetch = getattr(cache, "fetcher", None)
+    return getattr(cache, "fetcher", None)
+
+
+def wrap_fetches(file: Any, wrap: Callable[[Callable[..., bytes]], Callable[..., bytes]]) -> None:
+    fetch = fetcher_of(file)
     if fetch is not None:
         file.cache.fetcher = wrap(fetch)
 

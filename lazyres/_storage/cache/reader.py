@@ -34,9 +34,8 @@ from lazyres._storage.cache.source import (
     Piece,
     cell_size_for,
 )
-from lazyres._storage.file import ReopenableFile, is_same_file
+from lazyres._storage.file import LocalFile, ReopenableFile, is_same_file
 from lazyres._storage.folder import FolderBackend, on_its_disk
-from lazyres._storage.location import open_file
 from lazyres._storage.reader import Reader
 from lazyres._storage.urls import local_path
 
@@ -374,8 +373,8 @@ class DiskBackend(Backend):
     `changed` starts with the ctime, which no program can set.
     """
 
-    #: Nodes that share a cache folder may each have a copy of their own at one path.
-    inode: int
+    identity_is_complete = True
+    is_on_disk = True
 
 
 class DiskFolder(FolderBackend, DiskBackend):
@@ -405,7 +404,7 @@ class DiskFile(DiskBackend):
         self.identity = os.path.realpath(self.name)
         with on_its_disk(self.name):
             self.inode = os.stat(self.name).st_ino
-        self._file = ReopenableFile(functools.partial(open_file, self.name))
+        self._file = ReopenableFile(functools.partial(LocalFile.at, self.name))
 
     def get(
         self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None

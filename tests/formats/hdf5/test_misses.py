@@ -16,7 +16,6 @@ from lazyres._formats.hdf5.file_object import FileObject
 from lazyres._os.private.data_libraries import holds_global_lock
 from lazyres._runtime.scopes import current_process
 from lazyres._storage import blocks
-from lazyres._storage import blocks as chunk_cache
 from lazyres._storage.backend import Version
 from lazyres._storage.file import File
 from tests.formats.hdf5.trees import SAMPLES, survey, visited, write_tree
@@ -54,9 +53,9 @@ def memory_of(monkeypatch):
     def limit(size):
         monkeypatch.setattr(blocks, "BLOCK_BYTES", 512)
         monkeypatch.setattr(objects, "AHEAD", 1024)
-        for kind in chunk_cache.LIMITS:
-            key = chunk_cache.ChunkCache, kind
-            monkeypatch.setitem(current_process().shared, key, chunk_cache.ChunkCache(size))
+        for cache in (blocks.chunk_cache(), blocks.block_cache()):
+            for name, value in vars(blocks.ChunkCache(size)).items():
+                monkeypatch.setattr(cache, name, value)
 
     return limit
 

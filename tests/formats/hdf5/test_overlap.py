@@ -404,9 +404,9 @@ def test_objects_that_outlive_their_file_are_harmless_at_fork_and_exit(server, g
     script = """
         import ctypes, os, sys
         from lazyres._formats.hdf5 import open_h5py
-        from lazyres._storage.location import open_file
+        from lazyres._storage.location import Location, open_file
 
-        opener = open_file(sys.argv[1])
+        opener = open_file(Location.of(sys.argv[1]))
         remote = opener.__enter__()
         kept = open_h5py(remote)["3/text"], open_h5py(remote)["4"].attrs, open_h5py(remote).id
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))  # as a daemon thread's frame would

@@ -63,7 +63,7 @@ def test_a_full_cache_recovers_from_damage(bucket, suffix, damage, monkeypatch):
     monkeypatch.setattr("lazyres._storage.cache.source._CHECK_SECONDS", 0)
     monkeypatch.setattr("lazyres._storage.cache.budget._FULL_SECONDS", 0)
     # Or the server's port would decide where the slots lie.
-    monkeypatch.setattr("lazyres._storage.cache.opening.source_identity", lambda *_: ("a", True))
+    monkeypatch.setattr("lazyres._storage.location.source_identity", lambda *_: ("a", True))
     dataset = bucket.fill(20, 10_000).dataset("230KB")
     bucket.epoch_cost(dataset)
     before = slots(bucket)

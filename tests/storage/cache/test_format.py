@@ -16,7 +16,7 @@ from lazyres._cli import main
 from lazyres._os.files import pread
 from lazyres._storage.backend import Backend, Part, Version
 from lazyres._storage.cache import table
-from lazyres._storage.cache.opening import Cache, cached
+from lazyres._storage.location import Location, reader_for
 from tests.storage.servers import owner_of
 from tests.support.cache import content, files_of, in_another_job
 
@@ -46,7 +46,7 @@ class InMemory(Backend):
 
 def read_all(folder):
     """The bytes that the source had to send."""
-    with cached(backend := InMemory(), URL, {}, Cache(10**9, str(folder))) as reader:
+    with reader_for(backend := InMemory(), Location.of(URL, {}, "1GB", folder)) as reader:
         for key, start, stop in RANGES:
             assert reader.read(key, start, stop) == OBJECTS[key][start:stop]
     return backend.moved
@@ -100,7 +100,7 @@ def test_a_million_entries_are_neither_read_nor_held_to_open_the_cache(tmp_path,
 def test_entries_are_found_in_every_level_of_the_index(tmp_path, monkeypatch):
     for number in range(1500):
         monkeypatch.setitem(OBJECTS, str(number), b"%d" % number)
-    with cached(backend := InMemory(), URL, {}, Cache(10**9, str(tmp_path))) as reader:
+    with reader_for(backend := InMemory(), Location.of(URL, {}, "1GB", tmp_path)) as reader:
         for _ in range(2):
             backend.moved = 0
             assert all(reader.read(str(number)) == b"%d" % number for number in range(1500))
