@@ -26,8 +26,8 @@ from lazyres._storage.backend import (
     nothing_below,
 )
 from lazyres._storage.cache.identity import account_of, is_same_for_all_accounts, source_identity
-from lazyres._storage.location import Location, mounted_roots, open_reader
 from lazyres._storage.file import File, RemoteFile
+from lazyres._storage.location import Location, mounted_roots, open_reader
 from lazyres._storage.object_file import SMALL
 from lazyres._storage.reader import Reader
 from lazyres._storage.urls import without_secrets

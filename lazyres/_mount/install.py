@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyres._mount import calls
-from lazyres._mount.folder import MARK, TOP, Mount, locate, mounts
+from lazyres._mount.folder import MARK, TOP, Mount, mounts
 from lazyres._mount.libraries import PATCHERS
 from lazyres._mount.patching import AfterImport, Builtin, Patches, diverted, replace
 from lazyres._mount.tree import Tree, record

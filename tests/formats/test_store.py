@@ -1,5 +1,6 @@
 """Stores and filesystems under workers. `tests/storage/test_contract.py` has each backend."""
 
+import os
 import pickle
 
 import fsspec
@@ -7,7 +8,7 @@ import pytest
 
 import lazyres
 from tests.storage.s3.objects import ByFilesystem, ByStore, content, fill
-from tests.storage.servers import WORKERS
+from tests.storage.servers import WORKERS, owner_of
 from tests.support import epoch, loader, needs_fork
 
 
@@ -22,6 +23,19 @@ def test_folder_markers_are_no_objects_and_a_store_does_not_travel(moto_url, mot
         dataset.s3[5]
     with pytest.raises(TypeError, match="Read it from its field"):
         pickle.dumps(dataset.s3)
+
+
+def test_options_are_storage_options_and_keywords_which_win(tmp_path, serve_s3):
+    keys = fill(tmp_path, 2)
+    url = serve_s3(tmp_path).url
+    ways = [
+        {"storage_options": {"endpoint_url": url}},
+        {"storage_options": {"endpoint_url": "not a URL"}, "endpoint_url": url, "hedge": False},
+    ]
+    for arguments in ways:
+        owner = owner_of(lazyres.object_store("s3://bucket/data", **arguments))
+        assert list(owner.value) == keys
+        assert sorted(os.listdir(lazyres.mount("s3://bucket/data", **arguments))) == keys
 
 
 def test_listing_goes_past_a_thousand_keys(tmp_path, serve_s3):

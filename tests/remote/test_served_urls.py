@@ -177,7 +177,10 @@ def test_read_goes_on_from_the_piece_that_failed(root, small_messages):
 def test_new_content_with_the_old_size_time_and_inode_is_another_version(root, monkeypatch):
     monkeypatch.setenv("LAZYRES_AUTHKEY", KEY)
     path, old = root / "data", files.stat(root / "data")
-    with lazyres.serve(ServedFolder(root)) as s, open_file(Location.of(f"lazyres://{s.address}/data")) as file:
+    with (
+        lazyres.serve(ServedFolder(root)) as s,
+        open_file(Location.of(f"lazyres://{s.address}/data")) as file,
+    ):
         while files.stat(path).st_ctime_ns == old.st_ctime_ns:
             path.write_bytes(DATA[::-1])
             os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))

@@ -1,3 +1,4 @@
+import ctypes
 import errno
 import mmap
 import multiprocessing
@@ -11,7 +12,7 @@ import pytest
 
 from lazyres._os import files
 from lazyres._storage.cache_folder import atomic_write, cache_folder, file_lock
-from tests.support import eventually, in_forked_child, needs_fork, posix_only
+from tests.support import eventually, in_forked_child, needs_fork, posix_only, run_script
 from tests.support.cache import start_job
 
 needs_modes = posix_only("mode bits")
@@ -100,6 +101,25 @@ def test_lock_excludes_threads_and_processes_and_leaves_no_file(tmp_path):
     assert (path.read_text(), sorted(os.listdir(tmp_path))) == ("36", ["count", "ready"])
 
 
+def test_lock_excludes_greenlets_and_lets_them_run(tmp_path):
+    pytest.importorskip("gevent")
+    script = """
+        from gevent import monkey
+        monkey.patch_all()
+        import gevent
+        from lazyres._storage.cache_folder import file_lock
+
+        def work():
+            with file_lock("file"):
+                print("in")
+                gevent.sleep(0.01)
+                print("out")
+
+        gevent.joinall([gevent.spawn(work) for _ in range(3)], raise_error=True)
+    """
+    assert run_script(tmp_path, script, timeout=30).split() == ["in", "out"] * 3
+
+
 def test_killed_holder_frees_the_lock_and_its_unfinished_file_goes(tmp_path):
     def hold():
         with file_lock(tmp_path / "file"), atomic_write(tmp_path / "file"):
@@ -114,12 +134,15 @@ def test_killed_holder_frees_the_lock_and_its_unfinished_file_goes(tmp_path):
 
 
 @needs_fork
-def test_killed_holder_frees_the_lock_although_its_forked_child_lives(tmp_path):
-    path, (read, write) = tmp_path / "file", os.pipe()
+@pytest.mark.parametrize("forked_from", ["Python", "C"])
+def test_killed_holder_frees_the_lock_although_its_forked_child_lives(tmp_path, forked_from):
+    fork = os.fork if forked_from == "Python" else ctypes.PyDLL(None).fork
+    path = tmp_path / "file"
+    read, write = os.pipe()
 
     def hold():
         with file_lock(path), atomic_write(path) as temporary:
-            if os.fork() == 0:
+            if fork() == 0:
                 os.close(write)
                 os.read(read, 1)  # until the test ends
                 os._exit(0)

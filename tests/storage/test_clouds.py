@@ -297,8 +297,6 @@ def test_workers_read_after_their_parent_has(start_method):
 
 @on(Azure)
 def test_a_chain_leaves_the_users_own_filesystem_working(cloud, value_of):
-    import fsspec
-
     url, options = f"simplecache::{cloud.url}/root", {"az": dict(cloud.options)}
     assert value_of(lazyres.object_store(url, **options))["a"] == b"plain"
     assert fsspec.filesystem("az", **cloud.options).cat_file(f"{cloud.url}/root/a") == b"plain"

@@ -1,13 +1,13 @@
 """What reads add to the counts of traffic."""
 
 import dataclasses
-import threading
 
 import pytest
 
 import lazyres
 from lazyres._runtime.sample import Traffic
 from tests.storage.servers import owner_of
+from tests.support import eventually
 
 DATA = bytes(range(250)) * 20
 
@@ -59,9 +59,7 @@ def test_bytes_count_before_the_body_and_once_if_it_breaks_off(serve, no_backoff
         if "Range" in request.headers:
             return request.send_file(DATA)
         request.wfile.write(b'HTTP/1.1 200 OK\r\nETag: "1"\r\nContent-Length: 5000\r\n\r\n')
-        for _ in range(400):
-            if not counts.bytes:
-                threading.Event().wait(0.01)
+        eventually(lambda: counts.bytes, seconds=4)
         early.append(dataclasses.replace(counts))
         request.wfile.write(DATA[:1000])
         request.close_connection = True

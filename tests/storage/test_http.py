@@ -324,7 +324,9 @@ def test_redirect_that_leads_nowhere_is_an_error(serve, location):
 def test_hub_is_asked_once_however_many_ranges_are_read(serve, serve_s3, tmp_path):
     fill(tmp_path, 1)
     api = serve(hub(tmp_path / "bucket", f"{serve_s3(tmp_path).url}/bucket"))
-    with open_file(Location.of("hf://datasets/u/d/data/0000", {"endpoint": api.url, "token": "dummy"})) as file:
+    with open_file(
+        Location.of("hf://datasets/u/d/data/0000", {"endpoint": api.url, "token": "dummy"})
+    ) as file:
         asked = len(api.requests)
         assert [file.read(i, i + 1)[0] for i in range(20)] == list(content("0000")[:20])
     assert (len(api.requests), api.requests[-1].headers["Authorization"]) == (asked, "Bearer dummy")
@@ -412,7 +414,9 @@ def test_file_written_in_this_second_is_opened_in_the_next(serve):
 
 
 def test_server_that_states_no_version_gets_a_warning(serve, caplog):
-    with open_file(Location.of(f"{serve(lambda request: request.send_file(DATA, {})).url}/a")) as file:
+    with open_file(
+        Location.of(f"{serve(lambda request: request.send_file(DATA, {})).url}/a")
+    ) as file:
         assert file.read(1, 3) == DATA[1:3]
     assert "cannot be noticed" in caplog.text
 
@@ -438,7 +442,9 @@ def test_password_and_signature_of_a_url_are_sent_and_never_shown(serve):
     server = serve(lambda request: request.send(403))
     for url, kind in [(server.url, PermissionError), (f"http://127.0.0.1:{free_port()}", OSError)]:
         with pytest.raises(kind, match=r"http://127\.0\.0\.1:\d+/f\b") as caught:
-            open_file(Location.of(url.replace("//", "//me:hunter" + "2@") + "/f?s=hunter" + "2")).__enter__()
+            open_file(
+                Location.of(url.replace("//", "//me:hunter" + "2@") + "/f?s=hunter" + "2")
+            ).__enter__()
         assert "hunter2" not in shown(caught.value)
     with pytest.raises(OSError, match="403") as caught:
         open_file(Location.of(f"{server.url}/f?s=hunter" + "2", {"client_kwargs": {}})).__enter__()

@@ -20,6 +20,7 @@ from lazyres._storage.backend import Version
 from lazyres._storage.location import Location, open_reader
 from testbed import s3_store
 from tests.storage.servers import owner_of, scripted_server
+from tests.support import run_script
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 
@@ -255,3 +256,24 @@ def test_long_listing_shows_progress_on_a_terminal(serve, monkeypatch, is_termin
         assert screen.getvalue().endswith("\rListing s3://bucket/: 25 keys\n")
     else:
         assert not screen.getvalue()
+
+
+def test_progress_leaves_no_thread_and_no_lock_for_a_fork_to_inherit(tmp_path):
+    script = """
+        import multiprocessing, sys, threading
+        import lazyres
+        from lazyres._storage import reader
+
+        class Data:
+            store = lazyres.object_store(".")
+
+        data = Data()
+        data.store.list()
+        assert "tqdm" not in sys.modules
+        reader._QUIET_SECONDS = 0
+        data.store.list()
+        assert "tqdm" in sys.modules
+        assert threading.active_count() == 1
+        assert multiprocessing.get_start_method(allow_none=True) is None  # a lock would fix it
+    """
+    run_script(tmp_path, script)

@@ -4,6 +4,7 @@ import errno
 import os
 import zipfile
 
+import numpy as np
 import pytest
 from torch.utils.data import ConcatDataset
 
@@ -14,6 +15,7 @@ from lazyres._storage.folder import FolderBackend
 from lazyres._storage.location import Location, open_file
 from tests.storage.servers import WORKERS, owner_of
 from tests.support import WINDOWS, epoch, eventually, loader, posix_only
+from tests.support.hdf5 import write
 
 
 @posix_only("symbolic links")
@@ -79,6 +81,13 @@ def test_keys_have_slashes_and_none_leads_out_of_the_folder_or_to_a_device(tmp_p
         ]
         assert [key for key in outside + others if key in store] == []
         assert store.list("..\\/") == store.list(".. /") == store.list("sub./") == []
+
+
+def test_chunk_index_is_saved_in_the_fields_cache_dir(tmp_path):
+    path = write(tmp_path / "a.h5", np.arange(300), chunks=(1,))
+    owner = owner_of(lazyres.h5_array(path, "x", cache="1MB", cache_dir=tmp_path / "cache"))
+    assert owner.value[7] == 7
+    assert len(list((tmp_path / "cache").glob("h5-index-*"))) == 1
 
 
 def test_file_url_names_a_file(tmp_path):

@@ -278,9 +278,7 @@ def pickle_dict(
     and what `torch.serialization.add_safe_globals` allows. `trusted=True` lifts that, and lets the
     file run code. A local pickle loads as with `pickle.load`.
     """
-    return builtin_field(
-        open_pickle_dict, path_or_url, cache_dir, storage_options, trusted, hedge
-    )
+    return builtin_field(open_pickle_dict, path_or_url, cache_dir, storage_options, trusted, hedge)
 
 
 @stored

@@ -23,9 +23,15 @@ from lazyres._formats.hdf5.opening import load_plugins, open_path
 from lazyres._os import require
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.backend import Version
-from lazyres._storage.location import CacheDir, CacheSize, Location, check_cache_arguments, open_file
 from lazyres._storage.file import File, ReopenableFile
 from lazyres._storage.folder import on_its_disk
+from lazyres._storage.location import (
+    CacheDir,
+    CacheSize,
+    Location,
+    check_cache_arguments,
+    open_file,
+)
 from lazyres._storage.urls import is_local, local_path
 from lazyres._stored import public, stored
 

@@ -130,7 +130,9 @@ class H5pyReader:
             opened = self._dataset.get()
             return opened.value.file_object.run(lambda: question(opened.value.dataset))
 
-    def inspect(self, name: str, cache_dir: CacheDir) -> tuple[tuple[int, ...], np.dtype[Any], Layout | None]:
+    def inspect(
+        self, name: str, cache_dir: CacheDir
+    ) -> tuple[tuple[int, ...], np.dtype[Any], Layout | None]:
         """The dataset's shape, type and layout."""
         opened = self._dataset.get()
         file_object, dataset = opened.value

@@ -41,7 +41,11 @@ _FAR = 1 << 62
 
 
 def chunk_index(
-    dataset: h5py.Dataset, grid: tuple[int, ...], file_object: FileObject, name: str, cache_dir: CacheDir
+    dataset: h5py.Dataset,
+    grid: tuple[int, ...],
+    file_object: FileObject,
+    name: str,
+    cache_dir: CacheDir,
 ) -> np.ndarray[Any, Any]:
     """An `ENTRY` for each chunk of the grid, in C order. The cache can only save time."""
     file = file_object.file
@@ -155,7 +159,9 @@ class Layout:
     fill: Any = None
 
 
-def find_layout(dataset: h5py.Dataset, file_object: FileObject, name: str, cache_dir: CacheDir) -> Layout | None:
+def find_layout(
+    dataset: h5py.Dataset, file_object: FileObject, name: str, cache_dir: CacheDir
+) -> Layout | None:
     """The dataset's layout, or None if only h5py can be trusted to read it."""
     h5d = require("h5py", "hdf5").h5d
     if not dataset.shape or not dataset.size or not _is_stored_as_in_memory(dataset):
@@ -185,7 +191,9 @@ def _is_stored_as_in_memory(dataset: h5py.Dataset) -> bool:
     return bool(dataset.id.get_type() == require("h5py", "hdf5").h5t.py_create(dtype, logical=True))
 
 
-def _chunked(dataset: h5py.Dataset, file_object: FileObject, name: str, cache_dir: CacheDir) -> Layout | None:
+def _chunked(
+    dataset: h5py.Dataset, file_object: FileObject, name: str, cache_dir: CacheDir
+) -> Layout | None:
     shape, dtype, chunk_shape = dataset.shape, dataset.dtype, dataset.chunks
     grid = tuple(-(-length // size) for length, size in zip(shape, chunk_shape, strict=True))
     filters = _filters(dataset)

@@ -14,7 +14,6 @@ from lazyres._formats.hdf5 import calls, objects
 from lazyres._formats.hdf5.fields import open_h5py
 from lazyres._formats.hdf5.file_object import FileObject
 from lazyres._os.private.data_libraries import holds_global_lock
-from lazyres._runtime.scopes import current_process
 from lazyres._storage import blocks
 from lazyres._storage.backend import Version
 from lazyres._storage.file import File
