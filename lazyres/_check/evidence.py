@@ -1,140 +1,68 @@
-"""What the rules judge. Each rule is a function from the evidence to its findings.
+"""What the rules judge: the plan of a check, what its processes found, and the user's loader.
 
-What `check` takes from a DataLoader, and fixes that make the same loader with one change.
+A loader is typed `Any` here. It is an object of any class named DataLoader, and None if only a
+dataset is checked.
 """
 
 import dataclasses
 import inspect
+import math
 import multiprocessing
+import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from lazyres._check.advice import Advice, Fix, no_fix
-from lazyres._check.events import Outcome
+from lazyres._check.events import CaughtError, Outcome
+from lazyres._check.measures import Fingerprint
 from lazyres._check.pickling import PickleTester
-from lazyres._check.plan import Plan, TrialResults
 from lazyres._check.report import Finding
 from lazyres._objects.pickling import Script
 from lazyres._objects.walk import ATOMS, Node
 from lazyres._os import gevent
 
-# They are passed on in another form, or follow from the others.
+#: By the `repr` of an index, its sample in each pass.
+Reads = dict[str, list[Fingerprint]]
+
+# The arguments of a loader that a fix passes on in another form, or that follow from the others.
 _DERIVED = ("dataset", "batch_size", "sampler", "batch_sampler", "multiprocessing_context")
 
 
-def is_loader(value: object) -> bool:
-    return any(base.__name__ == "DataLoader" for base in type(value).__mro__)
+@dataclasses.dataclass(frozen=True)
+class ReadPlan:
+    """What the processes of a check are to read, and how."""
 
-
-def is_ours(loader: Any) -> bool:
-    return hasattr(loader, "worker_type")
-
-
-def seed_of(loader: Any) -> int | None:
-    return getattr(loader, "_lazyres_seed", None)
-
-
-def start_method(loader: Any) -> str:
-    if loader.multiprocessing_context is not None:
-        return str(loader.multiprocessing_context.get_start_method())
-    # Without `allow_none`, asking would fix the default, and `set_start_method` would then raise.
-    default = multiprocessing.get_all_start_methods()[0]
-    return multiprocessing.get_start_method(allow_none=True) or default
-
-
-def uses_threads(loader: Any) -> bool:
-    return getattr(loader, "worker_type", None) == "thread"
-
-
-def starts_no_processes(loader: Any) -> bool:
-    """Whether it has threads, or reads without workers because processes cannot start here."""
-    processes_fail = gevent.is_patched("socket") or multiprocessing.current_process().daemon
-    is_auto = getattr(loader, "worker_type", None) == "auto"
-    return uses_threads(loader) or (is_auto and processes_fail)
-
-
-def concurrent_options(loader: Any) -> dict[str, Any] | None:
-    """The arguments of the `Concurrent` that the loader puts around its dataset, if it does."""
-    from lazyres._loader.concurrent import Concurrent
-
-    if not is_ours(loader) or isinstance(loader.dataset, Concurrent):
-        return None
-    if loader.concurrency is None and not loader.max_failures:
-        return None
-    return {"concurrency": loader.concurrency or 1, "max_failures": loader.max_failures}
-
-
-def arguments(loader: Any, **changes: object) -> str:
-    """The source of the arguments that make `loader` again. A change to None leaves one out."""
-    given = {} if loader is None else _settings(loader)
-    given.setdefault("num_workers", "2")
-    given.update({name: repr(value) for name, value in changes.items()})
-    kept = [f"{name}={text}" for name, text in given.items() if changes.get(name, text) is not None]
-    return ", ".join(["dataset", *kept])
-
-
-def _settings(loader: Any) -> dict[str, str]:
-    import torch.utils.data as data
-
-    from lazyres._loader.loader import DataLoader
-
-    if loader.batch_size is None and loader.batch_sampler is not None:
-        given = {"batch_sampler": "loader.batch_sampler"}
-    else:
-        given = {"batch_size": repr(loader.batch_size)}
-        is_stream = isinstance(loader.dataset, data.IterableDataset)
-        if not is_stream and type(loader.sampler) is not data.SequentialSampler:
-            given["sampler"] = "loader.sampler"
-    if loader.multiprocessing_context is not None:
-        given["multiprocessing_context"] = repr(start_method(loader))
-    if seed_of(loader) is not None:
-        given["seed"] = repr(seed_of(loader))
-    implied = {
-        "collate_fn": (data.default_collate, data.default_convert),
-        "prefetch_factor": (2,),
-        "max_bytes": (DataLoader.max_bytes,),
-    }
-    for kind in (data.DataLoader, DataLoader):
-        for name, parameter in inspect.signature(kind.__init__).parameters.items():
-            value = vars(loader).get(name, parameter.default)
-            if name not in _DERIVED and value not in (parameter.default, *implied.get(name, ())):
-                given[name] = repr(value) if type(value) in ATOMS else f"loader.{name}"
-    return given
-
-
-def is_plain(loader: Any) -> bool:
-    """Whether `lazyres.DataLoader` can take its place without losing what a subclass adds."""
-    return loader is None or type(loader).__module__.partition(".")[0] in ("torch", "lazyres")
-
-
-def changed(fix: Fix, loader: Any, **changes: object) -> Advice:
-    advice = fix(arguments=arguments(loader, **changes))
-    if is_plain(loader):
-        return advice
-    return no_fix(f"This would do, but it drops what {type(loader).__name__} adds:", advice)
-
-
-def without_processes(loader: Any) -> Advice:
-    """For where processes start, but fail. `check` cannot tell whether threads are safe."""
-    threads = arguments(loader, worker_type="thread", multiprocessing_context=None)
-    return no_fix(
-        'Load with num_workers=0, where concurrency="auto" still overlaps remote reads. Parallel '
-        "threads give right samples only if the dataset is thread-safe: no sample may change "
-        "the dataset or its transforms, seek in a shared file, or seed a generator. If it is:",
-        f"loader = lazyres.DataLoader({threads})",
-    )
-
-
-def with_spawn(loader: Any) -> Advice:
-    return changed(Fix.SPAWN, loader, multiprocessing_context="spawn")
+    num_workers: int
+    samples: int
+    worker_init_fn: Callable[[int], object] | None = None
+    #: None unless a loader is checked.
+    collate_fn: Callable[[Any], object] | None = None
+    #: The length of a stream's batches. None if `collate_fn` takes single samples.
+    batch_size: int | None = None
+    #: From `draw_indices`. The caller must not unpickle it, since an index may be of any class.
+    drawn: bytes = b""
+    #: Whether workers are started by `lazyres.DataLoader`, which sends local classes by value.
+    by_value: bool = False
+    #: The arguments of the `Concurrent` that such a loader puts around the dataset, if it does.
+    concurrent_options: dict[str, Any] | None = None
+    #: Whether a forked worker watches the descriptors that it has inherited.
+    watches_descriptors: bool = True
+    #: The `repr` of the one index to read, in a retrial.
+    only_index: str | None = None
+    #: Seconds to spend on reads beyond the necessary ones.
+    extra_seconds: float = 1.0
+    deadline: float = math.inf
+    #: The same in all processes that read without workers, so that they can be compared.
+    seed: int = dataclasses.field(default_factory=lambda: random.SystemRandom().getrandbits(48))
 
 
 @dataclasses.dataclass
 class Inventory:
     """The last event of the inspection: what the trials and their rules need to know from it."""
 
-    #: The paths of the dataset's own random generators, and of torch's that would be pickled.
+    #: The paths of the dataset's own random generators.
     generators: list[str] = dataclasses.field(default_factory=list)
+    #: The paths of those that are torch's, and that would be pickled.
     torch_generators: list[str] = dataclasses.field(default_factory=list)
     #: The names that a spawned worker will look up in `__main__`.
     from_main: set[str] = dataclasses.field(default_factory=set)
@@ -152,19 +80,97 @@ class Inventory:
     knows_workers: bool = False
     #: The attributes with paths in a mount that a sample's code names, each with that mount's root.
     mounted: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    #: For the plan.
+    #: Becomes `ReadPlan.drawn`.
     drawn: bytes = b""
+    #: Whether the dataset holds a handle that forked workers would share.
     has_handles: bool = False
     #: Whether a spawned child can be sent the loader's sampler, to draw indices itself.
     can_copy_sampler: bool = False
 
 
 @dataclasses.dataclass
+class ShardInput:
+    """The first items of what a stream gave to `shard`, those for other workers included."""
+
+    items: list[Fingerprint] = dataclasses.field(default_factory=list)
+    #: Whether random numbers were drawn for its items after the first.
+    is_augmented: bool = False
+    #: The paths of the dataset's own generators that it drew from.
+    generators: set[str] = dataclasses.field(default_factory=set)
+
+
+@dataclasses.dataclass
+class SampleReading:
+    """The event that says what one process read, in several passes over the same samples."""
+
+    #: The samples of a map-style dataset.
+    samples: Reads = dataclasses.field(default_factory=dict)
+    #: The same samples under `Concurrent`.
+    overlapped: Reads = dataclasses.field(default_factory=dict)
+    #: Whether the global generators were drawn from, in each pass.
+    drew: list[bool] = dataclasses.field(default_factory=list)
+    #: The states in which the first pass found the global generators that it drew from.
+    first_states: set[str] = dataclasses.field(default_factory=set)
+    #: The parts of a sample that follow `get_worker_info().seed`.
+    seeded: set[str] = dataclasses.field(default_factory=set)
+    #: The first items of a stream, in each pass.
+    streams: list[list[Fingerprint]] = dataclasses.field(default_factory=list)
+    stream_ended: bool = False
+    #: One for each call of `shard`.
+    sources: list[ShardInput] = dataclasses.field(default_factory=list)
+    #: By its path, the states that each of the dataset's own generators went through.
+    states: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    #: The bytes of arrays and tensors in the largest sample.
+    sample_bytes: int = 0
+    #: By its path, the size of each large value that a field has built.
+    large_fields: dict[str, float] = dataclasses.field(default_factory=dict)
+    #: The name of a sample that cannot leave its worker, and why.
+    unpicklable_sample: tuple[str, CaughtError] | None = None
+
+
+@dataclasses.dataclass
+class TrialResults:
+    """What became of each process of a round of trials."""
+
+    #: The process that read the workers' samples without workers.
+    reference: Outcome | None = None
+    #: How the reference was started. It has any failure that this start method causes.
+    reference_method: str = "fork"
+    #: A second reference, with the caller's own values in the fields that replaced attributes.
+    as_caller: Outcome | None = None
+    #: By the text of a fix, a reference that read after applying it.
+    fixed: dict[str, Outcome] = dataclasses.field(default_factory=dict)
+    #: By start method. If the workers never started, the one outcome is their parent's.
+    workers: dict[str, list[Outcome]] = dataclasses.field(default_factory=dict)
+    #: The start methods whose workers could not be sent the main script's classes.
+    skipped: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def expected(self) -> SampleReading | None:
+        return self.reference.last(SampleReading) if self.reference else None
+
+    def outcomes(self) -> list[tuple[str, Outcome]]:
+        """Each worker's start method and outcome."""
+        return [(method, outcome) for method, each in self.workers.items() for outcome in each]
+
+    def readings(self) -> dict[str, list[SampleReading]]:
+        """The workers' readings, for each start method under which all workers have one."""
+        complete = {}
+        for method, outcomes in self.workers.items():
+            by_worker = [outcome.all(SampleReading) for outcome in outcomes]
+            if by_worker and all(by_worker):
+                complete[method] = [reading for readings in by_worker for reading in readings]
+        return complete
+
+
+@dataclasses.dataclass
 class Evidence:
+    """All that a check knows. Each rule is a function from this to its findings."""
+
     dataset: Any
-    #: None if only a dataset is checked.
     loader: Any
-    plan: Plan
+    plan: ReadPlan
+    #: The start methods to try.
     methods: list[str]
     timeout: float
     script: Script
@@ -189,6 +195,7 @@ class Evidence:
 
     @property
     def with_pickling(self) -> bool:
+        """Whether the user's workers may get the dataset by pickle."""
         return self.methods != ["fork"] and not self.starts_no_processes
 
     @property
@@ -199,7 +206,120 @@ class Evidence:
 
     @property
     def uses_threads(self) -> bool:
-        return self.starts_no_processes and uses_threads(self.loader)
+        return self.starts_no_processes and _worker_type(self.loader) == "thread"
 
 
 Rule = Callable[[Evidence], Iterable[Finding]]
+
+
+def is_loader(value: object) -> bool:
+    return any(base.__name__ == "DataLoader" for base in type(value).__mro__)
+
+
+def is_lazyres_loader(loader: Any) -> bool:
+    return _worker_type(loader) is not None
+
+
+def has_stock_class(loader: Any) -> bool:
+    """Whether `lazyres.DataLoader` can take its place without losing what a subclass adds."""
+    return loader is None or type(loader).__module__.partition(".")[0] in ("torch", "lazyres")
+
+
+def seed_of(loader: Any) -> int | None:
+    return getattr(loader, "_lazyres_seed", None)
+
+
+def start_method_of(loader: Any) -> str:
+    if loader.multiprocessing_context is not None:
+        return str(loader.multiprocessing_context.get_start_method())
+    # Without `allow_none`, asking would fix the default, and `set_start_method` would then raise.
+    default = multiprocessing.get_all_start_methods()[0]
+    return multiprocessing.get_start_method(allow_none=True) or default
+
+
+def starts_no_processes(loader: Any) -> bool:
+    """Whether the loader has thread workers, or has none because processes cannot start here."""
+    if _worker_type(loader) == "auto":
+        return gevent.is_patched("socket") or multiprocessing.current_process().daemon
+    return _worker_type(loader) == "thread"
+
+
+def concurrent_options(loader: Any) -> dict[str, Any] | None:
+    """The arguments of the `Concurrent` that the loader puts around its dataset, if it does."""
+    from lazyres._loader.concurrent import Concurrent
+
+    if not is_lazyres_loader(loader) or isinstance(loader.dataset, Concurrent):
+        return None
+    if loader.concurrency is None and not loader.max_failures:
+        return None
+    return {"concurrency": loader.concurrency or 1, "max_failures": loader.max_failures}
+
+
+def loader_fix(fix: Fix, loader: Any, **changes: object) -> Advice:
+    """A fix that makes the same loader with some changed arguments. None leaves an argument out."""
+    advice = fix(arguments=_format_arguments(loader, **changes))
+    if has_stock_class(loader):
+        return advice
+    return no_fix(f"This would do, but it drops what {type(loader).__name__} adds:", advice)
+
+
+def with_spawn(loader: Any) -> Advice:
+    return loader_fix(Fix.SPAWN, loader, multiprocessing_context="spawn")
+
+
+def without_processes(loader: Any) -> Advice:
+    """The advice where processes start, but fail. `check` cannot tell whether threads are safe."""
+    arguments = _format_arguments(loader, worker_type="thread", multiprocessing_context=None)
+    return no_fix(
+        'Load with num_workers=0, where concurrency="auto" still overlaps remote reads. Parallel '
+        "threads give right samples only if the dataset is thread-safe: no sample may change "
+        "the dataset or its transforms, seek in a shared file, or seed a generator. If it is:",
+        f"loader = lazyres.DataLoader({arguments})",
+    )
+
+
+def _worker_type(loader: Any) -> str | None:
+    """The option that only `lazyres.DataLoader` has, also where a framework has wrapped it."""
+    return getattr(loader, "worker_type", None)
+
+
+def _format_arguments(loader: Any, **changes: object) -> str:
+    given = {} if loader is None else _arguments_of(loader)
+    given.setdefault("num_workers", "2")
+    for name, value in changes.items():
+        if value is None:
+            given.pop(name, None)
+        else:
+            given[name] = repr(value)
+    return ", ".join(["dataset", *(f"{name}={source}" for name, source in given.items())])
+
+
+def _arguments_of(loader: Any) -> dict[str, str]:
+    """By name, the source code of each argument that is needed to make the loader again."""
+    from torch.utils import data
+
+    from lazyres._loader.loader import DataLoader
+
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        given = {"batch_sampler": "loader.batch_sampler"}
+    else:
+        given = {"batch_size": repr(loader.batch_size)}
+        is_stream = isinstance(loader.dataset, data.IterableDataset)
+        if not is_stream and type(loader.sampler) is not data.SequentialSampler:
+            given["sampler"] = "loader.sampler"
+    if loader.multiprocessing_context is not None:
+        given["multiprocessing_context"] = repr(start_method_of(loader))
+    if seed_of(loader) is not None:
+        given["seed"] = repr(seed_of(loader))
+    # What a loader stores for an argument that was left out, where that is not the default itself.
+    implied = {
+        "collate_fn": (data.default_collate, data.default_convert),
+        "prefetch_factor": (2,),
+        "max_bytes": (DataLoader.max_bytes,),
+    }
+    for kind in (data.DataLoader, DataLoader):
+        for name, parameter in inspect.signature(kind.__init__).parameters.items():
+            value = vars(loader).get(name, parameter.default)
+            if name not in _DERIVED and value not in (parameter.default, *implied.get(name, ())):
+                given[name] = repr(value) if type(value) in ATOMS else f"loader.{name}"
+    return given

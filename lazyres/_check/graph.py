@@ -23,13 +23,13 @@ from typing import Any
 from lazyres._adopt.attributes import stored_attributes
 from lazyres._adopt.handles import recognise
 from lazyres._adopt.recipes.base import HandleInfo
-from lazyres._check.descriptors import callers_stdio
 from lazyres._fields.field import StandIn
 from lazyres._fields.state import FieldState
 from lazyres._objects import code
 from lazyres._objects import walk as objects
 from lazyres._objects.code import PARENT_ONLY, functions_in, names_in
 from lazyres._objects.walk import ATOMS, Node, container_type, is_dataset, items, values
+from lazyres._os.children import callers_stdio
 from lazyres._os.private.python import CACHED_FUNCTION
 from lazyres._runtime.scopes import ManagedValue, current_process
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from lazyres._check.children import call_by
-from lazyres._check.events import Failure
+from lazyres._check.events import CaughtError
 from lazyres._check.graph import is_arrow_column
 from lazyres._objects import walk as objects
 from lazyres._objects.pickling import Script
+from lazyres._os.children import call_by
 from lazyres._os.private.multiprocessing import as_if_spawning
 
 _CHUNK = 1024
@@ -41,7 +41,7 @@ class NotImportable(Exception):
 class PickleFailure(NamedTuple):
     #: False if the object was dumped, and then failed to load.
     at_dump: bool
-    failure: Failure
+    failure: CaughtError
 
 
 def _untested_chunks(container: Any) -> Iterator[tuple[Iterable[Any], list[Any]]]:
@@ -107,7 +107,7 @@ class PickleTester:
                 kept_alive.append(unpickler.load())
         except (Exception, SystemExit) as error:
             self.failed.add(id(value))
-            return PickleFailure(at_dump, Failure.of(error))
+            return PickleFailure(at_dump, CaughtError.of(error))
         return None
 
     def untested_items(self, container: Any) -> list[Any]:

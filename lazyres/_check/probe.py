@@ -1,159 +1,126 @@
-"""Reading in a forked child, without workers: what workers, fields and fixes are compared with.
+"""The jobs that the children of a trial run. Each takes the dataset, the plan and a log last.
 
-What a process of a trial does once it has the dataset: as a worker, or to be compared with one.
+Some read as a DataLoader's workers. The others read without workers, as references to compare
+workers, fields and fixes with.
 
-A worker reads in `worker_init_fn`, and records that in an event log. Through the loader's own queue
-an error or a sample that cannot be pickled would be lost, and the loader would hang.
-
-Which of a dataset's objects is behind a descriptor that a read has used.
+A worker does all its reading inside `worker_init_fn`, and reports through its log. On the loader's
+own queue, an error or a sample that cannot be pickled would be lost, and the loader would hang.
 """
 
+import functools
 import gc
+import multiprocessing
 import os
+import pickle
 import sys
 import threading
 import time
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from multiprocessing.context import BaseContext, SpawnContext
+from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn
 
 import lazyres
-from lazyres._check import advice as replacing
-from lazyres._check import descriptors, graph
-from lazyres._check.advice import Advice
-from lazyres._check.events import EventLog, Mark, Step, Touched
-from lazyres._check.plan import Plan
+from lazyres._check import advice, descriptors, graph
+from lazyres._check.events import LAUNCHING, UNPICKLING, CaughtError, EventLog, Flag, Step
+from lazyres._check.evidence import ReadPlan
 from lazyres._check.report import ALIKE
-from lazyres._check.samples import SampleReader, Watch
+from lazyres._check.samples import IndexReader, SampleReader, StreamReader
 from lazyres._fields.inherited import RELEASERS
-from lazyres._objects import code
-from lazyres._objects.walk import Node, container_type, packages_of, values
-from lazyres._os import processes as forking
+from lazyres._objects.pickling import Reduced, Script
+from lazyres._objects.walk import Node
+from lazyres._os.children import ForkedChild
 from lazyres._os.private.multiprocessing import run_exit_calls
 from lazyres._runtime.sample import Traffic, traffic
 from lazyres._runtime.scopes import current_process
 
-# Compiled readers of memory, not of files.
-_IN_MEMORY = {"builtins", "collections", "array", "mmap", "_io", "re", "numpy", "torch", "pandas"}
-_READS = ("__getitem__", "read", "fetch")
+#: The last step of `run_workers`, once all workers have been started.
+JOINING = Step("being waited for")
 
 
-class Shared(NamedTuple):
-    touched: Touched
-    path: str = "dataset"
-    fix: Advice | None = None
-    #: The holder is the descriptor's number, which means nothing in a spawned worker.
-    is_number: bool = False
+def run_workers(
+    method: str, script: Script, from_main: set[str], dataset: Any, plan: ReadPlan, log: EventLog
+) -> None:
+    """In a forked child, have a real loader start its workers by `method`, and wait for them."""
+    from torch.utils import data
 
+    from lazyres._loader.loader import DataLoader
+    from lazyres._os.private.torch import ignore_dead_workers
 
-def holder_of(touched: Touched, nodes: list[Node]) -> Shared:
-    """The attribute with its number, else an object that names its file, else a compiled reader."""
-    attributes = [part for node in nodes for part in graph.attribute_nodes(node)]
-    numbers = [
-        part
-        for part in attributes
-        if type(part.value) is int and part.value == touched.number and _may_be_descriptor(part.key)
-    ]
-    named = [node for node in nodes if graph.public(node) is not node and _names(node, touched)]
-    compiled = [node for node in nodes if not touched.is_socket and _is_compiled_reader(node.value)]
-    for found in (numbers, named, compiled):
-        if holders := list(dict.fromkeys(map(graph.made_by_user, found))):
-            # With several candidates, a fix could replace the wrong one.
-            if len({holder.anchor() for holder in holders}) > 1:
-                break
-            fix = replacing.per_worker(holders[0], replacing.UNKNOWN)
-            return Shared(touched, holders[0].path, fix, found is numbers)
-    return Shared(touched)
+    multiprocessing.set_start_method(method, force=True)  # for what the dataset itself starts
+    definitions = b""
+    if method != "fork" and not (script.is_imported and script.is_guarded):
+        import cloudpickle
 
-
-def _may_be_descriptor(name: str) -> bool:
-    return any(word in name.lower() for word in ("fd", "file", "desc", "handle"))
-
-
-def _names(node: Node, touched: Touched) -> bool:
-    held = (
-        values(node.value) if container_type(node.value) else graph.attributes(node.value).values()
-    )
-    name = os.path.basename(touched.name)
-    return any(type(item) is str and os.path.basename(item) == name for item in held)
-
-
-def _is_compiled_reader(value: Any) -> bool:
-    kind = type(value)
-    if code.own_bases(kind) or not _IN_MEMORY.isdisjoint(packages_of(kind)[:-1] or ["builtins"]):
-        return False
-    methods = [vars(base)[name] for base in kind.__mro__ for name in _READS if name in vars(base)]
-    return any(type(method) is not types.FunctionType for method in methods)
-
-
-def read_in_worker(plan: Plan, log: EventLog, watch: Callable[[], Watch] | None = None) -> NoReturn:
+        try:
+            definitions = cloudpickle.dumps(definitions_in_main(from_main))
+        except Exception:
+            log.add(Flag.SKIPPED)
+            return
+        _hide_main_script()
+    if method == "forkserver":
+        multiprocessing.set_forkserver_preload(["torch", __name__])  # one import for all workers
+    context = _LoggingContext(method, log, definitions)
+    watches = method == "fork" and plan.watches_descriptors
+    read = functools.partial(_read_in_own_log, plan, log, watches)
+    loader_class = DataLoader if plan.by_value else data.DataLoader
+    loader = _idle_loader(loader_class, dataset, plan, context, read)
+    ignore_dead_workers()
+    log.add(LAUNCHING)
     with log.catching():
-        log.watch()  # torch has just installed crash handlers of its own
-        gc.freeze()  # measuring memory collects garbage, and need not go through all of torch
-        _read(plan, watch() if watch else None, log)
-        log.add(Step("closing its fields"))
-    with log.catching():
-        run_exit_calls()
-        log.add(Mark.FINISHED)
-    os._exit(0)
+        context.iterator = iter(loader)
+        log.add(JOINING)
+    for worker_id, process in enumerate(context.processes):
+        if process.pid:
+            process.join()
+        log.of_worker(worker_id).record_exit(process.exitcode)
 
 
-def _read(plan: Plan, watch: Watch | None, log: EventLog) -> None:
-    from torch.utils.data import get_worker_info
+def become_worker(worker_id: int, dataset: Any, plan: ReadPlan, log: EventLog) -> None:
+    """Make a spawned child itself a loader's worker, with the id and seeds that torch gives it."""
+    from torch.utils.data import DataLoader
 
-    info: Any = get_worker_info()
-    reader = SampleReader(info.dataset, plan, log, info, watch)
-    try:
-        if plan.worker_init_fn is not None:
-            log.add(Step("running worker_init_fn"))
-            plan.worker_init_fn(info.id)
-        traffic.set(counts := Traffic())
-        reader.run()
-        if counts.requests or counts.cache_hits:
-            log.add(Mark.READ_OBJECTS)
-    finally:  # an error may be only the effect of a shared descriptor
-        if watch:
-            watch.look()
-            for touched in watch.touched[:ALIKE]:
-                log.add(holder_of(touched, reader.nearby()))
-    if not (watch and watch.touched):
-        reader.follow_growth()
+    context = _InPlaceContext(worker_id)
+    iter(_idle_loader(DataLoader, dataset, plan, context, lambda _: _read_and_exit(plan, log)))
 
 
-def read_without_workers(dataset: Any, plan: Plan, log: EventLog, overlaps: bool = False) -> None:
-    """It sees through an outermost `Concurrent`."""
+def read_without_workers(
+    dataset: Any, plan: ReadPlan, log: EventLog, also_overlapped: bool = False
+) -> None:
+    """Read each sample on its own, also of a `Concurrent`, and then perhaps under `Concurrent`."""
     from lazyres._loader.concurrent import Concurrent
 
-    wrapped = isinstance(dataset, Concurrent)
-    inner = dataset.dataset if wrapped else dataset
-    reader, started = SampleReader(inner, plan, log, in_batches=not wrapped), time.monotonic()
+    is_wrapped = isinstance(dataset, Concurrent)
+    inner = dataset.dataset if is_wrapped else dataset
+    reader = _make_reader(inner, plan, log, in_batches=not is_wrapped)
+    started = time.monotonic()
     with log.catching():
-        if len(reader.run().samples) > 1 and overlaps:
-            if not wrapped and plan.concurrent_options is None:
-                # Nobody has asked it to work under Concurrent, so a deadlock is no finding.
-                threading.Timer(3 + 2 * (time.monotonic() - started), os._exit, [1]).start()
+        reader.run()
+        if also_overlapped and isinstance(reader, IndexReader) and len(reader.reading.samples) > 1:
+            if not is_wrapped and plan.concurrent_options is None:
+                # Nobody has asked for it to work under Concurrent, so a deadlock is no finding.
+                patience = 3 + 2 * (time.monotonic() - started)
+                threading.Timer(patience, os._exit, [1]).start()
             options = plan.concurrent_options or {}
-            reader.overlap(dataset if wrapped else Concurrent(dataset, **options))
-    run_exit_calls()  # the fields that were built here
+            reader.read_overlapped(dataset if is_wrapped else Concurrent(dataset, **options))
+    run_exit_calls()  # they close the fields that were built here
 
 
-assert sys.platform != "win32"
-
-
-def read_with_fields(has_handles: bool, dataset: Any, plan: Plan, log: EventLog) -> None:
-    """As a worker's fields make it: each builds a new value. Also under `Concurrent`."""
+def read_with_new_fields(has_handles: bool, dataset: Any, plan: ReadPlan, log: EventLog) -> None:
+    """In a forked child, read with the values that fields build anew, as they do in a worker."""
     if has_handles:
-        descriptors.detach(log.path.parent)
+        descriptors.forbid_writes(log.path.parent)
     else:
-        descriptors.hang_up()
-    read_without_workers(dataset, plan, log, overlaps=True)
+        descriptors.disconnect_sockets()
+    read_without_workers(dataset, plan, log, also_overlapped=True)
 
 
-def read_as_caller(dataset: Any, plan: Plan, log: EventLog) -> None:
-    """As the caller would: a field that has replaced an attribute keeps that attribute's value."""
-    descriptors.detach(log.path.parent)
+def read_as_caller(dataset: Any, plan: ReadPlan, log: EventLog) -> None:
+    """In a forked child, read with the old value of each attribute that a field has replaced."""
+    descriptors.forbid_writes(log.path.parent)
     process = current_process()
-    for node in _objects(dataset):
+    for node in _all_objects(dataset):
         for field, held in list(graph.field_values(node)):
             if held.user_assigned and held in process.inherited:
                 process.inherited.remove(held)  # or building another field would close it
@@ -161,26 +128,164 @@ def read_as_caller(dataset: Any, plan: Plan, log: EventLog) -> None:
     read_without_workers(dataset, plan, log)
 
 
-def read_after(fix: str, loader: Any, dataset: Any, plan: Plan, log: EventLog) -> None:
-    """Paste a fix, and read in a process that is forked after that, as a worker is."""
-    descriptors.detach(log.path.parent)
+def read_after_fix(fix: str, loader: Any, dataset: Any, plan: ReadPlan, log: EventLog) -> None:
+    """In a forked child, run a fix, and read in a process that is forked later, as a worker is."""
+    descriptors.forbid_writes(log.path.parent)
     # What the fix replaces must not be freed here: a temporary file would delete itself.
-    before = {id(node.value): node.value for node in _objects(dataset)}
-    scope = replacing.home(dataset)
+    before = {id(node.value): node.value for node in _all_objects(dataset)}
+    module_globals = advice.home(dataset)
     given = {"dataset": dataset, "lazyres": lazyres, "loader": loader}
-    hidden = {name: scope[name] for name in given if name in scope}
-    scope.update(given)
+    shadowed = {name: module_globals[name] for name in given if name in module_globals}
+    module_globals.update(given)
     try:
-        exec(fix, scope)
+        exec(fix, module_globals)
     except lazyres.ResourceError:  # `adopt` needs the fix of another handle first
         return
-    dataset = scope["dataset"]
-    scope.update(hidden)
-    replaced = before.keys() - {id(node.value) for node in _objects(dataset)}
+    dataset = module_globals["dataset"]
+    module_globals.update(shadowed)
+    replaced = before.keys() - {id(node.value) for node in _all_objects(dataset)}
     for release in RELEASERS:
         release(before[key] for key in replaced)
-    os.waitpid(forking.fork(lambda: read_without_workers(dataset, plan, log)), 0)
+    ForkedChild(lambda: read_without_workers(dataset, plan, log)).wait()
 
 
-def _objects(dataset: Any) -> list[Node]:
+def definitions_in_main(names: set[str]) -> dict[str, object]:
+    """The objects of these names in `__main__`, for a child that does not import the script."""
+    main = vars(sys.modules["__main__"])
+    return {name: main[name] for name in names if name in main}
+
+
+def define_in_main(definitions: dict[str, object]) -> None:
+    vars(sys.modules["__main__"]).update(definitions)
+
+
+def _hide_main_script() -> None:
+    """Keep the processes that multiprocessing starts from running the caller's script again."""
+    main = vars(sys.modules["__main__"])
+    main["__spec__"] = None
+    main.pop("__file__", None)
+
+
+def _all_objects(dataset: object) -> list[Node]:
     return list(graph.walk(Node(dataset), graph.MOST_OBJECTS, graph.handle_of))
+
+
+def _make_reader(
+    dataset: object, plan: ReadPlan, log: EventLog, in_batches: bool = True, worker: Any = None
+) -> SampleReader:
+    from torch.utils.data import IterableDataset
+
+    if isinstance(dataset, IterableDataset):
+        return StreamReader(dataset, plan, log, worker)
+    return IndexReader(dataset, plan, log, worker, in_batches)
+
+
+def _idle_loader(
+    loader_class: Any,
+    dataset: object,
+    plan: ReadPlan,
+    context: BaseContext,
+    worker_init_fn: Callable[[int], object],
+) -> Any:
+    """A loader that asks nothing of its workers, and itself runs none of the dataset's code."""
+    import torch
+
+    return loader_class(
+        dataset,
+        num_workers=plan.num_workers,
+        multiprocessing_context=context,
+        worker_init_fn=worker_init_fn,
+        # Ranks may all have one global seed. Their random streams must not look repeated for that.
+        generator=torch.Generator().manual_seed(plan.seed),
+        sampler=None if isinstance(dataset, torch.utils.data.IterableDataset) else [],
+    )
+
+
+def _read_in_own_log(plan: ReadPlan, parent: EventLog, watches: bool, worker_id: int) -> NoReturn:
+    _read_and_exit(plan, parent.of_worker(worker_id), watches)
+
+
+def _read_and_exit(plan: ReadPlan, log: EventLog, watches_descriptors: bool = False) -> NoReturn:
+    with log.catching():
+        log.record_stderr_and_stack()  # torch has just installed crash handlers of its own
+        gc.freeze()  # measuring memory collects garbage, and need not go through all of torch
+        _read_in_worker(plan, log, watches_descriptors)
+        log.add(Step("closing its fields"))
+    with log.catching():
+        run_exit_calls()
+        log.add(Flag.FINISHED)
+    os._exit(0)
+
+
+def _read_in_worker(plan: ReadPlan, log: EventLog, watches_descriptors: bool) -> None:
+    from torch.utils.data import get_worker_info
+
+    watch = descriptors.DescriptorWatch() if watches_descriptors else None
+    worker = get_worker_info()
+    assert worker is not None
+    reader = _make_reader(worker.dataset, plan, log, worker=worker)
+    reader.watch = watch
+    try:
+        if plan.worker_init_fn is not None:
+            log.add(Step("running worker_init_fn"))
+            plan.worker_init_fn(worker.id)
+        counts = Traffic()
+        traffic.set(counts)
+        reader.run()
+        if counts.requests or counts.cache_hits:
+            log.add(Flag.READ_OBJECTS)
+    finally:  # an error may be only the effect of a shared descriptor
+        if watch:
+            watch.note_moved_files()
+            for use in watch.uses[:ALIKE]:
+                log.add(descriptors.find_holder(use, reader.nearby_objects()))
+    if watch is None or not watch.uses:
+        reader.follow_growth()
+
+
+class _LoggingContext(BaseContext):
+    """A start method's context that keeps its processes, and has them log from their start."""
+
+    def __init__(self, method: str, log: EventLog, definitions: bytes) -> None:
+        self._name = method
+        self._log = log
+        self._definitions = definitions
+        self.processes: list[BaseProcess] = []
+        #: The loader's iterator, which would shut the workers down if it were dropped.
+        self.iterator: object = None
+
+    def get_start_method(self, allow_none: bool = False) -> Any:
+        return self._name
+
+    def Process(self, target: Callable[..., object], args: tuple[object, ...]) -> BaseProcess:
+        log = self._log.of_worker(len(self.processes))
+        # It is unpickled before the dataset, so the worker also logs a failure to load that.
+        set_up = Reduced(_set_up_worker, lambda: (log, self._definitions))
+        context: Any = multiprocessing.get_context(self._name)
+        self.processes.append(context.Process(target=_call_target, args=(set_up, target, args)))
+        return self.processes[-1]
+
+
+def _set_up_worker(log: EventLog, definitions: bytes) -> None:
+    log.record_stderr_and_stack()
+    log.add(UNPICKLING)
+    sys.excepthook = lambda kind, error, traceback: log.add(CaughtError.of(error))
+    if definitions:
+        define_in_main(pickle.loads(definitions))
+
+
+def _call_target(_set_up: object, target: Callable[..., object], args: tuple[object, ...]) -> None:
+    target(*args)
+
+
+class _InPlaceContext(SpawnContext):
+    """A context that runs one of a loader's workers in this process, and starts no other."""
+
+    def __init__(self, worker_id: int) -> None:
+        self._workers_to_skip = worker_id
+
+    def Process(self, target: Callable[..., object], args: tuple[object, ...]) -> Any:  # type: ignore[override]
+        if self._workers_to_skip == 0:
+            target(*args)
+        self._workers_to_skip -= 1
+        return types.SimpleNamespace(start=lambda: None)

@@ -18,8 +18,8 @@ import xxhash
 from lazyres._check import advice as replacing
 from lazyres._check import graph as methods
 from lazyres._check.advice import Advice, Fix, no_fix
-from lazyres._check.evidence import Evidence
-from lazyres._check.plan import Fingerprint, Reading, Source
+from lazyres._check.evidence import Evidence, SampleReading, ShardInput
+from lazyres._check.measures import Fingerprint
 from lazyres._check.report import Finding, finding
 from lazyres._check.rules import sharing as repeated_randomness
 from lazyres._objects import code
@@ -80,7 +80,7 @@ def knows_workers(node: Node) -> bool:
     return any(_SPLITTING & names for f in functions for names in code.names_in(f.__code__))
 
 
-def _fix(evidence: Evidence, every: list[list[Reading]]) -> Advice:
+def _fix(evidence: Evidence, every: list[list[SampleReading]]) -> Advice:
     kind = type(evidence.dataset)
     name = replacing.class_name(kind, Node(evidence.dataset))
     # Shares of orders that differ would lose samples. And the `__iter__` of a dataset that is its
@@ -100,7 +100,7 @@ def _have_one_order(first: list[Fingerprint], second: list[Fingerprint]) -> bool
     return first[:count] == second[:count] or any(a == b and len(set(a)) > 1 for a, b in columns)
 
 
-def _is_reordered(first: Source, second: Source) -> bool:
+def _is_reordered(first: ShardInput, second: ShardInput) -> bool:
     if _have_one_order(first.items, second.items):
         return False
     # Augmented items differ even in one order. But then none turns up elsewhere in the other.
@@ -112,7 +112,7 @@ def _is_reordered(first: Source, second: Source) -> bool:
     return not first.is_augmented
 
 
-def _all_read_everything(readings: list[Reading], expected: Reading) -> bool:
+def _all_read_everything(readings: list[SampleReading], expected: SampleReading) -> bool:
     """Whether each worker read what a single process does, random parts and order aside."""
     first, second = expected.streams
     if expected.stream_ended and all(reading.stream_ended for reading in readings):
@@ -132,7 +132,7 @@ def _all_read_everything(readings: list[Reading], expected: Reading) -> bool:
     return _are_alike([*readings, expected], fixed)
 
 
-def _overlap(readings: list[Reading], expected: Reading) -> bool:
+def _overlap(readings: list[SampleReading], expected: SampleReading) -> bool:
     """Whether samples that a single process yields once each come from several workers."""
     if not all(reading.stream_ended for reading in (expected, *readings)):
         return False
@@ -148,7 +148,7 @@ def _overlap(readings: list[Reading], expected: Reading) -> bool:
     return False
 
 
-def _changes_alike(readings: list[Reading]) -> str | None:
+def _changes_alike(readings: list[SampleReading]) -> str | None:
     """A part of a map-style sample that follows the count of reads, as `next(self.rows)` does."""
     first, *others = readings
     if not others or any(len(states) > 1 for states in first.states.values()):
@@ -162,7 +162,7 @@ def _changes_alike(readings: list[Reading]) -> str | None:
     return None
 
 
-def _are_alike(readings: list[Reading], parts: list[str] | None) -> bool:
+def _are_alike(readings: list[SampleReading], parts: list[str] | None) -> bool:
     streams = [reading.streams[0] for reading in readings]
     count = min(map(len, streams))
     first, *others = (stream[:count] for stream in streams)

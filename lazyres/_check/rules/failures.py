@@ -23,9 +23,8 @@ from lazyres._check import evidence as loaders
 from lazyres._check import graph
 from lazyres._check import graph as methods
 from lazyres._check.advice import Advice, Fix, local_copy, no_fix
-from lazyres._check.events import LAUNCHING, STARTING, UNPICKLING, Mark, Outcome
-from lazyres._check.evidence import Evidence
-from lazyres._check.plan import Reading, TrialResults
+from lazyres._check.events import LAUNCHING, STARTING, UNPICKLING, Flag, Outcome
+from lazyres._check.evidence import Evidence, SampleReading, TrialResults
 from lazyres._check.report import Finding, finding, listed
 from lazyres._check.rules.mismatch import field_difference
 from lazyres._check.rules.sharing import SEED_IN_WORKER
@@ -100,19 +99,19 @@ def has_unknown_keys(outcome: Outcome) -> bool:
     """Whether a dataset merely refused the indices that were made up for it."""
     if (failure := outcome.failure) is None:
         return False
-    if Mark.GUESSED_INDICES in outcome.events:
+    if Flag.GUESSED_INDICES in outcome.events:
         return failure.kind in ("KeyError", "IndexError", "TypeError")
     # As in `index, size = index` or `for i in indices:`, where a sampler gives tuples or lists.
     takes_apart = "non-iterable int" in failure.text or "'int' object is not" in failure.text
     at_once = takes_apart and outcome.step.code == "dataset[0]"
     in_getitem = at_once and failure.frames[-1].function.startswith(("__getitem", "<"))
-    return in_getitem and Mark.WHOLE_NUMBERS in outcome.events
+    return in_getitem and Flag.WHOLE_NUMBERS in outcome.events
 
 
 def _what(outcome: Outcome) -> str:
     if outcome.failure is None:
         return _crash(outcome)
-    shown = f"{stacks.show(outcome.failure.frames)}\n{outcome.failure}".lstrip("\n")
+    shown = f"{stacks.format_stack(outcome.failure.frames)}\n{outcome.failure}".lstrip("\n")
     return f"failed while {outcome.step.text}:\n{shown}"
 
 
@@ -123,7 +122,7 @@ def _crash(outcome: Outcome) -> str:
     how = f"was killed by {_signal_name(-status)}" if status < 0 else f"exited with code {code}"
     hint = " The system does that when memory runs out." if how.endswith("SIGKILL") else ""
     last_words = "\n".join(f"  {line[:200]}" for line in outcome.stderr.splitlines()[-4:])
-    where = stacks.show(outcome.stack) or last_words
+    where = stacks.format_stack(outcome.stack) or last_words
     return f"{how} while {outcome.step.text}.{hint}\n{where}".strip()
 
 
@@ -170,7 +169,7 @@ def _finding(outcomes: dict[str, Outcome], trials: TrialResults) -> Finding:
 
 def _unpicklable_sample(trials: TrialResults) -> Iterator[Finding]:
     for _, outcome in trials.outcomes():
-        if (reading := outcome.last(Reading)) and reading.unpicklable_sample:
+        if (reading := outcome.last(SampleReading)) and reading.unpicklable_sample:
             name, failure = reading.unpicklable_sample
             message = (
                 f"A worker loads {name}, but cannot send it to the main process, which then waits "
@@ -197,7 +196,9 @@ def find_worker_hang(evidence: Evidence) -> Iterator[Finding]:
         yield finding("worker-hang", "dataset", message, _longer_timeout(advice, timeout))
     stuck = [(method, outcome) for method, outcome in trials.outcomes() if outcome.is_stuck]
     # After a short timeout some may still be starting. Those in the user's code say more.
-    stuck = [(method, outcome) for method, outcome in stuck if stacks.users(outcome.stack)] or stuck
+    stuck = [
+        (method, outcome) for method, outcome in stuck if stacks.user_frames(outcome.stack)
+    ] or stuck
     if not stuck:
         return
     first = next((outcome for _, outcome in stuck if outcome.stack), stuck[0][1])
@@ -219,7 +220,7 @@ def find_worker_hang(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _still(outcome: Outcome, timeout: float) -> str:
-    where = f":\n{stacks.show(outcome.stack)}" if outcome.stack else "."
+    where = f":\n{stacks.format_stack(outcome.stack)}" if outcome.stack else "."
     return f"still {outcome.step.text} after {timeout:g} s{where}"
 
 
@@ -237,7 +238,7 @@ _IN_FLIGHT, _MOST_IN_FLIGHT = 2 * 32, 2**30
 def find_unsafe_host(evidence: Evidence) -> Iterator[Finding]:
     if evidence.starts_no_processes:
         return
-    fix = loaders.changed(Fix.NO_WORKERS, evidence.loader, worker_type=None)
+    fix = loaders.loader_fix(Fix.NO_WORKERS, evidence.loader, worker_type=None)
     if gevent.is_patched("socket"):
         message = (
             "gevent has patched this process. Its sockets do not block, so the stock DataLoader "
@@ -330,7 +331,7 @@ def _unseen(evidence: Evidence, outcome: Outcome) -> tuple[Mount, str] | None:
         if not mount and not re.search(r"[/\\]", failure.text) and evidence.inventory.mounted:
             mount = mounts[evidence.inventory.mounted[0][1]]  # sqlite does not say which file
         if mount and not is_ours:
-            return mount, f"{stacks.show(failure.frames)}\n{failure}"
+            return mount, f"{stacks.format_stack(failure.frames)}\n{failure}"
     # Some only print a complaint, and give no data.
     for line in filter(_NOT_OPENED.search, outcome.stderr.splitlines()):
         if mount := _mount_named(line):
@@ -373,7 +374,7 @@ def _root_in(value: object, depth: int) -> str | None:
 def doubts(evidence: Evidence) -> Iterator[str]:
     """`cv2.VideoCapture` neither raises nor prints: it gives no frames."""
     outcomes = [outcome for _, outcome in evidence.trials.outcomes()]
-    is_quiet = not any(Mark.READ_OBJECTS in o.events or _unseen(evidence, o) for o in outcomes)
+    is_quiet = not any(Flag.READ_OBJECTS in o.events or _unseen(evidence, o) for o in outcomes)
     if evidence.inventory.mounted and evidence.trials.readings() and is_quiet:
         yield (
             f"{evidence.inventory.mounted[0][0]} leads into a mount, but no sample opened a file "

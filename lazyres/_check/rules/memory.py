@@ -16,7 +16,7 @@ from lazyres._check import graph as sizes
 from lazyres._check.advice import Advice, Fix, no_fix
 from lazyres._check.evidence import Evidence
 from lazyres._check.graph import LARGE, Scales, handle_of
-from lazyres._check.growth import Growth
+from lazyres._check.measures import Growth
 from lazyres._check.report import Finding, finding, listed
 from lazyres._check.rules import sharing as shared_handle
 from lazyres._objects import code

@@ -27,8 +27,7 @@ from lazyres._check import graph
 from lazyres._check import graph as methods
 from lazyres._check.advice import Fix, has_blank, no_fix
 from lazyres._check.events import Outcome
-from lazyres._check.evidence import Evidence
-from lazyres._check.plan import Reading, Reads, TrialResults
+from lazyres._check.evidence import Evidence, Reads, SampleReading, TrialResults
 from lazyres._check.report import Finding, finding, listed
 from lazyres._objects.walk import ATOMS, Node, packages_of
 
@@ -67,13 +66,13 @@ def find_sample_mismatch(evidence: Evidence) -> Iterator[Finding]:
 
 
 def field_difference(trials: TrialResults) -> str | None:
-    own = trials.as_caller.last(Reading) if trials.as_caller else None
+    own = trials.as_caller.last(SampleReading) if trials.as_caller else None
     return difference(own, trials.reference) if own and trials.reference else None
 
 
-def difference(expected: Reading, outcome: Outcome) -> str | None:
+def difference(expected: SampleReading, outcome: Outcome) -> str | None:
     """How another process's samples differ, as a clause. Both read without workers."""
-    if (reading := outcome.last(Reading)) is None:
+    if (reading := outcome.last(SampleReading)) is None:
         if failure := outcome.failure:
             return f"reading fails with {str(failure).splitlines()[0].strip():.120}"
         return None
@@ -86,7 +85,7 @@ def difference(expected: Reading, outcome: Outcome) -> str | None:
     return found and f"{found} differs"
 
 
-def _in_streams(expected: Reading, reading: Reading) -> str | None:
+def _in_streams(expected: SampleReading, reading: SampleReading) -> str | None:
     """A part that repeats in both passes of each process, and differs between the two."""
     ours, theirs = expected.streams[0], reading.streams[0]
     for part in sorted({part for item in ours + theirs for part in item}):
@@ -138,7 +137,7 @@ def _seeded(trials: TrialResults) -> set[str]:
     return {part for each in trials.readings().values() for r in each for part in r.seeded}
 
 
-def _mismatch(expected: Reading, processes: list[Reads], seeded: set[str]) -> str | None:
+def _mismatch(expected: SampleReading, processes: list[Reads], seeded: set[str]) -> str | None:
     passes = len(expected.drew)
     each = [_odd_reads(expected, reads, seeded) for reads in processes]
     for part in sorted({part for odd in each for part in odd}):
@@ -155,7 +154,7 @@ def _mismatch(expected: Reading, processes: list[Reads], seeded: set[str]) -> st
     return None
 
 
-def _odd_reads(expected: Reading, reads: Reads, seeded: set[str]) -> _Odd:
+def _odd_reads(expected: SampleReading, reads: Reads, seeded: set[str]) -> _Odd:
     if expected.drew and expected.drew[0] and not any(expected.drew[1:]):
         return {}  # random once in each process, and then cached
     if reads.keys() != expected.samples.keys():  # the length itself differs
@@ -187,7 +186,7 @@ def find_stale_epoch(evidence: Evidence) -> Iterator[Finding]:
     loader, setters = evidence.loader, evidence.inventory.epoch_setters
     keeps_workers = loader is not None and loader.persistent_workers
     if setters and keeps_workers and not evidence.starts_no_processes:
-        fix = loaders.changed(Fix.NEW_WORKERS, loader, persistent_workers=False)
+        fix = loaders.loader_fix(Fix.NEW_WORKERS, loader, persistent_workers=False)
         yield finding("sample-mismatch", setters[0], _MESSAGE, fix)
 
 

@@ -18,10 +18,9 @@ from lazyres._check import evidence as loaders
 from lazyres._check import graph
 from lazyres._check import graph as methods
 from lazyres._check.advice import Advice, Fix, no_fix
-from lazyres._check.evidence import Evidence
+from lazyres._check.descriptors import DescriptorHolder
+from lazyres._check.evidence import Evidence, SampleReading
 from lazyres._check.graph import handle_of
-from lazyres._check.plan import Reading
-from lazyres._check.probe import Shared
 from lazyres._check.report import ALIKE, Finding, finding, listed
 from lazyres._objects import code
 from lazyres._objects.walk import Node, packages_of
@@ -61,7 +60,7 @@ def find_repeated_randomness(evidence: Evidence) -> Iterator[Finding]:
         yield finding("repeated-randomness", path, _SEEDED_ALIKE, _DO_NOT_SEED)
 
 
-def _start_alike(readings: list[Reading]) -> bool:
+def _start_alike(readings: list[SampleReading]) -> bool:
     """Later passes have other seeds. If they give the same samples, each sample seeds itself."""
     first, *others = readings
     is_random = any(read != reads[0] for reads in first.samples.values() for read in reads)
@@ -82,7 +81,7 @@ def _is_reseeded(path: str, evidence: Evidence) -> bool:
     """Whether `lazyres.DataLoader` seeds it. It does so for batches, of which a trial has none."""
     from torch.utils.data import IterableDataset
 
-    if not loaders.is_ours(evidence.loader):
+    if not loaders.is_lazyres_loader(evidence.loader):
         return False
     if path.startswith("loader."):
         return True
@@ -91,7 +90,7 @@ def _is_reseeded(path: str, evidence: Evidence) -> bool:
     return loaders.seed_of(evidence.loader) is not None or not _keeps_copies(evidence.dataset)
 
 
-def _is_repeated(path: str, readings: list[Reading]) -> bool:
+def _is_repeated(path: str, readings: list[SampleReading]) -> bool:
     # What comes before `shard` has to be alike in all workers.
     if any(path in source.generators for source in readings[0].sources):
         return False
@@ -106,11 +105,11 @@ def _is_repeated(path: str, readings: list[Reading]) -> bool:
 def _fix(evidence: Evidence) -> Advice:
     if _keeps_copies(evidence.dataset):
         return _ALLOW_RESEEDING
-    if loaders.is_ours(evidence.loader) or not loaders.is_plain(evidence.loader):
+    if loaders.is_lazyres_loader(evidence.loader) or not loaders.has_stock_class(evidence.loader):
         return SEED_IN_WORKER
     if evidence.inventory.torch_generators and evidence.with_pickling:
         return SEED_IN_WORKER  # a torch.Generator does not even reach such workers
-    return loaders.changed(Fix.RESEED, evidence.loader)
+    return loaders.loader_fix(Fix.RESEED, evidence.loader)
 
 
 def _keeps_copies(dataset: object) -> bool:
@@ -165,11 +164,11 @@ def _is_sqlite_in_memory(value: Any) -> bool:
 def find_touched(evidence: Evidence) -> Iterator[Finding]:
     """By what a forked worker's reads did, for handles of no known type."""
     forked = evidence.trials.workers.get("fork", ())
-    by_path = {each.path: each for outcome in forked for each in outcome.all(Shared)}
+    by_path = {each.path: each for outcome in forked for each in outcome.all(DescriptorHolder)}
     for path, shared in by_path.items():
-        what = "sends on a connection to" if shared.touched.is_socket else "moves the position in"
+        what = "sends on a connection to" if shared.use.is_socket else "moves the position in"
         message = (
-            f"Reading a sample {what} {shared.touched.name}, which this process has open. "
+            f"Reading a sample {what} {shared.use.name}, which this process has open. "
             f"Forked workers {_HARM}"
         )
         if evidence.can_spawn and not shared.is_number:

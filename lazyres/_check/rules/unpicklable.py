@@ -84,7 +84,7 @@ def _definition(node: Node, failed: PickleFailure, evidence: Evidence) -> tuple[
     elif _is_sent_by_adopt(node):
         remedy = Fix.SEND_LAMBDAS()
     else:
-        remedy = loaders.changed(Fix.SEND_DEFINITIONS, evidence.loader)
+        remedy = loaders.loader_fix(Fix.SEND_DEFINITIONS, evidence.loader)
     return f"{cause}, so {_WORKERS} cannot import it", remedy
 
 
@@ -165,7 +165,7 @@ def _other(node: Node, failed: PickleFailure) -> tuple[str, Advice]:
     name = type(node.value).__name__
     does = "cannot be pickled for" if failed.at_dump else "pickles, but then fails to load in"
     cause = f"This {name} {does} {_WORKERS}"
-    if (line := stacks.culprit(failed.failure.frames)) and stacks.users([line]):
+    if (line := stacks.culprit(failed.failure.frames)) and stacks.user_frames([line]):
         cause += f" ({line.function}, line {line.line} of {line.file})"
     if node.parent is None:
         advice = f"Repair the pickling of {name} until this works:"

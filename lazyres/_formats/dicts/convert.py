@@ -15,7 +15,6 @@ import json
 import mmap
 import os
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -23,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lazyres._formats.dicts import keys, trust, values
-from lazyres._formats.dicts.child import run_here
+from lazyres._formats.dicts.child import run_in_child
 from lazyres._formats.dicts.loading import is_plain_pickle, load_dict, load_pickle, may_hold_several
 from lazyres._formats.dicts.table import Table, open_table
 from lazyres._formats.dicts.trust import (
@@ -274,7 +273,7 @@ class _Conversion:
             try:
                 file = self._file
                 progress.start("reading", self._source.size)
-                _run(job, while_waiting)
+                run_in_child(job, while_waiting)
                 report.seek(0)
                 code = json.loads(report.readline())
                 record = MachineRecord(version, self._content(), path.name, made_from, code=code)
@@ -324,15 +323,6 @@ class _Conversion:
             self._progress.reach(file.tell())
         file.flush()
         return file
-
-
-def _run(job: Callable[[], None], while_waiting: Callable[[], None]) -> None:
-    if sys.platform == "linux":
-        from lazyres._formats.dicts.child import run_in_child
-
-        run_in_child(job, while_waiting)
-    else:
-        run_here(job)
 
 
 def _as_text(version: Version) -> str:

@@ -129,7 +129,7 @@ def test_conversion_in_this_process_keeps_nothing_and_restores_its_settings(tmp_
     def settings():
         return gc.isenabled(), sys.getrecursionlimit(), threading.stack_size()
 
-    monkeypatch.setattr(convert, "_run", lambda job, _: run_here(job))
+    monkeypatch.setattr(convert, "run_in_child", lambda job, _: run_here(job))
     before, depth = settings(), sys.getrecursionlimit() + 100
     nested = b"]" * (depth + 1) + b"a" * depth
     tracemalloc.start()
