@@ -12,6 +12,7 @@ from lazyres._check import checkup
 
 @pytest.fixture
 def without_fork(monkeypatch):
+    """Makes `check` work as on Windows and macOS. No public option does that."""
     monkeypatch.setattr(checkup, "FORKS", False)
 
 
@@ -29,10 +30,11 @@ def module(tmp_path, monkeypatch):
     names = []
 
     def make(source, header="import functools, os, sqlite3, torch, lazyres\n"):
-        names.append(f"user_{uuid.uuid4().hex}")
-        (tmp_path / f"{names[-1]}.py").write_text(header + textwrap.dedent(source))
+        name = f"user_{uuid.uuid4().hex}"
+        names.append(name)
+        (tmp_path / f"{name}.py").write_text(header + textwrap.dedent(source))
         importlib.invalidate_caches()
-        return importlib.import_module(names[-1])
+        return importlib.import_module(name)
 
     yield make
     for name in names:

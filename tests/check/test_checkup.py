@@ -29,7 +29,9 @@ class Watched(lazyres.LazyDataset):
     table = lazyres.LazyResource(lambda self: list(range(5)))
 
     def __init__(self):
-        self.rng, self.calls, self.numbers = np.random.default_rng(0), [], iter(range(1000))
+        self.rng = np.random.default_rng(0)
+        self.calls = []
+        self.numbers = iter(range(1000))
 
     def __len__(self):
         self.calls.append("len")
@@ -46,7 +48,8 @@ class Watched(lazyres.LazyDataset):
 
 def test_dataset_and_global_state_are_unchanged():
     gc.unfreeze()  # what conftest has frozen dies bit by bit, which would change the count
-    dataset, before = Watched(), global_state()
+    dataset = Watched()
+    before = global_state()
     assert under_fork(dataset).start_methods == ["fork"]
     assert global_state() == before
     assert dataset.calls == []
@@ -135,6 +138,6 @@ def test_bad_argument_is_explained(dataset, options, words):
         lazyres.check(dataset, **options)
 
 
-def test_importing_check_does_not_import_torch(tmp_path):
-    source = "import lazyres, sys; lazyres.check; print('torch' in sys.modules)"
-    assert run_script(tmp_path, source) == "False\n"
+def test_importing_check_imports_neither_torch_nor_psutil(tmp_path):
+    source = "import lazyres, sys; lazyres.check; print(sys.modules.keys() & {'torch', 'psutil'})"
+    assert run_script(tmp_path, source) == "set()\n"

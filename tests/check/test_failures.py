@@ -30,8 +30,6 @@ from tests.support.check import (
 
 pytestmark = needs_forking_check
 
-SHORT = 3
-
 
 def off_by_one(self, index):
     return list(range(19))[index]
@@ -142,9 +140,7 @@ def test_whatever_hangs_is_shown_with_its_stack_and_nothing_is_left(tmp_path):
         "__reduce__": Holder(part=StuckReduce()),
     }
     with ThreadPoolExecutor(len(stuck)) as threads:
-        reports = threads.map(
-            lambda dataset: under_fork(dataset, timeout=2 * SHORT), stuck.values()
-        )
+        reports = threads.map(lambda dataset: under_fork(dataset, timeout=6), stuck.values())
     for function, report in zip(stuck, reports, strict=True):
         assert found(report) == [("worker-hang", "dataset")]
         assert f"in {function}" in report.findings[0].message

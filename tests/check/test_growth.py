@@ -21,7 +21,8 @@ pytestmark = needs_forking_check
 
 
 def keeps_files(self, index):
-    if (key := index % self.shards) not in self.files:
+    key = index % self.shards
+    if key not in self.files:
         self.files[key] = open(__file__, "rb")  # noqa: SIM115
 
 

@@ -41,7 +41,8 @@ class Mixed(lazyres.LazyDataset):
     rng = lazyres.LazyResource(lambda self: np.random.default_rng(torch.initial_seed()))
 
     def __init__(self, path):
-        self.path, self.me = path, self
+        self.path = path
+        self.me = self
         self.split_rng = np.random.default_rng(0)
         self.order = self.split_rng.permutation(30)
 
@@ -310,7 +311,8 @@ def test_global_set_after_import_differs_only_where_workers_import(module):
                 return index * getattr(self, "setting", SETTING)
         """
     )
-    user.SETTING, dataset = 2, user.Scaled()
+    user.SETTING = 2
+    dataset = user.Scaled()
     (finding,) = lazyres.check(dataset, start_methods=["fork", "forkserver"]).findings
     assert finding.code == "sample-mismatch"
     assert finding.message.endswith("under forkserver.")
@@ -319,7 +321,8 @@ def test_global_set_after_import_differs_only_where_workers_import(module):
 
 
 def test_field_is_compared_with_the_attribute_that_it_replaced(tmp_path):
-    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+    path = tmp_path / "a.nc"
+    with netCDF4.Dataset(path, "w") as file:
         file.createDimension("n", 20)
         file.createVariable("t", "i2", ("n",)).scale_factor = 0.01
         file["t"][:] = np.arange(20)

@@ -63,7 +63,8 @@ class Labelled(lazyres.LazyDataset):
     labels = lazyres.pickle_dict(lambda self: self.path)
 
     def __init__(self, path):
-        self.path, self.names = path, lazyres.share([f"{i:01000}" for i in range(5000)])
+        self.path = path
+        self.names = lazyres.share([f"{i:01000}" for i in range(5000)])
 
     def __len__(self):
         return len(self.labels)
@@ -114,7 +115,8 @@ def collate_three(batch):
 
 
 def test_caller_keeps_its_data_its_sampler_and_its_global_state(tmp_path):
-    images, reads = torch.arange(40).view(20, 2), multiprocessing.get_context("spawn").Value("i")
+    images = torch.arange(40).view(20, 2)
+    reads = multiprocessing.get_context("spawn").Value("i")
     dataset = Careless(rows=list(range(5000)), array=np.zeros(3), folder=tmp_path, reads=reads)
     vars(dataset).update(images=images, views=list(images), rng=np.random.default_rng(0))
     indices = iter([7, 3, 19, 4])
@@ -135,7 +137,8 @@ def test_inspection_shares_no_tensor_of_a_subclass_or_of_a_lambda():
     class Image(torch.Tensor):
         pass
 
-    image, mean = torch.ones(3).as_subclass(Image), torch.ones(3)
+    image = torch.ones(3).as_subclass(Image)
+    mean = torch.ones(3)
     scale = eval("lambda x: x - mean", {"mean": mean})
     inspect_only(lazyres.DataLoader(Holder(image=image)))
     assert inspect_only(lazyres.adopt(Holder(scale=scale))).ok
@@ -144,7 +147,8 @@ def test_inspection_shares_no_tensor_of_a_subclass_or_of_a_lambda():
 
 def test_workers_have_ids_and_seeds_and_get_a_local_function_from_our_loader(tmp_path):
     def items(self):
-        if info := get_worker_info():
+        info = get_worker_info()
+        if info:
             (tmp_path / f"{info.id} of {info.num_workers}").write_text(str(torch.initial_seed()))
         return range(20)
 
@@ -154,13 +158,15 @@ def test_workers_have_ids_and_seeds_and_get_a_local_function_from_our_loader(tmp
 
 
 def fails_in_two_ways(self, index):
-    if (info := get_worker_info()) and info.id == 1:
+    info = get_worker_info()
+    if info and info.id == 1:
         os._exit(3)
     return list(range(19))[index]
 
 
 def test_error_and_crash_are_shown_and_a_sampler_that_cannot_be_copied_is_not_advanced():
-    dataset, indices = Holder(fails_in_two_ways), (index for index in range(20))
+    dataset = Holder(fails_in_two_ways)
+    indices = (index for index in range(20))
     report = lazyres.check(spawning(dataset, sampler=indices), timeout=AMPLE)
     error, crash = report.findings
     assert "return list(range(19))[index]" in error.message
@@ -200,8 +206,11 @@ def test_pickling_that_hangs_ends_on_time_with_its_stack():
 def stubborn(self, index):
     helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     (self.folder / f"{os.getpid()} {helper.pid}").touch()
-    # With the GIL held.
-    ctypes.PyDLL("kernel32").Sleep(600_000) if WINDOWS else ctypes.PyDLL(None).sleep(600)
+    # A PyDLL keeps the GIL.
+    if WINDOWS:
+        ctypes.PyDLL("kernel32").Sleep(600_000)
+    else:
+        ctypes.PyDLL(None).sleep(600)
 
 
 def started_in(folder):
@@ -211,10 +220,11 @@ def started_in(folder):
 def test_hang_is_shown_with_its_stack_and_no_process_is_left(tmp_path):
     timeout = 8
     while True:  # until the time is enough for both children to reach the line
-        (folder := tmp_path / str(timeout)).mkdir()
+        folder = tmp_path / str(timeout)
+        folder.mkdir()
         report = lazyres.check(Holder(stubborn, folder=folder), num_workers=1, timeout=timeout)
         assert found(report) == [("worker-hang", "dataset")]
-        if "sleep(600)" in report.findings[0].message and len(started_in(folder)) == 4:
+        if "ctypes.PyDLL(" in report.findings[0].message and len(started_in(folder)) == 4:
             break
         timeout *= 2
         assert timeout < AMPLE, report
@@ -230,7 +240,8 @@ def test_caller_that_is_killed_leaves_no_process(tmp_path):
     checkup.FORKS = False
     lazyres.check(Holder(stubborn, folder=pathlib.Path(sys.argv[1])), num_workers=1, timeout=600)
     """
-    (folder := tmp_path / "pids").mkdir()
+    folder = tmp_path / "pids"
+    folder.mkdir()
     command = [sys.executable, "-c", textwrap.dedent(source), folder]
     with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "TMPDIR": str(tmp_path)}) as caller:
         try:
@@ -267,7 +278,8 @@ SCRIPT = """
 
 
 def run_in_odd_folder(tmp_path, ending):
-    (folder := tmp_path / "users" / "xavier's données").mkdir(parents=True)
+    folder = tmp_path / "users" / "xavier's données"
+    folder.mkdir(parents=True)
     printed = run_script(folder, SCRIPT + ending, timeout=AMPLE, env={"TMPDIR": str(folder)})
     report, *after = json.loads(printed)
     assert after == [[], None]

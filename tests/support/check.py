@@ -21,6 +21,7 @@ needs_forking_check = linux_only("a check that forks")
 
 
 def under_fork(dataset, **options):
+    """The report from forked workers alone, which start quickly."""
     if not LINUX:
         pytest.skip("needs a check that forks")
     return lazyres.check(dataset, **{"start_methods": ["fork"], **options})
@@ -30,7 +31,8 @@ class Holder(Dataset):
     """Holds whatever it is given. Its samples come from `read(self, index)`."""
 
     def __init__(self, read=None, length=20, **attributes):
-        self.read, self.length = read, length
+        self.read = read
+        self.length = length
         vars(self).update(attributes)
 
     def __len__(self):
@@ -41,6 +43,8 @@ class Holder(Dataset):
 
 
 class Stream(IterableDataset):
+    """Holds whatever it is given. Its items come from `items(self)`."""
+
     def __init__(self, items, **attributes):
         self.items = items
         vars(self).update(attributes)
@@ -50,7 +54,7 @@ class Stream(IterableDataset):
 
 
 def reading(function, **attributes):
-    """A dataset whose samples come from any function. Only forked workers can have it."""
+    """A `Holder` of `function(self, index)`, or a `Stream` of `function(self)`."""
     kind = Stream if function.__code__.co_argcount == 1 else Holder
     return kind(function, **attributes)
 
@@ -65,6 +69,7 @@ def found(report):
 
 
 def global_state():
+    """What `check` must leave as it is in the calling process."""
     return (
         random.getstate(),
         np.random.get_state()[1].tolist(),
@@ -109,5 +114,5 @@ def example_with_threads(fix):
 
 
 def example_in(fix):
-    """The code that such a comment shows."""
+    """The code that a fix shows inside its comment."""
     return "\n".join(line[6:] for line in fix.splitlines() if line.startswith("#     "))
