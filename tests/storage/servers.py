@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import threading
+import time
 import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
@@ -14,7 +15,10 @@ WORKERS = 0 if sys.platform == "win32" else 2
 
 
 class Request(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    """What a test's `answer` function is given, to look at the request and to reply."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_GET(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -26,20 +30,31 @@ class Request(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def hold(self):
+        """Stay silent until the test calls the server's `release`, or ends."""
+        self.server.released.wait()
+
+    def hang_up(self):
+        """Close the connection after whatever has been written."""
+        self.close_connection = True
+
     def send(self, status, body=b"", headers=(), chunked=False):
         framing = {"Transfer-Encoding": "chunked"} if chunked else {"Content-Length": len(body)}
-        lines = [f"{name}: {value}\r\n" for name, value in {**dict(headers), **framing}.items()]
-        if chunked:
+        head = encode_head(status, {**dict(headers), **framing})
+        if self.command == "HEAD":
+            body = b""
+        elif chunked:
             pieces = [body[start : start + 700] for start in range(0, len(body), 700)]
             body = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in [*pieces, b""])
-        head = f"HTTP/1.1 {status} Status\r\n{''.join(lines)}\r\n".encode()
-        self.wfile.write(head + (b"" if self.command == "HEAD" else body))
+        self.wfile.write(head + body)
 
     def send_file(self, data, headers=(("ETag", '"1"'),), **options):
-        """All of `data`, or the range that was asked for."""
-        if not (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+        """Send all of `data`, or the range that was asked for."""
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if span is None:
             return self.send(200, data, headers, **options)
-        first, last = int(span[1]), min(int(span[2] or len(data)), len(data) - 1)
+        first = int(span[1])
+        last = min(int(span[2] or len(data)), len(data) - 1)
         if first >= len(data):
             return self.send(416, b"", {"Content-Range": f"bytes */{len(data)}"})
         headers = {**dict(headers), "Content-Range": f"bytes {first}-{last}/{len(data)}"}
@@ -50,8 +65,28 @@ class Request(BaseHTTPRequestHandler):
         self.send(status, body, headers, chunked=True)
 
 
+def encode_head(status, headers):
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"HTTP/1.1 {status} Status\r\n{lines}\r\n".encode()
+
+
 class Server(ThreadingHTTPServer):
+    """Calls `answer(request)` for each request, and keeps a list of its `requests`."""
+
     request_queue_size = 256
+
+    def __init__(self, answer, tls):
+        super().__init__(("127.0.0.1", 0), Request)
+        self.answer = answer
+        self.requests = []
+        self.released = threading.Event()
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+
+    def release(self):
+        """Let the requests that are held go on, and hold no later one."""
+        self.released.set()
 
     def handle_error(self, *_):
         pass  # a client may hang up whenever it likes
@@ -59,19 +94,29 @@ class Server(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def scripted_server(answer, tls=None):
-    """Calls `answer(request)` for each request. It has a `url`, and a list of its `requests`."""
-    with Server(("127.0.0.1", 0), Request) as server:
-        server.answer, server.requests = answer, []
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+    with Server(answer, tls) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+        try:
+            yield server
+        finally:
+            server.release()
+            server.shutdown()
+
+
+def slow_after_three_timeouts(data):
+    """Return an `answer` that is silent three times, and then takes 0.3 s to send `data`."""
+
+    def answer(request):
+        if len(request.server.requests) <= 3:
+            request.hold()
+        time.sleep(0.3)
+        request.send_file(data)
+
+    return answer
 
 
 def hub(folder, cdn_url):
-    """Answers as the Hugging Face Hub does for the dataset u/d, whose files are in `folder`."""
+    """Return an `answer` like the Hugging Face Hub's, for a dataset u/d with these files."""
 
     def describe(path):
         kind = "directory" if path.is_dir() else "file"
@@ -79,7 +124,8 @@ def hub(folder, cdn_url):
         return {"type": kind, "oid": "0", "size": path.stat().st_size, "path": name}
 
     def answer(request):
-        url, value = urlsplit(request.path), {"id": "u/d", "sha": "0" * 40}
+        url = urlsplit(request.path)
+        value = {"id": "u/d", "sha": "0" * 40}
         if "/resolve/main/" in url.path:
             path = quote(unquote(url.path.partition("/resolve/main/")[2]))
             headers = {"Location": f"{cdn_url}/{path}", "Cache-Control": "no-store"}

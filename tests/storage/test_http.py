@@ -26,7 +26,7 @@ from lazyres._storage.http.pool import Origin
 from lazyres._storage.location import Location, open_file
 from testbed.minio import free_port
 from tests.storage.s3.objects import content, fill
-from tests.storage.servers import hub, owner_of
+from tests.storage.servers import hub, owner_of, slow_after_three_timeouts
 from tests.support import in_forked_child, shown
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
@@ -39,14 +39,23 @@ def store_on(url, **options):
     return owner_of(lazyres.object_store(url, **options))
 
 
+def file_on(url, options=None):
+    return open_file(Location.of(url, options))
+
+
+def read_bytewise(file, count):
+    return b"".join(file.read(start, start + 1) for start in range(count))
+
+
 def test_chunked_bodies_are_read_on_one_connection(serve):
     ports = set()
 
     def answer(request):
         ports.add(request.client_address)
-        request.send_file(DATA, chunked=True) if request.path == "/a" else request.send(
-            404, b"gone" * 500, chunked=True
-        )
+        if request.path == "/a":
+            request.send_file(DATA, chunked=True)
+        else:
+            request.send(404, b"gone" * 500, chunked=True)
 
     owner = store_on(serve(answer).url)
     for _ in range(2):
@@ -72,7 +81,7 @@ def test_every_framing_is_understood_however_it_arrives(serve, answer, piece):
         for start in range(0, len(answer), piece):
             request.wfile.write(answer[start : start + piece])
             time.sleep(0.002)
-        request.close_connection = True
+        request.hang_up()
 
     owner = store_on(serve(send).url)
     assert [owner.value["a"], owner.value["a"]] == [b"hello"] * 2
@@ -89,7 +98,7 @@ def test_every_framing_is_understood_however_it_arrives(serve, answer, piece):
 def test_response_that_is_cut_off_or_no_http_is_an_error(serve, answer):
     def send(request):
         request.wfile.write(answer)
-        request.close_connection = True
+        request.hang_up()
 
     owner = store_on(serve(send).url)
     with pytest.raises(ConnectionError, match=r"Could not read http://.*/a"):
@@ -98,19 +107,15 @@ def test_response_that_is_cut_off_or_no_http_is_an_error(serve, answer):
 
 def test_timeout_grows_until_a_slow_server_is_heard(serve, monkeypatch):
     monkeypatch.setattr(Backend, "policy", retry.RetryPolicy(timeout=0.05))
-
-    def answer(request):
-        time.sleep(0.3 if len(server.requests) > 3 else 30)
-        request.send_file(DATA)
-
-    server = serve(answer)
+    server = serve(slow_after_three_timeouts(DATA))
     owner = store_on(server.url)
     assert owner.value["a"] == DATA
     assert len(server.requests) >= 4
 
 
 def test_retry_after_may_be_a_date_and_is_not_sat_out_for_hours(serve, monkeypatch):
-    sleeps, waits = [], [100, 7200]
+    sleeps = []
+    waits = [100, 7200]
     monkeypatch.setattr(retry, "cancellable_sleep", sleeps.append)
 
     def answer(request):
@@ -201,7 +206,9 @@ def test_index_page_may_be_compressed_and_quote_either_way(serve):
     ],
 )
 def test_server_that_cannot_be_listed_is_no_empty_store(serve, pages, problem):
-    owner = store_on(serve(lambda r: r.send(*pages.get(r.path, pages.get(None, (404,))))).url)
+    any_other_page = pages.get(None, (404,))
+    server = serve(lambda request: request.send(*pages.get(request.path, any_other_page)))
+    owner = store_on(server.url)
     with pytest.raises(OSError, match=problem):
         owner.value.list()
 
@@ -233,18 +240,21 @@ def test_remote_archive_is_retried_and_not_read_far_ahead(serve_s3, tmp_path):
 
 
 def test_target_of_a_redirect_is_kept_until_it_expires_and_gets_no_login(serve):
-    signature = [1]
+    signed_path = "/blob?s=1"
 
     def cdn(request):
-        is_valid = request.path == f"/blob?s={signature[0]}"
-        request.send_file(DATA) if is_valid else request.send(403)
+        if request.path == signed_path:
+            request.send_file(DATA)
+        else:
+            request.send(403)
 
     target = serve(cdn)
-    origin = serve(lambda r: r.send(302, b"", {"Location": f"{target.url}/blob?s={signature[0]}"}))
+    origin = serve(lambda request: request.send(302, b"", {"Location": target.url + signed_path}))
     headers = {"Authorization": "Bearer t", "Cookie": "c", "PRIVATE-TOKEN": "t"}
-    with open_file(Location.of(f"{origin.url}/a", {"headers": headers})) as file:
-        for signature[0] in (1, 2):
-            assert [file.read(i, i + 1)[0] for i in range(20)] == list(DATA[:20])
+    with file_on(f"{origin.url}/a", {"headers": headers}) as file:
+        assert read_bytewise(file, 20) == DATA[:20]
+        signed_path = "/blob?s=2"
+        assert read_bytewise(file, 20) == DATA[:20]
     assert [seen.headers["Authorization"] for seen in origin.requests] == ["Bearer t"] * 2
     assert [name for seen in target.requests for name in headers if name in seen.headers] == []
 
@@ -324,11 +334,9 @@ def test_redirect_that_leads_nowhere_is_an_error(serve, location):
 def test_hub_is_asked_once_however_many_ranges_are_read(serve, serve_s3, tmp_path):
     fill(tmp_path, 1)
     api = serve(hub(tmp_path / "bucket", f"{serve_s3(tmp_path).url}/bucket"))
-    with open_file(
-        Location.of("hf://datasets/u/d/data/0000", {"endpoint": api.url, "token": "dummy"})
-    ) as file:
+    with file_on("hf://datasets/u/d/data/0000", {"endpoint": api.url, "token": "dummy"}) as file:
         asked = len(api.requests)
-        assert [file.read(i, i + 1)[0] for i in range(20)] == list(content("0000")[:20])
+        assert read_bytewise(file, 20) == content("0000")[:20]
     assert (len(api.requests), api.requests[-1].headers["Authorization"]) == (asked, "Bearer dummy")
 
 
@@ -377,13 +385,13 @@ def test_certificate_is_checked_against_the_bundle(serve_s3, tmp_path, certifica
 
 
 def test_mirrors_with_etags_of_their_own_are_one_version_and_a_new_etag_is_not(serve):
-    tags = [itertools.cycle(['"a"', '"b"'])]
-    server = serve(lambda r: r.send_file(DATA, {"ETag": next(tags[0]), "Last-Modified": LONG_AGO}))
-    with open_file(Location.of(f"{server.url}/a")) as file:
-        assert [file.read(i, i + 1)[0] for i in range(9)] == list(DATA[:9])
-    tags[0] = itertools.repeat('"old"')
-    with open_file(Location.of(f"{server.url}/a")) as file:
-        tags[0] = itertools.repeat('"new"')
+    tags = itertools.cycle(['"a"', '"b"'])
+    server = serve(lambda r: r.send_file(DATA, {"ETag": next(tags), "Last-Modified": LONG_AGO}))
+    with file_on(f"{server.url}/a") as file:
+        assert read_bytewise(file, 9) == DATA[:9]
+    tags = itertools.repeat('"old"')
+    with file_on(f"{server.url}/a") as file:
+        tags = itertools.repeat('"new"')
         with pytest.raises(lazyres.ChangedError):
             file.read(0, 1)
 
@@ -393,7 +401,7 @@ def test_changing_etags_are_no_mirrors_without_evidence(serve, evidence):
     tags = itertools.count() if evidence == "never come back" else itertools.cycle("ab")
     stated = {"Last-Modified": LONG_AGO} | ({"Date": LONG_AGO} if evidence == "too fresh" else {})
     server = serve(lambda request: request.send_file(DATA, {"ETag": f'"{next(tags)}"', **stated}))
-    with open_file(Location.of(f"{server.url}/a")) as file:
+    with file_on(f"{server.url}/a") as file:
         if evidence == "of another version":
             assert file.read(0, 1) == DATA[:1]
             tags = itertools.cycle("cd")
@@ -409,12 +417,12 @@ def test_file_written_in_this_second_is_opened_in_the_next(serve):
         request.send_file(text.encode() * 9, {"Last-Modified": LONG_AGO, "Date": now})
 
     server = serve(answer)
-    with open_file(Location.of(f"{server.url}/a")) as file:
+    with file_on(f"{server.url}/a") as file:
         assert (len(server.requests), file.read(0, 2)) == (2, b"22")
 
 
 def test_server_that_states_no_version_gets_a_warning(serve, caplog):
-    with open_file(
+    with file_on(
         Location.of(f"{serve(lambda request: request.send_file(DATA, {})).url}/a")
     ) as file:
         assert file.read(1, 3) == DATA[1:3]
@@ -428,9 +436,10 @@ def test_server_that_ignores_ranges_serves_only_whole_files(tmp_path, monkeypatc
     handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        owner = store_on(url := f"http://127.0.0.1:{server.server_port}")
+        url = f"http://127.0.0.1:{server.server_port}"
+        owner = store_on(url)
         assert (list(owner.value), "f" in owner.value, owner.value["f"]) == (["f"], True, DATA)
-        with open_file(Location.of(f"{url}/f")) as file:
+        with file_on(f"{url}/f") as file:
             for start, stop in [(0, 9), (9, len(DATA))]:
                 with pytest.raises(OSError, match="ignores range requests"):
                     file.read(start, stop)
@@ -440,15 +449,14 @@ def test_server_that_ignores_ranges_serves_only_whole_files(tmp_path, monkeypatc
 
 def test_password_and_signature_of_a_url_are_sent_and_never_shown(serve):
     server = serve(lambda request: request.send(403))
+    secret = "hunter2"  # in a variable, since a traceback shows the lines that use it
     for url, kind in [(server.url, PermissionError), (f"http://127.0.0.1:{free_port()}", OSError)]:
         with pytest.raises(kind, match=r"http://127\.0\.0\.1:\d+/f\b") as caught:
-            open_file(
-                Location.of(url.replace("//", "//me:hunter" + "2@") + "/f?s=hunter" + "2")
-            ).__enter__()
-        assert "hunter2" not in shown(caught.value)
+            file_on(url.replace("//", f"//me:{secret}@") + f"/f?s={secret}").__enter__()
+        assert secret not in shown(caught.value)
     with pytest.raises(OSError, match="403") as caught:
-        open_file(Location.of(f"{server.url}/f?s=hunter" + "2", {"client_kwargs": {}})).__enter__()
-    assert "hunter2" not in shown(caught.value)
+        file_on(f"{server.url}/f?s={secret}", {"client_kwargs": {}}).__enter__()
+    assert secret not in shown(caught.value)
     seen = server.requests[0]
     assert (seen.path, seen.headers["Authorization"]) == ("/f?s=hunter2", "Basic bWU6aHVudGVyMg==")
     with pytest.raises(ValueError, match="has a query"):
@@ -472,17 +480,25 @@ def test_store_kept_outside_its_field_shares_no_connection_after_a_fork(
 def test_body_that_always_breaks_off_and_must_start_over_ends_in_an_error(serve, monkeypatch):
     def answer(request):
         request.wfile.write(b'HTTP/1.1 200 OK\r\nETag: "1"\r\nContent-Length: 9\r\n\r\nhello')
-        request.close_connection = True
+        request.hang_up()
 
     monkeypatch.setattr(retry, "_PROGRESS_BYTES", 1)
-    owner = store_on((server := serve(answer)).url)
+    server = serve(answer)
+    owner = store_on(server.url)
     with pytest.raises(OSError, match="/a"):
         owner.value["a"]
     assert len(server.requests) == 10
 
 
 def test_rate_limit_that_is_used_up_is_waited_for(serve, monkeypatch):
-    monkeypatch.setattr(retry, "cancellable_sleep", (sleeps := []).append)
-    limit = {"RateLimit": '"resolvers";r=0;t=250'}
-    owner = store_on(serve(lambda r: r.send_file(DATA) if sleeps else r.send(429, b"", limit)).url)
+    sleeps = []
+    monkeypatch.setattr(retry, "cancellable_sleep", sleeps.append)
+
+    def answer(request):
+        if sleeps:
+            request.send_file(DATA)
+        else:
+            request.send(429, b"", {"RateLimit": '"resolvers";r=0;t=250'})
+
+    owner = store_on(serve(answer).url)
     assert (owner.value["a"], sleeps) == (DATA, [250])

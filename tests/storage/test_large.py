@@ -2,6 +2,7 @@
 
 import base64
 import email.utils
+import functools
 import os
 import signal
 import threading
@@ -18,8 +19,8 @@ from lazyres._storage import assembly, retry
 from lazyres._storage.backend import Backend
 from lazyres._storage.location import Location, open_file
 from tests.storage.s3.objects import content
-from tests.storage.servers import Request, owner_of
-from tests.support import posix_only
+from tests.storage.servers import Request, encode_head, owner_of
+from tests.support import eventually, posix_only
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 
@@ -41,16 +42,17 @@ def store_on(url, kind="http"):
 
 
 def send_head(request, data, headers=(("ETag", '"1"'),)):
-    """The headers of `send_file`. Returns the body that should follow."""
-    status, headers = 200, dict(headers)
-    if span := request.headers.get("Range"):
-        first, last = map(int, span.removeprefix("bytes=").split("-"))
-        status, headers["Content-Range"] = 206, f"bytes {first}-{last}/{len(data)}"
-        data = memoryview(data)[first : last + 1]
-    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    head = f"HTTP/1.1 {status} OK\r\n{lines}Content-Length: {len(data)}\r\n\r\n"
-    request.wfile.write(head.encode())
-    return memoryview(data)
+    """Send the head that `send_file` would, and return the body that should follow."""
+    status = 200
+    headers = dict(headers)
+    body = memoryview(data)
+    if "Range" in request.headers:
+        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        status = 206
+        headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+        body = body[first : last + 1]
+    request.wfile.write(encode_head(status, {**headers, "Content-Length": len(body)}))
+    return body
 
 
 class SideBySide:
@@ -58,8 +60,10 @@ class SideBySide:
     its own share. So an object arrives only if its ranges are asked for side by side."""
 
     def __init__(self, ranges=3):
-        self.ranges, self.answered = ranges, threading.Semaphore(0)
-        self.is_first, self.headers = True, {"ETag": '"1"'}
+        self.ranges = ranges
+        self.answered = threading.Semaphore(0)
+        self.is_first = True
+        self.headers = {"ETag": '"1"'}
 
     def __call__(self, request):
         if request.headers.get("Range") == "bytes=0-0":
@@ -76,8 +80,8 @@ class SideBySide:
 
     def answer_first(self, request, body):
         (reading,) = assembly._in_progress
-        while not all(each.claim.locked() for each in reading._gaps):
-            time.sleep(0.001)  # or the first response would take a range whose thread is slow
+        # Any sooner, and the first response would claim a range whose thread is slow.
+        eventually(lambda: all(gap.claim.locked() for gap in reading._gaps))
         request.wfile.write(body[: len(body) // 4])
 
     def answer_range(self, request):
@@ -113,8 +117,12 @@ def test_large_range_of_a_file_comes_side_by_side(serve):
 @pytest.mark.parametrize("size", [1_000_000, 1_000_001, 2_199_999])
 def test_smaller_object_takes_one_request_and_keeps_its_connection(serve, size):
     ports = []
-    server = serve(lambda r: (ports.append(r.client_address), r.send_file(DATA[:size])))
-    owner = store_on(server.url)
+
+    def answer(request):
+        ports.append(request.client_address)
+        request.send_file(DATA[:size])
+
+    owner = store_on(serve(answer).url)
     assert [owner.value["a"] == DATA[:size] for _ in range(2)] == [True, True]
     assert ports == [ports[0]] * 2
 
@@ -123,15 +131,17 @@ def test_smaller_object_takes_one_request_and_keeps_its_connection(serve, size):
 def test_one_copy_is_in_memory(serve, way):
     chunks = [b"%x\r\n%s\r\n" % (len(DATA), DATA)] * 7 + [b"0\r\n\r\n"]
     # More than 32 MiB, which a smaller object reserves, though it touches only its own share.
-    data, breaks = DATA * 7, [None] * 3 * (way == "broken")
+    data = DATA * 7
+    broken_lengths = [1001, 1002, 1003] if way == "broken" else []
 
     def answer(request):
         if way == "chunked":
             request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
             return request.wfile.writelines(chunks)
         body = send_head(request, data)
-        if breaks:
-            body, request.close_connection = body[: 1000 + len(breaks)], not breaks.pop()
+        if broken_lengths:
+            body = body[: broken_lengths.pop()]
+            request.hang_up()
         return request.wfile.write(body)
 
     url = serve(answer).url
@@ -139,9 +149,10 @@ def test_one_copy_is_in_memory(serve, way):
     value = owner.value
     tracemalloc.start()
     try:
-        got = (
-            value.get_object(Bucket="b", Key="a")["Body"].read() if way == "client" else value["a"]
-        )
+        if way == "client":
+            got = value.get_object(Bucket="b", Key="a")["Body"].read()
+        else:
+            got = value["a"]
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -166,24 +177,29 @@ def refuse(status):
 )
 def test_first_response_reads_on_where_ranges_fail(serve, answer_range, is_asked_again):
     script = SideBySide()
-    script.answer_range, script.answer_first = answer_range, send_all
-    owner = store_on((server := serve(script)).url)
+    script.answer_range = answer_range
+    script.answer_first = send_all
+    server = serve(script)
+    owner = store_on(server.url)
     assert (owner.value["a"] == DATA, len(server.requests)) == (True, 4)
-    script.is_first, script.ranges = True, 3 * is_asked_again
+    script.is_first = True
+    script.ranges = 3 if is_asked_again else 0
     assert (owner.value["a"] == DATA, len(server.requests)) == (True, 5 + script.ranges)
 
 
 def test_server_that_serves_one_connection_at_a_time(monkeypatch):
     monkeypatch.setattr(Backend, "policy", retry.RetryPolicy(timeout=0.3))
     with HTTPServer(("127.0.0.1", 0), Request) as server:
-        server.answer, server.requests = lambda request: request.send_file(DATA), []
+        server.answer = lambda request: request.send_file(DATA)
+        server.requests = []
         server.handle_error = lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         owner = store_on(f"http://127.0.0.1:{server.server_port}")
         assert [owner.value["a"] == DATA for _ in range(2)] == [True, True]
         lazyres.close(owner)
         # An earlier test's owner may share the client, and keep the one connection open.
-        (ending := threading.Thread(target=server.shutdown, daemon=True)).start()
+        ending = threading.Thread(target=server.shutdown, daemon=True)
+        ending.start()
         ending.join(5)
 
 
@@ -202,22 +218,24 @@ def test_body_without_a_version_starts_over_when_it_breaks_off(serve, counts):
     def answer(request):
         if len(server.requests) > 1:
             return request.send_file(OTHER, {})
-        request.close_connection = True
+        request.hang_up()
         return request.wfile.write(send_head(request, DATA, {})[:2_000_000])
 
-    owner = store_on((server := serve(answer)).url)
+    server = serve(answer)
+    owner = store_on(server.url)
     assert (owner.value["a"] == OTHER, counts.bytes) == (True, SIZE + 2_000_000)
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["store", "file"])
 def test_object_that_is_replaced_among_its_ranges_is_never_spliced(serve, whole):
-    script, versions = SideBySide(), [(DATA, {"ETag": '"1"'})] * 2
+    script = SideBySide()
+    versions = [(DATA, {"ETag": '"1"'})] * 2
 
     def answer_range(request):
         request.send_file(*versions.pop() if versions else (OTHER, {"ETag": '"2"'}))
 
     script.answer_range = answer_range
-    script.answer_first = lambda request, body: setattr(request, "close_connection", True)
+    script.answer_first = lambda request, body: request.hang_up()
     url = serve(script).url
     if whole:
         owner = store_on(url)
@@ -232,7 +250,8 @@ def test_checksum_of_the_whole_covers_every_range(serve):
     script.headers["x-amz-checksum-crc32"] = CRC
 
     script.answer_range = lambda r: r.send_file(OTHER if len(server.requests) <= 4 else DATA)
-    owner = store_on((server := serve(script)).url, "s3")
+    server = serve(script)
+    owner = store_on(server.url, "s3")
     assert (owner.value["a"] == DATA, len(server.requests) > 4) == (True, True)
 
 
@@ -242,10 +261,14 @@ def test_faults_on_a_third_of_requests_change_no_byte(tmp_path, serve_s3, kind):
     (tmp_path / "bucket/a").write_bytes(DATA)
     faults = {"503": 0.08, "reset": 0.08, "truncate": 0.17}
     server = serve_s3(tmp_path, delay_ms=1, faults=faults)
-    owner = store_on(server.url + "/bucket" * (kind == "http"), kind)
+    owner = store_on(f"{server.url}/bucket" if kind == "http" else server.url, kind)
     spans = [(0, None), (3, None), (999, 4_700_000), (0, SIZE + 9)] * 3
     server.fail_next("", *faults)
-    results = gather([lambda s=s: owner.value.read("a", *s) == DATA[slice(*s)] for s in spans], 3)
+
+    def is_read_right(start, stop):
+        return owner.value.read("a", start, stop) == DATA[start:stop]
+
+    results = gather([functools.partial(is_read_right, *span) for span in spans], 3)
     assert results == [True] * len(spans)
     assert server.stats()["fault_truncate"] > 2
 
@@ -254,7 +277,8 @@ class Endless:
     """Sends too slowly to finish, and notes which connections are still being read."""
 
     def __init__(self, when_all_are_open):
-        self.all_open, self.closed = threading.Barrier(4, when_all_are_open), threading.Semaphore(0)
+        self.all_open = threading.Barrier(4, when_all_are_open)
+        self.closed = threading.Semaphore(0)
 
     def __call__(self, request):
         try:
@@ -280,7 +304,8 @@ def test_ctrl_c_ends_every_range(serve):
 
 
 def test_cancelled_sample_ends_every_range(serve):
-    script = Endless((is_reading := threading.Event()).set)
+    is_reading = threading.Event()
+    script = Endless(is_reading.set)
 
     class Failing:
         store = lazyres.object_store(serve(script).url)

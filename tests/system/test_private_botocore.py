@@ -1,9 +1,8 @@
-"""Each failure here means that botocore has moved a name: mend `system/private/botocore.py`."""
+"""Each failure here means that botocore has moved a name: mend `_os/private/botocore.py`."""
 
 import datetime
 import inspect
 import io
-import time
 
 import botocore.session
 import pytest
@@ -25,10 +24,16 @@ def client(url="http://127.0.0.1:9", session=None, **options):
 
 def test_every_call_goes_through_make_api_call():
     with scripted_server(lambda request: request.send(200, b"hi")) as server:
-        s3, calls = client(server.url), []
-        private.intercept_calls(s3, lambda *call: calls.append(call) or private.call(s3, *call))
+        s3 = client(server.url)
+        operations = []
+
+        def intercept(operation, parameters):
+            operations.append(operation)
+            return private.call(s3, operation, parameters)
+
+        private.intercept_calls(s3, intercept)
         assert s3.get_object(Bucket="b", Key="k")["Body"].read() == b"hi"
-    assert [operation for operation, _ in calls] == ["GetObject"]
+    assert operations == ["GetObject"]
 
 
 def test_endpoint_sends_with_its_http_session():
@@ -55,7 +60,7 @@ def test_http_session_has_proxy_config_and_verify():
     reason="needs a later botocore",
 )
 def test_http_session_obeys_the_read_timeout_in_a_requests_context():
-    with scripted_server(lambda request: (time.sleep(5), request.send(200))) as server:
+    with scripted_server(lambda request: request.hold()) as server:
         request = AWSRequest("GET", server.url).prepare()
         private.set_read_timeout(request, 0.01)
         with pytest.raises(ReadTimeoutError):
@@ -82,7 +87,8 @@ def test_config_has_user_provided_options():
 
 
 def test_body_reads_from_its_raw_stream():
-    body = StreamingBody(raw := io.BytesIO(b"old"), 3)
+    raw = io.BytesIO(b"old")
+    body = StreamingBody(raw, 3)
     assert private.raw_stream(body) is raw
     private.set_raw_stream(body, io.BytesIO(b"new"))
     assert body.read() == b"new"
@@ -102,7 +108,5 @@ def test_a_handler_of_one_session_does_not_reach_the_next():
     first, second = (private.new_session(None) for _ in range(2))
     assert first.emit("lazyres-test") == []
     first.register("lazyres-test", lambda **_: "called")
-    assert (first.emit_first_non_none_response("lazyres-test"), second.emit("lazyres-test")) == (
-        "called",
-        [],
-    )
+    assert first.emit_first_non_none_response("lazyres-test") == "called"
+    assert second.emit("lazyres-test") == []

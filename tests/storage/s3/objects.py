@@ -22,7 +22,9 @@ def fill(root, count, size=3000):
 
 class Objects(lazyres.LazyDataset):
     def __init__(self, url, keys=(), bucket="bucket"):
-        self.url, self.keys, self.bucket = url, keys, bucket
+        self.url = url
+        self.keys = keys
+        self.bucket = bucket
 
     def __len__(self):
         return len(self.keys)

@@ -31,7 +31,8 @@ def bucket(serve):
             request.send_s3_error(400, "ExpiredToken")
 
     server = serve(answer)
-    server.valid, server.exchanges = "OLD", 0
+    server.valid = "OLD"
+    server.exchanges = 0
     return server
 
 

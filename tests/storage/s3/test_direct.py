@@ -62,7 +62,8 @@ def read(url, key, **options):
 
 def count_boto3_answers(url):
     """A client that stores on `url` share, and a list that grows with each answer that it gets."""
-    neighbour, answers = ByClient(url), []
+    neighbour = ByClient(url)
+    answers = []
     neighbour.s3.meta.events.register("after-call.s3.GetObject", lambda **_: answers.append(1))
     return neighbour, answers
 
@@ -74,9 +75,8 @@ def test_signatures_pass_for_odd_keys_and_ranges_without_boto3(url):
         assert (dataset.s3[key], dataset.s3.read(key, -9)) == (content(key), content(key)[-9:])
     assert answers == []
     assert list(dataset.s3) == sorted(KEYS)
-    assert epoch(loader(lazyres.Concurrent(dataset), workers=WORKERS)) == [
-        content(key) for key in KEYS
-    ]
+    samples = epoch(loader(lazyres.Concurrent(dataset), workers=WORKERS))
+    assert samples == [content(key) for key in KEYS]
 
 
 def test_wrong_secret_is_refused_and_never_shown(url, monkeypatch):
@@ -132,12 +132,12 @@ def test_session_token_is_refreshed_in_mid_epoch(url, minio_server, tmp_path, mo
 
 
 def test_certificate_is_checked_unless_that_is_turned_off(tmp_path, serve_s3, certificates):
-    keys, server = fill(tmp_path, 1), serve_s3(tmp_path, tls=certificates)
+    keys = fill(tmp_path, 1)
+    server = serve_s3(tmp_path, tls=certificates)
     with pytest.raises(SSLError, match="CERTIFICATE_VERIFY_FAILED"):
         ByStore(server.url, keys)[0]
-    assert read("s3://bucket", "data/0000", endpoint_url=server.url, verify=False) == content(
-        "0000"
-    )
+    data = read("s3://bucket", "data/0000", endpoint_url=server.url, verify=False)
+    assert data == content("0000")
     assert server.stats()["direct"] == server.stats()["requests"] == 1
 
 
@@ -165,7 +165,8 @@ def test_https_works_when_gevent_patches_after_the_first_use(tmp_path, serve_s3,
 
 
 def test_permanent_redirect_is_followed_and_remembered(tmp_path, serve_s3):
-    keys, server = fill(tmp_path, 10), serve_s3(tmp_path, region="ap-south-1")
+    keys = fill(tmp_path, 10)
+    server = serve_s3(tmp_path, region="ap-south-1")
     assert epoch(loader(ByStore(server.url, keys), workers=0)) == list(map(content, keys))
     assert (server.stats()["direct"], server.stats()["requests"]) == (10, 12)
 
@@ -174,23 +175,23 @@ def test_anonymous_and_requester_pays_reach_the_wire(tmp_path, serve_s3):
     fill(tmp_path, 1)
     server = serve_s3(tmp_path)
     for options in ({"anonymous": True}, {"requester_pays": True}):
-        assert read("s3://bucket/data", "0000", endpoint_url=server.url, **options) == content(
-            "0000"
-        )
+        data = read("s3://bucket/data", "0000", endpoint_url=server.url, **options)
+        assert data == content("0000")
     assert [server.stats()[name] for name in ("direct", "signed", "requester_pays")] == [2, 1, 1]
 
 
 def test_connections_are_kept_and_large_bodies_are_whole(tmp_path, serve_s3):
-    keys, server = fill(tmp_path, 5, 3_000_000), serve_s3(tmp_path)
-    assert epoch(loader(ByStore(server.url, keys), workers=0)) == [
-        content(k, 3_000_000) for k in keys
-    ]
+    keys = fill(tmp_path, 5, 3_000_000)
+    server = serve_s3(tmp_path)
+    samples = epoch(loader(ByStore(server.url, keys), workers=0))
+    assert samples == [content(key, 3_000_000) for key in keys]
     assert server.stats()["connections"] == 2  # and one for this question
 
 
 def direct_share(server):
     """Which of the requests since the last call were direct GETs."""
-    seen, server.requests = server.requests, []
+    seen = server.requests
+    server.requests = []
     return [request.headers["User-Agent"] == "lazyres" for request in seen]
 
 
@@ -221,12 +222,13 @@ def test_no_error_reply_ends_the_direct_gets(error, serve, caplog):
 
 def test_server_that_refuses_direct_gets_is_logged_once_and_asked_again_later(serve, caplog):
     def answer(request):
-        is_refused = refusing and request.headers["User-Agent"] == "lazyres"
-        request.send_s3_error(403, "SignatureDoesNotMatch") if is_refused else request.send_file(
-            b"d"
-        )
+        if refusing and request.headers["User-Agent"] == "lazyres":
+            request.send_s3_error(403, "SignatureDoesNotMatch")
+        else:
+            request.send_file(b"d")
 
-    server, refusing = serve(answer), True
+    server = serve(answer)
+    refusing = True
     dataset = ByStore(server.url, bucket="picky")
     assert [dataset.s3["a"] for _ in range(60)] == [b"d"] * 60
     assert sum(direct_share(server)) == 6
@@ -238,15 +240,18 @@ def test_server_that_refuses_direct_gets_is_logged_once_and_asked_again_later(se
 
 def test_mock_in_the_process_is_respected(serve):
     server = serve(lambda request: request.send(500))
-    neighbour, dataset = ByClient(server.url), ByStore(server.url, "a")
+    neighbour = ByClient(server.url)
+    dataset = ByStore(server.url, "a")
     answer = AWSResponse("", 200, {"Content-Length": "2"}, io.BytesIO(b"hi"))
     neighbour.s3.meta.events.register("before-send.s3", lambda **_: copy.deepcopy(answer))
     assert (dataset[0], neighbour.read("a"), server.requests) == (b"hi", b"hi", [])
 
 
 def test_client_gets_the_response_that_plain_boto3_gets(url):
-    ours, plain = ByClient(url), boto3.Session().client("s3", endpoint_url=url)
-    data, where = content("big", 3_000_000), {"Bucket": "bucket", "Key": "big é"}
+    ours = ByClient(url)
+    plain = boto3.Session().client("s3", endpoint_url=url)
+    data = content("big", 3_000_000)
+    where = {"Bucket": "bucket", "Key": "big é"}
     plain.put_object(**where, Body=data, Metadata={"Label": "cat"})
     for extra in ({}, {"Range": "bytes=5-9", "ResponseContentType": "a/b c"}):
         got, wanted = (client.get_object(**where, **extra) for client in (ours.s3, plain))
@@ -259,10 +264,11 @@ def test_client_gets_the_response_that_plain_boto3_gets(url):
 def test_idle_connection_that_the_server_closed_costs_no_attempt(serve, monkeypatch):
     def answer(request):
         request.send(200, b"hi")
-        request.close_connection = True
+        request.hang_up()
 
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    dataset = ByStore((server := serve(answer)).url, "a")
+    server = serve(answer)
+    dataset = ByStore(server.url, "a")
     assert [dataset[0], dataset[0]] == [b"hi"] * 2
     assert direct_share(server) == [True, True]
 
@@ -274,7 +280,8 @@ def test_server_that_ignores_ranges_is_an_error(serve):
 
 
 def test_proxy_is_left_to_boto3_and_logged_once(serve, caplog):
-    proxy, endpoint = serve(lambda r: r.send_file(b"hi")), f"http://127.0.0.1:{minio.free_port()}"
+    proxy = serve(lambda request: request.send_file(b"hi"))
+    endpoint = f"http://127.0.0.1:{minio.free_port()}"
     options = {"endpoint_url": endpoint, "config": Config(proxies={"http": proxy.url})}
     assert [read("s3://proxied", "a", **options) for _ in range(2)] == [b"hi"] * 2
     assert [seen.path for seen in proxy.requests] == [f"{endpoint}/proxied/a"] * 2
@@ -283,7 +290,8 @@ def test_proxy_is_left_to_boto3_and_logged_once(serve, caplog):
 
 @pytest.mark.parametrize("separator", "/:")
 def test_access_point_is_a_bucket(serve, separator, monkeypatch):
-    server, names = serve(lambda request: request.send_file(b"hi")), []
+    server = serve(lambda request: request.send_file(b"hi"))
+    names = []
 
     def connect(address, timeout):
         names.append(address[0])  # an access point's name goes before the endpoint's
@@ -294,10 +302,8 @@ def test_access_point_is_a_bucket(serve, separator, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     url = f"s3://arn:aws:s3:us-west-2:123456789012:accesspoint{separator}photos/train"
     assert read(url, "me@home", endpoint_url=f"http://localhost:{server.server_port}") == b"hi"
-    assert (names, server.requests[0].path) == (
-        ["photos-123456789012.localhost"],
-        "/train/me%40home",
-    )
+    assert names == ["photos-123456789012.localhost"]
+    assert server.requests[0].path == "/train/me%40home"
     assert "/us-west-2/s3/" in server.requests[0].headers["Authorization"]
     assert direct_share(server) == [True]
 
@@ -309,13 +315,18 @@ def test_access_point_is_a_bucket(serve, separator, monkeypatch):
     etag=st.none() | st.just('"abc-2"'),
     other=st.none() | st.just('"abc-1"'),
     base=st.sampled_from(["https://b.s3.example:443/", "http://127.0.0.1:9/b/", "http://[::1]/b/"]),
-    pays=st.booleans(),
+    payer=st.sampled_from([None, "requester"]),
     checksum=st.sampled_from([None, "ENABLED"]),
 )
-def test_signature_equals_botocores(key, token, span, etag, other, base, pays, checksum):
+def test_signature_equals_botocores(key, token, span, etag, other, base, payer, checksum):
     credentials = ReadOnlyCredentials("id", "se/cret", token)
-    headers = {"Range": span, "If-Match": etag, "x-amz-request-payer": pays and "requester"}
-    headers["x-amz-checksum-mode"], headers["If-None-Match"] = checksum, other
+    headers = {
+        "Range": span,
+        "If-Match": etag,
+        "If-None-Match": other,
+        "x-amz-request-payer": payer,
+        "x-amz-checksum-mode": checksum,
+    }
     url = base + percent_encode(key, safe="/~")
     theirs = AWSRequest("GET", url, {name: value for name, value in headers.items() if value})
     S3SigV4Auth(credentials, "s3", "eu-west-3").add_auth(theirs)

@@ -1,8 +1,7 @@
-"""Faults, against slow_s3."""
+"""What each S3 field does when requests fail, stall or break off."""
 
 import random
 import socket
-import time
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ import lazyres
 from lazyres._storage import retry
 from testbed.minio import free_port
 from tests.storage.s3.objects import ByClient, ByFilesystem, ByStore, content, fill
-from tests.storage.servers import WORKERS
+from tests.storage.servers import WORKERS, encode_head, slow_after_three_timeouts
 from tests.support import epoch, loader, shown
 
 FAULTS = {"503": 0.05, "reset": 0.04, "truncate": 0.04, "stall": 0.02}
@@ -81,7 +80,8 @@ def test_stall_is_survived_with_the_default_timeout(tmp_path, serve_s3):
 def test_attempts_are_bounded(kind, attempts, fault, error, tmp_path, serve_s3, monkeypatch):
     if attempts:
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", str(attempts))
-    keys, server = fill(tmp_path, 1), serve_s3(tmp_path, faults={fault: 1})
+    keys = fill(tmp_path, 1)
+    server = serve_s3(tmp_path, faults={fault: 1})
     with pytest.raises(error) as caught:
         kind(server.url, keys)[0]
     assert "s3://bucket/data/0000" in shown(caught.value)
@@ -91,7 +91,8 @@ def test_attempts_are_bounded(kind, attempts, fault, error, tmp_path, serve_s3, 
 @pytest.mark.usefixtures("no_backoff")
 @pytest.mark.parametrize("fault", ["503", "reset"])
 def test_s3fs_does_not_multiply_the_attempts(fault, tmp_path, serve_s3):
-    keys, server = fill(tmp_path, 1), serve_s3(tmp_path, faults={fault: 1})
+    keys = fill(tmp_path, 1)
+    server = serve_s3(tmp_path, faults={fault: 1})
     with pytest.raises(OSError):  # noqa: PT011
         ByFilesystem(server.url, keys)[0]
     assert server.stats()["get"] in (10, 20)  # aiohttp repeats a reset request once by itself
@@ -99,16 +100,19 @@ def test_s3fs_does_not_multiply_the_attempts(fault, tmp_path, serve_s3):
 
 @pytest.mark.parametrize("silent", [False, True])
 def test_default_policy_backs_off_and_gives_up_within_a_minute(silent, monkeypatch):
-    clock, delays = [0.0], []
-    monkeypatch.setattr(retry.time, "monotonic", lambda: clock[0])
+    now = 0.0
+    delays = []
+    monkeypatch.setattr(retry.time, "monotonic", lambda: now)
     attempts = retry.RetryState(retry.RetryPolicy())
     while True:
-        clock[0] += attempts.timeout * silent
-        if (delay := attempts.next_delay(retry.Transient(OSError(), timed_out=silent))) is None:
+        if silent:
+            now += attempts.timeout
+        delay = attempts.next_delay(retry.Transient(OSError(), timed_out=silent))
+        if delay is None:
             break
         delays.append(delay)
-        clock[0] += delay
-    assert 5 < clock[0] < 50
+        now += delay
+    assert 5 < now < 50
     assert delays[:7] == sorted(delays[:7])
     assert len(delays) == (3 if silent else 9)
 
@@ -136,7 +140,8 @@ def test_no_credentials_says_what_to_do(kind, tmp_path, serve_s3, monkeypatch):
 
 def test_broken_body_is_resumed_and_not_fetched_again(tmp_path, serve_s3, monkeypatch):
     monkeypatch.setattr(retry, "_PROGRESS_BYTES", 1)
-    keys, server = fill(tmp_path, 20, 300_000), serve_s3(tmp_path, faults={"truncate": 0.4})
+    keys = fill(tmp_path, 20, 300_000)
+    server = serve_s3(tmp_path, faults={"truncate": 0.4})
     dataset = ByClient(server.url, keys)
     for key in keys:
         response = dataset.s3.get_object(Bucket="bucket", Key=f"data/{key}", Range="bytes=7-")
@@ -157,12 +162,60 @@ def test_object_replaced_during_a_resumed_read_is_never_spliced(tmp_path, serve_
         stream.read()
 
 
+@pytest.mark.usefixtures("no_backoff")
+@pytest.mark.parametrize("kind", [ByStore, ByClient])
+def test_rest_of_a_broken_body_may_come_in_chunks_and_break_off_too(kind, serve):
+    data = content("a")
+
+    def answer(request):
+        if len(server.requests) == 1:
+            head = encode_head(200, {"ETag": '"1"', "Content-Length": 3000})
+            request.wfile.write(head + data[:1000])
+        elif len(server.requests) == 2:
+            headers = {"Content-Range": "bytes 1000-2999/3000", "Transfer-Encoding": "chunked"}
+            head = encode_head(206, {"ETag": '"1"', **headers})
+            request.wfile.write(head + b"3e8\r\n" + data[1000:2000] + b"\r\n")
+        else:
+            request.send_file(data, chunked=True)
+        request.hang_up()
+
+    server = serve(answer)
+    assert kind(server.url, "a")[0] == data
+    asked = [seen.headers["Range"] for seen in server.requests]
+    assert asked == [None, "bytes=1000-2999", "bytes=2000-2999"]
+
+
+@pytest.mark.usefixtures("no_backoff")
+@pytest.mark.parametrize(
+    ("answer_rest", "problem"),
+    [
+        (lambda request: request.send_file(bytes(3000), {"ETag": '"2"'}), "changed"),
+        (lambda request: request.send_s3_error(404, "NoSuchKey"), "changed"),
+        (lambda request: request.send(200, bytes(3000), {"ETag": '"1"'}), "ignores range requests"),
+    ],
+    ids=["If-Match ignored", "deleted", "range ignored"],
+)
+def test_client_joins_no_other_bytes_to_a_broken_body(serve, answer_rest, problem):
+    def answer(request):
+        if "Range" in request.headers:
+            return answer_rest(request)
+        head = encode_head(200, {"ETag": '"1"', "Content-Length": 3000})
+        request.wfile.write(head + bytes(1000))
+        return request.hang_up()
+
+    with pytest.raises(OSError, match=f"s3://bucket/data/a {problem}"):
+        ByClient(serve(answer).url, "a")[0]
+
+
 def test_store_starts_over_when_the_object_is_replaced_in_mid_read(tmp_path, serve_s3, monkeypatch):
-    keys, server, sleeps = fill(tmp_path, 1), serve_s3(tmp_path), []
+    keys = fill(tmp_path, 1)
+    server = serve_s3(tmp_path)
+    sleeps = []
 
     def replace(seconds):
         if not sleeps:
-            sleeps.append((tmp_path / "bucket/data/0000").write_bytes(content("another", 3001)))
+            (tmp_path / "bucket/data/0000").write_bytes(content("another", 3001))
+        sleeps.append(seconds)
 
     monkeypatch.setattr(retry, "cancellable_sleep", replace)
     server.fail_next("truncate")
@@ -174,7 +227,8 @@ def test_store_starts_over_when_the_object_is_replaced_in_mid_read(tmp_path, ser
 @pytest.mark.parametrize("kind", [ByStore, ByClient])
 @pytest.mark.parametrize("algorithm", ["crc32", "crc32c", "crc64nvme", "sha256"])
 def test_corrupted_body_is_fetched_again(kind, algorithm, tmp_path, serve_s3):
-    keys, server = fill(tmp_path, 1), serve_s3(tmp_path, checksum=algorithm)
+    keys = fill(tmp_path, 1)
+    server = serve_s3(tmp_path, checksum=algorithm)
     dataset = kind(server.url, keys)
     server.fail_next("corrupt", "", "truncate", "corrupt")  # the second time in its resumed half
     assert [dataset[0], dataset[0]] == [content(keys[0])] * 2
@@ -188,7 +242,10 @@ def test_corrupted_body_is_fetched_again(kind, algorithm, tmp_path, serve_s3):
 @pytest.mark.parametrize("body", [b"", b"<Error><Code>TooManyRequests</Code></Error>", b"<html>"])
 def test_429_is_retried_whatever_its_body(kind, body, serve):
     def answer(request):
-        request.send(429, body) if len(server.requests) < 3 else request.send_file(b"data")
+        if len(server.requests) < 3:
+            request.send(429, body)
+        else:
+            request.send_file(b"data")
 
     server = serve(answer)
     assert (kind(server.url, "a")[0], len(server.requests)) == (b"data", 3)
@@ -200,12 +257,7 @@ def test_429_is_retried_whatever_its_body(kind, body, serve):
 def test_timeout_grows_until_a_slow_server_is_heard(kind, proxied, serve, monkeypatch):
     policy = retry.RetryPolicy(timeout=0.05)
     monkeypatch.setattr("lazyres._storage.s3.retries.RetryPolicy", lambda: policy)
-
-    def answer(request):
-        time.sleep(0.3 if len(server.requests) > 3 else 30)
-        request.send_file(b"data")
-
-    server = serve(answer)
+    server = serve(slow_after_three_timeouts(b"data"))
     if proxied:
         monkeypatch.setenv("http_proxy", server.url)
         monkeypatch.setenv("no_proxy", "none")
@@ -218,7 +270,8 @@ def test_timeout_grows_until_a_slow_server_is_heard(kind, proxied, serve, monkey
 @pytest.mark.parametrize("proxied", [False, True])
 def test_body_that_drips_is_an_error(kind, proxied, tmp_path, serve_s3, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
-    keys, server = fill(tmp_path, 1, 30_000), serve_s3(tmp_path, faults={"drip": 1})
+    keys = fill(tmp_path, 1, 30_000)
+    server = serve_s3(tmp_path, faults={"drip": 1})
     if proxied:  # slow_s3 takes a proxy's kind of request too
         monkeypatch.setenv("http_proxy", server.url)
         monkeypatch.setenv("no_proxy", "none")
@@ -244,7 +297,8 @@ def test_page_that_is_no_whole_listing_is_an_error(page, serve):
 
 @pytest.mark.parametrize("kind", [ByStore, ByClient])
 def test_malformed_secret_is_refused_and_not_shown(kind, tmp_path, serve_s3, monkeypatch):
-    secret, server = "hunter2", serve_s3(tmp_path)
+    secret = "hunter2"
+    server = serve_s3(tmp_path)
     with pytest.raises(ValueError, match="must not hold a login") as login:
         kind(server.url.replace("//", f"//me:{secret}@"), "a")[0]
     monkeypatch.setenv("AWS_SESSION_TOKEN", f"{secret}\n")

@@ -57,7 +57,8 @@ class Bare(Dataset):
 
 def test_missing_key_reaches_the_loop_even_from_a_plain_dataset(moto_url, moto_bucket):
     dataset = Bare()
-    dataset.url, dataset.bucket = moto_url, moto_bucket[1]
+    dataset.url = moto_url
+    _, dataset.bucket = moto_bucket
     with pytest.raises(ClientError) as arrived:
         epoch(loader(dataset, workers=WORKERS, sampler=["gone"]))
     assert arrived.value.response["Error"]["Code"] == "NoSuchKey"
@@ -95,7 +96,8 @@ def test_equal_arguments_share_a_client_until_its_last_user_is_gone(moto_url, mo
 
 
 def test_client_is_a_whole_boto3_client(moto_url, moto_bucket, tmp_path):
-    (plain, bucket), dataset = moto_bucket, ByClient(moto_url)
+    plain, bucket = moto_bucket
+    dataset = ByClient(moto_url)
     (tmp_path / "f").write_bytes(b"one\ntwo\n")
     dataset.s3.upload_file(str(tmp_path / "f"), bucket, "f")
     dataset.s3.put_object(Bucket=bucket, Key="empty", Body=b"")
@@ -107,12 +109,8 @@ def test_client_is_a_whole_boto3_client(moto_url, moto_bucket, tmp_path):
     assert (body("empty").read(), body(Range="bytes=4-").read()) == (b"", b"two\n")
     partly = body()
     partly.set_socket_timeout(3)
-    assert (partly.read(2), partly.tell(), partly.read(), partly.read()) == (
-        b"on",
-        2,
-        b"e\ntwo\n",
-        b"",
-    )
+    assert (partly.read(2), partly.tell()) == (b"on", 2)
+    assert (partly.read(), partly.read()) == (b"e\ntwo\n", b"")
     ours, theirs = (c.list_objects_v2(Bucket=bucket)["Contents"] for c in (dataset.s3, plain))
     assert ours == theirs
     ours, theirs = (c.head_object(Bucket=bucket, Key="f") for c in (dataset.s3, plain))
@@ -130,8 +128,10 @@ def test_unknown_option_is_named_without_its_value():
 
 
 def test_large_body_from_motos_mock_in_the_process_is_read_to_its_end(monkeypatch):
-    monkeypatch.setenv("MOTO_S3_CUSTOM_ENDPOINTS", url := "http://127.0.0.1:9")
-    data, file = content("large", 600_000), io.BytesIO()
+    url = "http://127.0.0.1:9"
+    monkeypatch.setenv("MOTO_S3_CUSTOM_ENDPOINTS", url)
+    data = content("large", 600_000)
+    file = io.BytesIO()
     with moto.mock_aws():
         dataset = ByClient(url)
         dataset.s3.create_bucket(Bucket="bucket")
