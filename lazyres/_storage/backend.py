@@ -170,7 +170,7 @@ class Part(NamedTuple):
 
 
 class OpenPart(Part):
-    """A large part whose `data` is empty: the reader receives its bytes, and then closes it."""
+    """A part with more bytes to come after `data`. The reader receives them, and then closes it."""
 
     #: Whether the version is sure to tell any change, so that ranges may be fetched side by side.
     may_split: bool

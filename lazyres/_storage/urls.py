@@ -103,6 +103,8 @@ def from_s3fs_names(storage_options: Mapping[str, Any]) -> dict[str, Any]:
 
 def sharing_key(options: Mapping[str, object]) -> Hashable:
     """A key that is equal for options that make equal S3 clients in the current environment."""
+    # A program may set AWS_PROFILE between two datasets, so each open reads the environment anew.
+    # That takes 20 µs. A list of names would miss those that botocore adds, or makes up by service.
     environment = {
         name: os.environ[name]
         for name in list(os.environ)

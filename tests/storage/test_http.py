@@ -422,9 +422,8 @@ def test_file_written_in_this_second_is_opened_in_the_next(serve):
 
 
 def test_server_that_states_no_version_gets_a_warning(serve, caplog):
-    with file_on(
-        Location.of(f"{serve(lambda request: request.send_file(DATA, {})).url}/a")
-    ) as file:
+    server = serve(lambda request: request.send_file(DATA, {}))
+    with file_on(f"{server.url}/a") as file:
         assert file.read(1, 3) == DATA[1:3]
     assert "cannot be noticed" in caplog.text
 
