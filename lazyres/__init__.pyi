@@ -3,9 +3,9 @@ from ._adopt.api import declare as declare
 from ._check.checkup import check as check
 from ._check.report import Finding as Finding
 from ._check.report import Report as Report
-from ._fields.field import FieldStats as FieldStats
-from ._fields.field import close as close
-from ._fields.field import stats as stats
+from ._fields.closing import FieldStats as FieldStats
+from ._fields.closing import close as close
+from ._fields.closing import stats as stats
 from ._fields.per_worker import per_worker as per_worker
 from ._fields.pool import pool as pool
 from ._fields.resource import LazyResource as LazyResource

@@ -27,7 +27,7 @@ from lazyres._adopt.placeholders import ComputedValue, NoOpenResource, note_posi
 from lazyres._adopt.planner import Edits, Planner
 from lazyres._adopt.recipes.base import Refusal, attribute_for_field, explain
 from lazyres._fields.field import Field
-from lazyres._fields.per_worker import PerWorker
+from lazyres._fields.per_worker import PerWorker, field_of
 from lazyres._fields.resource import LazyResource
 from lazyres._os.private.python import can_subclass
 from lazyres._runtime.errors import ResourceError
@@ -205,7 +205,7 @@ def _own_fields(fields: Mapping[str, Any]) -> dict[str, Field]:
     copies: dict[str, Field] = {}
     for name, field in fields.items():
         if type(field) is PerWorker:
-            field = field._lazyres_field
+            field = field_of(field)
         if not issubclass(type(field), Field):
             raise TypeError(
                 f"{name}= must be a field, not a {type(field).__name__}. Write it as "

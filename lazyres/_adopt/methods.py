@@ -18,8 +18,13 @@ from lazyres._adopt.placeholders import (
     resources_of,
     suppress_opening,
 )
-from lazyres._fields.assignments import Assignment
-from lazyres._fields.state import FieldState, UnsetField, belongs_in_pickle, run_finalizer
+from lazyres._fields.state import (
+    Assignment,
+    FieldState,
+    UnsetField,
+    belongs_in_pickle,
+    run_finalizer,
+)
 from lazyres._fields.version_log import VersionLog
 from lazyres._runtime.scopes import Process, current_process
 from lazyres._stored import stored

@@ -16,9 +16,9 @@ from typing import Any, Literal, NamedTuple
 from lazyres._fields.field import fields_of
 from lazyres._fields.resource import LazyResource
 from lazyres._fields.secrets import for_pickle
-from lazyres._fields.state import FieldState
+from lazyres._fields.state import FieldState, FieldValue
 from lazyres._objects import walk as objects
-from lazyres._runtime.scopes import ManagedValue, Scope, cache_epoch
+from lazyres._runtime.scopes import Scope, cache_epoch
 from lazyres._stored import stored
 
 Reason = Literal["closing", "pickling"]
@@ -161,7 +161,7 @@ class _Reopened(NoOpenResource):
     def label(self, owner: Any) -> str:
         return str(owner.flags.label)
 
-    def _observe(self, owner: object, held: ManagedValue[Any]) -> None:
+    def _observe(self, owner: object, held: FieldValue) -> None:
         pass  # a recipe never changes, and reopens no connection
 
     def _resolve(self, owner: Any) -> Any:
@@ -171,7 +171,7 @@ class _Reopened(NoOpenResource):
 
     def _build(
         self, owner: object, scope: Scope, label: str, *arguments: Any, **options: Any
-    ) -> ManagedValue[Any]:
+    ) -> FieldValue:
         held = super()._build(owner, scope, label, *arguments, **options)
         # After `file, self.file = self.file, None` the class's code may go on using `file`. So it
         # counts as assigned, and is not closed when its placeholder is freed.
@@ -208,7 +208,7 @@ class LazyHandle(Placeholder):
         if identity is not None:
             _known[identity] = self
 
-    def register(self, held: ManagedValue[Any]) -> None:
+    def register(self, held: FieldValue) -> None:
         _known[id(held.value)] = self
         if self.flags.shared_in_process:
             held.skip_cleanup()

@@ -1,1 +1,1 @@
-"""Fields, worker identity and turn-taking. This layer needs the standard library only."""
+"""Fields: values that each worker builds for itself, and that stay in step with the parent."""

@@ -1,40 +1,53 @@
-"""Assigning to a field. `assignments.py` has the three cases, and this tells them apart."""
+"""Assigning to a field, and what that means for the workers and copies of its owner.
 
-from __future__ import annotations
+1. A sample or a thread that reconnects assigns for itself alone.
+2. A handle that the class's own `__init__` opens serves only here. Workers build theirs.
+3. Data, as in `self.rows = self.rows[80:]`, is the field's value everywhere.
+4. Any other handle cannot be sent, and workers would build something else. So they raise.
+"""
 
 import functools
+import pickle
 import threading
+from collections.abc import Iterator
+from pathlib import PurePath
+from types import FunctionType
 from typing import Any, Literal
 
-from lazyres._fields.assignments import (
-    CONSTRUCTORS,
+from lazyres._fields.closing import close
+from lazyres._fields.factory import default_close
+from lazyres._fields.field import Field, is_loading, require_no_workers, running_methods
+from lazyres._fields.inputs import inputs_of
+from lazyres._fields.state import (
     AssignedData,
     AssignedHandle,
     Assignment,
-    StoodIn,
+    ExpectedLength,
+    FieldState,
+    FieldValue,
+    UnsetField,
     assignment_key,
-    is_data,
-    is_loading,
+    can_hold_states,
     length_of,
-    require_no_workers,
-    running_methods,
 )
-from lazyres._fields.factory import default_close
-from lazyres._fields.field import Field, close
-from lazyres._fields.inputs import inputs_of
-from lazyres._fields.state import FieldState, UnsetField, can_hold_states
-from lazyres._fields.values import ConnectionWatch, holds_connection, is_mapped, may_hold_connection
+from lazyres._fields.values import (
+    ConnectionWatch,
+    holds_connection,
+    is_bulk_data,
+    is_client,
+    is_mapped,
+    may_hold_connection,
+)
 from lazyres._runtime.sample import current_sample
-from lazyres._runtime.scopes import (
-    ManagedValue,
-    Scope,
-    current_thread,
-    current_worker,
-    in_thread_worker,
-)
+from lazyres._runtime.scopes import Scope, current_thread, current_worker, in_thread_worker
 from lazyres._runtime.waits import notice_built
 
 Per = Literal["worker", "thread"]
+
+# The methods in which a class opens its handles.
+_CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__setstate__"})
+# `_is_data` tries about this many items of a list. A million would take seconds, and are alike.
+_ITEMS_TRIED = 256
 
 
 class Assignable(Field):
@@ -43,44 +56,27 @@ class Assignable(Field):
     per: Per
 
     def _scope(self, state: FieldState) -> Scope:
-        if self.per == "thread" or (state.is_per_sample and current_sample()):
+        """Return the scope whose value the caller gets."""
+        if self.per == "thread" or (state.is_per_sample and current_sample() is not None):
             return current_thread()
         return current_worker()
 
-    def current(self, owner: object) -> ManagedValue[Any] | None:
-        """The value that the field has for the caller, if it has one already."""
+    def current(self, owner: object) -> FieldValue | None:
+        """Return the value that the field has for the caller, if it has one already."""
         state = self.find_state(owner)
-        entry = state.entries.get(self._scope(state)) if state else None
-        return entry.current if entry else None
+        if state is None:
+            return None
+        entry = state.entries.get(self._scope(state))
+        return None if entry is None else entry.current
 
-    def _observe(self, owner: object, held: ManagedValue[Any]) -> None:
-        """Note what may later make a new value the wrong one to hand out."""
+    def _observe(self, owner: object, held: FieldValue) -> None:
+        """Note on a new value what may later make it the wrong one to hand out."""
         held.inputs = inputs_of(self, owner)
         if self.per == "worker" and may_hold_connection(held.value):
             held.watch = ConnectionWatch(self.label(owner), held.value, owner)
 
-    def _assignment(self, state: FieldState) -> Assignment | None:
-        return state.owner_dict.get(assignment_key(state.key))
-
-    def _set_assignment(self, state: FieldState, assignment: Assignment | None) -> None:
-        if assignment is None:
-            state.owner_dict.pop(assignment_key(state.key), None)
-        else:
-            state.owner_dict[assignment_key(state.key)] = assignment
-
-    def _take_assigned(self, owner: object, state: FieldState, scope: Scope) -> None:
-        """Give `scope` what was assigned in another thread or process, or to the original."""
-        assignment = self._assignment(state)
-        if isinstance(assignment, AssignedHandle):
-            raise assignment.error(self.label(owner), self.name)
-        if isinstance(assignment, AssignedData):
-            held = ManagedValue(assignment.value, None, scope, user_assigned=True)
-            held.inputs = ((state.owner_dict.get, assignment_key(state.key), assignment),)
-            state.entry(scope).current = held
-            notice_built(held.value)
-
     def _assign(self, owner: object, value: Any) -> None:
-        if value is self:  # a dataclass's __init__ passes the field as its own default
+        if value is self:  # a dataclass's `__init__` passes the field as its own default
             return
         if issubclass(type(value), Field):
             raise TypeError(
@@ -91,18 +87,21 @@ class Assignable(Field):
         if type(value) in (FieldState, UnsetField):
             self._undo_assignment(state, value)
         elif self._is_callers_own(owner, state, value):
-            self._keep(owner, state, value)
-        elif self._stands_in(owner, state, value):
+            self._keep_for_caller(owner, state, value)
+        elif self._is_opened_by_class(owner, state, value):
             self.stand_in(owner, value)
-        elif is_data(value):
+        elif _is_data(value):
             self._assign_everywhere(owner, state, AssignedData(value))
             self._take_assigned(owner, state, self._scope(state))
         else:
             self._assign_everywhere(owner, state, AssignedHandle(type(value).__name__))
-            self._keep(owner, state, value)
+            self._keep_for_caller(owner, state, value)
 
     def _is_callers_own(self, owner: object, state: FieldState, value: Any) -> bool:
-        """Whether a thread or a sample assigns for itself, as when it reconnects."""
+        """Whether a thread or a sample assigns for itself, as when it reconnects.
+
+        A sample that assigns a connection also gives each later sample a value of its own.
+        """
         if holds_connection(value, id(owner)) and is_loading(owner):
             state.is_per_sample = True
             return True
@@ -112,41 +111,43 @@ class Assignable(Field):
             return False
         if current_sample() is not None:
             return True
-        return threading.current_thread() is not threading.main_thread() and not is_data(value)
+        return threading.current_thread() is not threading.main_thread() and not _is_data(value)
 
-    def _stands_in(self, owner: object, state: FieldState, value: Any) -> bool:
+    def _is_opened_by_class(self, owner: object, state: FieldState, value: Any) -> bool:
         """Whether the class's own code has opened what the field would build."""
         methods = running_methods(owner)
         current = self.current(owner)
-        is_empty = current is None or current.value is None
-        if methods & CONSTRUCTORS and not state.builds:
-            return (is_empty and self._is_rebuilt(value)) or not is_data(value)
-        # As in `if self.file is None: self.file = ...`.
-        return bool(methods) and current is not None and is_empty and not is_data(value)
+        if methods & _CONSTRUCTORS and not state.builds:
+            is_first_value = current is None or current.value is None
+            return (is_first_value and self._is_rebuilt(value)) or not _is_data(value)
+        # A method may open on demand, as in `if self.file is None: self.file = ...`.
+        replaces_none = current is not None and current.value is None
+        return bool(methods) and replaces_none and not _is_data(value)
 
     def _is_rebuilt(self, data: object) -> bool:
         """Whether workers build their own in the place of this first value from `__init__`."""
         return is_mapped(data)
 
     def stand_in(self, owner: object, value: object) -> None:
-        """Let `value` serve the caller. Workers and copies build their own."""
-        state, length = self.state(owner), length_of(value)
-        self._set_assignment(state, StoodIn(length) if length else None)
-        self._keep(owner, state, value)
+        """Let `value` serve the caller in the place of a built one. Workers and copies build."""
+        state = self.state(owner)
+        length = length_of(value)
+        state.assignment = ExpectedLength(length) if length else None
+        self._keep_for_caller(owner, state, value)
 
     def unset(self, owner: object) -> None:
         """Forget what the caller has assigned, and close nothing."""
         state = self.state(owner)
-        self._set_assignment(state, None)
+        state.assignment = None
         state.entry(self._scope(state)).set_aside()
         state.invalidate()
 
-    def _keep(self, owner: object, state: FieldState, value: object) -> None:
+    def _keep_for_caller(self, owner: object, state: FieldState, value: object) -> None:
         scope = self._scope(state)
         cleanup = None if value is None else functools.partial(self.closer or default_close, value)
-        held = ManagedValue(value, cleanup, scope, user_assigned=True)
+        held = FieldValue(value, cleanup, scope, user_assigned=True)
         self._observe(owner, held)
-        if type(self._assignment(state)) is AssignedHandle:  # the factory has no part in it
+        if type(state.assignment) is AssignedHandle:  # it stays when the factory's inputs change
             held.inputs = ()
         entry = state.entry(scope)
         with entry.lock:
@@ -160,30 +161,81 @@ class Assignable(Field):
                 f"An assignment to {self.label(owner)} could not reach workers. Add '__dict__' and "
                 "'__weakref__' to the class's __slots__, or override the field in a subclass."
             )
-        if not is_loading(owner):  # else each worker does the same for itself
+        if not is_loading(owner):  # what a sample assigns, it assigns in each worker too
             require_no_workers(owner, f"{self.label(owner)} is being assigned")
-        state.undo = [self._assignment(state)]
-        self._set_assignment(state, assignment)
+        state.previous_assignment = state.assignment
+        state.can_undo = True
+        state.assignment = assignment
         for _, entry in state.all_entries():
             entry.set_aside()
         state.invalidate()
 
-    def _undo_assignment(self, state: FieldState, found: object) -> None:
-        """A `__setstate__` that uses setattr, or mock.patch as it ends, assigns what it found.
+    def _take_assigned(self, owner: object, state: FieldState, scope: Scope) -> None:
+        """Give `scope` what was assigned in another thread or process, or to a copy's original."""
+        assignment = state.assignment
+        if isinstance(assignment, AssignedHandle):
+            raise assignment.error(self.label(owner), self.name)
+        if isinstance(assignment, AssignedData):
+            held = FieldValue(assignment.value, None, scope, user_assigned=True)
+            held.inputs = ((state.owner_dict.get, assignment_key(state.key), assignment),)
+            state.entry(scope).current = held
+            notice_built(held.value)
 
-        In `__dict__` that is the field's own state, which means "as before".
+    def _undo_assignment(self, state: FieldState, found: object) -> None:
+        """Handle the assignment of a field's own state, which means "as it was before".
+
+        A `__setstate__` that uses `setattr` assigns whatever was in `__dict__`, and so does
+        `mock.patch` as it ends.
         """
         state.inherit_versions(found)
-        if state.undo:
-            self._set_assignment(state, state.undo.pop())
-        is_built = not isinstance(self._assignment(state), AssignedData | AssignedHandle)
+        if state.can_undo:
+            state.assignment = state.previous_assignment
+            state.previous_assignment = None
+            state.can_undo = False
+        uses_built_values = not isinstance(state.assignment, AssignedData | AssignedHandle)
         for _, entry in state.all_entries():
             with entry.lock:
                 entry.set_aside()
-                if is_built and entry.replaced:
+                if uses_built_values and entry.replaced:
                     entry.current = entry.replaced.pop()
         state.invalidate()
 
     def _delete(self, owner: object) -> None:
-        self._set_assignment(self.state(owner), None)
+        self.state(owner).assignment = None
         close(owner, self.name)
+
+
+def _is_data(value: Any) -> bool:
+    """Whether every worker can have a copy: it pickles, and nothing in it has to be closed."""
+    if type(value) in (list, tuple):
+        step = len(value) // _ITEMS_TRIED + 1
+        value = value[::step]
+    try:
+        _HandleFinder(_NullFile()).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+class _NullFile:
+    def write(self, data: object) -> None:
+        pass
+
+
+class _HandleFinder(pickle.Pickler):
+    """Goes through all that a pickle of a value would hold, and raises at a handle."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is tuple:  # which the reductions below name, so it must pickle as usual
+            return NotImplemented
+        kind = type(value)
+        # A lambda, a local class or a path is no handle, and large data need not be gone through.
+        if issubclass(kind, type | FunctionType | PurePath) or is_bulk_data(value):
+            return tuple, ()
+        if hasattr(kind, "close") or hasattr(kind, "__exit__") or is_client(value):
+            raise TypeError(f"a {kind.__name__} is a handle")
+        # The real reduction would make pickle look its class up by name, which fails for a local
+        # class. Only its parts matter, so they become the state of an empty tuple.
+        reduced = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
+        return tuple, (), parts

@@ -1,51 +1,42 @@
-"""What every field shares: its name, its state on each owner, `close` and `stats`."""
+"""`Field`, the base of `LazyResource` and `Pool`: its name, its state on each owner, its builds.
+
+A build keeps to the versions of the files that the parent or another worker has opened, and a
+change that running workers would miss is refused.
+"""
 
 from __future__ import annotations
 
-import collections
-import itertools
+import functools
 import sys
 import time
 import types
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
-from lazyres._fields.assignments import AssignedData, assignment_key, is_loading, require_no_workers
-from lazyres._fields.factory import Opener, build, renew_shared
+from lazyres._fields.factory import BuildContext, Opener, run_factory
 from lazyres._fields.secrets import function_for_pickle
 from lazyres._fields.state import (
+    AssignedData,
     FieldState,
-    build_versions,
+    FieldValue,
+    assignment_key,
     new_state,
-    owner_built_at,
-    release,
-    run_finalizer,
-    sole_user,
     storage_of,
 )
+from lazyres._fields.values import is_in_workers
 from lazyres._fields.version_log import (
     VersionLog,
     built_at,
     give_log,
     give_logs_to_instances,
     log_key,
-    new_log,
+    new_version_log,
 )
 from lazyres._os.private.multiprocessing import is_pickling_for_worker
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.sample import current_sample
-from lazyres._runtime.scopes import (
-    ManagedValue,
-    Scope,
-    current_process,
-    current_thread,
-    current_worker,
-    in_thread_worker,
-    worker_id,
-)
+from lazyres._runtime.scopes import Scope, current_process, in_thread_worker
 from lazyres._runtime.waits import notice_built
-from lazyres._stored import public
 
 # A property calls its getter faster than Python calls `__get__`. Type checkers would take any
 # property for an untyped one, so they are not told.
@@ -54,48 +45,13 @@ if TYPE_CHECKING:
 else:
     _Descriptor = property
 
+#: The methods through which a loader reads a dataset's samples.
+LOADING_METHODS = frozenset({"__getitem__", "__getitems__", "__iter__", "__next__"})
+
 _NOT_THE_VALUE = (
     "This is a lazyres field, not its value, so it {}. Declare it in the class body (not on "
     "`self`), and read it from an instance."
 )
-
-
-@public
-class FieldStats(NamedTuple):
-    """What one field of one owner has done in this process.
-
-        print(lazyres.stats(dataset)["file"].builds)
-
-    It has `builds`, their total `build_seconds`, whether a value `is_open`, and the `worker_id`,
-    which is None outside a worker.
-    """
-
-    builds: int
-    build_seconds: float
-    is_open: bool
-    worker_id: int | None
-
-
-def _drop_annotation(owner: Any, name: str) -> None:
-    """It would make a dataclass pass the field's value to `__init__`, `repr` and `replace`."""
-    vars(owner).get("__annotations__", {}).pop(name, None)
-    if sys.version_info >= (3, 14) and (annotate := owner.__annotate__):
-        from annotationlib import call_annotate_function
-
-        def without_it(format: Any) -> dict[str, Any]:
-            found = call_annotate_function(annotate, format, owner=owner)
-            return {key: value for key, value in found.items() if key != name}
-
-        owner.__annotate__ = without_it
-
-
-def _differ(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    return any(old[place] != new[place] for place in old.keys() & new.keys())
-
-
-def _is_elsewhere(logged: dict[str, Any], versions: dict[str, Any], state: FieldState) -> bool:
-    """Whether this process's first value is of another file than workers have opened."""
-    return bool(logged) and state.builds == 0 and not versions.keys() <= logged.keys()
 
 
 class Field(_Descriptor):
@@ -104,33 +60,34 @@ class Field(_Descriptor):
     def __init__(self, factory: Callable[..., Any], close: Callable[[Any], object] | None) -> None:
         if close is not None and not callable(close):
             raise TypeError(f"close must be a function that takes the value, not {close!r}.")
-        self.factory, self.closer = factory, close
+        self.factory = factory
+        self.closer = close
         self.name = ""
         self._bind()
 
     def _accessors(self) -> tuple[Callable[..., Any] | None, ...]:
-        """The getter, setter and deleter, for the current name."""
+        """Return the property's getter, setter and deleter, for the field's current name."""
         raise NotImplementedError
 
     def _bind(self) -> None:
         super().__init__(*self._accessors())
         self.__doc__ = getattr(self.factory, "__doc__", None)
 
-    def __set_name__(self, owner: type, name: str) -> None:
+    def __set_name__(self, kind: type, name: str) -> None:
         if self.name not in ("", name):
             raise TypeError(
                 f"One field cannot be both `{self.name}` and `{name}`. Declare a field for each."
             )
         self.name = name
         self._bind()
-        _drop_annotation(owner, name)
+        _drop_annotation(kind, name)
         if isinstance(self.factory, Opener):
-            give_logs_to_instances(owner, name)
+            give_logs_to_instances(kind, name)
 
     def __copy__(self) -> Field:
         twin = type(self).__new__(type(self))
         state = dict(vars(self))
-        if getattr(self.factory, "__self__", None) is self:
+        if isinstance(self.factory, types.MethodType) and self.factory.__self__ is self:
             state["factory"] = types.MethodType(self.factory.__func__, twin)
         twin.__setstate__(state)
         return twin
@@ -139,7 +96,7 @@ class Field(_Descriptor):
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A class defined in a notebook travels by value, with its fields.
+        # A class that was defined in a notebook travels by value, with its fields.
         state = dict(vars(self))
         if not is_pickling_for_worker():
             state["factory"] = function_for_pickle(self.factory)
@@ -152,7 +109,7 @@ class Field(_Descriptor):
     def __repr__(self) -> str:
         return f"<lazyres field {self.name or '(unnamed)'}>"
 
-    if not TYPE_CHECKING:
+    if not TYPE_CHECKING:  # or type checkers would let any misuse of a field pass
 
         def __getattr__(self, name):
             raise AttributeError(_NOT_THE_VALUE.format(f"has no {name!r}"))
@@ -160,41 +117,11 @@ class Field(_Descriptor):
         def __getitem__(self, key):
             raise TypeError(_NOT_THE_VALUE.format("cannot be indexed"))
 
-        __iter__ = None  # or `__getitem__` would make it iterable
+        __iter__ = None  # or `__getitem__` would make a field iterable
 
     def label(self, owner: object) -> str:
+        """Return what messages call this field."""
         return f"{type(owner).__name__}.{self.name}"
-
-    def _key(self, owner: object) -> str:
-        """Its state's key in the owner's dict: its name, unless a subclass has overridden it."""
-        if not self.name:  # attached with setattr, which does not call __set_name__
-            for kind in type(owner).__mro__:
-                for name, attribute in list(vars(kind).items()):
-                    if attribute is self:
-                        self.__set_name__(kind, name)
-        for depth, kind in enumerate(type(owner).__mro__):
-            if vars(kind).get(self.name) is self:
-                visible = getattr(type(owner), self.name) is self
-                return self.name if visible else f"{self.name}@{depth}"
-        raise ResourceError(f"{self!r} is not declared on {type(owner).__name__}.")
-
-    def find_state(self, owner: object) -> FieldState | None:
-        owner_dict = storage_of(owner)
-        state = owner_dict.get(self.name)
-        if type(state) is not FieldState or state.field is not self:
-            state = owner_dict.get(self._key(owner))
-        if type(state) is not FieldState or state.field is not self:
-            return None
-        return (
-            state if state.owner_dict is owner_dict and state.process is current_process() else None
-        )
-
-    def states(self, owner: object) -> list[FieldState]:
-        """What `stats` counts. An adopted attribute has a state for each handle in it."""
-        return [state] if (state := self.find_state(owner)) else []
-
-    def states_to_close(self, owner: object) -> list[FieldState]:
-        return self.states(owner)
 
     def state(self, owner: object) -> FieldState:
         state = self.find_state(owner)
@@ -203,6 +130,46 @@ class Field(_Descriptor):
                 state = self.find_state(owner) or new_state(owner, self, self._key(owner))
         return state
 
+    def find_state(self, owner: object) -> FieldState | None:
+        """Return the owner's state, unless it has none but the original's or the parent's."""
+        owner_dict = storage_of(owner)
+        state = owner_dict.get(self.name)
+        if type(state) is not FieldState or state.field is not self:
+            state = owner_dict.get(self._key(owner))
+        if type(state) is not FieldState or state.field is not self:
+            return None
+        if state.owner_dict is not owner_dict or state.process is not current_process():
+            return None
+        return state
+
+    def _key(self, owner: object) -> str:
+        """Return the state's key in the owner's dict: the name, unless a subclass overrides it."""
+        if not self.name:
+            self._find_own_name(type(owner))
+        for depth, kind in enumerate(type(owner).__mro__):
+            if vars(kind).get(self.name) is self:
+                is_visible = getattr(type(owner), self.name) is self
+                return self.name if is_visible else f"{self.name}@{depth}"
+        raise ResourceError(f"{self!r} is not declared on {type(owner).__name__}.")
+
+    def _find_own_name(self, kind: type) -> None:
+        """Call `__set_name__` for a field that was attached with `setattr`, which does not."""
+        for base in kind.__mro__:
+            for name, attribute in list(vars(base).items()):
+                if attribute is self:
+                    self.__set_name__(base, name)
+
+    def states(self, owner: object) -> list[FieldState]:
+        """Return the states that `stats` counts. An adopted attribute has one for each handle."""
+        state = self.find_state(owner)
+        return [] if state is None else [state]
+
+    def states_to_close(self, owner: object) -> list[FieldState]:
+        return self.states(owner)
+
+    def is_open(self, state: FieldState) -> bool:
+        return any(entry.current is not None for _, entry in state.all_entries())
+
     def _build(
         self,
         owner: object,
@@ -210,20 +177,18 @@ class Field(_Descriptor):
         label: str,
         *arguments: Any,
         is_sole_user: Callable[[], bool] | None = None,
-    ) -> ManagedValue[Any]:
-        state, started = self.state(owner), time.perf_counter()
+    ) -> FieldValue:
+        """Call the factory with these arguments, and record the build in the owner's state."""
+        started = time.perf_counter()
+        state = self.state(owner)
         known = state.versions
         log = state.owner_dict.get(log_key(self.name))
         logged = {} if log is None else log.read()
-        outer_time = owner_built_at.set(built_at(owner, log))
-        outer = sole_user.set(is_sole_user)
-        try:
-            held, versions = self._build_agreed(log, logged | known, scope, label, arguments)
-        finally:
-            sole_user.reset(outer)
-            owner_built_at.reset(outer_time)
-        is_elsewhere = _is_elsewhere(logged, versions, state) and not is_loading(owner)
-        if is_elsewhere or _differ(state.last_versions, versions):
+        run = functools.partial(run_factory, self.factory, arguments, self.closer, scope, label)
+        context = BuildContext(logged | known, built_at(owner, log), is_sole_user)
+        held, versions = _build_until_agreed(run, context, log)
+
+        if _workers_may_have_other_files(owner, state, logged, versions):
             try:
                 require_no_workers(owner, f"The file of {label} has changed")
             except ResourceError:
@@ -239,58 +204,33 @@ class Field(_Descriptor):
         notice_built(held.value)
         return held
 
-    def _build_agreed(
-        self,
-        log: VersionLog | None,
-        expected: dict[str, Any],
-        scope: Scope,
-        label: str,
-        arguments: tuple[Any, ...],
-    ) -> tuple[ManagedValue[Any], dict[str, Any]]:
-        """A value from the versions of its files that the parent and other workers have."""
-        while True:
-            versions = dict(expected)  # a copy, as the build may fail
-            token = build_versions.set(versions)
-            try:
-                held = build(self.factory, arguments, self.closer, scope, label)
-            finally:
-                build_versions.reset(token)
-            opened = {place: versions[place] for place in versions.keys() - expected.keys()}
-            if log is None or not opened:
-                return held, versions
-            agreed = log.add(opened)
-            if opened.items() <= agreed.items():
-                return held, versions
-            held.release()  # another worker was first, and has another version
-            expected = agreed | expected
-
     def forget_versions(self, owner: object) -> None:
+        """Let the next build open the files as they are then."""
         storage = storage_of(owner)
         log = storage.get(log_key(self.name))
-        # Then each worker does the same for itself, and there is nothing to agree on.
-        by_sample = is_loading(owner)
-        # Not `find_state`: a worker that has built nothing yet still has its parent's state.
+        # If a sample asks for this, each worker does the same, and there is nothing to agree on.
+        is_by_sample = is_loading(owner)
+        # `find_state` would miss the parent's state in a worker that has built nothing yet.
         if log is not None or type(storage.get(self._key(owner))) is FieldState:
             state = self.state(owner)
-            logged = {} if log is None else log.read()
-            state.last_versions = (logged | state.versions) or state.last_versions
-            state.versions = {}
-            if by_sample:
+            if is_by_sample:
                 state.last_versions = {}
+            else:
+                logged = {} if log is None else log.read()
+                state.last_versions = (logged | state.versions) or state.last_versions
+            state.versions = {}
         if log is not None:
-            storage[log_key(self.name)] = new_log(has_file=not by_sample)
+            storage[log_key(self.name)] = new_version_log(has_file=not is_by_sample)
         elif isinstance(self.factory, Opener):
             give_log(owner, self.name)
 
     def reset(self, owner: object) -> None:
-        """What `close` does besides releasing values. Assigned data stays, as attributes do."""
+        """Do what `close` does besides releasing values. Assigned data stays, as attributes do."""
         self.forget_versions(owner)
-        storage, key = storage_of(owner), assignment_key(self._key(owner))
+        storage = storage_of(owner)
+        key = assignment_key(self._key(owner))
         if type(storage.get(key)) is not AssignedData:
             storage.pop(key, None)
-
-    def _is_open(self, state: FieldState) -> bool:
-        return any(entry.current for _, entry in state.all_entries())
 
 
 class StandIn:
@@ -301,111 +241,91 @@ class StandIn:
 
 
 def fields_of(kind: type) -> Iterator[tuple[str, Field]]:
-    """Every field of a class by name, subclasses first. Overridden fields are included."""
+    """Yield every field of a class with its name, subclasses first, and overridden ones too."""
     for base in kind.__mro__:
         for name, attribute in list(vars(base).items()):
             if issubclass(type(attribute), Field):
                 yield name, attribute
 
 
-def _with_wrapped(owner: Any) -> list[Any]:
-    """The owner, then what it wraps: `close` and `stats` see through `Concurrent`."""
-    wraps = hasattr(type(owner), "_lazyres_inner")
-    return [owner, *_with_wrapped(owner._lazyres_inner)] if wraps else [owner]
+def _drop_annotation(kind: Any, name: str) -> None:
+    """Keep a dataclass from passing the field's value to `__init__`, `repr` and `replace`."""
+    vars(kind).get("__annotations__", {}).pop(name, None)
+    # From Python 3.14, a function computes the annotations when they are first needed.
+    if sys.version_info >= (3, 14) and kind.__annotate__ is not None:
+        from annotationlib import call_annotate_function
+
+        annotate = kind.__annotate__
+
+        def annotate_others(format: Any) -> dict[str, Any]:
+            annotations = call_annotate_function(annotate, format, owner=kind)
+            return {key: value for key, value in annotations.items() if key != name}
+
+        kind.__annotate__ = annotate_others
 
 
-def _owned_fields(owner: Any) -> Iterator[tuple[object, str, Field]]:
-    """Each field of `owner` and of its stand-ins, with its own owner and the name it is read by."""
-    for name, field in fields_of(type(owner)):
-        yield owner, name, field
-    is_class = isinstance(owner, type)
-    holders = owner.__mro__ if is_class else (owner, *type(owner).__mro__)
-    attributes: dict[str, Any] = {}
-    for holder in reversed(holders):
-        attributes.update(getattr(holder, "__dict__", {}))
-    for name, value in attributes.items():
-        if issubclass(type(value), StandIn):
-            for _, field in fields_of(type(value._lazyres_inner)):
-                yield value._lazyres_inner, name, field
+def _build_until_agreed(
+    run: Callable[[BuildContext], FieldValue], context: BuildContext, log: VersionLog | None
+) -> tuple[FieldValue, dict[str, Any]]:
+    """Return a value, and its versions, that no other worker's entry in the log contradicts."""
+    while True:
+        expected = dict(context.versions)
+        held = run(context)
+        versions = context.versions
+        opened = {place: version for place, version in versions.items() if place not in expected}
+        if log is None or not opened:
+            return held, versions
+        agreed = log.add(opened)
+        if opened.items() <= agreed.items():
+            return held, versions
+        held.release()  # another worker was first, and has another version
+        context = context._replace(versions=agreed | expected)
 
 
-def close(owner: object, *names: str) -> None:
-    """Release this process's values of the fields of `owner` that have these `names`, or of all.
+def _workers_may_have_other_files(
+    owner: object, state: FieldState, logged: dict[str, Any], versions: dict[str, Any]
+) -> bool:
+    """Whether a build that has opened `versions` differs from what earlier workers have read."""
+    # Only workers have used the field so far, and this process's first value is of another file.
+    is_first_build = state.builds == 0
+    if is_first_build and logged and versions.keys() - logged.keys() and not is_loading(owner):
+        return True
+    last = state.last_versions
+    return any(last[place] != versions[place] for place in last.keys() & versions.keys())
 
-        lazyres.close(dataset, "file")
 
-    The next use builds new ones, from the files as they are then. Data that was assigned to a field
-    stays. A sample of `Concurrent`, or a thread worker, releases nothing
-    that another is using.
-    """
-    fields = [owned for layer in _with_wrapped(owner) for owned in _owned_fields(layer)]
-    known = sorted({name for _, name, _ in fields})
-    if unknown := [name for name in names if name not in known]:
-        raise AttributeError(
-            f"{type(owner).__name__} has no lazy field {unknown[0]!r}. "
-            f"Its fields: {', '.join(known) or 'none'}."
+def require_no_workers(owner: object, what_happened: str) -> None:
+    """Refuse a change that a loader's running workers would not get."""
+    if is_in_workers(owner):
+        raise ResourceError(
+            f"{what_happened}, but a loader's workers are running with their own copy of the "
+            "dataset, and would go on with the old value. Delete that loader and its iterator "
+            "first, or leave out persistent_workers and make the change between epochs."
         )
-    taken: dict[Scope, list[ManagedValue[Any]]] = collections.defaultdict(list)
-    for holder, name, field in fields:
-        if names and name not in names:
-            continue
-        field.reset(holder)
-        for state in field.states_to_close(holder):
-            for scope, entry in state.all_entries():
-                if _may_close(state, scope):
-                    with entry.lock:  # waits for a build, which may have read stale state
-                        state.invalidate()
-                        taken[scope] += entry.take()
-    for held in itertools.chain(*taken.values()):
-        held.user_assigned = False
-    release_taken(taken)
 
 
-def _may_close(state: FieldState, scope: Scope) -> bool:
-    """A sample that drops its stale connection must not cut those of the samples beside it."""
-    in_sample = current_sample() is not None
-    if in_sample and state.is_per_sample:
-        return scope is current_thread()
-    if in_sample or in_thread_worker():
-        return scope in (current_worker(), current_thread())
-    return True
+def is_loading(owner: object = None) -> bool:
+    """Whether this code runs for a sample of `owner`, or without one, of any dataset."""
+    if current_sample() is not None:
+        return True
+    if owner is None:
+        return any(frame.f_code.co_name in LOADING_METHODS for frame in _calling_frames())
+    return not LOADING_METHODS.isdisjoint(running_methods(owner))
 
 
-def release_taken(taken: dict[Scope, list[ManagedValue[Any]]]) -> None:
-    """Release values that their fields no longer have, once no sample can be using them."""
-    worker, sample = current_worker(), current_sample()
-    here = {current_process(), worker, current_thread()}
-    if taken.get(worker) and sample and (samples := sample.scheduler.beside(sample)):
-        release_after(samples, taken.pop(worker))
-    # No errors from these: a handle may refuse any thread but its own.
-    release([held for scope in taken if scope not in here for held in taken[scope]], True)
-    if errors := release([held for scope in here for held in taken.get(scope, ())], True):
-        raise errors[0]
+def running_methods(owner: object) -> set[str]:
+    """Return the names of the owner's methods that this thread is in."""
+    names = set()
+    for frame in _calling_frames():
+        code = frame.f_code
+        is_method = code.co_argcount > 0 and hasattr(type(owner), code.co_name)
+        if is_method and frame.f_locals.get(code.co_varnames[0]) is owner:
+            names.add(code.co_name)
+    return names
 
 
-def release_after(samples: Sequence[object], values: list[ManagedValue[Any]]) -> None:
-    """These samples may be in the middle of a call on one of the values, so it ends after them."""
-    renew_shared()
-    left = list(range(len(samples)))
-
-    def one_has_ended() -> None:
-        if left.pop() == 0:
-            run_finalizer(release, values, is_explicit=True)
-
-    for sample in samples:
-        weakref.finalize(sample, one_has_ended)
-
-
-def stats(owner: object) -> dict[str, FieldStats]:
-    """What each field of `owner` has done in this process. Builds nothing.
-
-    Example:
-        assert lazyres.stats(dataset)["file"].builds == 1
-    """
-    result: dict[str, FieldStats] = {}
-    for holder, name, field in _owned_fields(_with_wrapped(owner)[-1]):
-        states = field.states(holder)
-        builds, seconds = sum(s.builds for s in states), sum((s.build_seconds for s in states), 0.0)
-        is_open = any(map(field._is_open, states))
-        result.setdefault(name, FieldStats(builds, seconds, is_open, worker_id()))
-    return result
+def _calling_frames() -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

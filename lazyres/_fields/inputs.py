@@ -1,7 +1,8 @@
-"""The attributes that a factory reads, such as `self.path`, so that its value can follow them.
+"""A field's *inputs*: the attributes that its factory reads, such as `self.path`.
 
-A new worker builds from the attributes as they are then, so this process must too. They are found
-in the factory's code: to catch assignments instead would slow down every attribute of the class.
+A new worker builds from the attributes as they are then, so this process's value must follow them
+too. They are found in the factory's bytecode, because catching assignments instead would slow down
+every attribute of the class. None of the user's code is run to read them.
 """
 
 from __future__ import annotations
@@ -17,24 +18,32 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from lazyres._fields.assignments import LOADING, assignment_key, is_loading
 from lazyres._fields.factory import Opener, captured_by
-from lazyres._fields.field import Field
-from lazyres._runtime.scopes import Input
+from lazyres._fields.field import LOADING_METHODS, Field, is_loading
+from lazyres._fields.state import Input, assignment_key
 
-_COMPARED = (str, bytes, int, float, tuple, list, dict, os.PathLike)
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")  # the second from Python 3.14
-_LOGGING = re.compile(r"print|.*log.*\.(debug|info|warning)", re.IGNORECASE)
+# Inputs of these types are compared by value, and all others by identity.
+_COMPARED_TYPES = (str, bytes, int, float, tuple, list, dict, os.PathLike)
+_LOG_FUNCTION = re.compile(r"print|.*log.*\.(debug|info|warning)", re.IGNORECASE)
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")  # the second from Python 3.14
+_STATEMENT_ENDS = ("POP_TOP", "STORE_", "RETURN_", "YIELD_")
+# An expression such as `self.a.b["c"]` is followed through this many instructions.
+_MAX_INSTRUCTIONS = 15
+
+#: Where a value is kept: the id of the object that has the attribute or item, and its key.
+_Slot = tuple[int, object]
+_Getter = Callable[[Any], Any]
 
 
 def inputs_of(field: Field, owner: object) -> tuple[Input, ...]:
-    """What the field's factory reads, with the values that those attributes have now."""
-    search = _Search(owner)
-    search.read_function(field.factory, field.name)
+    """Return what the field's factory reads, with the values that those attributes have."""
+    search = _InputSearch(owner)
+    search.visit_function(field.factory, field.name)
     return search.inputs()
 
 
 def are_identical(inputs: Iterable[Input]) -> bool:
+    """Whether each input still is the very same object."""
     for get, key, value in inputs:  # noqa: SIM110, as a generator would triple the cost
         if get(key) is not value:
             return False
@@ -42,41 +51,191 @@ def are_identical(inputs: Iterable[Input]) -> bool:
 
 
 def have_changed(inputs: Iterable[Input]) -> bool:
-    """Assigning an equal value is no change."""
+    """Whether an input has another value. Assigning an equal one is no change."""
     return not all(_are_equal(get(key), value) for get, key, value in inputs)
 
 
-def samples_change(owner: object, inputs: Iterable[Input]) -> bool:
-    """Whether a sample has changed them itself, as it does in each worker, to pick a shard."""
+def changed_by_sample(owner: object, inputs: Iterable[Input]) -> bool:
+    """Whether a sample runs, and only inputs that its code assigns have changed.
+
+    A sample does that to pick its shard, and then does the same in each worker.
+    """
     if not is_loading(owner):
         return False
-    search = _Search(owner)
-    for name in LOADING:
-        search.read_member(getattr(type(owner), name, None), name)
-    assigned = {key for function in search.seen for key in _assigned_in(function.__code__)}
-    return not have_changed(each for each in inputs if each[1] not in assigned)
-
-
-@functools.lru_cache(maxsize=1024)
-def _assigned_in(code: CodeType) -> list[object]:
-    keys: list[object] = []
-    for before, each in itertools.pairwise(dis.get_instructions(code)):
-        if each.opname == "STORE_ATTR":
-            keys += [each.argval, assignment_key(each.argval)]
-        elif each.opname == "STORE_SUBSCR":
-            keys.append(before.argval)
-    return keys
+    search = _InputSearch(owner)
+    for name in LOADING_METHODS:
+        search.visit_member(getattr(type(owner), name, None), name)
+    assigned: set[object] = set()
+    for function in search.functions:
+        assigned.update(_keys_assigned_in(function.__code__))
+    return not have_changed((get, key, value) for get, key, value in inputs if key not in assigned)
 
 
 def _are_equal(new: Any, old: Any) -> bool:
     if new is old:
         return True
-    if type(new) is not type(old) or not issubclass(type(new), _COMPARED):
+    if type(new) is not type(old) or not issubclass(type(new), _COMPARED_TYPES):
         return False
     try:
         return bool(new == old)
     except Exception:  # as for lists of arrays
         return False
+
+
+class _InputSearch:
+    """Follows a factory's expressions through the owner's methods, properties and other fields."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+        #: The functions that have been visited.
+        self.functions: set[FunctionType] = set()
+        self._read: dict[_Slot, Input] = {}
+        self._written: set[_Slot] = set()
+
+    def inputs(self) -> tuple[Input, ...]:
+        # What the factory sets itself, such as a count of its calls, is no input.
+        return tuple(found for slot, found in self._read.items() if slot not in self._written)
+
+    def visit_member(self, member: Any, name: str) -> None:
+        """Visit the code behind the attribute `name` of the owner's class."""
+        if issubclass(type(member), Field):
+            # Assigning to that other field changes its value too.
+            get = _attributes_of(self._owner).get
+            key = assignment_key(name)
+            self._read[id(self._owner), key] = (get, key, get(key))
+            self.visit_function(member.factory, name)
+        elif type(member) is property and member.fget is not None:
+            self.visit_function(member.fget, name)
+        elif type(member) is FunctionType:
+            self.visit_function(member, name)
+
+    def visit_function(self, function: Callable[..., Any], name: str) -> None:
+        """Visit a function that takes the owner, and stands behind the owner's attribute `name`."""
+        if isinstance(function, Opener):
+            for argument in function.computed_arguments():
+                self.visit_function(argument, name)
+            return
+        if type(function) is functools.partial and not function.args:
+            function = function.func
+        function = inspect.unwrap(function)
+        if type(function) is not FunctionType or function in self.functions:
+            return
+        self.functions.add(function)
+        code = function.__code__
+        captured = captured_by(function)
+        owner_variable = code.co_varnames[0] if code.co_argcount else None
+        for expression in _expressions_in(code):
+            if expression.variable != owner_variable:
+                self._follow_captured(captured.get(expression.variable), expression)
+            elif expression.steps:
+                self._read.update(self._follow(self._owner, expression))
+            else:
+                self._visit_callees(code, captured, name)
+        if "super" in code.co_names:
+            for member in _class_members(type(self._owner), name):
+                self.visit_member(member, name)
+
+    def _visit_callees(self, code: CodeType, captured: dict[str, Any], name: str) -> None:
+        """Visit what the code may pass the owner to, as in `open_db(self)` and `len(self)`."""
+        if "len" in code.co_names:
+            self.visit_member(getattr(type(self._owner), "__len__", None), "__len__")
+        for callee in captured.values():
+            if type(callee) is FunctionType:
+                self.visit_function(callee, name)
+
+    def _follow_captured(self, start: object, expression: _Expression) -> None:
+        """Follow an expression that starts at a global or at a variable of the closure.
+
+        It counts only if it ends in text or a path, as in `per_worker(lambda: connect(self.url))`.
+        """
+        found = self._follow(start, expression)
+        values = [value for _, _, value in found.values()]
+        if values and issubclass(type(values[-1]), str | os.PathLike):
+            self._read.update(found)
+
+    def _follow(self, holder: Any, expression: _Expression) -> dict[_Slot, Input]:
+        """Return an input for each step of the expression, as far as its steps can be read."""
+        found: dict[_Slot, Input] = {}
+        for number, step in enumerate(expression.steps, 1):
+            if expression.is_written and number == len(expression.steps):
+                self._written.add((id(holder), step.key))
+                break
+            get = self._getter(holder, step)
+            if get is None:
+                break
+            value = get(step.key)
+            found[id(holder), step.key] = (get, step.key, value)
+            attributes = _attributes_of(value)
+            if "_val" in attributes:  # OmegaConf keeps each setting in a node, and changes that
+                found[id(value), "_val"] = (attributes.get, "_val", attributes["_val"])
+            holder = value
+        return found
+
+    def _getter(self, holder: Any, step: _Step) -> _Getter | None:
+        """Return a quick function that gives the step's value for its key, if there is one.
+
+        For a method, property or field of the owner there is none, and its code is visited.
+        """
+        kind = type(holder)
+        if not step.is_attribute:
+            return _dict_getter(holder) if issubclass(kind, dict) else None
+        if issubclass(kind, type | ModuleType):
+            return None
+        member = next(_class_members(kind, step.key), None)
+        if type(member) is MemberDescriptorType:
+            return self._slot_getter(holder)
+        if type(member) is functools.cached_property:
+            return _attributes_of(holder).get
+        if not hasattr(type(member), "__get__"):
+            return _plain_attribute_getter(holder, step.key, has_default=member is not None)
+        if holder is self._owner:
+            self.visit_member(member, step.key)
+        return None
+
+    def _slot_getter(self, holder: object) -> _Getter | None:
+        if holder is not self._owner:
+            return lambda name: getattr(holder, name, None)
+        # A strong reference would let the owner's own field keep it alive.
+        if not type(holder).__weakrefoffset__:
+            return None
+        owner = weakref.ref(holder)
+        return lambda name: getattr(owner(), name, None)
+
+
+def _plain_attribute_getter(holder: object, key: str, has_default: bool) -> _Getter | None:
+    """Return the getter of an attribute that has no descriptor. Its class may have a default."""
+    kind = type(holder)
+    attributes = _attributes_of(holder)
+    if key in attributes:
+        return attributes.get
+    if has_default:
+        return lambda name: attributes.get(name, getattr(kind, name, None))
+    if hasattr(kind, "__getattr__"):
+        # That of a configuration looks into the object itself, or into a dict that it has.
+        candidates: list[Any] = [holder, *attributes.values()]
+        for entries in candidates:
+            if issubclass(type(entries), dict) and dict.__contains__(entries, key):
+                return _dict_getter(entries)
+    return attributes.get if kind.__dictoffset__ else None
+
+
+def _dict_getter(entries: dict[Any, Any]) -> _Getter:
+    """Return `dict.get` bound to these entries. A subclass's own `get` would be the user's code."""
+    get: _Getter = dict.get.__get__(entries)
+    return get
+
+
+def _class_members(kind: type, name: str) -> Iterator[Any]:
+    """Yield what the class and each of its bases define under this name."""
+    return (vars(base)[name] for base in kind.__mro__ if name in vars(base))
+
+
+def _attributes_of(holder: object) -> dict[str, Any]:
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes
 
 
 class _Step(NamedTuple):
@@ -89,60 +248,67 @@ class _Step(NamedTuple):
 _GET = _Step("get", is_attribute=True)
 
 
-class _Path(NamedTuple):
-    """An expression such as `self.config["path"]`."""
+class _Expression(NamedTuple):
+    """A variable and the steps that follow it, as in `self.config["path"]`."""
 
     variable: str
     steps: tuple[_Step, ...]
+    #: Whether the last step is assigned, and not read.
     is_written: bool
 
 
 @functools.lru_cache(maxsize=1024)
-def _paths_in(code: CodeType) -> list[_Path]:
+def _expressions_in(code: CodeType) -> list[_Expression]:
+    """Return the expressions of some code and of its inner functions, except those that it logs.
+
+    A count of samples that a factory only logs would have the value built again for each sample.
+    """
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    paths = []
-    # A count of samples that a factory only logs would have the value built again for each sample.
-    is_logging = False
-    for position, each in enumerate(instructions):
-        if is_logging:
-            is_logging = each.opname != "POP_TOP"  # which ends the statement
-        elif "LOAD_FAST" in each.opname or each.opname in ("LOAD_DEREF", "LOAD_GLOBAL"):
-            # From Python 3.13 one instruction may name two variables. The second is on top.
-            variable = each.argval[-1] if isinstance(each.argval, tuple) else each.argval
-            path = _path_from(variable, iter(instructions[position + 1 : position + 16]))
-            paths.append(path)
-            is_logging = _is_log_call(path, instructions[position:])
+    expressions = []
+    in_log_call = False
+    for position, instruction in enumerate(instructions):
+        if in_log_call:
+            in_log_call = instruction.opname != "POP_TOP"  # which ends the statement
+            continue
+        variable = _variable_loaded_by(instruction)
+        if variable is not None:
+            following = instructions[position + 1 : position + 1 + _MAX_INSTRUCTIONS]
+            expression = _read_expression(variable, iter(following))
+            expressions.append(expression)
+            in_log_call = _is_log_call(expression, instructions[position:])
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            paths += _paths_in(constant)
-    return paths
+            expressions += _expressions_in(constant)
+    return expressions
 
 
-def _is_log_call(path: _Path, instructions: list[dis.Instruction]) -> bool:
-    name = ".".join([path.variable, *(str(step.key) for step in path.steps)])
-    if not _LOGGING.fullmatch(name):
-        return False
-    # Unlike `self.catalog.info`, or `say = print`, a call's result is dropped.
-    ends = ("POP_TOP", "STORE_", "RETURN_", "YIELD_")
-    end = next((each.opname for each in instructions if each.opname.startswith(ends)), None)
-    return end == "POP_TOP"
+def _variable_loaded_by(instruction: dis.Instruction) -> str | None:
+    operation = instruction.opname
+    if "LOAD_FAST" not in operation and operation not in ("LOAD_DEREF", "LOAD_GLOBAL"):
+        return None
+    names = instruction.argval
+    # From Python 3.13 one instruction may name two variables. The second ends up on top.
+    return str(names[-1] if isinstance(names, tuple) else names)
 
 
-def _path_from(variable: str, following: Iterator[dis.Instruction]) -> _Path:
-    steps = []
-    for each in following:
-        if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            steps.append(_Step(each.argval, is_attribute=True))
-        elif each.opname in _CONSTANTS and steps[1:] and steps[-1] == _GET:
-            steps[-1] = _Step(each.argval, is_attribute=False)
+def _read_expression(variable: str, following: Iterator[dis.Instruction]) -> _Expression:
+    steps: list[_Step] = []
+    for instruction in following:
+        if instruction.opname == "STORE_ATTR":
+            steps.append(_Step(instruction.argval, is_attribute=True))
+            return _Expression(variable, tuple(steps), is_written=True)
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            steps.append(_Step(instruction.argval, is_attribute=True))
+        elif instruction.opname not in _CONSTANT_LOADS:
             break
-        elif each.opname in _CONSTANTS and _is_subscript(next(following, each)):
-            steps.append(_Step(each.argval, is_attribute=False))
+        elif len(steps) > 1 and steps[-1] == _GET:  # `self.a.get("b")` counts as `self.a["b"]`
+            steps[-1] = _Step(instruction.argval, is_attribute=False)
+            break
+        elif _is_subscript(next(following, instruction)):
+            steps.append(_Step(instruction.argval, is_attribute=False))
         else:
             break
-        if each.opname == "STORE_ATTR":
-            return _Path(variable, tuple(steps), is_written=True)
-    return _Path(variable, tuple(steps), is_written=False)
+    return _Expression(variable, tuple(steps), is_written=False)
 
 
 def _is_subscript(instruction: dis.Instruction) -> bool:
@@ -151,131 +317,25 @@ def _is_subscript(instruction: dis.Instruction) -> bool:
     return instruction.opname == "BINARY_SUBSCR"
 
 
-class _Search:
-    """Follows a factory's expressions through the owner's methods, properties and other fields."""
-
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
-        self.seen: set[FunctionType] = set()
-        # Both by the id of the object that has the attribute or item, and its key.
-        self._read: dict[tuple[int, object], Input] = {}
-        self._written: set[tuple[int, object]] = set()
-
-    def inputs(self) -> tuple[Input, ...]:
-        """What the factory sets itself, such as a count of its calls, is no input."""
-        return tuple(found for place, found in self._read.items() if place not in self._written)
-
-    def read_function(self, function: Callable[..., Any], name: str) -> None:
-        """`function` takes the owner, and stands behind the owner's attribute `name`."""
-        if isinstance(function, Opener):
-            for argument in function.computed_arguments():
-                self.read_function(argument, name)
-            return
-        if type(function) is functools.partial and not function.args:
-            function = function.func
-        function = inspect.unwrap(function)
-        if type(function) is not FunctionType or function in self.seen:
-            return
-        self.seen.add(function)
-        code, captured = function.__code__, captured_by(function)
-        for path in _paths_in(code):
-            if code.co_argcount == 0 or path.variable != code.co_varnames[0]:
-                self._read_outside(captured.get(path.variable), path)
-            elif path.steps:
-                self._read.update(self._follow(self._owner, path))
-            else:  # the owner is passed on, as in `open_db(self)`
-                if "len" in code.co_names:
-                    self.read_member(getattr(type(self._owner), "__len__", None), "__len__")
-                for helper in captured.values():
-                    if type(helper) is FunctionType:
-                        self.read_function(helper, name)
-        if "super" in code.co_names:
-            for member in _members(type(self._owner), name):
-                self.read_member(member, name)
-
-    def _read_outside(self, variable: object, path: _Path) -> None:
-        """Of other objects only text counts, as in `per_worker(lambda: connect(self.url))`."""
-        found = self._follow(variable, path)
-        values = [value for _, _, value in found.values()]
-        if values and issubclass(type(values[-1]), str | os.PathLike):
-            self._read.update(found)
-
-    def _follow(self, holder: Any, path: _Path) -> dict[tuple[int, object], Input]:
-        found = {}
-        for count, step in enumerate(path.steps, 1):
-            if path.is_written and count == len(path.steps):
-                self._written.add((id(holder), step.key))
-                break
-            get = self._getter(holder, step)
-            if get is None:
-                break
-            value = get(step.key)
-            found[id(holder), step.key] = (get, step.key, value)
-            holder = value
-            if "_val" in _attributes_of(holder):  # OmegaConf keeps each value in such a node
-                get = _attributes_of(holder).get
-                found[id(holder), "_val"] = (get, "_val", get("_val"))
-        return found
-
-    def _getter(self, holder: Any, step: _Step) -> Callable[[Any], Any] | None:
-        """A quick function that gives the step's value for its key, and runs no user's code."""
-        kind = type(holder)
-        if not step.is_attribute:
-            return _raw_get(holder) if issubclass(kind, dict) else None
-        if issubclass(kind, type | ModuleType):
-            return None
-        attributes = _attributes_of(holder)
-        member = next(_members(kind, step.key), None)
-        if type(member) is MemberDescriptorType:
-            return self._slot_getter(holder)
-        if type(member) is functools.cached_property:
-            return attributes.get
-        if not hasattr(type(member), "__get__"):
-            if step.key in attributes:
-                return attributes.get
-            if member is not None:  # a default in the class
-                return lambda name: attributes.get(name, getattr(kind, name, None))
-            # A configuration's `__getattr__` looks into the object itself, or a dict that it has.
-            for entries in (holder, *attributes.values()) if hasattr(kind, "__getattr__") else ():
-                if issubclass(type(entries), dict) and dict.__contains__(entries, step.key):
-                    return _raw_get(entries)
-            return attributes.get if kind.__dictoffset__ else None
-        if holder is self._owner:
-            self.read_member(member, step.key)
-        return None
-
-    def _slot_getter(self, holder: object) -> Callable[[str], Any] | None:
-        if holder is not self._owner:
-            return lambda name: getattr(holder, name, None)
-        if not type(holder).__weakrefoffset__:  # its own field would keep it alive
-            return None
-        owner = weakref.ref(holder)
-        return lambda name: getattr(owner(), name, None)
-
-    def read_member(self, member: Any, name: str) -> None:
-        if issubclass(type(member), Field):
-            get, key = _attributes_of(self._owner).get, assignment_key(name)
-            self._read[id(self._owner), key] = (get, key, get(key))
-            self.read_function(member.factory, name)
-        elif type(member) is property and member.fget is not None:
-            self.read_function(member.fget, name)
-        elif type(member) is FunctionType:
-            self.read_function(member, name)
+def _is_log_call(expression: _Expression, instructions: list[dis.Instruction]) -> bool:
+    """Whether the statement that starts with this expression and these instructions only logs."""
+    name = ".".join([expression.variable, *(str(step.key) for step in expression.steps)])
+    if not _LOG_FUNCTION.fullmatch(name):
+        return False
+    # `self.catalog.info` and `say = print` match too, but only a log call's result is dropped.
+    for instruction in instructions:
+        if instruction.opname.startswith(_STATEMENT_ENDS):
+            return instruction.opname == "POP_TOP"
+    return False
 
 
-def _raw_get(entries: dict[Any, Any]) -> Callable[[Any], Any]:
-    """Not a subclass's own `get`."""
-    get: Callable[[Any], Any] = dict.get.__get__(entries)
-    return get
-
-
-def _members(kind: type, name: str) -> Iterator[Any]:
-    return (vars(base)[name] for base in kind.__mro__ if name in vars(base))
-
-
-def _attributes_of(holder: object) -> dict[str, Any]:
-    try:
-        attributes: dict[str, Any] = object.__getattribute__(holder, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes
+@functools.lru_cache(maxsize=1024)
+def _keys_assigned_in(code: CodeType) -> list[object]:
+    """Return the attributes and items that some code assigns, as the keys of inputs."""
+    keys: list[object] = []
+    for previous, instruction in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.opname == "STORE_ATTR":
+            keys += [instruction.argval, assignment_key(instruction.argval)]
+        elif instruction.opname == "STORE_SUBSCR":
+            keys.append(previous.argval)
+    return keys

@@ -1,9 +1,10 @@
-"""`per_worker`: a field for a global or a class attribute, and the object that stands in for it."""
+"""`per_worker`: a field for a global or a class attribute, and the *stand-in* for its value."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import operator
 import sys
@@ -12,11 +13,10 @@ import uuid
 import weakref
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
-from lazyres._fields.assignments import is_loading
 from lazyres._fields.factory import Opener, require_signature
-from lazyres._fields.field import Field, StandIn
+from lazyres._fields.field import Field, StandIn, is_loading
 from lazyres._fields.resource import LazyResource, Per
 from lazyres._fields.values import ReachesWorkers
 from lazyres._fields.version_log import share_versions
@@ -27,10 +27,11 @@ from lazyres._stored import stored
 T = TypeVar("T")
 
 # By token, so that a process which unpickles a stand-in twice still builds one value.
-_known: weakref.WeakValueDictionary[str, PerWorker] = weakref.WeakValueDictionary()
-_pickling: ContextVar[tuple[str, ...]] = ContextVar("lazyres_pickling", default=())
-# The open `with` blocks, innermost last: each stand-in with the value that it has entered.
-_entered: ContextVar[tuple[tuple[PerWorker, Any], ...]] = ContextVar("lazyres_with", default=())
+_stand_ins: weakref.WeakValueDictionary[str, PerWorker] = weakref.WeakValueDictionary()
+# The tokens of the stand-ins whose fields are being pickled.
+_being_pickled: ContextVar[tuple[str, ...]] = ContextVar("lazyres_being_pickled", default=())
+# The `with` blocks on stand-ins that this code is in, the innermost last.
+_open_blocks: ContextVar[tuple[_OpenBlock, ...]] = ContextVar("lazyres_open_blocks", default=())
 
 
 @overload
@@ -51,18 +52,7 @@ def per_worker(field_or_function: Any, *, per: Per = "worker") -> Any:
     its `yield`. With `per="thread"` each thread has a value of its own. Assign a global or a class
     attribute at import, or spawned workers will not have it.
     """
-    given = field_or_function
-    if type(given) is PerWorker:
-        given = given._lazyres_field
-    if not issubclass(type(given), Field):
-        require_signature(given, role="The argument of per_worker")
-        field: Any = LazyResource(FactoryWithoutOwner(given), per=per)
-    elif per == "worker":
-        field = copy.copy(given)
-    elif isinstance(given, LazyResource):
-        field = LazyResource(given.factory, close=given.closer, per=per)
-    else:
-        raise ValueError(f"A pool belongs to a whole worker, so it cannot take per={per!r}.")
+    field = _as_new_field(field_or_function, per)
     stand_in = find_stand_in(uuid.uuid4().hex)
     stand_in.__setstate__((field, None))
     if isinstance(field.factory, Opener):
@@ -70,8 +60,24 @@ def per_worker(field_or_function: Any, *, per: Per = "worker") -> Any:
     return stand_in
 
 
+def _as_new_field(given: Any, per: Per) -> Field:
+    if type(given) is PerWorker:
+        given = field_of(given)
+    if not issubclass(type(given), Field):
+        require_signature(given, role="The argument of per_worker")
+        return LazyResource(FactoryWithoutOwner(given), per=per)
+    if per == "worker":  # the default, which leaves the field's own `per` as it is
+        field: Field = copy.copy(given)
+        return field
+    if isinstance(given, LazyResource):
+        return LazyResource(given.factory, close=given.closer, per=per)
+    raise ValueError(f"A pool belongs to a whole worker, so it cannot take per={per!r}.")
+
+
 @stored
 class FactoryWithoutOwner:
+    """Makes a factory of a function that takes no arguments."""
+
     def __init__(self, function: Callable[[], Any]) -> None:
         self.__wrapped__ = function
 
@@ -79,8 +85,21 @@ class FactoryWithoutOwner:
         return self.__wrapped__()
 
 
+@stored
+def find_stand_in(token: str) -> PerWorker:
+    """Return this process's stand-in for the token. A new one has no field until `__setstate__`."""
+    new = PerWorker()
+    object.__setattr__(new, "_lazyres_token", token)
+    return _stand_ins.setdefault(token, new)
+
+
+def field_of(stand_in: PerWorker) -> Field:
+    field: Field = type(stand_in._lazyres_inner).value
+    return field
+
+
 class _Owner:
-    """Each stand-in has a subclass, with its field under the name `value`."""
+    """Owns a stand-in's field. Each stand-in has a subclass, with the field named `value`."""
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -89,12 +108,25 @@ class _Owner:
         )
 
 
+class _OpenBlock(NamedTuple):
+    stand_in: PerWorker
+    #: The value that was entered. After a `lazyres.close` in the block, the field has another.
+    value: Any
+
+
 def _forward(operation: Callable[..., Any]) -> Any:
-    return lambda self, /, *args: operation(self._lazyres_inner.value, *args)
+    """Return a method that applies `operation` to the stand-in's value."""
+
+    def method(self: PerWorker, /, *args: Any) -> Any:
+        return operation(self._lazyres_inner.value, *args)
+
+    return method
 
 
 def _forward_change(operation: Callable[..., Any]) -> Any:
-    def change(self: PerWorker, /, *args: Any) -> None:
+    """Like `_forward`, for a change. Only a worker or a sample may make one."""
+
+    def method(self: PerWorker, /, *args: Any) -> None:
         if worker_id() is None and not is_loading():
             raise ResourceError(
                 f"A change of {self!r} would not reach workers, which build their own value. "
@@ -102,19 +134,18 @@ def _forward_change(operation: Callable[..., Any]) -> Any:
             )
         operation(self._lazyres_inner.value, *args)
 
-    return change
+    return method
 
 
 class PerWorker(StandIn, ReachesWorkers):
-    """Passes each use on to this worker's value. `repr`, `hash`, copies and pickles build none."""
+    """Passes each use on to this worker's value. `repr`, `hash`, copies and pickles build none.
+
+    Any name of its own would hide that attribute of the value. So its slots have a prefix, and its
+    helpers are functions.
+    """
 
     __slots__ = ("__weakref__", "_lazyres_token")
     _lazyres_token: str
-
-    @property
-    def _lazyres_field(self) -> Field:
-        field: Field = type(self._lazyres_inner).value
-        return field
 
     def __getattr__(self, name: str) -> Any:
         # Python and libraries probe objects for such names: `abc` asks every attribute of a new
@@ -126,7 +157,9 @@ class PerWorker(StandIn, ReachesWorkers):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._lazyres_inner.value(*args, **kwargs)
 
-    def __getitem__(self, key: object) -> Any:  # a hot path, and `_forward` is slower
+    def __getitem__(
+        self, key: object
+    ) -> Any:  # a hot path, where `_forward` is slower
         return self._lazyres_inner.value[key]
 
     __setattr__ = _forward_change(setattr)
@@ -150,16 +183,16 @@ class PerWorker(StandIn, ReachesWorkers):
         if not isinstance(value, contextlib.AbstractContextManager):
             raise TypeError(f"The value of {self!r}, a {type(value).__name__}, has no `with`.")
         result = value.__enter__()
-        _entered.set((*_entered.get(), (self, value)))
+        _open_blocks.set((*_open_blocks.get(), _OpenBlock(self, value)))
         return result
 
     def __exit__(self, *error: Any) -> Any:
-        # After a `lazyres.close` inside the block, the field would give another value.
-        blocks = list(_entered.get())
-        mine = [at for at, (stand_in, _) in enumerate(blocks) if stand_in is self]
-        value = blocks.pop(mine[-1])[1] if mine else self._lazyres_inner.value
-        _entered.set(tuple(blocks))
-        return value.__exit__(*error)
+        blocks = _open_blocks.get()
+        for position in reversed(range(len(blocks))):
+            if blocks[position].stand_in is self:
+                _open_blocks.set(blocks[:position] + blocks[position + 1 :])
+                return blocks[position].value.__exit__(*error)
+        return self._lazyres_inner.value.__exit__(*error)  # it was entered in another context
 
     def __repr__(self) -> str:
         return f"<lazyres.{type(self._lazyres_inner).__name__}>"
@@ -171,48 +204,48 @@ class PerWorker(StandIn, ReachesWorkers):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from lazyres._objects.pickling import ByValue
-
         token = self._lazyres_token
-        if token in _pickling.get():  # its function leads back to it
+        if token in _being_pickled.get():  # the field's function leads back to this stand-in
             return find_stand_in, (token,)
-        outer = _pickling.set((*_pickling.get(), token))
-        try:
-            field = ByValue(self._lazyres_field, self._is_held_by)
-        except ResourceError:
-            raise
-        except Exception as error:
-            raise ResourceError(
-                f"{self!r} cannot be pickled: {error}. Its function should build what it needs, "
-                "not capture it."
-            ) from error
-        finally:
-            _pickling.reset(outer)
         # The owner's attributes bring a worker the versions of the files that have been opened.
-        return find_stand_in, (token,), (field, dict(vars(self._lazyres_inner)))
-
-    def _is_held_by(self, candidate: object) -> bool:
-        """True of the dataset in `self.db = per_worker(lambda: connect(self.url))`."""
-        kind = type(candidate)
-        if not kind.__dictoffset__ or issubclass(kind, type | types.ModuleType):
-            return False
-        return any(value is self for value in getattr(candidate, "__dict__", {}).values())
+        state = _field_by_value(self), dict(vars(self._lazyres_inner))
+        return find_stand_in, (token,), state
 
     def __setstate__(self, state: tuple[Field, object]) -> None:
-        if hasattr(self, "_lazyres_inner"):
+        if hasattr(self, "_lazyres_inner"):  # this process has had the stand-in before
             return
         field, attributes = state
         function = inspect.unwrap(field.factory)
         name = getattr(function, "__qualname__", type(function).__name__)
-        field.name = ""
-        owner = type(f"per_worker({name})", (_Owner,), {"value": field})()
-        if isinstance(attributes, dict):  # not in a pickle of an earlier release
+        field.name = ""  # so that it can take the name `value`
+        owner_class = type(f"per_worker({name})", (_Owner,), {"value": field})
+        owner = owner_class()
+        if isinstance(attributes, dict):  # a new stand-in and a pickle of 0.1.0 have none
             vars(owner).update(attributes)
         object.__setattr__(self, "_lazyres_inner", owner)
 
 
-@stored
-def find_stand_in(token: str) -> PerWorker:
-    new = PerWorker()
-    object.__setattr__(new, "_lazyres_token", token)
-    return _known.setdefault(token, new)
+def _field_by_value(stand_in: PerWorker) -> object:
+    """Return an object that unpickles as the stand-in's field, even if that has a lambda."""
+    from lazyres._objects.pickling import ByValue
+
+    outer = _being_pickled.set((*_being_pickled.get(), stand_in._lazyres_token))
+    try:
+        return ByValue(field_of(stand_in), functools.partial(_is_held_by, stand_in))
+    except ResourceError:
+        raise
+    except Exception as error:
+        raise ResourceError(
+            f"{stand_in!r} cannot be pickled: {error}. Its function should build what it needs, "
+            "not capture it."
+        ) from error
+    finally:
+        _being_pickled.reset(outer)
+
+
+def _is_held_by(stand_in: PerWorker, candidate: object) -> bool:
+    """True of the dataset in `self.db = per_worker(lambda: connect(self.url))`."""
+    kind = type(candidate)
+    if not kind.__dictoffset__ or issubclass(kind, type | types.ModuleType):
+        return False
+    return any(value is stand_in for value in getattr(candidate, "__dict__", {}).values())

@@ -1,4 +1,8 @@
-"""`LazyResource` and `@resource`: one value for each owner and worker."""
+"""`LazyResource` and `@resource`: one value for each owner and worker.
+
+A read goes the quick way, in `_accessors`, while the process's value is cached in the state. Any
+other read goes through `_resolve`, which finds the caller's scope and builds the value if need be.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +12,25 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
 from lazyres._fields.assignable import Assignable
 from lazyres._fields.assignable import Per as Per
-from lazyres._fields.assignments import AssignedData, StoodIn, is_loading, require_no_workers
+from lazyres._fields.closing import release_after, release_taken
 from lazyres._fields.factory import Opener, require_signature
-from lazyres._fields.field import release_after, release_taken
+from lazyres._fields.field import is_loading, require_no_workers
 from lazyres._fields.inherited import process_wide_types
-from lazyres._fields.inputs import have_changed, inputs_of, samples_change
-from lazyres._fields.state import FieldState, OverlappedBuild, ScopeEntry
+from lazyres._fields.inputs import changed_by_sample, have_changed, inputs_of
+from lazyres._fields.state import (
+    AssignedData,
+    ExpectedLength,
+    FieldState,
+    FieldValue,
+    Input,
+    OverlappedBuild,
+    ScopeEntry,
+)
 from lazyres._fields.values import holds_connection
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.held_locks import waiting_if_safe
 from lazyres._runtime.sample import context_sample, current_sample, other_samples
-from lazyres._runtime.scopes import ManagedValue, Scope, cache_epoch, current_thread, current_worker
+from lazyres._runtime.scopes import Scope, cache_epoch, current_thread, current_worker
 from lazyres._runtime.waits import no_yield
 from lazyres._stored import public
 
@@ -26,6 +38,9 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 T = TypeVar("T")
+
+# A condition of the quick read, which holds where `context_sample.get(None) is None`.
+_OUTSIDE_SAMPLES: Input = (context_sample.get, None, None)
 
 
 @public
@@ -64,13 +79,15 @@ class LazyResource(Assignable, Generic[T]):
         def __delete__(self, owner: object) -> None: ...
 
     def _accessors(self) -> tuple[Callable[..., Any], ...]:
-        name, resolve = self.name, self._resolve
+        name = self.name
+        resolve = self._resolve
 
+        # Every read of every field runs this, so it calls no function if it can. A loop would
+        # double its time, which is why no condition and a single one have branches of their own.
         def read(owner: Any) -> Any:
             try:
                 owner_dict = owner.__dict__
                 state = owner_dict[name]
-                # The hot path. The two usual cases come first, since a loop doubles its time.
                 if state.cache_epoch == cache_epoch.value and state.owner_dict is owner_dict:
                     if state.if_no_input is self:
                         return state.value
@@ -83,13 +100,15 @@ class LazyResource(Assignable, Generic[T]):
                                 break
                         else:
                             return state.value
-            except (AttributeError, KeyError):
+            except (AttributeError, KeyError):  # the owner has no dict, no state or no value
                 pass
             return resolve(owner)
 
         return read, self._assign, self._delete
 
     def _resolve(self, owner: object) -> Any:
+        # Each read in a thread worker, or with per="thread", comes here. So the `or`s and the loop
+        # save calls that `state`, `entry` and `are_identical` would add.
         state = self.find_state(owner) or self.state(owner)
         scope = self._scope(state)
         entry = state.entries.get(scope) or state.entry(scope)
@@ -100,66 +119,71 @@ class LazyResource(Assignable, Generic[T]):
                     self._follow_inputs(owner, state, scope, latest)
                     break
         held = entry.current
-        if held is None or (scope is state.process and state.cache_epoch < 0):
+        if held is None or (scope is state.process and state.cache_epoch < 0):  # or not cached
             held = self._obtain(owner, state, scope)
         if held.watch is None or current_sample() is None or scope is not current_worker():
             return held.value
         if held.watch.may_share():
             return held.value
-        state.is_per_sample = True
+        state.is_per_sample = True  # the worker's value holds a connection
         return self._resolve(owner)
 
     def _follow_inputs(
-        self,
-        owner: object,
-        state: FieldState,
-        scope: Scope,
-        latest: ManagedValue[Any] | OverlappedBuild,
+        self, owner: object, state: FieldState, scope: Scope, latest: FieldValue | OverlappedBuild
     ) -> None:
-        """Drop the value, since an attribute that it was built from is no longer the same."""
+        """Drop the latest value if an attribute that it was built from has really changed."""
         inputs = latest.inputs
-        if isinstance(latest, ManagedValue) and latest.user_assigned:
+        if isinstance(latest, FieldValue) and latest.user_assigned:
             # `__init__` may set `self.path` only after it has assigned the handle.
             inputs = tuple((get, key, old) for get, key, old in inputs if old is not None)
         state.invalidate()
-        if not have_changed(inputs):
+        if not have_changed(inputs):  # the attributes are other objects, but equal ones
             latest.inputs = inputs_of(self, owner)
             return
-        if type(self._assignment(state)) is StoodIn:
-            self._set_assignment(state, None)
+        if type(state.assignment) is ExpectedLength:
+            state.assignment = None
         if is_loading(owner):  # with a file for each sample, the versions would pile up
             self.forget_versions(owner)
         entry = state.entry(scope)
         with entry.lock:
-            if type(self._assignment(state)) is AssignedData:
+            if type(state.assignment) is AssignedData:
                 entry.set_aside()  # the data may be a view of a built value
                 return
             taken = entry.take()
         release_taken({scope: taken})
 
-    def _obtain(self, owner: object, state: FieldState, scope: Scope) -> ManagedValue[Any]:
-        if scope is state.process or not (process_wide := process_wide_types()):
+    def _obtain(self, owner: object, state: FieldState, scope: Scope) -> FieldValue:
+        """Like `_fill`, but all threads get the same value if a process can open it only once."""
+        if scope is state.process:
             return self._fill(owner, state, scope)
-        # The value may turn out to be one that a process can open only once. So threads build one
-        # at a time, and such a value moves to the process's scope, where the others find it.
+        process_wide = process_wide_types()
+        if not process_wide:
+            return self._fill(owner, state, scope)
+        # Only the built value shows its type. So threads build one at a time, and a value of such a
+        # type moves to the process's scope, where the others find it.
         common = state.entry(state.process)
         with no_yield(), common.lock:
-            if common.current and type(common.current.value) in process_wide:
+            if common.current is not None and type(common.current.value) in process_wide:
                 if have_changed(common.current.inputs):
                     self._follow_inputs(owner, state, state.process, common.current)
-                if common.current:
+                if common.current is not None:
                     return common.current
             held = self._fill(owner, state, scope)
-            if type(held.value) in process_wide and not (held.user_assigned or common.current):
-                state.process.held[held.serial] = scope.held.pop(held.serial)
-                state.entry(scope).current, common.current = None, held
+            is_process_wide = type(held.value) in process_wide and not held.user_assigned
+            if is_process_wide and common.current is None:
+                scope.hand_over(held, state.process)
+                state.entry(scope).current = None
+                common.current = held
             return held
 
-    def _fill(self, owner: object, state: FieldState, scope: Scope) -> ManagedValue[Any]:
-        entry, argument = state.entry(scope), owner
+    def _fill(self, owner: object, state: FieldState, scope: Scope) -> FieldValue:
+        """Return the scope's value: the one that it has, the assigned one, or a new one."""
+        entry = state.entry(scope)
         if entry.current is None:
             self._take_assigned(owner, state, scope)
-        if entry.current is None and (sample := current_sample()) and sample.may_yield:
+        argument = owner
+        sample = current_sample()
+        if entry.current is None and sample is not None and sample.may_yield:
             if entry.overlapped is None:
                 argument = self._plan_build(owner, entry)
             if entry.overlapped is not None:
@@ -168,52 +192,42 @@ class LazyResource(Assignable, Generic[T]):
             held = entry.current
             if held is None:
                 held = self._build_now(owner, state, scope, argument)
-                if self._moves_to_sample(owner, state, scope, held):
+                if _is_samples_connection(owner, scope, held):
+                    _give_to_samples_thread(state, scope, held)
                     return held
                 entry.current = held
             if scope is state.process:
-                # Whether a sample may have it is not decided by a cached read.
-                no_sample = ((context_sample.get, None, None),) if held.watch else ()
-                state.cache_value(held.value, held.inputs + no_sample)
+                conditions = held.inputs
+                if held.watch is not None:  # only `_resolve` can tell whether a sample may have it
+                    conditions += (_OUTSIDE_SAMPLES,)
+                state.cache_value(held.value, conditions)
             return held
 
     def _build_now(
         self, owner: object, state: FieldState, scope: Scope, argument: object
-    ) -> ManagedValue[Any]:
-        entry, label = state.entry(scope), self.label(owner)
-        if entry.building:
+    ) -> FieldValue:
+        """Build a value without giving up the turn. The caller holds the entry's lock."""
+        entry = state.entry(scope)
+        label = self.label(owner)
+        if entry.is_building:
             raise ResourceError(f"The factory of {label} reads its own field.")
-        if have_changed(state.last_inputs) and not samples_change(owner, state.last_inputs):
+        if have_changed(state.last_inputs) and not changed_by_sample(owner, state.last_inputs):
             require_no_workers(owner, f"An attribute that {label} is built from has changed")
-        entry.building = True
+        is_sole_user = None
+        if scope is not current_worker():  # a thread runs one sample at a time
+            is_sole_user = functools.partial(_is_current_thread, scope)
+        entry.is_building = True
         try:
-            mine = None if scope is current_worker() else lambda: current_thread() is scope
-            held = self._build(owner, scope, label, argument, is_sole_user=mine)
+            held = self._build(owner, scope, label, argument, is_sole_user=is_sole_user)
         finally:
-            entry.building = False
-        assignment = self._assignment(state)
-        if isinstance(assignment, StoodIn):
-            assignment.require_same_length(label, held.value)
+            entry.is_building = False
+        self._require_expected_length(owner, state, held)
         self._observe(owner, held)
         state.last_inputs = held.inputs
         return held
 
-    def _moves_to_sample(
-        self, owner: object, state: FieldState, scope: Scope, held: ManagedValue[Any]
-    ) -> bool:
-        """A connection that a sample has just opened is its thread's, as with per="thread"."""
-        if not (held.watch and current_sample() and scope is current_worker()):
-            return False
-        if not holds_connection(held.value, id(owner)):
-            return False
-        state.is_per_sample = True
-        thread = current_thread()
-        thread.held[held.serial] = scope.held.pop(held.serial)
-        state.entry(thread).current = held
-        return True
-
     def _plan_build(self, owner: object, entry: ScopeEntry) -> object:
-        """What to call the factory with. Sets `entry.overlapped` if that call may be a wait."""
+        """Return what to call the factory with. Sets `entry.overlapped` if that may be a wait."""
         if not isinstance(self.factory, Opener):
             return owner
         with no_yield():
@@ -224,11 +238,11 @@ class LazyResource(Assignable, Generic[T]):
 
     def _build_in_wait(
         self, owner: object, state: FieldState, scope: Scope, build: OverlappedBuild
-    ) -> ManagedValue[Any]:
+    ) -> FieldValue:
         """Let other samples run during a build that makes requests and runs no code of the user's.
 
-        A dataset may have a remote file for each sample. The value is put in place with the turn
-        held, or it would depend on timing whether the next sample waits too.
+        That matters to a dataset with a remote file for each sample. The value is put in place with
+        the turn held, or it would depend on timing whether the next sample waits too.
         """
         entry = state.entry(scope)
         try:
@@ -242,15 +256,38 @@ class LazyResource(Assignable, Generic[T]):
             raise
         with entry.lock:
             if entry.overlapped is build:
-                entry.current, entry.overlapped = entry.current or build.held, None
+                entry.current = entry.current or build.held
+                entry.overlapped = None
             if entry.current is not build.held:
                 # Another sample has closed the field meanwhile, perhaps to point it at the next
-                # shard. This one must still get the file that it asked for.
+                # shard. This sample must still get the file that it asked for.
                 release_after([current_sample(), *other_samples()], [build.held])
-        assignment = self._assignment(state)
-        if isinstance(assignment, StoodIn):
-            assignment.require_same_length(self.label(owner), build.held.value)
+        self._require_expected_length(owner, state, build.held)
         return build.held
+
+    def _require_expected_length(self, owner: object, state: FieldState, held: FieldValue) -> None:
+        assignment = state.assignment
+        if isinstance(assignment, ExpectedLength):
+            assignment.require(self.label(owner), held.value)
+
+
+def _is_current_thread(scope: Scope) -> bool:
+    return current_thread() is scope
+
+
+def _is_samples_connection(owner: object, scope: Scope, held: FieldValue) -> bool:
+    """Whether a sample has just opened a connection, in a field that samples would share."""
+    if held.watch is None or current_sample() is None or scope is not current_worker():
+        return False
+    return holds_connection(held.value, id(owner))
+
+
+def _give_to_samples_thread(state: FieldState, scope: Scope, held: FieldValue) -> None:
+    """From here on, samples use the field as if it had per="thread"."""
+    state.is_per_sample = True
+    thread = current_thread()
+    scope.hand_over(held, thread)
+    state.entry(thread).current = held
 
 
 class _Decorator(Protocol):

@@ -1,6 +1,7 @@
-"""Secrets in a user's function, which cloudpickle stores with its constants and variables.
+"""Leaving secrets out of an ordinary pickle, which may end up in a checkpoint.
 
-What an ordinary pickle leaves out. It may end up in a checkpoint; one for a worker does not.
+Secrets are found in URLs and options, and in the constants and variables of a function that
+cloudpickle would store by value. A pickle for a worker keeps them all.
 
 `copy.copy` and `copy.deepcopy` call `__reduce__` too. A class that uses `for_pickle` there needs a
 `__copy__` and a `__deepcopy__`, or its copies would lose their credentials.
@@ -19,6 +20,7 @@ from lazyres._fields.factory import Opener, captured_by
 from lazyres._objects.bytecode import named_constants
 from lazyres._os.private.multiprocessing import is_pickling_for_worker
 from lazyres._runtime.errors import ResourceError, warn_once
+from lazyres._stored import stored
 
 T = TypeVar("T")
 
@@ -38,11 +40,21 @@ _SECRET_OPTION = re.compile(
 _LOGIN_METHODS = ("anon", "browser", "cache", "cloud", "google_default")
 # Any other header may be a server's own way to ask for a key.
 _PUBLIC_HEADER = re.compile(r"accept(-.*)?|user-agent|content-type|host", re.IGNORECASE)
+# `user:password@` in any URL. On the web a lone `token@` is a secret too.
 _URL_LOGIN = re.compile(r"(?<=://)[^/@:]*:[^/]*@|(?<=http://)[^/]*@|(?<=https://)[^/]*@")
+
+# A name with such an ending, as `PASSWORD_FILE`, only says where a secret is found.
+_POINTS_TO_SECRET = re.compile(r"(file|path|dir|env|name|secret_?id)$", re.IGNORECASE)
+# A database's or Azure's connection string, or a header's value. `%s` and `{}` are filled in later.
+_LOGIN_IN_TEXT = re.compile(r"(?i:\b(password|pwd|accountkey)=)[^\s%{;']|^Bearer [^\s%{]")
+# An access token is long or has a digit, unlike a tokenizer's "<pad>" or "cat".
+_ACCESS_TOKEN = re.compile(r"(?=.{12}|.*\d)[\w.:~+/=-]+")
+# A container is searched this far. Anything larger is a table of data.
+_MAX_PARTS = 4096
 
 
 def for_pickle(value: T) -> T:
-    """`value` itself while pickling for a worker, and otherwise a copy without secrets.
+    """Return `value` itself while pickling for a worker, and otherwise a copy without secrets.
 
     It takes a URL, a dict of options, or lists, tuples and dicts of those.
     """
@@ -52,41 +64,43 @@ def for_pickle(value: T) -> T:
 
 
 def leave_out_secrets(value: T, left_out: list[str]) -> T:
-    """A copy of `value` without secrets. Their names are added to `left_out`."""
-    return cast(T, _public(value, left_out))
+    """Return a copy of `value` without secrets, and add their names to `left_out`."""
+    return cast(T, _without_secrets(value, left_out))
 
 
 def say_left_out(left_out: list[str]) -> None:
-    """Tell the user of an unpickled copy why a server may now refuse it."""
+    """Tell the user of an unpickled copy why a server may refuse it."""
     warn_once(
         f"This dataset was loaded from a pickle, which holds no secrets: {', '.join(left_out)}. "
         "The environment's credentials are used instead. To give others, create the dataset again."
     )
 
 
-def _public(value: Any, left_out: list[str]) -> Any:
+def _without_secrets(value: Any, left_out: list[str]) -> Any:
     if type(value) is str:
-        return _public_url(value, left_out)
+        return _url_without_secrets(value, left_out)
     if type(value) in (list, tuple):
-        return type(value)(_public(item, left_out) for item in value)
+        return type(value)(_without_secrets(item, left_out) for item in value)
     if issubclass(type(value), Mapping):
-        return _public_options(value, left_out)
+        return _options_without_secrets(value, left_out)
     return value
 
 
-def _public_options(options: Mapping[Any, Any], left_out: list[str]) -> Mapping[Any, Any]:
-    count = len(left_out)
-    public = {}
-    # Not a subclass's own `items`: an adopted dict would open its handles.
-    for name, value in dict.items(options) if isinstance(options, dict) else options.items():
+def _options_without_secrets(options: Mapping[Any, Any], left_out: list[str]) -> Mapping[Any, Any]:
+    """Return a dict of the other options. A mapping without secrets is returned as it is."""
+    count_before = len(left_out)
+    # The `items` of an adopted dict would open its handles.
+    items = dict.items(options) if isinstance(options, dict) else options.items()
+    kept = {}
+    for name, value in items:
         if _is_secret_option(name, value):
             left_out.append(name)
         elif name == "headers" and isinstance(value, Mapping):
-            public[name] = {key: value[key] for key in value if _PUBLIC_HEADER.fullmatch(str(key))}
-            left_out += [f"the header {key}" for key in value if key not in public[name]]
+            kept[name] = {key: value[key] for key in value if _PUBLIC_HEADER.fullmatch(str(key))}
+            left_out += [f"the header {key}" for key in value if key not in kept[name]]
         else:
-            public[name] = _public(value, left_out)
-    return public if len(left_out) > count else options
+            kept[name] = _without_secrets(value, left_out)
+    return kept if len(left_out) > count_before else options
 
 
 def _is_secret_option(name: object, value: object) -> bool:
@@ -96,23 +110,19 @@ def _is_secret_option(name: object, value: object) -> bool:
         return False
     if isinstance(value, str):
         return value not in _LOGIN_METHODS
-    return not _is_lambda(value)
+    # A field's `lambda self: ...` says where the secret is found, and is not the secret.
+    is_function = hasattr(value, "__code__")
+    return not is_function
 
 
-def _is_lambda(value: object) -> bool:
-    """A field's `lambda self: ...` says where the secret is found, and is not the secret."""
-    return hasattr(value, "__code__")
-
-
-def _public_url(text: str, left_out: list[str]) -> str:
-    url, count = _URL_LOGIN.subn("", text)
-    if count:
+def _url_without_secrets(text: str, left_out: list[str]) -> str:
+    url, logins = _URL_LOGIN.subn("", text)
+    if logins:
         left_out.append("the password in a URL")
-    start, mark, query = url.partition("?")
-    if not mark or not re.search(r"\bhttps?://", start):
+    start, question_mark, query = url.partition("?")
+    if not question_mark or not re.search(r"\bhttps?://", start):
         return url
-    # The other parameters stay, since they may choose the file.
-    kept = []
+    kept = []  # the other parameters stay, since they may choose the file
     for parameter in query.split("&"):
         name = parameter.partition("=")[0]
         if _SECRET_OPTION.search(name):
@@ -122,78 +132,92 @@ def _public_url(text: str, left_out: list[str]) -> str:
     return f"{start}?{'&'.join(kept)}" if kept else start
 
 
-# As in `PASSWORD_FILE`.
-_POINTS_TO_SECRET = re.compile(r"(file|path|dir|env|name|secret_?id)$", re.IGNORECASE)
-# A database's or Azure's connection string, or a header's value. `%s` and `{}` are filled in later.
-_LOGIN_IN_TEXT = re.compile(r"(?i:\b(password|pwd|accountkey)=)[^\s%{;']|^Bearer [^\s%{]")
-_MOST_PARTS = 4096  # anything larger is a table of data
+def function_for_pickle(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function, or a `LeftOutFunction` if its pickle would hold a secret."""
+    if isinstance(function, Opener):  # which leaves the secrets out of its own arguments
+        return function
+    secret = next(_secrets_in("", inspect.unwrap(function), set()), None)
+    return function if secret is None else LeftOutFunction(secret)
 
 
-class LeftOut:
-    """Takes the place of such a function in an ordinary pickle."""
+@stored
+class LeftOutFunction:
+    """Takes the place of a function that holds a secret, in an ordinary pickle."""
 
-    def __init__(self, secret: str) -> None:
-        self._secret = secret
+    def __init__(self, secret_name: str) -> None:
+        self.secret_name = secret_name
 
     def __call__(self, *arguments: object) -> NoReturn:
         raise ResourceError(
-            f"This field's function holds a secret ({self._secret}), so it was left out of the "
+            f"This field's function holds a secret ({self.secret_name}), so it was left out of the "
             "pickle that the dataset was loaded from. Create the dataset again, or have the "
             "function read the secret from the environment."
         )
 
 
-def function_for_pickle(function: Callable[..., Any]) -> Callable[..., Any]:
-    if isinstance(function, Opener):  # it leaves out its own
-        return function
-    secret = next(_secrets_in("", inspect.unwrap(function), set()), None)
-    return function if secret is None else LeftOut(secret)
-
-
 def _secrets_in(name: str, value: Any, seen: set[tuple[str, int]]) -> Iterator[str]:
-    """What to call each secret in a value that goes by this name."""
+    """Yield what to call each secret in a value that goes by this name."""
     if type(value) in (str, bytes):
-        if _is_secret(name, value):
+        if _is_named_secret(name, value):
             yield name
-        found: list[str] = []
-        leave_out_secrets(value, found)
-        yield from found
+        yield from _left_out_of(value)
         if type(value) is str and _LOGIN_IN_TEXT.search(value):
             yield "a login in a string"
+    elif type(value) is dict and name.lower() == "headers":
+        if _left_out_of({"headers": value}):
+            yield "secret headers"
     elif (name, id(value)) not in seen:
         seen.add((name, id(value)))
-        for part_name, part in itertools.islice(_parts(name, value), _MOST_PARTS):
-            yield from _secrets_in(part_name if type(part_name) is str else "", part, seen)
+        for key, part in itertools.islice(_named_parts(name, value), _MAX_PARTS):
+            part_name = key if type(key) is str else ""
+            yield from _secrets_in(part_name, part, seen)
 
 
-def _is_secret(name: str, value: str | bytes) -> bool:
+def _left_out_of(value: object) -> list[str]:
+    left_out: list[str] = []
+    leave_out_secrets(value, left_out)
+    return left_out
+
+
+def _is_named_secret(name: str, value: str | bytes) -> bool:
     if not value or not SECRET_NAME.search(name) or _POINTS_TO_SECRET.search(name):
         return False
     if isinstance(value, bytes):
         return True
-    if name.lower() == "token":  # or else a tokenizer's, such as "<pad>" or "cat"
-        return re.fullmatch(r"(?=.{12}|.*\d)[\w.:~+/=-]+", value) is not None
-    return not value.endswith((".json", ".pem"))
+    if name.lower() == "token":
+        return _ACCESS_TOKEN.fullmatch(value) is not None
+    is_key_file = value.endswith((".json", ".pem"))
+    return not is_key_file
 
 
-def _parts(name: str, value: Any) -> Iterable[tuple[object, Any]]:
-    """What a pickle of `value` holds, with the names that it has there."""
+def _named_parts(name: str, value: Any) -> Iterable[tuple[object, object]]:
+    """Return what a pickle of `value` holds, each part with the name that it has there."""
     kind = type(value)
     if kind in (tuple, list):
         return ((name, item) for item in value)
-    if kind is dict and name.lower() == "headers":
-        left_out: list[str] = []
-        leave_out_secrets({"headers": value}, left_out)
-        return [("secret headers", header) for header in left_out]
     if kind is dict:
         return dict.items(value)
     if kind in (argparse.Namespace, SimpleNamespace):
         return list(vars(value).items())
     if kind is functools.partial:
         return [*value.keywords.items(), ("", value.args), ("", value.func)]
-    if kind is FunctionType and ("<" in value.__qualname__ or value.__module__ == "__main__"):
-        parameters = inspect.signature(value).parameters
-        variables = captured_by(value) | {key: each.default for key, each in parameters.items()}
-        constants = named_constants(value.__code__, variables)
-        return [*variables.items(), *(each for each in constants if each[1] is not value.__doc__)]
+    if kind is FunctionType and _is_pickled_by_value(value):
+        return _parts_of_function(value)
     return ()
+
+
+def _is_pickled_by_value(function: FunctionType) -> bool:
+    is_lambda_or_local = "<" in function.__qualname__
+    return is_lambda_or_local or function.__module__ == "__main__"
+
+
+def _parts_of_function(function: FunctionType) -> list[tuple[object, object]]:
+    """Return the function's variables, its defaults, and its constants but for the docstring."""
+    variables = captured_by(function)
+    for name, parameter in inspect.signature(function).parameters.items():
+        variables[name] = parameter.default
+    parts: list[tuple[object, object]] = list(variables.items())
+    for name, constant in named_constants(function.__code__, variables):
+        if constant is not function.__doc__:
+            parts.append((name, constant))
+    return parts

@@ -1,10 +1,14 @@
-"""Where a field keeps its values: a `FieldState` in the owner's `__dict__`.
+"""What a field keeps in its owner's `__dict__`: a `FieldState`, and perhaps an `Assignment`.
 
-The state lives on the owner, not in a table, so that a value which refers back to its owner (any
-generator method does) is still collected with it.
+The state holds the values that were built in this process. It lives on the owner, and not in a
+table, so that a value which refers back to its owner (as any generator method does) is still
+collected with it. No copy or pickle of the owner has those values, but each has the assignment.
 """
 
+from __future__ import annotations
+
 import contextlib
+import dataclasses
 import sys
 import threading
 import weakref
@@ -12,34 +16,249 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import Any, ParamSpec
 
-from lazyres._fields.assignments import Assignment
+from lazyres._fields.values import ConnectionWatch, is_array
 from lazyres._os.private.multiprocessing import is_pickling_for_worker
-from lazyres._runtime.scopes import Input, ManagedValue, Scope, current_process, release_all
+from lazyres._runtime.errors import ResourceError
+from lazyres._runtime.scopes import ManagedValue, Scope, current_process, release_all
 from lazyres._stored import stored
 
 P = ParamSpec("P")
 
-#: While a factory runs: what `opened_versions` returns.
-build_versions: ContextVar[dict[str, Any]] = ContextVar("lazyres_build_versions")
-#: While a factory runs: when its owner was built or last closed, by `time.perf_counter_ns`.
-owner_built_at: ContextVar[int] = ContextVar("lazyres_owner_built_at")
-#: While a factory runs whose value goes to one sample at a time, as a pool's does: a function that
-#: tells later whether its caller is that sample.
-sole_user: ContextVar[Callable[[], bool] | None] = ContextVar("lazyres_sole_user", default=None)
-#: Whether values are being released because the user called `lazyres.close`.
+#: `(get, key, value)`: a field's value was built while `get(key)` gave `value`. Each read of the
+#: field unpacks these, which is slower for a `NamedTuple`.
+Input = tuple[Callable[[Any], Any], Any, Any]
+
+#: Whether values are being released because the user has called `lazyres.close`.
 explicit_close = ContextVar("lazyres_explicit_close", default=False)
 
-
-def opened_versions() -> dict[str, Any]:
-    """For a factory: the versions of the files that its field has opened on this owner.
-
-    A worker's build starts with what its parent's build put here, until `lazyres.close`. Outside
-    a factory this is a new, empty dict.
-    """
-    return build_versions.get({})
+# The dicts of the owners that cannot hold their own states, by the owner's id.
+_storage_by_owner_id: dict[int, dict[str, Any]] = {}
 
 
-def release(values: list[ManagedValue[Any]], is_explicit: bool) -> list[Exception]:
+class FieldValue(ManagedValue[Any]):
+    """A field's value, with what may make it the wrong one to hand out later."""
+
+    #: The attributes that the value was built from.
+    inputs: tuple[Input, ...] = ()
+    #: Set if the value holds a connection, or may come to.
+    watch: ConnectionWatch | None = None
+
+    def rest_on(self, base: object) -> None:
+        """Name a handle that the value hides, so that a forked child can find and release it."""
+        self._base = ManagedValue(base, None, self.process, user_assigned=True)
+
+
+class OverlappedBuild:
+    """A build that runs inside a wait, for all the samples that need the field meanwhile."""
+
+    def __init__(self, argument: object, inputs: tuple[Input, ...]) -> None:
+        #: What the factory is called with, in the place of the owner.
+        self.argument = argument
+        self.inputs = inputs
+        self.lock = threading.Lock()
+        self.held: FieldValue | None = None
+
+
+class ScopeEntry:
+    """A field's value in one scope: the process, a thread worker or a thread."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.is_building = False
+        self.overlapped: OverlappedBuild | None = None
+        self.current: FieldValue | None = None
+        #: Built values that an assignment has replaced. They stay open: it may be a view of them.
+        self.replaced: list[FieldValue] = []
+
+    def set_aside(self) -> None:
+        """Make room for an assigned value."""
+        with self.lock:
+            if self.current is not None and not self.current.user_assigned:
+                self.replaced.append(self.current)
+            self.current = None
+            self.overlapped = None
+
+    def take(self) -> list[FieldValue]:
+        """Empty the entry, and return its values for the caller to release."""
+        unclaimed = None if self.overlapped is None else self.overlapped.held
+        values = [*self.replaced, self.current, unclaimed]
+        self.current = None
+        self.overlapped = None
+        self.replaced = []
+        return [held for held in values if held is not None]
+
+
+class FieldState:
+    """The values of one field, on one owner, in one process."""
+
+    __slots__ = (
+        "__weakref__",
+        "build_seconds",
+        "builds",
+        "cache_epoch",
+        "can_undo",
+        "conditions",
+        "entries",
+        "field",
+        "if_no_input",
+        "if_one_input",
+        "input_name",
+        "input_value",
+        "is_per_sample",
+        "key",
+        "last_inputs",
+        "last_versions",
+        "owner_dict",
+        "owner_ref",
+        "previous_assignment",
+        "process",
+        "value",
+        "versions",
+    )
+
+    #: The process's value, for the field's quick read. It is unset unless `cache_value` has set it.
+    value: Any
+
+    def __init__(self, field: object, owner_dict: dict[str, Any], key: str) -> None:
+        self.field = field
+        self.key = key
+        #: A shallow copy of the owner gets this state too, and this dict tells the two apart.
+        self.owner_dict = owner_dict
+        #: Keeps alive the weak reference whose callback is `release_with_owner`.
+        self.owner_ref: object = None
+        self.process = current_process()
+        self.entries: dict[Scope, ScopeEntry] = {}
+        self.builds = 0
+        self.build_seconds = 0.0
+        #: The value holds a connection, so the samples of a concurrent batch each have their own.
+        self.is_per_sample = False
+        #: The versions of the files that the field has opened, by their place.
+        self.versions: dict[str, Any] = {}
+
+        #: `value` may be handed out while this equals `scopes.cache_epoch`, and `conditions` hold.
+        self.cache_epoch = -1
+        self.conditions: tuple[Input, ...] = ()
+        #: Shortcuts for no condition, and for a single one on an attribute of the owner. Each is
+        #: `field` if it applies and otherwise None, so that one comparison also checks the field.
+        self.if_no_input: object = None
+        self.if_one_input: object = None
+        self.input_name = ""
+        self.input_value: object = None
+
+        #: What the last value was built from, and what running workers may therefore still have.
+        self.last_inputs: tuple[Input, ...] = ()
+        self.last_versions: dict[str, Any] = {}
+        #: What the last assignment has replaced, for the end of a `mock.patch`.
+        self.previous_assignment: Assignment | None = None
+        self.can_undo = False
+
+    @property
+    def assignment(self) -> Assignment | None:
+        return self.owner_dict.get(assignment_key(self.key))
+
+    @assignment.setter
+    def assignment(self, assignment: Assignment | None) -> None:
+        if assignment is None:
+            self.owner_dict.pop(assignment_key(self.key), None)
+        else:
+            self.owner_dict[assignment_key(self.key)] = assignment
+
+    def entry(self, scope: Scope) -> ScopeEntry:
+        entry = self.entries.get(scope)
+        if entry is None:
+            with self.process.lock:
+                entry = self.entries.setdefault(scope, ScopeEntry())
+                scope.dependents.add(self)
+        return entry
+
+    def all_entries(self) -> list[tuple[Scope, ScopeEntry]]:
+        return list(self.entries.copy().items())
+
+    def forget(self, scope: Scope) -> None:
+        if scope is self.process:
+            self.invalidate()
+        self.entries.pop(scope, None)
+
+    def cache_value(self, value: object, conditions: tuple[Input, ...]) -> None:
+        """Let the field's quick read hand out this value for as long as the conditions hold."""
+        self.value = value
+        self.conditions = conditions
+        self.if_no_input = None if conditions else self.field
+        self.if_one_input = None
+        if len(conditions) == 1:
+            get, self.input_name, self.input_value = conditions[0]
+            if get == self.owner_dict.get and self.input_name in self.owner_dict:
+                self.if_one_input = self.field
+        self.cache_epoch = self.process.generation
+
+    def invalidate(self) -> None:
+        """Send the field's next read the slow way."""
+        self.cache_epoch = -1
+        with contextlib.suppress(AttributeError):
+            del self.value
+
+    def inherit_versions(self, other: object) -> None:
+        """Take over the versions of the parent's state, forked or pickled. A copy starts afresh."""
+        if type(other) is not FieldState:
+            return
+        was_pickled = other.field is None
+        if was_pickled or other.owner_dict is self.owner_dict:
+            self.versions = other.versions
+
+    def release_with_owner(
+        self, _: object = None, is_finalizing: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        """Release the values of all fields of an owner that is gone, the newest first."""
+        # A global dataset dies while Python sets the globals of all modules to None, also this
+        # module's. Its values were released before that, by `Process.end_at_exit`.
+        if is_finalizing():
+            return
+        values = []
+        for state in self._states_of_owner():
+            state.owner_dict = {}
+            state.owner_ref = None
+            state.invalidate()
+            # These refer to the owner's attributes, or to its dict.
+            state.input_value = None
+            state.conditions = ()
+            state.last_inputs = ()
+            for entry in state.entries.copy().values():
+                values += entry.take()
+        # The garbage collector may have started this in the middle of an explicit close.
+        run_finalizer(release_values, values, is_explicit=False)
+
+    # When owner and state die in one cycle, the weak reference's callback is not called.
+    __del__ = release_with_owner
+
+    def _states_of_owner(self) -> list[FieldState]:
+        if self.owner_dict.get(self.key) is not self:  # the owner has a newer state, or none
+            return [self]
+        states = [value for value in list(self.owner_dict.values()) if type(value) is FieldState]
+        return [state for state in states if state.owner_dict is self.owner_dict]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if belongs_in_pickle(self):  # the worker gets a state of no field, with only the versions
+            return FieldState, (None, {}, self.key), (None, {"versions": dict(self.versions)})
+        return UnsetField, ()
+
+    def __repr__(self) -> str:
+        return "<lazy field>"
+
+
+@stored
+class UnsetField:
+    """What a `FieldState` becomes in a pickle or a deep copy."""
+
+
+def belongs_in_pickle(attribute: object) -> bool:
+    """For a `__getstate__`: false for a field's state, unless that has versions for a worker."""
+    if type(attribute) is not FieldState:
+        return True
+    return bool(attribute.versions) and is_pickling_for_worker()
+
+
+def release_values(values: list[FieldValue], is_explicit: bool) -> list[Exception]:
+    """Like `release_all`, and tell the cleanups through `explicit_close` why they run."""
     token = explicit_close.set(is_explicit)
     try:
         return release_all(values)
@@ -56,197 +275,84 @@ def run_finalizer(job: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -
     copy_context().run(job, *args, **kwargs)
 
 
-class OverlappedBuild:
-    """A build that runs inside a wait, for all the samples that need the field meanwhile."""
-
-    def __init__(self, argument: object, inputs: tuple[Input, ...]) -> None:
-        self.argument, self.inputs = argument, inputs
-        self.lock = threading.Lock()
-        self.held: ManagedValue[Any] | None = None
-
-
-class ScopeEntry:
-    """A field's value in one scope: the process, a thread worker or a thread."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.building = False
-        self.overlapped: OverlappedBuild | None = None
-        self.current: ManagedValue[Any] | None = None
-        #: Built values that an assignment replaced. The new value may wrap them.
-        self.replaced: list[ManagedValue[Any]] = []
-
-    def set_aside(self) -> None:
-        """Make room for an assigned value."""
-        with self.lock:
-            if self.current and not self.current.user_assigned:
-                self.replaced.append(self.current)
-            self.current = self.overlapped = None
-
-    def take(self) -> list[ManagedValue[Any]]:
-        unclaimed = self.overlapped.held if self.overlapped else None
-        taken = [held for held in (*self.replaced, self.current, unclaimed) if held]
-        self.current, self.overlapped, self.replaced = None, None, []
-        return taken
-
-
 @stored
-class UnsetField:
-    """What a `FieldState` becomes in a pickle or a deep copy."""
-
-
-class FieldState:
-    """The values of one field, on one owner, in one process."""
-
-    __slots__ = (
-        "__weakref__",
-        "build_seconds",
-        "builds",
-        "cache_epoch",
-        "conditions",
-        "entries",
-        "field",
-        "if_no_input",
-        "if_one_input",
-        "input_name",
-        "input_value",
-        "is_per_sample",
-        "key",
-        "last_inputs",
-        "last_versions",
-        "owner_dict",
-        "owner_ref",
-        "process",
-        "undo",
-        "value",
-        "versions",
-    )
+@dataclasses.dataclass(frozen=True, eq=False)
+class AssignedData:
+    """Data that was assigned to the field, and is its value in every worker and copy."""
 
     value: Any
 
-    def __init__(self, field: object, owner_dict: dict[str, Any], key: str) -> None:
-        self.field, self.key = field, key
-        # A shallow copy of the owner gets this state too, and `owner_dict` tells the two apart.
-        self.owner_dict = owner_dict
-        self.process = current_process()
-        self.entries: dict[Scope, ScopeEntry] = {}
-        self.builds, self.build_seconds = 0, 0.0
-        #: `value` may be handed out while this equals `worker.cache_epoch`, and `conditions` hold.
-        self.cache_epoch = -1
-        self.conditions: tuple[Input, ...] = ()
-        #: `field` if there are no conditions, or only one on an attribute of the owner. Else None.
-        self.if_no_input: object = None
-        self.if_one_input: object = None
-        self.input_name, self.input_value = "", None
-        #: The value holds a connection, so the samples of a concurrent batch each have their own.
-        self.is_per_sample = False
-        #: What the last value was built from, and what running workers may therefore still have.
-        self.last_inputs: tuple[Input, ...] = ()
-        self.last_versions: dict[str, Any] = {}
-        #: After an assignment: the one that it replaced, or None, as the only item.
-        self.undo: list[Assignment | None] = []
-        self.owner_ref: object = None
-        self.versions: dict[str, Any] = {}
 
-    def entry(self, scope: Scope) -> ScopeEntry:
-        entry = self.entries.get(scope)
-        if entry is None:
-            with self.process.lock:
-                entry = self.entries.setdefault(scope, ScopeEntry())
-                scope.states.add(self)
-        return entry
+@stored
+@dataclasses.dataclass(frozen=True, eq=False)
+class AssignedHandle:
+    """Something open was assigned to the field. It cannot be sent, so workers and copies raise."""
 
-    def all_entries(self) -> list[tuple[Scope, ScopeEntry]]:
-        return list(self.entries.copy().items())
+    type_name: str
 
-    def forget(self, scope: Scope) -> None:
-        if scope is self.process:
-            self.invalidate()
-        self.entries.pop(scope, None)
-
-    def cache_value(self, value: Any, conditions: tuple[Input, ...]) -> None:
-        self.value, self.conditions = value, conditions
-        self.if_no_input = None if conditions else self.field
-        self.if_one_input = None
-        if len(conditions) == 1:
-            get, self.input_name, self.input_value = conditions[0]
-            if get == self.owner_dict.get and self.input_name in self.owner_dict:
-                self.if_one_input = self.field
-        self.cache_epoch = self.process.generation
-
-    def invalidate(self) -> None:
-        self.cache_epoch = -1
-        with contextlib.suppress(AttributeError):
-            del self.value
-
-    def release_values(
-        self, _: object = None, is_finalizing: Callable[[], bool] = sys.is_finalizing
-    ) -> None:
-        """The owner is gone: release its values, those of its other fields included."""
-        # A global dataset dies while Python sets the globals of all modules to None, these too. Its
-        # values were released before that, by `Process.end_at_exit`.
-        if is_finalizing():
-            return
-        owner_dict, states = self.owner_dict, [self]
-        if owner_dict.get(self.key) is self:
-            states = [
-                c
-                for c in list(owner_dict.values())
-                if type(c) is FieldState and c.owner_dict is owner_dict
-            ]
-        values = []
-        for state in states:
-            state.owner_dict, state.owner_ref = {}, None
-            state.invalidate()
-            state.input_value = None
-            state.conditions = state.last_inputs = ()  # they refer to the owner's dict
-            values += [held for _, entry in state.all_entries() for held in entry.take()]
-        run_finalizer(release, values, is_explicit=False)  # though a `close` may be running
-
-    # When owner and state die in one cycle, the weak reference's callback is not called.
-    __del__ = release_values
-
-    def inherit_versions(self, other: object) -> None:
-        """Take them from the parent's state, forked or pickled, but not from a copied owner's."""
-        if type(other) is FieldState and (
-            other.field is None or other.owner_dict is self.owner_dict
-        ):
-            self.versions = other.versions
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if belongs_in_pickle(self):  # it arrives as a state of no field, with only the versions
-            return FieldState, (None, {}, self.key), (None, {"versions": dict(self.versions)})
-        return UnsetField, ()
-
-    def __repr__(self) -> str:
-        return "<lazy field>"
+    def error(self, label: str, name: str) -> ResourceError:
+        return ResourceError(
+            f"{label} was assigned a {self.type_name}, which is or holds something open, so it "
+            "cannot reach a worker, another thread or a copy. Let the field build it: assign the "
+            "attributes that its factory reads, such as a path, or override the field in a "
+            f"subclass. `del dataset.{name}` undoes the assignment."
+        )
 
 
-def belongs_in_pickle(attribute: object) -> bool:
-    """For a `__getstate__`: false for a field's state, unless it has versions for a worker."""
-    if type(attribute) is not FieldState:
-        return True
-    return bool(attribute.versions) and is_pickling_for_worker()
+@stored
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExpectedLength:
+    """The class's own code has assigned so many rows, and workers build theirs with the factory.
+
+    If they build another number, the assigned rows were a selection.
+    """
+
+    length: int
+
+    def require(self, label: str, built: object) -> None:
+        length = length_of(built)
+        if length not in (0, self.length):
+            raise ResourceError(
+                f"{label} has {self.length} rows as the dataset made it, but its field builds "
+                f"{length}, so workers would read other samples. Make the field select the same "
+                "rows, or split the dataset with a Subset."
+            )
 
 
-# Holds the states of owners that have no `__dict__`, or to which no weak reference can be made.
-_storage_by_owner_id: dict[int, dict[str, Any]] = {}
+Assignment = AssignedData | AssignedHandle | ExpectedLength
+
+
+def assignment_key(name: str) -> str:
+    return f"{name}@assigned"
+
+
+def length_of(value: Any) -> int:
+    """Return the number of rows of a list or an array, and 0 for anything else."""
+    if type(value) in (list, tuple):
+        return len(value)
+    if is_array(value) and value.shape:
+        return int(value.shape[0])
+    return 0
 
 
 def can_hold_states(owner: object) -> bool:
+    """Whether the owner has a writable `__dict__`, and takes a weak reference."""
     kind = type(owner)
     return bool(kind.__dictoffset__ and kind.__weakrefoffset__) and not isinstance(owner, type)
 
 
 def storage_of(owner: object) -> dict[str, Any]:
-    """The dict that holds this owner's field states; an empty one if it has none yet."""
-    return owner.__dict__ if can_hold_states(owner) else _storage_by_owner_id.get(id(owner), {})
+    """Return the dict that holds this owner's field states, or an empty one if it has none yet."""
+    if can_hold_states(owner):
+        return owner.__dict__
+    return _storage_by_owner_id.get(id(owner), {})
 
 
 def new_state(owner: object, field: object, key: str) -> FieldState:
+    """Give the owner a new state for this field, in the place of any that it has inherited."""
     if can_hold_states(owner):
         state = FieldState(field, owner.__dict__, key)
-        state.owner_ref = weakref.ref(owner, state.release_values)
+        state.owner_ref = weakref.ref(owner, state.release_with_owner)
     else:
         _evict_on_del(type(owner))
         state = FieldState(field, _storage_by_owner_id.setdefault(id(owner), {}), key)
@@ -256,23 +362,25 @@ def new_state(owner: object, field: object, key: str) -> FieldState:
 
 
 def _evict_on_del(kind: Any) -> None:
-    """Without weak references only `__del__` tells that an id is about to be reused."""
-    previous, is_finalizing = getattr(kind, "__del__", None), sys.is_finalizing
+    """Give the class a `__del__`. Without weak references, only that tells when an id is free."""
+    previous = getattr(kind, "__del__", None)
     if hasattr(previous, "evicts_field_states"):
         return
+    is_finalizing = sys.is_finalizing  # see `FieldState.release_with_owner`
 
     def __del__(self: object) -> None:
         try:
             if previous is not None:
                 previous(self)
         finally:
-            if not is_finalizing():  # see `release_values`
-                _evict(id(self))
+            if not is_finalizing():
+                evict_field_states(id(self))
 
     vars(__del__)["evicts_field_states"] = True
     kind.__del__ = __del__
 
 
-def _evict(owner_id: int) -> None:
+@stored
+def evict_field_states(owner_id: int) -> None:
     for state in list(_storage_by_owner_id.pop(owner_id, {}).values()):
-        state.release_values()
+        state.release_with_owner()

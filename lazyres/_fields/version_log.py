@@ -1,16 +1,11 @@
-"""The versions of files for a stand-in that is a global or a class attribute.
-
-A spawned worker gets no pickle of it, but makes its own as it imports the module. The two are
-matched by the line that made them, and the versions go with multiprocessing's own settings.
-
-The versions of the files that a field's workers were the first to open.
+"""The versions of the files that a field's workers were the first to open.
 
 Workers start from the versions that their parent has opened. If it has opened none, they must
 agree among themselves, and with the workers of later epochs. So they share a small temporary file,
 whose name the owner has from its creation on: the parent may never touch the field.
 
-The name also tells when the owner was created or last closed. The disk cache gives it no version
-that was last confirmed before then.
+The name also tells when the owner was created or last closed. The disk cache gives the owner no
+version that was last confirmed before then.
 """
 
 from __future__ import annotations
@@ -37,17 +32,23 @@ from lazyres._os.private.multiprocessing import (
     is_worker_starting,
     passed_to_children,
 )
-from lazyres._runtime.scopes import Process, current_process, in_thread_worker, logger
+from lazyres._runtime.scopes import in_thread_worker, logger, process_local
+from lazyres._stored import stored
 
-_numbers = itertools.count()
-# The time of this process's latest log, or of its parent's as it started this process.
-_LATEST = f"{__name__} latest"
+# Keys in `passed_to_children()`. The first has the time of this process's latest log, or of its
+# parent's latest as that started this process.
+_LATEST_LOG_KEY = f"{__name__} latest"
+_GLOBAL_OWNERS_KEY = f"{__name__} global owners"
+
+_log_numbers = itertools.count()
 
 
 class VersionLog(str):
-    """The file's name below the temporary folder. Each line has versions, and earlier lines win.
+    """The log's path below the temporary folder, as in "FOLDER/NUMBER-TIME".
 
-    It is text, so that code which saves `vars(dataset)` as JSON or compares it goes on working.
+    Each line of the file is a pickled dict of versions, in hex, and earlier lines win. A log with
+    no FOLDER has no file. The class is a string so that code which saves `vars(dataset)` as JSON,
+    or compares it, goes on working.
     """
 
     __slots__ = ()
@@ -55,22 +56,26 @@ class VersionLog(str):
     def __reduce__(self) -> tuple[Any, ...]:
         if is_pickling_for_worker():
             return VersionLog, (str(self),)
-        return new_log, ()  # a deep copy or a stored dataset starts afresh
+        return new_version_log, ()  # a deep copy or a stored dataset starts afresh
+
+    def created_at(self) -> int:
+        """Return the time by `perf_counter_ns`, or 0 if it is unknown."""
+        return int(self.rpartition("-")[2])
 
     def read(self) -> dict[str, Any]:
         versions: dict[str, Any] = {}
-        if not os.path.dirname(self):
+        if not self._folder():
             return versions
         with contextlib.suppress(OSError), open(self._path(), "rb") as file:
             _require_own(file.fileno())
             for line in file:
-                if line.endswith(b"\n"):  # else it is being written
+                if line.endswith(b"\n"):  # otherwise a worker is still writing it
                     versions = pickle.loads(bytes.fromhex(line.decode())) | versions
         return versions
 
     def add(self, versions: dict[str, Any]) -> dict[str, Any]:
-        """Offer these versions, and return those that hold: another worker may be first."""
-        if not os.path.dirname(self) or not self._has_other_readers():
+        """Offer these versions, and return those that hold: another worker may have been first."""
+        if not self._folder() or not self._has_other_readers():
             return versions
         try:
             folder = os.path.dirname(self._path())
@@ -85,12 +90,15 @@ class VersionLog(str):
             logger.debug("Could not tell other workers which versions were opened", exc_info=True)
         return versions | self.read()
 
+    def _folder(self) -> str:
+        return os.path.dirname(self)
+
     def _path(self) -> str:
         return os.path.join(tempfile.gettempdir(), self)
 
     def _has_other_readers(self) -> bool:
-        """Workers that start later get the versions with the field's state."""
-        if in_thread_worker() or os.path.dirname(self) != _folder_of(current_process()):
+        """False in a parent without workers: later ones get its versions with the field's state."""
+        if in_thread_worker() or self._folder() != _own_folder():
             return True
         from multiprocessing import active_children
 
@@ -98,54 +106,59 @@ class VersionLog(str):
 
 
 def _require_own(file: int | str) -> None:
-    """Lines are unpickled, so none may come from another user of the temporary folder."""
+    """Refuse a file or folder of another user of the temporary folder, as lines are unpickled."""
     if sys.platform != "win32" and os.stat(file).st_uid != os.geteuid():
         raise PermissionError("it belongs to another user")
 
 
-def new_log(has_file: bool = True) -> VersionLog:
-    # A spawned worker's imports make the parent's globals a second time. Their time is unknown.
-    created = 0 if is_worker_starting() else time.perf_counter_ns()
-    if created:
-        passed_to_children()[_LATEST] = created
-    folder = _folder_of(current_process()) if has_file else ""
-    return VersionLog(os.path.join(folder, f"{next(_numbers)}-{created}"))
+@stored
+def new_version_log(has_file: bool = True) -> VersionLog:
+    if is_worker_starting():  # its imports make the parent's globals again, at an unknown time
+        created_at = 0
+    else:
+        created_at = time.perf_counter_ns()
+        passed_to_children()[_LATEST_LOG_KEY] = created_at
+    folder = _own_folder() if has_file else ""
+    return VersionLog(os.path.join(folder, f"{next(_log_numbers)}-{created_at}"))
 
 
-def built_at(owner: object, log: VersionLog | None) -> int:
-    """A time of `perf_counter_ns` that is not before the owner's creation or its last `close`.
-
-    It is the same for the workers of every epoch, unless the owner has lost its log.
-    """
-    now = time.perf_counter_ns()
-    if log is None and type(owner).__dictoffset__:
-        return now
-    created = 0 if log is None else int(log.rpartition("-")[2])
-    if created:
-        return created
-    latest: int = passed_to_children().get(_LATEST, now)
-    return latest
-
-
-@functools.cache
-def _folder_of(process: Process) -> str:
+@process_local
+def _own_folder() -> str:
+    """Return the name of the folder for this process's logs. The first writer creates it."""
     name = f"lazyres-versions-{os.urandom(8).hex()}"
-    call_at_exit(functools.partial(_remove, name), priority=-1)  # after the workers have ended
+    call_at_exit(functools.partial(_remove_folder, name), priority=-1)  # after the workers' end
     return name
 
 
-def _remove(name: str) -> None:
-    with contextlib.suppress(OSError):  # there may be no temporary folder
+def _remove_folder(name: str) -> None:
+    with contextlib.suppress(OSError):  # nothing was written, or there is no temporary folder
         shutil.rmtree(os.path.join(tempfile.gettempdir(), name))
 
 
+def built_at(owner: object, log: VersionLog | None) -> int:
+    """Return a time of `perf_counter_ns` that is not before the owner's creation or last `close`.
+
+    It is the same for the workers of every epoch, unless the owner has lost its log.
+    """
+    if log is not None and log.created_at():
+        return log.created_at()
+    now = time.perf_counter_ns()
+    has_lost_log = log is None and type(owner).__dictoffset__ != 0
+    if has_lost_log:
+        return now
+    # The owner has only slots, or is a global of a spawned worker. The latest log is no older.
+    latest: int = passed_to_children().get(_LATEST_LOG_KEY, now)
+    return latest
+
+
 def log_key(name: str) -> str:
+    """Return the key in an owner's `__dict__` of the log for its field `name`."""
     return f"{name}@versions"
 
 
 def give_log(owner: object, name: str) -> None:
+    log = new_version_log()  # also for an owner with only slots, as `built_at` needs its time
     attributes = getattr(owner, "__dict__", None) if type(owner).__dictoffset__ else None
-    log = new_log()  # for an owner with only slots too, so that it counts as the latest
     if isinstance(attributes, dict):
         attributes.setdefault(log_key(name), log)
 
@@ -153,18 +166,24 @@ def give_log(owner: object, name: str) -> None:
 def give_logs_to_instances(kind: Any, name: str) -> None:
     """Have each new instance of `kind` start with a log for its field `name`."""
     new = vars(kind).get("__new__")
-    if not isinstance(new, _New):
-        new = _New(kind, new)
+    if not isinstance(new, NewWithVersionLogs):
+        new = NewWithVersionLogs(kind, new)
         kind.__new__ = new
-    new.names.add(name)
+    new.field_names.add(name)
 
 
-class _New:
-    """A class's `__new__`. A plain function would hide `__init__` from `inspect.signature`."""
+@stored
+class NewWithVersionLogs:
+    """The `__new__` of a class with built-in fields.
 
-    def __init__(self, kind: type, own: Any) -> None:
-        self.kind, self.own = kind, own
-        self.names: set[str] = set()
+    It is a descriptor, because a plain function would hide `__init__` from `inspect.signature`.
+    """
+
+    def __init__(self, kind: type, own_new: Any) -> None:
+        self.kind = kind
+        #: The `__new__` from the class's own body, or None.
+        self.own_new = own_new
+        self.field_names: set[str] = set()
 
     def __set_name__(self, kind: type, name: str) -> None:
         self.kind = kind  # `dataclass(slots=True)` makes the class a second time
@@ -172,51 +191,61 @@ class _New:
     def __get__(self, instance: object, kind: Any) -> Callable[..., Any]:
         @functools.wraps(kind.__init__, assigned=(), updated=())
         def __new__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self.own is None:
+            if self.own_new is None:
                 create = super(self.kind, cls).__new__  # type: ignore[arg-type]
             else:
-                create = self.own.__get__(None, cls)
+                create = self.own_new.__get__(None, cls)
             owner = create(cls) if create is object.__new__ else create(cls, *args, **kwargs)
-            for name in self.names:
+            for name in self.field_names:
                 give_log(owner, name)
             return owner
 
         return __new__
 
 
-class _Place(NamedTuple):
+class _SourceLine(NamedTuple):
+    """Where a stand-in was made."""
+
     file: str
     line: int
     #: Among the stand-ins that a loop makes on this line.
     number: int
 
 
-_counts: collections.Counter[tuple[str, int]] = collections.Counter()
-_owners: weakref.WeakValueDictionary[_Place, Any] = weakref.WeakValueDictionary()
-#: The attributes of the parent's owners, for modules that this process has yet to import.
-_inherited: dict[_Place, dict[str, Any]] = {}
+_stand_ins_on_line: collections.Counter[tuple[str, int]] = collections.Counter()
+_global_owners: weakref.WeakValueDictionary[_SourceLine, Any] = weakref.WeakValueDictionary()
+#: The attributes of the parent's global owners, for modules that this process has yet to import.
+_parents_attributes: dict[_SourceLine, dict[str, Any]] = {}
 
 
 def share_versions(owner: object, caller: FrameType) -> None:
-    """`owner` has the field of a new stand-in."""
+    """Keep workers in step for the owner of a new stand-in, if that is a global or in a class body.
+
+    A spawned worker gets no pickle of such a stand-in, but makes its own as it imports the module.
+    The two are matched by the line that made them, and the owner's attributes, which hold its log
+    and its versions, travel in `passed_to_children()`.
+    """
     if caller.f_code.co_flags & inspect.CO_OPTIMIZED:  # a function, which a worker may never call
         return
-    line = os.path.abspath(caller.f_code.co_filename), caller.f_lineno
-    _counts[line] += 1
-    place = _Place(*line, _counts[line])
-    _owners[place] = owner
-    vars(owner).update(_inherited.pop(place, {}))
-    passed_to_children()[__name__] = _Versions()
+    file = os.path.abspath(caller.f_code.co_filename)
+    line = caller.f_lineno
+    _stand_ins_on_line[file, line] += 1
+    source_line = _SourceLine(file, line, _stand_ins_on_line[file, line])
+    _global_owners[source_line] = owner
+    vars(owner).update(_parents_attributes.pop(source_line, {}))
+    passed_to_children()[_GLOBAL_OWNERS_KEY] = _GlobalOwners()
 
 
-class _Versions:
+class _GlobalOwners:
+    """Pickles as the attributes that the global owners have when a worker starts."""
+
     def __reduce__(self) -> tuple[Any, ...]:
-        own = {place: dict(vars(owner)) for place, owner in _owners.items()}
-        return _receive, (_inherited | own,)
+        own = {line: dict(vars(owner)) for line, owner in _global_owners.items()}
+        return _receive_global_owners, (_parents_attributes | own,)
 
 
-def _receive(attributes: dict[_Place, dict[str, Any]]) -> _Versions:
-    _inherited.update(attributes)
-    for place, owner in _owners.items():
-        vars(owner).update(_inherited.pop(place, {}))
-    return _Versions()
+def _receive_global_owners(attributes: dict[_SourceLine, dict[str, Any]]) -> _GlobalOwners:
+    _parents_attributes.update(attributes)
+    for line, owner in _global_owners.items():
+        vars(owner).update(_parents_attributes.pop(line, {}))
+    return _GlobalOwners()  # for this worker's own children

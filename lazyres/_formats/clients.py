@@ -9,9 +9,8 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 from lazyres._fields.builtin import Argument, builtin_field
-from lazyres._fields.factory import default_close, shared
+from lazyres._fields.factory import current_build, default_close, shared
 from lazyres._fields.resource import LazyResource
-from lazyres._fields.state import sole_user
 from lazyres._os import require
 from lazyres._os.private.data_libraries import fetcher_of, wrap_fetches, wrap_opened_files
 from lazyres._runtime.sample import current_sample
@@ -128,7 +127,7 @@ class _Fetcher:
     def __init__(self, fetch: Callable[..., bytes]) -> None:
         self._fetch = fetch
         #: Tells whether the caller is the file's only user. None if the file has no such user.
-        self._is_sole_user = sole_user.get()
+        self._is_sole_user = current_build().is_sole_user
 
     def give_to_current_sample(self) -> None:
         sample = current_sample()

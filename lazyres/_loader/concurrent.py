@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from lazyres._fields.field import close
+from lazyres._fields.closing import close
 from lazyres._fields.resource import resource
 from lazyres._loader.isolation.turns import Isolation
 from lazyres._loader.mixin import note_sample

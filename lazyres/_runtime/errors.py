@@ -1,13 +1,10 @@
-"""Errors that reach the training loop whole, through the stock DataLoader.
+"""The library's own error, notes and warnings, and errors that must leave a worker whole.
 
-The loader pickles only an error's class and its traceback as text, and calls `cls(text)` in the
-parent. Attributes are lost, and a class that cannot be pickled hangs it. So in a worker an error
-is swapped for a substitute whose class is made on the spot. That is a subclass, so `except` clauses
-still match; and it pickles as an `_ErrorFactory`, which rebuilds the original when it is called.
-
-Warnings that would otherwise come with every sample.
-
-The library's own error, and notes on other people's.
+The stock loader pickles only an error's class and its traceback as text, and calls `cls(text)` in
+the parent. Attributes are lost, and a class that cannot be pickled hangs the loader. So in a worker
+`raise_faithfully` raises a *substitute*, whose class is made for that one error. The class is a
+subclass, so `except` clauses still match. It pickles as an `_ErrorFactory`, which rebuilds the
+original error when the loader calls it.
 """
 
 import contextlib
@@ -16,11 +13,15 @@ import functools
 import io
 import pickle
 import types
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from lazyres._runtime.scopes import logger, worker_info
 from lazyres._stored import public, stored
+
+# Python's own bookkeeping, and the object that lacked an attribute: often the whole dataset.
+_SLOTS_LEFT_BEHIND = {"__suppress_context__", "__weakref__", "obj"}
+# The attribute of a substitute's class that holds the substitute.
+_SUBSTITUTE = "_lazyres_error"
 
 
 @public
@@ -35,8 +36,12 @@ class ResourceError(RuntimeError):
     """
 
 
+class WorkerTraceback(Exception):
+    """The cause attached to a worker's error. Its text is the traceback in that worker."""
+
+
 def add_note(error: BaseException, note: str) -> None:
-    """`BaseException.add_note`, also on Python 3.10, and never the same note twice."""
+    """Like `BaseException.add_note`, but also on Python 3.10, and never the same note twice."""
     with contextlib.suppress(AttributeError, TypeError):
         notes = vars(error).setdefault("__notes__", [])
         if note not in notes:
@@ -49,163 +54,176 @@ def warn_once(message: str) -> None:
     logger.warning(message)
 
 
-# Python's own bookkeeping, and the object that lacked an attribute: often the whole dataset.
-_LEFT_BEHIND = {"__suppress_context__", "__weakref__", "obj"}
-
-
-class WorkerTraceback(Exception):
-    """The cause attached to a worker's error. Its text is the traceback in that worker."""
-
-
 @stored
 def raise_faithfully(error: Exception) -> NoReturn:
     """Raise `error` so that it survives the trip from a worker process. Call it in `except`."""
     substitute: BaseException = error
-    if worker_info() is not None and not _is_picklable_subclass(type(error)):
+    if worker_info() is not None and not _is_substitute_class(type(error)):
         # A class that refuses subclasses is left to the stock loader.
         with contextlib.suppress(Exception):
-            substitute = _with_picklable_class(error)
+            substitute = _make_substitute(error)
     context = substitute.__context__
     try:
         raise substitute
     finally:
-        substitute.__context__ = context  # `raise` has chained it to its own original
-        del error, substitute, context  # the traceback holds this frame
+        substitute.__context__ = context  # `raise` has chained the substitute to its original
+        del error, substitute, context  # the traceback holds this frame, which would be a cycle
 
 
-def _is_picklable_subclass(kind: type) -> bool:
-    return "_lazyres_error" in vars(kind)
+def _is_substitute_class(kind: type) -> bool:
+    return _SUBSTITUTE in vars(kind)
 
 
-def _with_picklable_class(error: Exception) -> BaseException:
-    kind: Any = type(error)
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    subclass = _metaclass(kind.__class__)(
-        kind.__name__, (kind,), {**names, "_lazyres_error": None, "__reduce_ex__": _reduce_error}
-    )
-    substitute = _assemble(subclass, error.args, dict(_attributes(error)))
-    subclass._lazyres_error = substitute
-    substitute.__cause__, substitute.__context__ = error.__cause__, error.__context__
+def _make_substitute(error: Exception) -> BaseException:
+    kind = type(error)
+    namespace = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__reduce_ex__": _reduce_substitute,
+        _SUBSTITUTE: None,
+    }
+    metaclass = _substitute_metaclass(kind.__class__)
+    subclass = metaclass(kind.__name__, (kind,), namespace)
+    substitute = _assemble(subclass, error.args, _attributes_of(error))
+    setattr(subclass, _SUBSTITUTE, substitute)
+    substitute.__cause__ = error.__cause__
+    substitute.__context__ = error.__context__
     substitute.__suppress_context__ = error.__suppress_context__
     return substitute.with_traceback(error.__traceback__)
 
 
 @functools.cache
-def _metaclass(base: type) -> Any:
-    meta = type("PicklableErrorType", (base,), {"__call__": _call_subclass})
-    copyreg.pickle(meta, _reduce_subclass)
-    return meta
+def _substitute_metaclass(base: type) -> Any:
+    """Return a metaclass whose classes pickle by a reducer, and not by their name."""
+    metaclass = type("PicklableErrorType", (base,), {"__call__": _call_substitute_class})
+    copyreg.pickle(metaclass, _reduce_substitute_class)
+    return metaclass
 
 
-def _call_subclass(kind: type, *args: Any, **kwargs: Any) -> BaseException:
-    """For `raise type(error)(...)`: each error needs a class of its own to carry it."""
-    return _with_picklable_class(kind.__bases__[0](*args, **kwargs))
+def _call_substitute_class(kind: type, *args: Any, **kwargs: Any) -> BaseException:
+    """Serve `raise type(error)(...)`, where the new error needs a class of its own to carry it."""
+    original_class = kind.__bases__[0]
+    return _make_substitute(original_class(*args, **kwargs))
 
 
-def _reduce_error(error: BaseException, protocol: int) -> tuple[Any, ...]:
+def _reduce_substitute(error: BaseException, protocol: int) -> tuple[Any, ...]:
     return _unpack, (_pack(error),)
 
 
-def _reduce_subclass(kind: Any) -> tuple[Any, ...]:
-    # Packed only now, so that what a wrapper added to the error on its way up travels too.
-    substitute = vars(kind)["_lazyres_error"]
-    return _ErrorFactory, (kind.__name__, _pack(substitute))
+def _reduce_substitute_class(kind: Any) -> tuple[Any, ...]:
+    # Packing this late lets the notes that were added on the error's way up travel too.
+    return _ErrorFactory, (kind.__name__, _pack(vars(kind)[_SUBSTITUTE]))
 
 
-def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
-    """Instance attributes, and those kept in slots, as `OSError.errno` is."""
+def _attributes_of(error: BaseException) -> dict[str, Any]:
+    """Return the instance's attributes, and those that are kept in slots, as `errno` is."""
+    attributes = {}
     for kind in type(error).__mro__:
         for name, member in vars(kind).items():
-            if isinstance(member, types.MemberDescriptorType) and name not in _LEFT_BEHIND:
-                with contextlib.suppress(AttributeError):
-                    # OSError prints a `filename2` that was set to None, but not an unset one.
-                    if (
-                        value := member.__get__(error)
-                    ) is not None or kind.__module__ != "builtins":
-                        yield name, value
-    yield from list(vars(error).items())
+            if not isinstance(member, types.MemberDescriptorType) or name in _SLOTS_LEFT_BEHIND:
+                continue
+            with contextlib.suppress(AttributeError):  # the slot is empty
+                value = member.__get__(error)
+                # An unset slot of a built-in error reads as None. Assigning that None would make
+                # OSError print it as its `filename2`.
+                if value is not None or kind.__module__ != "builtins":
+                    attributes[name] = value
+    return attributes | vars(error)
 
 
 def _assemble(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
     """Make an error without its `__init__`, whose arguments need not be its `args`."""
-    for base in kind.__mro__:
-        if isinstance(base.__new__, types.BuiltinFunctionType):
-            break
+    constructors = (base.__new__ for base in kind.__mro__)
+    builtin_new = next(new for new in constructors if isinstance(new, types.BuiltinFunctionType))
     try:
-        error: BaseException = base.__new__(kind)
+        error: BaseException = builtin_new(kind)
     except TypeError:  # an exception group needs its members
-        error = base.__new__(kind, *args)
+        error = builtin_new(kind, *args)
     object.__setattr__(error, "args", args)
     for name, value in attributes.items():
-        with contextlib.suppress(AttributeError, TypeError):
+        with contextlib.suppress(AttributeError, TypeError):  # the slot is read-only
             object.__setattr__(error, name, value)
     return error
 
 
-class _Pickler(pickle.Pickler):
-    """Errors inside errors are packed the same way. `open` holds those on the way down."""
+class _PackedValue(NamedTuple):
+    """A value that is pickled on its own, so that its failure spares the rest of the error."""
 
-    open: tuple[int, ...] = ()
+    #: Empty if the value has no pickle.
+    pickled: bytes
+    #: Takes the place of a value that does not load.
+    description: str
+
+    def load(self) -> Any:
+        try:
+            return pickle.loads(self.pickled)
+        except Exception:
+            return self.description
+
+
+class _PackedError(NamedTuple):
+    #: The error's class and then its bases, for a parent that cannot import the class.
+    classes: list[_PackedValue]
+    args: list[_PackedValue]
+    attributes: dict[str, _PackedValue]
+
+
+def _pack(error: BaseException, enclosing_ids: tuple[int, ...] = ()) -> _PackedError:
+    """`enclosing_ids` are those of the errors that hold this one, and are being packed."""
+
+    def pack_value(value: object) -> _PackedValue:
+        description = f"<{type(value).__name__} that could not leave the worker>"
+        file = io.BytesIO()
+        try:
+            _ErrorPickler(file, (*enclosing_ids, id(error))).dump(value)
+        except Exception:
+            return _PackedValue(b"", description)
+        return _PackedValue(file.getvalue(), description)
+
+    classes = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
+    return _PackedError(
+        [pack_value(kind) for kind in classes if not _is_substitute_class(kind)],
+        [pack_value(argument) for argument in error.args],
+        {name: pack_value(value) for name, value in _attributes_of(error).items()},
+    )
+
+
+class _ErrorPickler(pickle.Pickler):
+    """Packs the errors inside an error in the same way."""
+
+    def __init__(self, file: io.BytesIO, enclosing_ids: tuple[int, ...]) -> None:
+        super().__init__(file)
+        self._enclosing_ids = enclosing_ids
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, BaseException):
             return NotImplemented
-        if id(value) in self.open:
+        if id(value) in self._enclosing_ids:
             raise pickle.PicklingError("an error that contains itself")
-        return _unpack, (_pack(value, self.open),)
+        return _unpack, (_pack(value, self._enclosing_ids),)
 
 
-# One value: its pickle, if it has one, and the text to stand in for it where that will not load.
-_Part = tuple[bytes, str]
-_Packed = tuple[list[_Part], list[_Part], dict[str, _Part]]
-
-
-def _pack(error: BaseException, open_errors: tuple[int, ...] = ()) -> _Packed:
-    def part(value: Any) -> _Part:
-        file = io.BytesIO()
-        pickler = _Pickler(file)
-        pickler.open = (*open_errors, id(error))
-        try:
-            pickler.dump(value)
-        except Exception:
-            file = io.BytesIO()
-        return file.getvalue(), f"<{type(value).__name__} that could not leave the worker>"
-
-    kinds = [
-        k
-        for k in type(error).__mro__
-        if issubclass(k, BaseException) and not _is_picklable_subclass(k)
-    ]
-    attributes = {name: part(value) for name, value in _attributes(error)}
-    return [part(kind) for kind in kinds], [part(arg) for arg in error.args], attributes
-
-
-def _load(part: _Part) -> Any:
-    try:
-        return pickle.loads(part[0])
-    except Exception:
-        return part[1]
-
-
-def _unpack(packed: _Packed) -> BaseException:
-    kinds, args, attributes = packed
-    values = tuple(map(_load, args)), {name: _load(part) for name, part in attributes.items()}
-    for kind in map(_load, kinds):
+def _unpack(packed: _PackedError) -> BaseException:
+    args = tuple(argument.load() for argument in packed.args)
+    attributes = {name: value.load() for name, value in packed.attributes.items()}
+    for kind in packed.classes:
         with contextlib.suppress(Exception):
-            return _assemble(kind, *values)
+            return _assemble(kind.load(), args, attributes)
     raise AssertionError("BaseException itself always assembles")
 
 
 class _ErrorFactory:
-    """Stands where the loader expects the error's class."""
+    """Arrives in the parent where the loader expects the error's class."""
 
-    def __init__(self, name: str, packed: _Packed) -> None:
-        self.__name__, self.packed = name, packed
+    def __init__(self, name: str, packed: _PackedError) -> None:
+        self.__name__ = name
+        self._packed = packed
 
     def __call__(self, text: str) -> BaseException:
-        error = _unpack(self.packed)
+        error = _unpack(self._packed)
         if isinstance(error, StopIteration):
             error = RuntimeError("A sample raised StopIteration, which would end the epoch early.")
+        # Python 3.10 prints no notes, so they join the text of the cause.
         notes = [note for note in vars(error).get("__notes__", ()) if note not in text]
-        error.__cause__ = WorkerTraceback("\n".join([text.rstrip(), *notes]))  # for Python 3.10
+        error.__cause__ = WorkerTraceback("\n".join([text.rstrip(), *notes]))
         return error

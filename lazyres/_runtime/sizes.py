@@ -1,24 +1,19 @@
-"""Sizes in bytes, as people type them."""
+"""Sizes in bytes, as people write them."""
 
 import math
 import numbers
 import re
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i)?)?b?")
-_SMALLEST_CACHE = 16_000  # a source's empty files take more
+_PREFIXES = "KMGTP"
+_SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[KMGTP])(?P<binary>I)?)?B?")
+# The empty files of one source already take more than this.
+_SMALLEST_CACHE = 16_000
 
 
 def parse_size(size: object, name: str) -> int:
-    """The bytes that the argument `name` stands for. A GB is 10**9 of them, and a GiB 2**30."""
-    count = 0.0
-    if isinstance(size, str):
-        if found := _SIZE.fullmatch(size.strip().lower()):
-            digits, prefix, is_binary = found.groups()
-            power = "kmgtp".index(prefix) + 1 if prefix else 0
-            count = float(digits) * (1024 if is_binary else 1000) ** power
-    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
-        count = float(size)
-    if not 1 <= count < math.inf:
+    """Return the bytes that the argument `name` stands for. A GB is 10**9, and a GiB 2**30."""
+    count = _bytes_in(size)
+    if count is None or not 1 <= count < math.inf:
         raise ValueError(
             f"{name}={size!r} is not a size. Give a positive number of bytes, or text such as "
             '"20GB", "20 gb", "1.5T" or "512MiB".'
@@ -26,8 +21,22 @@ def parse_size(size: object, name: str) -> int:
     return round(count)
 
 
+def _bytes_in(size: object) -> float | None:
+    if isinstance(size, numbers.Real) and not isinstance(size, bool):
+        return float(size)
+    if not isinstance(size, str):
+        return None
+    match = _SIZE.fullmatch(size.strip().upper())
+    if match is None:
+        return None
+    base = 1024.0 if match["binary"] else 1000.0
+    power = _PREFIXES.index(match["prefix"]) + 1 if match["prefix"] else 0
+    return float(match["number"]) * base**power
+
+
 def parse_cache_size(size: object) -> int:
-    if (count := parse_size(size, "cache")) < _SMALLEST_CACHE:
+    count = parse_size(size, "cache")
+    if count < _SMALLEST_CACHE:
         raise ValueError(
             f'cache={size!r} is {count} bytes, too few to hold an entry. Add a unit, as in "20GB".'
         )
@@ -35,6 +44,9 @@ def parse_cache_size(size: object) -> int:
 
 
 def format_size(count: float) -> str:
-    """Such as "1.5 GB"."""
-    power = min(max(len(str(round(count))) - 1, 0) // 3, 5)
-    return f"{count / 1000**power:.1f} {'KMGTP'[power - 1]}B" if power else f"{count:.0f} B"
+    """Return text such as "1.5 GB"."""
+    digits = len(str(round(count)))
+    power = min((digits - 1) // 3, len(_PREFIXES))
+    if power == 0:
+        return f"{count:.0f} B"
+    return f"{count / 1000**power:.1f} {_PREFIXES[power - 1]}B"

@@ -1,8 +1,6 @@
-"""Running a few reads side by side, from inside a sample or outside any.
+"""What code inside a sample calls: to give up the turn or keep it, to sleep, and to gather reads.
 
-What code inside a sample calls: to give up the turn, to keep it, and to sleep.
-
-How long to wait before a retry.
+Everything here also works outside a concurrent batch, where there are no turns.
 """
 
 from __future__ import annotations
@@ -15,27 +13,40 @@ import random
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from lazyres._os.files import descriptor_limit
 from lazyres._os.private.data_libraries import holds_global_lock
-from lazyres._runtime.sample import NO_YIELD, RUNNING, Cancelled, context_sample, current_sample
-from lazyres._runtime.scopes import current_process
+from lazyres._runtime.sample import (
+    NO_YIELD,
+    RUNNING,
+    Cancelled,
+    RngState,
+    Sample,
+    context_sample,
+    current_sample,
+)
+from lazyres._runtime.scopes import process_local
 from lazyres._stored import public
 
-# Not the global generator: a fault would then change the draws of another sample.
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# A sleeping sample looks this often whether it has been cancelled.
+_CANCEL_POLL_SECONDS = 0.05
+# The threads of `gather` in one process. With 32 samples that also read, that makes 256 reads.
+_MAX_THREADS = 224
+# Long enough to keep those threads from one batch to the next.
+_IDLE_SECONDS = 2.0
+
+# Not the global generator: a retry would then change the draws of another sample.
 _jitter = random.SystemRandom()
 
-
-def backoff_delay(failures: int, first: float, longest: float) -> float:
-    """Seconds that double with each earlier failure, less a random share of up to a half."""
-    return min(first * 2.0 ** min(failures, 32), longest) * _jitter.uniform(0.5, 1)
-
-
-#: The random state of a seeded sample that runs without `Concurrent`, and so without a scheduler.
-unscheduled_rng: ContextVar[Any] = ContextVar("lazyres_unscheduled_rng", default=None)
+#: The generators of a seeded sample that runs without `Concurrent`, and so without a scheduler.
+unscheduled_rng: ContextVar[RngState | None] = ContextVar("lazyres_unscheduled_rng", default=None)
 
 
 @public
@@ -49,7 +60,7 @@ class waiting:
             response = session.get(url)
     """
 
-    __slots__ = ("_sample", "_saved")
+    __slots__ = ("_sample",)
 
     def __enter__(self) -> None:
         sample = current_sample()
@@ -57,41 +68,24 @@ class waiting:
         if sample is None or not sample.may_yield or sample.cancel_delivered or holds_global_lock():
             self._sample = None
             return
-        if sample.scheduler.closed:
-            sample.raise_cancelled()
         self._sample = sample
-        if sample.scheduler._may_give_up_turn(sample, sys._getframe(1)):
-            self._saved = sample.scheduler._give_up_turn(sample)
-        else:
-            sample.state = NO_YIELD  # the block may take a lock, and then wait again
+        sample.scheduler.begin_wait(sample, sys._getframe(1))
 
     def __exit__(self, *_: object) -> None:
         sample = self._sample
-        if sample is None:
-            return
-        if sample.state is NO_YIELD:
-            sample.state = RUNNING
-        else:
-            sample.scheduler._take_turn(sample, self._saved)
+        if sample is not None:
+            sample.scheduler.end_wait(sample)
 
 
-def as_wait(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`method`, with each call inside `waiting()`."""
+def as_wait(function: Callable[P, T]) -> Callable[P, T]:
+    """Wrap a function so that each call runs inside `waiting()`."""
 
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
         with waiting():
-            return method(*args, **kwargs)
+            return function(*args, **kwargs)
 
     return call
-
-
-def after_batch(chore: Callable[[], None]) -> bool:
-    """Have `chore` run once before the next batch is handed over. False outside a batch."""
-    if (sample := current_sample()) is None or sample.scheduler.closed:
-        return False
-    sample.scheduler.chores.add(chore)
-    return True
 
 
 @contextlib.contextmanager
@@ -100,70 +94,84 @@ def no_yield() -> Iterator[None]:
 
     Which sample runs such a block depends on the concurrency, so its random draws are undone.
     """
-    sample, rng = current_sample(), _current_rng()
-    if rng is None or (sample and not sample.may_yield):
+    sample = current_sample()
+    rng = _rng_of(sample)
+    if rng is None or (sample is not None and not sample.may_yield):
         yield
         return
     saved = rng.save()
-    if sample:
+    if sample is not None:
         sample.state = NO_YIELD
     try:
         yield
     finally:
-        if sample:
+        if sample is not None:
             sample.state = RUNNING
-        if not (sample and sample.scheduler.closed):
+        # Once a scheduler is closed, the generators are the training loop's again.
+        if sample is None or not sample.scheduler.closed:
             rng.after_build()  # a field's factory may have made a generator
             rng.restore(saved)
 
 
-def notice_built(value: Any) -> None:
-    if rng := _current_rng():
-        rng.notice(value)
+def after_batch(chore: Callable[[], None]) -> bool:
+    """Have `chore` run once before the next batch is handed over. Returns False outside a batch."""
     sample = current_sample()
+    if sample is None or sample.scheduler.closed:
+        return False
+    sample.scheduler.chores.add(chore)
+    return True
+
+
+def notice_built(value: object) -> None:
+    """Tell the running sample that a field has a new value, which may hold generators or files."""
+    sample = current_sample()
+    rng = _rng_of(sample)
+    if rng is not None:
+        rng.notice(value)
     if sample is not None and sample.observer is not None:
         sample.observer.after_build(value)
 
 
-def notice_part(part: Any) -> None:
-    """A sample is about to read from this part of a `ConcatDataset`."""
+def notice_part(part: object) -> None:
+    """Tell the running sample that it is about to read from this part of a `ConcatDataset`."""
     sample = current_sample()
     if sample is not None and sample.state not in (RUNNING, NO_YIELD):
         return  # only the holder of the turn may change the generators
-    if rng := _current_rng():
+    rng = _rng_of(sample)
+    if rng is not None:
         rng.enter(part)
     if sample is not None and sample.observer is not None:
         sample.observer.enter(part)
 
 
-def _current_rng() -> Any:
-    sample = current_sample()
-    return sample.scheduler.rng if sample else unscheduled_rng.get()
+def _rng_of(sample: Sample | None) -> RngState | None:
+    return unscheduled_rng.get() if sample is None else sample.scheduler.rng
+
+
+def backoff_delay(failures: int, first: float, longest: float) -> float:
+    """Return seconds that double with each earlier failure, less a random share of up to a half."""
+    doublings = min(failures, 32)  # or the float would overflow in a long outage
+    return min(first * 2.0**doublings, longest) * _jitter.uniform(0.5, 1)
 
 
 def cancellable_sleep(seconds: float) -> None:
     """Sleep before a retry. Raises `Cancelled` if the sample that this is for is cancelled."""
-    sample, deadline = context_sample.get(), time.monotonic() + seconds
+    sample = context_sample.get()
+    deadline = time.monotonic() + seconds
     while True:
         if sample is not None and sample.cancelled:
-            if sample is not current_sample():  # a thread of `gather`: each of them must stop
+            if sample is not current_sample():  # a thread of `gather`, each of which must stop
                 raise Cancelled
             if not sample.cancel_delivered:
                 sample.raise_cancelled()
-        if (left := deadline - time.monotonic()) <= 0:
+        left = deadline - time.monotonic()
+        if left <= 0:
             return
-        time.sleep(min(left, 0.05) if sample else left)
-
-
-T = TypeVar("T")
-
-# With the 32 samples of a default batch, which read on their own threads, that is 256 reads.
-_MAX_THREADS = 224
-_IDLE_SECONDS = 2.0
+        time.sleep(left if sample is None else min(left, _CANCEL_POLL_SECONDS))
 
 
 def gather(reads: Sequence[Callable[[], T]], width: int = 32) -> list[T]:
-    """The results of `reads` in order, with up to `width` running at once. It counts as one wait.
+    """Return the results of `reads` in order, with up to `width` running at once, in one wait.
 
     After a failure no further read starts. The error of the earliest failed read is raised once
     the running ones have ended, but Ctrl-C does not wait for them.
@@ -171,34 +179,35 @@ def gather(reads: Sequence[Callable[[], T]], width: int = 32) -> list[T]:
     with waiting():
         if len(reads) < 2:
             return [read() for read in reads]
-        shared = current_process().shared
-        threads = shared.get(_Threads) or shared.setdefault(_Threads, _Threads())
-        work = _Work(reads)
+        threads = _gather_threads()
+        work = _GatheredReads(reads)
         try:
             for _ in range(min(width, len(reads)) - 1):
                 threads.offer(functools.partial(contextvars.copy_context().run, work.run))
-            work.run(Exception)  # so the work goes on even when every other thread is busy
+            # This thread reads too, so that the work goes on when every other thread is busy.
+            work.run(caught=Exception)
             return work.results()
         finally:
             work.stop()
 
 
-class _Work:
-    """The reads of one `gather`. Any number of threads may `run` it."""
+class _GatheredReads:
+    """The reads of one `gather`. Any number of threads may `run` them."""
 
     def __init__(self, reads: Sequence[Callable[[], Any]]) -> None:
-        self._left = list(enumerate(reads))[::-1]
+        self._unstarted = deque(enumerate(reads))
         self._results: list[Any] = [None] * len(reads)
         self._errors: dict[int, BaseException] = {}
         self._running = 0
         self._changed = threading.Condition()
 
     def run(self, caught: type[BaseException] = BaseException) -> None:
+        """Make reads until none is left. Errors of the class `caught` are kept for `results`."""
         while True:
             with self._changed:
-                if not self._left:
+                if not self._unstarted:
                     return
-                position, read = self._left.pop()
+                position, read = self._unstarted.popleft()
                 self._running += 1
             try:
                 self._results[position] = read()
@@ -211,7 +220,7 @@ class _Work:
 
     def stop(self) -> None:
         with self._changed:
-            self._left.clear()
+            self._unstarted.clear()
 
     def results(self) -> list[Any]:
         with self._changed:
@@ -221,34 +230,54 @@ class _Work:
         return self._results
 
 
-class _Threads:
-    """One process's helpers. They are daemons, because Python's exit waits for an executor's."""
+class _GatherThreads:
+    """A pool of daemon threads. Python's exit would wait for those of a `ThreadPoolExecutor`."""
 
     def __init__(self) -> None:
+        #: An idle thread is known by its inbox.
         self._idle: list[queue.SimpleQueue[Callable[[], None]]] = []
         # Each read holds a connection, and so a descriptor.
         self._room = threading.Semaphore(min(_MAX_THREADS, descriptor_limit() // 4))
 
     def offer(self, task: Callable[[], None]) -> None:
-        """Run `task` on another thread, if one is idle or may be started."""
-        with contextlib.suppress(IndexError):
-            return self._idle.pop().put(task)
-        if self._room.acquire(blocking=False):
-            inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        """Run `task` on another thread if one is idle or may be started, and otherwise drop it."""
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            self._start_thread(task)
+        else:
             inbox.put(task)
-            thread = threading.Thread(None, self._serve, "lazyres-gather", (inbox,), daemon=True)
-            try:
-                contextvars.Context().run(thread.start)  # or it may keep this sample for good
-            except RuntimeError:  # the system has no more threads
-                self._room.release()
-        return None
+
+    def _start_thread(self, task: Callable[[], None]) -> None:
+        if not self._room.acquire(blocking=False):
+            return
+        inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        inbox.put(task)
+        thread = threading.Thread(
+            target=self._serve, args=(inbox,), name="lazyres-gather", daemon=True
+        )
+        try:
+            # A thread may inherit the context, and would then keep this sample alive.
+            contextvars.Context().run(thread.start)
+        except RuntimeError:  # the system has no more threads
+            self._room.release()
 
     def _serve(self, inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
         while True:
             try:
-                inbox.get(timeout=_IDLE_SECONDS)()
-                self._idle.append(inbox)
+                task = inbox.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
-                with contextlib.suppress(ValueError):  # `offer` has just picked this thread
+                try:
                     self._idle.remove(inbox)
-                    return self._room.release()
+                except ValueError:  # `offer` has just picked this thread
+                    continue
+                self._room.release()
+                return
+            task()
+            del task  # an idle thread must not keep the sample or its results alive
+            self._idle.append(inbox)
+
+
+@process_local
+def _gather_threads() -> _GatherThreads:
+    return _GatherThreads()

@@ -16,8 +16,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from lazyres._fields.factory import current_build
 from lazyres._fields.inherited import release_inherited_handles
-from lazyres._fields.state import opened_versions
 from lazyres._os.files import fstat, open_descriptor, pread, preadv
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.scopes import ManagedValue, current_process, process_local
@@ -67,7 +67,7 @@ class File(abc.ABC):
         if version is None:
             # A link that was pointed elsewhere has another identity, so a local file goes by name.
             key = self.identity if self.is_remote else self.name
-            version = opened_versions().setdefault(key, self.version)
+            version = current_build().versions.setdefault(key, self.version)
         if not self.is_version(version):
             raise changed(self.name)
 

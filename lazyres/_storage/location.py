@@ -6,13 +6,12 @@ import contextlib
 import dataclasses
 import os
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from lazyres._fields.builtin import Argument, is_computed
-from lazyres._fields.state import owner_built_at
+from lazyres._fields.factory import current_build
 from lazyres._os import require
 from lazyres._runtime.sizes import parse_cache_size
 from lazyres._storage.backend import Backend
@@ -213,7 +212,7 @@ def _cache_settings(cache: CacheSize, cache_dir: CacheDir) -> CacheSettings | No
     if cache is None:
         _require_no_cache_dir(cache_dir)
         return None
-    since = owner_built_at.get(time.perf_counter_ns())
+    since = current_build().owner_built_at
     return CacheSettings(parse_cache_size(cache), str(named_folder(cache_dir)), since)
 
 

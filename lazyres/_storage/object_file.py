@@ -19,7 +19,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple, NoReturn
 
-from lazyres._fields.state import sole_user
+from lazyres._fields.factory import current_build
 from lazyres._os.files import open_descriptor, remove
 from lazyres._os.private.python import result_goes_to_with
 from lazyres._runtime.errors import warn_once
@@ -89,7 +89,7 @@ class ObjectFile(io.BufferedIOBase):
     def _prepare(self, file: File) -> None:
         """Find out who uses the file, and fetch all of it if that is best done now."""
         self._descriptor = kept_copies().open(file)
-        self._is_sole_user = sole_user.get()
+        self._is_sole_user = current_build().is_sole_user
         fetch_whole_up_to = SMALL
         sample = current_sample()
         if sample is not None and sample.may_yield:

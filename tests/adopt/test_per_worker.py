@@ -267,7 +267,8 @@ if __name__ == "__main__":
 
 def test_a_client_in_a_class_attribute_is_right_and_overlaps(tmp_path, serve_s3):
     for i in range(16):
-        (folder := tmp_path / "bkt" / f"{i:02}").mkdir(parents=True)
+        folder = tmp_path / "bkt" / f"{i:02}"
+        folder.mkdir(parents=True)
         (folder / "image").write_text(f"image{i}")
     server = serve_s3(tmp_path, delay_ms=200)
     assert run_script(tmp_path, BOTO, server.url).split() == [f"image{i}" for i in range(16)]

@@ -358,7 +358,8 @@ def test_workers_keep_to_the_version_that_the_first_of_them_opened(
         whole = ConcatDataset(datasets)
         return epoch(loader(whole, quick_start_method, 1)) if in_processes else in_threads(whole)
 
-    write(path := tmp_path / "labels.pkl", "old")
+    path = tmp_path / "labels.pkl"
+    write(path, "old")
     datasets = unused_datasets(path)
     assert read(datasets) == ["old"] * 10
     write(path, "newer")
@@ -413,7 +414,8 @@ def test_workers_that_build_at_the_same_time_cannot_read_two_versions(paths, sta
 
 
 def test_the_parent_cannot_move_on_to_a_newer_file_than_persistent_workers_have(tmp_path):
-    write(path := tmp_path / "labels.pkl", "old")
+    path = tmp_path / "labels.pkl"
+    write(path, "old")
     dataset = Labels(path)
     batches = loader(dataset, workers=1, persistent_workers=True)
     assert epoch(batches) == ["old"] * 2

@@ -8,8 +8,9 @@ from tests.support import run_script
 SCRIPT = """
 import contextvars, gc, sys
 import lazyres
-from lazyres._fields.field import release_after
-from lazyres._runtime.scopes import ManagedValue, current_process
+from lazyres._fields.closing import release_after
+from lazyres._fields.state import FieldValue
+from lazyres._runtime.scopes import current_process
 
 variable, closed = contextvars.ContextVar("variable"), []
 
@@ -30,14 +31,16 @@ class Sample:
     pass
 
 def declared():
-    (owner := Declared()).value
+    owner = Declared()
+    owner.value
     return owner
 
 def adopted():
     return lazyres.adopt(Adopted())
 
 def closed_beside_a_sample():
-    release_after([sample := Sample()], [ManagedValue(None, close, current_process())])
+    sample = Sample()
+    release_after([sample], [FieldValue(None, close, current_process())])
     return sample
 
 make = globals()[sys.argv[1]]

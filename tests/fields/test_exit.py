@@ -34,7 +34,8 @@ with plain.part(0) as part:
 
 
 def test_global_datasets_are_cleaned_up_without_a_word(tmp_path):
-    (script := tmp_path / "script.py").write_text(SCRIPT)
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     done = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
     assert (done.returncode, done.stderr, done.stdout) == (0, "", "closed\n" * 4)

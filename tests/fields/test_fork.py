@@ -67,7 +67,8 @@ def test_a_fork_is_noticed_where_the_kernel_wipes_no_page(tmp_path):
         class Owner:
             pid = LazyResource(lambda self: os.getpid())
 
-        (owner := Owner()).pid
+        owner = Owner()
+        owner.pid
         if ctypes.PyDLL(None).fork() == 0:
             os._exit(owner.pid != os.getpid())
         print(os.wait()[1], sys.modules["lazyres._runtime.scopes"]._page)
@@ -200,7 +201,7 @@ def test_child_that_cannot_copy_the_reader_table_leaves_the_lmdb_open(
 
 
 @linux_only("fork and /proc")
-def test_the_rules_for_lmdb_and_hdf5_need_no_other_import(tmp_path):
+def test_the_rules_for_lmdb_and_hdf5_hold_in_a_program_that_imports_only_resource(tmp_path):
     source = """
         import os, sys, threading, h5py, lmdb
         from lazyres import resource
@@ -218,7 +219,8 @@ def test_the_rules_for_lmdb_and_hdf5_need_no_other_import(tmp_path):
             print(owner.env is not env, not file, bool(owner.file), flush=True)
             os._exit(0)
         os.wait()
-        print("lazyres._runtime" not in sys.modules)
+        others = ["torch", "lazyres._adopt", "lazyres._loader", "lazyres._formats"]
+        print(not any(name in sys.modules for name in others))
     """
     assert run_script(tmp_path, source).split() == ["True"] * 5
 

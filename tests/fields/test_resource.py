@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import gc
+import io
 import pickle
 import threading
 import time
@@ -8,6 +9,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import cloudpickle
 import pytest
 
 import lazyres
@@ -269,3 +271,33 @@ def test_field_may_be_attached_after_the_class_is_made():
     owner = Late()
     assert owner.handle is owner.handle
     assert lazyres.stats(owner)["handle"].builds == 1
+
+
+def test_an_ordinary_pickle_names_no_module_that_may_move():
+    class Stored:
+        rows = lazyres.pickle_dict("rows.pkl")
+        part = lazyres.pool(lambda self, key: key)
+        with_secret = lazyres.LazyResource(lambda self: dict(password="made-up"))  # noqa: C408
+        data, handle, mapped = (lazyres.LazyResource(lambda self: [1]) for _ in range(3))
+
+        def __init__(self):
+            self.stand_in = lazyres.per_worker(list)
+            self.mapped = [io.BytesIO()]
+
+    class WithSlots:
+        __slots__ = ()
+        value = lazyres.LazyResource(lambda self: 1)
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    modules = set()
+    owner, slotted = Stored(), WithSlots()
+    owner.data = [2]
+    owner.handle = io.BytesIO()
+    assert slotted.value == 1
+    owner, slotted = Recorder(io.BytesIO(cloudpickle.dumps((owner, slotted)))).load()
+    assert (owner.data, slotted.value) == ([2], 1)
+    assert {name for name in modules if name.startswith("lazyres.")} == {"lazyres._stored"}

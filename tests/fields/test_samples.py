@@ -76,7 +76,8 @@ def test_only_a_value_without_state_is_leased_to_several_samples(tmp_path, open_
             with self.part(0), lazyres.waiting():
                 pass
 
-    batch(dataset := Shards(), 4)
+    dataset = Shards()
+    batch(dataset, 4)
     assert lazyres.stats(dataset)["part"].builds == builds
 
 
@@ -118,7 +119,8 @@ def test_a_workers_value_is_replaced_at_once_and_closed_after_the_samples_that_h
             super().__getitem__(i)
             return self.db.closed, len(built), built[0].closed
 
-    assert batch(dataset := Data(), 4) == [(0, 2, 0)] * 4
+    dataset = Data()
+    assert batch(dataset, 4) == [(0, 2, 0)] * 4
     eventually(lambda: built[0].closed)
     assert (built[0].closed, dataset.db.closed) == (1, 0)
 

@@ -1,4 +1,4 @@
-"""What a parent's build records with `opened_versions` reaches its workers, and nobody else."""
+"""The versions that a parent's build records reach its workers, and nobody else."""
 
 import copy
 import pickle
@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import lazyres
-from lazyres._fields.state import opened_versions
+from lazyres._fields.factory import current_build
 from tests.support import epoch, loader
 
 
@@ -17,7 +17,7 @@ def version_on_disk(dataset):
 
 def first_version(self):
     """The version that was recorded first. Tests change `version` as if the file were replaced."""
-    version = opened_versions().setdefault("file", version_on_disk(self))
+    version = current_build().versions.setdefault("file", version_on_disk(self))
     if version == "broken":
         raise OSError("half written")
     return version
@@ -122,5 +122,5 @@ def test_close_forgets_them_also_in_a_worker_that_has_built_nothing(quick_start_
 
 def test_outside_a_factory_nothing_is_kept():
     assert Plain().opened == "old"
-    opened_versions()["file"] = "stray"
-    assert opened_versions() == {}
+    current_build().versions["file"] = "stray"
+    assert current_build().versions == {}

@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 
-from lazyres._runtime import sample as counts
+from lazyres._runtime.sample import traffic
 from lazyres._runtime.window import Window
 
 
@@ -17,8 +17,11 @@ def simulate(latency, cpu=1e-5, link=1e-6, limit=math.inf, faults=0.0, samples=2
     `latency(sample)` is the median. `cpu` and `link` are a sample's seconds of each. The server
     answers 503 above `limit` requests a second, and to a share `faults` of all.
     """
-    rng, traffic, events = random.Random(0), counts.traffic.get(), []
-    window, sizes, times, retries = Window(), [], [], []
+    rng = random.Random(0)
+    counts = traffic.get()
+    window = Window()
+    events = []
+    sizes, times, retries = [], [], []
     now = cpu_free = link_free = tokens = refilled = 0.0
     in_flight = 0
     while len(times) < samples:
@@ -28,9 +31,10 @@ def simulate(latency, cpu=1e-5, link=1e-6, limit=math.inf, faults=0.0, samples=2
         now, kind, began, neighbours, detail = heapq.heappop(events)
         delay = latency(len(times)) * rng.lognormvariate(0, 0.44) * (1 + 9 * (rng.random() < 0.005))
         if kind == "send":
-            tokens, refilled = min(tokens + min(limit, 1e9) * (now - refilled), limit / 10), now
+            tokens = min(tokens + min(limit, 1e9) * (now - refilled), limit / 10)
+            refilled = now
             if (tokens < 1 and limit < math.inf) or rng.random() < faults:
-                traffic.throttles += 1
+                counts.throttles += 1
                 event = now + delay + 0.05 * 2 ** min(detail, 6), "send", detail + 1
             else:
                 tokens -= 1
@@ -46,7 +50,9 @@ def simulate(latency, cpu=1e-5, link=1e-6, limit=math.inf, faults=0.0, samples=2
             if not window.is_started:
                 window.start(cpu)
             in_flight -= 1
-            sizes.append(window.size), times.append(now), retries.append(traffic.throttles)
+            sizes.append(window.size)
+            times.append(now)
+            retries.append(counts.throttles)
             continue
         heapq.heappush(events, (event[0], event[1], began, neighbours, event[2]))
     half = samples // 2

@@ -60,7 +60,8 @@ def test_a_process_that_starts_afresh_makes_its_exit_calls_and_leaves_no_semapho
         # These three are assigned, which would succeed after a rename too.
         process._children, forkserver._forkserver, resource_tracker._resource_tracker._fd
         multiprocessing.current_process().daemon = True
-        private.start_afresh(tracked := pathlib.Path("tracked").absolute())
+        tracked = pathlib.Path("tracked").absolute()
+        private.start_afresh(tracked)
         lock = multiprocessing.get_context("spawn").Lock()
         path = pathlib.Path(f"/dev/shm/sem.{lock._semlock.name[1:]}")
         print(multiprocessing.current_process().daemon, path.exists())
@@ -84,7 +85,8 @@ def test_every_kind_of_child_gets_the_parents_config(tmp_path):
         if __name__ == "__main__":
             passed_to_children()["key"] = 1
             for method in multiprocessing.get_all_start_methods():
-                (child := multiprocessing.get_context(method).Process(target=show)).start()
+                child = multiprocessing.get_context(method).Process(target=show)
+                child.start()
                 child.join()
     """
     printed = run_script(tmp_path, source)

@@ -20,9 +20,9 @@ from zlib import adler32, crc32
 import numpy as np
 
 from lazyres._fields.builtin import Argument, builtin_field
+from lazyres._fields.factory import current_build
 from lazyres._fields.resource import LazyResource
 from lazyres._fields.secrets import leave_out_secrets, say_left_out
-from lazyres._fields.state import opened_versions
 from lazyres._fields.values import ReachesWorkers
 from lazyres._formats.dicts import keys, values
 from lazyres._formats.dicts.convert import converted
@@ -67,7 +67,7 @@ class PickleDict(ReachesWorkers, Mapping[Any, Any]):
             trusted,
             hedge,
         )
-        self._versions = opened_versions()
+        self._versions = current_build().versions
         self._table = converted(*self._arguments, self._versions)
         self._huge_lookups: Counter[bytes] = Counter()
         self._unique_keys: dict[int, Any] = {}

@@ -1,4 +1,8 @@
-"""The undocumented parts of multiprocessing that lazyres uses. Each is imported at its use."""
+"""The undocumented parts of multiprocessing that lazyres uses. Each is imported at its use.
+
+After an upgrade of Python, `tests/system/test_private_multiprocessing.py` names the one that has
+changed.
+"""
 
 import contextlib
 import importlib
@@ -7,7 +11,12 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+
+def _module(name: str) -> Any:
+    """Import a module of multiprocessing, untyped because its stubs lack the private names."""
+    return importlib.import_module(f"multiprocessing.{name}")
 
 
 def is_pickling_for_worker() -> bool:
@@ -23,28 +32,22 @@ def is_worker_starting() -> bool:
     return bool(getattr(current_process(), "_inheriting", False))
 
 
-def descriptor_for_worker(descriptor: int) -> Any:
-    """While pickling for a worker: an object whose `detach()` there gives the same open file."""
-    launch = _module("context").get_spawning_popen()
-    # spawn refuses to pass one descriptor twice, as two pickles inside the worker's would have it.
-    passed = vars(launch).setdefault("lazyres_descriptors", {})
-    if descriptor not in passed:
-        if sys.platform == "win32":
-            handle = importlib.import_module("msvcrt").get_osfhandle(descriptor)
-            passed[descriptor] = _Handle(launch.duplicate_for_child(handle))
-        else:
-            passed[descriptor] = _module("reduction").DupFd(descriptor)
-    return passed[descriptor]
+def passed_to_children() -> dict[Any, Any]:
+    """Return a dict that every later child of multiprocessing starts with, by any start method.
+
+    It goes the way that multiprocessing's own secret key does: not into the environment, which
+    other programs would inherit, and not into a pickle of anything that the user holds.
+    """
+    from multiprocessing import current_process
+
+    passed: dict[Any, Any] = vars(current_process())["_config"].setdefault("lazyres", {})
+    return passed
 
 
-class _Handle(NamedTuple):
-    """What `DupFd` is on POSIX, for a file that is only read."""
-
-    number: int
-
-    def detach(self) -> int:
-        descriptor: int = importlib.import_module("msvcrt").open_osfhandle(self.number, os.O_RDONLY)
-        return descriptor
+def extra_reducers() -> dict[type, Any]:
+    """Return the live table by which multiprocessing pickles connections, and torch its tensors."""
+    reducers: dict[type, Any] = _module("reduction").ForkingPickler._extra_reducers
+    return reducers
 
 
 def call_at_exit(function: Callable[[], object], priority: int = 0) -> Callable[[], bool]:
@@ -57,33 +60,58 @@ def call_at_exit(function: Callable[[], object], priority: int = 0) -> Callable[
     return Finalize(None, function, exitpriority=priority).still_active
 
 
-def extra_reducers() -> dict[type, Any]:
-    """The live table by which multiprocessing pickles connections, and torch its tensors."""
-    from multiprocessing.reduction import ForkingPickler
-
-    reducers: dict[type, Any] = vars(ForkingPickler)["_extra_reducers"]
-    return reducers
-
-
-def passed_to_children() -> dict[Any, Any]:
-    """A dict that every later child of multiprocessing starts with, under any start method.
-
-    It goes the way that multiprocessing's own secret key does: not into the environment, which
-    other programs would inherit, and not into a pickle of anything that the user holds.
-    """
-    from multiprocessing import current_process
-
-    passed: dict[Any, Any] = vars(current_process())["_config"].setdefault("lazyres", {})
-    return passed
-
-
 def run_exit_calls() -> None:
-    """Make the calls of `call_at_exit` now, in a process that will end by `os._exit`."""
+    """Make the calls of `call_at_exit` at once, in a process that will end by `os._exit`."""
     _module("util")._run_finalizers(0)
 
 
-class _Launch:
-    """Stands in for the process being started. Locks and queues pickle only while there is one."""
+class PassedDescriptor(Protocol):
+    """An open file in the pickle for a worker."""
+
+    def detach(self) -> int:
+        """Return the file's descriptor in the worker."""
+
+
+def descriptor_for_worker(descriptor: int) -> PassedDescriptor:
+    """Pass an open file to the worker that this thread is pickling for."""
+    launch = _module("context").get_spawning_popen()
+    # Spawn refuses to pass one descriptor twice, which two pickles inside the worker's may ask for.
+    passed: dict[int, PassedDescriptor] = vars(launch).setdefault("lazyres_descriptors", {})
+    if descriptor not in passed:
+        if sys.platform == "win32":
+            handle = importlib.import_module("msvcrt").get_osfhandle(descriptor)
+            passed[descriptor] = _PassedWindowsHandle(launch.duplicate_for_child(handle))
+        else:
+            passed[descriptor] = _module("reduction").DupFd(descriptor)
+    return passed[descriptor]
+
+
+class _PassedWindowsHandle(NamedTuple):
+    """Does on Windows what `DupFd` does on POSIX, for a file that is only read."""
+
+    number: int
+
+    def detach(self) -> int:
+        descriptor: int = importlib.import_module("msvcrt").open_osfhandle(self.number, os.O_RDONLY)
+        return descriptor
+
+
+@contextlib.contextmanager
+def as_if_spawning() -> Iterator[set[int]]:
+    """Have objects pickle in this block as they do for a spawned process.
+
+    Yields the descriptors, or on Windows the handles, that the process which loads them must have.
+    """
+    launch = _PretendedLaunch()
+    _module("context").set_spawning_popen(launch)
+    try:
+        yield launch.passed
+    finally:
+        _module("context").set_spawning_popen(None)
+
+
+class _PretendedLaunch:
+    """Takes the place of multiprocessing's `Popen`. Locks and queues need one to pickle."""
 
     class DupFd(NamedTuple):
         fd: int
@@ -99,31 +127,24 @@ class _Launch:
         return fd
 
 
-@contextlib.contextmanager
-def as_if_spawning() -> Iterator[set[int]]:
-    """Objects pickle in this block as for a spawned process.
-
-    Yields the descriptors, or on Windows the handles, that the process which loads them must have.
-    """
-    _module("context").set_spawning_popen(launch := _Launch())
-    try:
-        yield launch.passed
-    finally:
-        _module("context").set_spawning_popen(None)
-
-
 def spawned_interpreter() -> list[str]:
-    """The command with which a spawned process starts, up to its `-c`."""
-    return list(map(os.fsdecode, _module("spawn").get_command_line()[:-3]))
+    """Return the command with which a spawned process starts, up to its `-c`."""
+    *interpreter, _dash_c, _program, _flag = _module("spawn").get_command_line()
+    return [os.fsdecode(word) for word in interpreter]
 
 
 def spawn_preparation(imports_main: bool) -> dict[str, Any]:
-    """The first of the two pickles that a spawned process loads. The second is its `Process`."""
-    context = importlib.import_module("multiprocessing")
-    method = context.get_start_method(allow_none=True)
-    data = _module("spawn").get_preparation_data("SpawnProcess") | {"start_method": "spawn"}
-    context.set_start_method(method, force=True)  # that call has fixed the default
-    return {key: value for key, value in data.items() if imports_main or "init_main" not in key}
+    """Return the first of the two objects that a spawned process loads. Its `Process` is next."""
+    import multiprocessing
+
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    data: dict[str, Any] = _module("spawn").get_preparation_data("SpawnProcess")
+    # That call fixes the default start method, after which the user could not set another.
+    multiprocessing.set_start_method(start_method, force=True)
+    data["start_method"] = "spawn"
+    if imports_main:
+        return data
+    return {key: value for key, value in data.items() if "init_main" not in key}
 
 
 def run_as_spawned(descriptor: int) -> None:
@@ -132,12 +153,12 @@ def run_as_spawned(descriptor: int) -> None:
 
 
 def start_afresh(tracked: Path) -> None:
-    """Let a bare child start processes of its own, with their files beside `tracked`."""
+    """Let a child of a plain fork start processes of its own, with their files beside `tracked`."""
     _module("process").current_process()._config.update(daemon=False, tempdir=str(tracked.parent))
     _module("process")._children = set()
-    _module("forkserver")._forkserver.__init__()  # the parent's server is not our child
-    # A resource tracker of our own would, as it ends, unlink shared memory that a worker merely
-    # attached to. So the file takes its messages, and `unlink_semaphores` reads them afterwards.
+    _module("forkserver")._forkserver.__init__()  # the parent's server is not this process's child
+    # A new resource tracker would, as it ends, unlink shared memory that a worker merely attached
+    # to. So the file `tracked` takes its messages, and `unlink_semaphores` reads them afterwards.
     tracker = _module("resource_tracker")._resource_tracker
     tracker.__init__()
     tracker._fd = os.open(tracked, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -145,12 +166,11 @@ def start_afresh(tracked: Path) -> None:
 
 
 def unlink_semaphores(tracked: Path) -> None:
-    with contextlib.suppress(OSError):
+    """Remove the named semaphores that a process has made since its `start_afresh(tracked)`."""
+    try:
         messages = tracked.read_text(errors="replace")
-        for name in re.findall(r"^REGISTER:(.+):semaphore$", messages, re.MULTILINE):
-            with contextlib.suppress(OSError):
-                importlib.import_module("_multiprocessing").sem_unlink(name)
-
-
-def _module(name: str) -> Any:
-    return importlib.import_module(f"multiprocessing.{name}")
+    except OSError:
+        return
+    for name in re.findall(r"^REGISTER:(.+):semaphore$", messages, re.MULTILINE):
+        with contextlib.suppress(OSError):  # the process has removed it already
+            importlib.import_module("_multiprocessing").sem_unlink(name)

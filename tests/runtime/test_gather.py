@@ -3,12 +3,12 @@ import threading
 
 import pytest
 
-from lazyres._runtime import waits as parallel
+from lazyres._runtime import waits
 from lazyres._runtime.waits import gather
 from tests.support import eventually, in_forked_child
 
 
-def helpers():
+def gather_threads():
     return [thread for thread in threading.enumerate() if thread.name == "lazyres-gather"]
 
 
@@ -43,12 +43,12 @@ def test_earliest_error_is_raised_once_nothing_runs_and_later_reads_never_start(
 
 
 def test_nested_gathers_finish_with_fewer_threads_than_reads_and_the_threads_end(monkeypatch):
-    monkeypatch.setattr(parallel, "_MAX_THREADS", 2)
-    monkeypatch.setattr(parallel, "_IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(waits, "_MAX_THREADS", 2)
+    monkeypatch.setattr(waits, "_IDLE_SECONDS", 0.01)
 
     def run():
-        results = gather([lambda: gather([lambda: len(helpers())] * 5)] * 5)
-        eventually(lambda: not helpers())
+        results = gather([lambda: gather([lambda: len(gather_threads())] * 5)] * 5)
+        eventually(lambda: not gather_threads())
         return results
 
     assert {count for counts in in_forked_child(run) for count in counts} <= {1, 2}
