@@ -61,7 +61,9 @@ def test_plain_forked_child_builds_its_own_and_leaves_the_parents_alone(fork):
 def test_a_fork_is_noticed_where_the_kernel_wipes_no_page(tmp_path):
     source = """
         import ctypes, os, sys
-        sys.platform = "darwin"
+        from lazyres._os import memory
+
+        memory.page_wiped_on_fork = lambda: None  # as on macOS
         from lazyres import LazyResource
 
         class Owner:
