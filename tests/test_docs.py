@@ -12,7 +12,7 @@ import pytest
 from tests.support import ROOT, available, run_script
 from tests.support.pages import BLOCK
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PRELUDE = """\
 if __name__ == "__main__":
     __import__("multiprocessing").set_start_method({method!r})

@@ -9,24 +9,29 @@ permissions:
   contents: read
 
 jobs:
-  ci:
+  # These jobs together run what `.ci/run` does.
+  linux:
+    name: make ${{ matrix.target }}, Python ${{ matrix.python }}
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
+        target: [test]
         python: ["3.10", "3.11", "3.13", "3.14"]
+        include:
+          # Type stubs differ between the locked NumPy versions, so one Python checks the types.
+          - { target: lint, python: "3.11" }
+          - { target: test-manual, python: "3.11" }
+          - { target: test-integrations, python: "3.11" }
+          - { target: test-versions, python: "3.11" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
       - uses: mamba-org/setup-micromamba@v2 # for MinIO, and the Pythons of `make test-versions`
-      # Type stubs differ between the locked NumPy versions, so one Python checks the types.
-      - if: matrix.python == '3.11'
-        run: bash .ci/run
-      - if: matrix.python != '3.11'
-        run: make test
+      - run: make ${{ matrix.target }}
 
   other-systems:
     runs-on: ${{ matrix.os }}
