@@ -1,1 +1,6 @@
-"""`mount`: a bucket that Python's own file functions take for a folder."""
+"""`mount`: a bucket that Python's own file functions take for a folder.
+
+A mounted folder exists on no disk. `install.py` patches the file functions (`patching.py`), so that
+a call which names a path in it goes to `calls.py` or `libraries.py`. Those answer from a `Mount`
+(`folder.py`) and its listing (`tree.py`).
+"""

@@ -15,7 +15,7 @@ import cloudpickle
 from xxhash import xxh3_64_hexdigest
 
 from lazyres._fields.resource import resource
-from lazyres._mount.tree import Tree, key_of, list_records, parse_version
+from lazyres._mount.tree import Tree, key_of, list_records, listed_version
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.backend import (
@@ -32,59 +32,75 @@ from lazyres._storage.object_file import SMALL
 from lazyres._storage.reader import Reader
 from lazyres._storage.urls import without_secrets
 
-#: A mount's root is this and a hash. It has no word of the URL, since code that turns "images"
-#: into "labels", or looks for "train", goes through the whole path.
-MARK = "lazyres-mount-"
-#: The folder that every root is in. Not the working folder's drive, which differs by process.
-TOP = "C:\\" if sys.platform == "win32" else "/"
-_NAME_LENGTH = len(MARK) + 16
-_REMEMBERED_VERSIONS = 10_000
-_NO_SECRET = ("anon", "anonymous", "profile", "region_name", "requester_pays")
+#: A mount's root is named with this and a hash. The name has no word of the URL, because code that
+#: turns "images" into "labels", or looks for "train", goes through the whole path.
+ROOT_PREFIX = "lazyres-mount-"
+#: The folder that every root is in. On Windows, the working folder's drive differs by process.
+ROOT_PARENT = "C:\\" if sys.platform == "win32" else "/"
+#: How the error begins when a mount's options have no pickle. `check` knows the error by it.
+UNSENT_OPTIONS = "A spawned worker cannot read the mount of"
+_ROOT_NAME_LENGTH = len(ROOT_PREFIX) + 16
+_MAX_REMEMBERED_VERSIONS = 10_000
+_OPTIONS_WITHOUT_SECRETS = ("anon", "anonymous", "profile", "region_name", "requester_pays")
 
-#: By their roots. Only this package adds to the table, so each of its values is a `Mount`.
+#: This process's mounts, by their roots. Only this package adds to the table.
 mounts = cast("dict[str, Mount]", mounted_roots)
 
 
-def _root_for(identity: str) -> str:
-    return f"{TOP}{MARK}{xxh3_64_hexdigest(identity.encode(errors='surrogatepass'))}"
+class PackedMount(NamedTuple):
+    """A mount on its way to a spawned worker."""
+
+    root: str
+    name: str
+    #: The pickled `Location`, or the text of the error that reading the mount is to raise.
+    location: bytes | str
+    tree: Tree | None
+    account: str
 
 
 class Mount:
-    #: A digest of its credentials, where those may decide what the URL holds.
-    account = ""
+    """One mounted URL. Its methods take a file's `path` and `listed` text, as `Tree` has them."""
 
     def __init__(
-        self, root: str, name: str, source: Location | str, tree: Tree | None = None
+        self, root: str, name: str, location: Location | str, tree: Tree | None = None
     ) -> None:
-        self.root, self.name, self._tree = root, name, tree
-        #: Where the objects are, or why this worker could not be told.
-        self._source = source
-        #: Those that the listing has not told, and a request has.
+        self.root = root
+        #: The URL, for messages.
+        self.name = name
+        #: A digest of its credentials, where those may decide what the URL holds.
+        self.account = ""
+        #: In a spawned worker that could not be sent the location, this is the reason.
+        self._location = location
+        self._tree = tree
+        #: The versions that the listing has not told, and a request has.
         self._versions: dict[str, Version] = {}
-        self._any_reader = cast(Reader, _CurrentReader(self))
+        self._reader = _MountReader(self)
 
     @classmethod
     def of(cls, location: Location) -> Mount:
+        """A mount whose root is the same in every process and run."""
         mount = cls("", "", location)
-        backend = mount.reader.backend
+        backend = mount.worker_reader.backend
         identity = source_identity(backend, location.options).text
-        mount.name, mount.root = backend.name.rstrip("/"), _root_for(identity)
+        mount.name = backend.name.rstrip("/")
+        mount.root = _root_for(identity)
         if not is_same_for_all_accounts(location.url):
             mount.account = account_of(backend, location.url, location.options, "any mount")
         # A web server may show each account its own files, which must not replace another's.
-        if mounts.get(mount.root, mount).account != mount.account:
+        earlier = mounts.get(mount.root)
+        if earlier is not None and earlier.account != mount.account:
             mount.root = _root_for(identity + mount.account)
         return mount
 
     @resource
-    def reader(self) -> Generator[Reader, None, None]:
-        if isinstance(self._source, str):
-            raise ResourceError(self._source)
-        with open_reader(self._source, is_folder=True) as reader:
+    def worker_reader(self) -> Generator[Reader, None, None]:
+        if isinstance(self._location, str):
+            raise ResourceError(self._location)
+        with open_reader(self._location, is_folder=True) as reader:
             yield reader
 
-    def list(self) -> Tree:
-        tree = Tree(list_records(self.reader))
+    def list_files(self) -> Tree:
+        tree = Tree(list_records(self.worker_reader))
         if not tree:
             raise nothing_below(self.name)
         self._tree = tree
@@ -94,130 +110,132 @@ class Mount:
     def tree(self) -> Tree:
         if self._tree is not None:
             return self._tree
-        try:  # a spawned worker's script uses the folder before its parent's listing has come
-            return self.list()
-        except OSError as error:  # which would pass for a missing file
+        # A spawned worker's script may use the folder before its parent's listing has come.
+        try:
+            return self.list_files()
+        except OSError as error:  # `os.path.exists` would take this for a missing file
             raise ResourceError(f"Cannot list {self.name}: {error}") from error
 
     def version(self, path: str, listed: str) -> Version:
-        if version := parse_version(listed) or self._versions.get(path):
+        version = self._known_version(path, listed)
+        if version is not None:
             return version
         with no_yield():  # or every sample in flight would ask for the same file
-            return self._remember(path, self._any_reader.stat(key_of(path, listed)))
-
-    def _remember(self, path: str, version: Version) -> Version:
-        if len(self._versions) >= _REMEMBERED_VERSIONS:
-            self._versions.clear()
-        return self._versions.setdefault(path, version)
+            return self._fetch_version(path, listed)
 
     def file(self, path: str, listed: str) -> File:
-        version = parse_version(listed) or self._versions.get(path)
-        version = version or self._remember(path, self._any_reader.stat(key_of(path, listed)))
-        return RemoteFile(self._any_reader, key_of(path, listed), version)
+        version = self._known_version(path, listed) or self._fetch_version(path, listed)
+        return RemoteFile(cast(Reader, self._reader), key_of(path, listed), version)
 
     def file_at(self, path: str) -> File | None:
         """For `open_file`: the file at a whole path, or None if the path is in no mount."""
-        place = locate(path)
-        return None if place is None else place.file()
+        mounted = locate(path)
+        return None if mounted is None else mounted.file()
 
     def content(self, path: str, listed: str) -> File | bytes:
         """A small file's bytes, by one request as for `store[key]`. Else the file to read."""
         key = key_of(path, listed)
-        version = parse_version(listed) or self._versions.get(path)
+        version = self._known_version(path, listed)
         if version is None:
             try:
-                if len(data := self._any_reader.read(key, 0, SMALL + 1)) <= SMALL:
-                    return data
+                data = self._reader.read(key, 0, SMALL + 1)
             except RangesIgnored:
-                return self._any_reader.read(key)
+                return self._reader.read(key)
+            if len(data) <= SMALL:
+                return data
         elif version.size <= SMALL:
-            data = self._any_reader.read(key) if version.size else b""
+            data = self._reader.read(key) if version.size else b""
             if len(data) != version.size:
-                raise _changed(self.name + path)
+                raise _changed_since_mounting(self.name + path)
             return data
         return self.file(path, listed)
 
+    def _known_version(self, path: str, listed: str) -> Version | None:
+        return listed_version(listed) or self._versions.get(path)
+
+    def _fetch_version(self, path: str, listed: str) -> Version:
+        version = self._reader.stat(key_of(path, listed))
+        if len(self._versions) >= _MAX_REMEMBERED_VERSIONS:
+            self._versions.clear()
+        return self._versions.setdefault(path, version)
+
     def shown_arguments(self) -> tuple[str, dict[str, object]]:
-        """Those of an equal `object_store`, with `...` for whatever may be a secret."""
-        assert not isinstance(self._source, str)
-        options = self._source.options
-        cache = self._source.cache
-        shown = {name: value if name in _NO_SECRET else ... for name, value in options.items()}
-        if isinstance(endpoint := options.get("endpoint_url"), str):
-            shown["endpoint_url"] = without_secrets(endpoint)
-        if not self._source.hedge:
+        """The URL and options of an equal `object_store`, with `...` for what may be a secret."""
+        location = self._location
+        assert isinstance(location, Location)
+        shown: dict[str, object] = {}
+        for name, value in location.options.items():
+            if name == "endpoint_url" and isinstance(value, str):
+                shown[name] = without_secrets(value)
+            else:
+                shown[name] = value if name in _OPTIONS_WITHOUT_SECRETS else ...
+        if not location.hedge:
             shown["hedge"] = False
-        if cache:
-            shown.update(cache=cache.size, cache_dir=cache.folder)
-        return without_secrets(self._source.url), shown
+        if location.cache is not None:
+            shown.update(cache=location.cache.size, cache_dir=location.cache.folder)
+        return without_secrets(location.url), shown
 
     def __reduce__(self) -> NoReturn:
-        """The options may hold secrets, and an entry of `os.scandir` leads to them."""
+        # An entry of `os.scandir` leads to its mount, whose options may hold secrets.
         raise TypeError(f"cannot pickle an entry or a file of {self.root}. Keep its path instead.")
 
-    def pack(self) -> tuple[Any, ...]:
-        """For `unpack` in a spawned worker. The options must not keep a process from starting."""
+    def pack(self) -> PackedMount:
+        """Options without a pickle fail only a read: the new process may never use the mount."""
+        location: bytes | str
         try:
-            source: bytes | str = cloudpickle.dumps(self._source)
+            location = cloudpickle.dumps(self._location)
         except Exception as error:
-            source = (
-                f"{UNSENT} {self.name}, because its options cannot be pickled: {error}. Give "
-                "`mount` plain values, or use forked workers or threads."
+            location = (
+                f"{UNSENT_OPTIONS} {self.name}, because its options cannot be pickled: {error}. "
+                "Give `mount` plain values, or use forked workers or threads."
             )
-        return self.root, self.name, source, self._tree, self.account
+        return PackedMount(self.root, self.name, location, self._tree, self.account)
 
     @classmethod
-    def unpack(
-        cls, root: str, name: str, source: bytes | str, tree: Tree | None, account: str
-    ) -> Mount:
-        mount = cls(root, name, source if isinstance(source, str) else pickle.loads(source), tree)
-        mount.account = account
+    def unpack(cls, packed: PackedMount) -> Mount:
+        sent = packed.location
+        location = pickle.loads(sent) if isinstance(sent, bytes) else sent
+        mount = cls(packed.root, packed.name, location, packed.tree)
+        mount.account = packed.account
         return mount
 
 
-#: The start of the error's text, by which `check` knows it.
-UNSENT = "A spawned worker cannot read the mount of"
+class _MountReader:
+    """Passes each call to the `Reader` of the worker that makes it, with a mount's own errors.
 
-
-class _CurrentReader:
-    """Stands for the reader of whichever worker asks. An open file may outlive a fork."""
+    An open file may outlive a fork, so it cannot keep the reader of the process that opened it.
+    """
 
     def __init__(self, mount: Mount) -> None:
         self._mount = mount
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._mount.reader, name)
+        return getattr(self._mount.worker_reader, name)
 
     def read(self, key: str, *arguments: Any) -> bytes:
-        with self._asking() as reader:
+        with self._current_reader() as reader:
             with contextlib.suppress(ChangedError):
                 return reader.read(key, *arguments)
-            Reader(reader.backend).stat(key)  # past the cache. It raises for a deleted object.
-        raise _changed(f"{self._mount.name}/{key}")
+            # The object has changed or is gone. An uncached request raises if it is gone.
+            Reader(reader.backend).stat(key)
+        raise _changed_since_mounting(f"{self._mount.name}/{key}")
 
     def stat(self, key: str) -> Version:
-        with self._asking() as reader:
+        with self._current_reader() as reader:
             return reader.stat(key)
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[Reader]:
-        """A disk that has vanished must not pass for one missing file."""
+    def _current_reader(self) -> Iterator[Reader]:
         try:
-            yield self._mount.reader
+            yield self._mount.worker_reader
         except NoSuchObject:
             raise
         except FileNotFoundError as error:
+            # The whole disk or bucket has vanished, which must not pass for one missing file.
             raise OSError(errno.EIO, f"Cannot read {self._mount.name}: {error}") from error
 
 
-def _changed(name: str) -> ChangedError:
-    return ChangedError(
-        f"{name} has changed since it was mounted. Leave it alone during a run, or call "
-        "lazyres.mount again to list the new version."
-    )
-
-
-class Place(NamedTuple):
+class MountedPath(NamedTuple):
     """A path that starts in a mount."""
 
     mount: Mount
@@ -230,54 +248,83 @@ class Place(NamedTuple):
         return OSError(code, text or os.strerror(code), self.given)
 
     def find(self) -> tuple[str, str | None]:
-        """Its plain path in the tree, and a file's listed version or else None for a folder."""
-        tree, path = self.mount.tree, ""
-        if (listed := tree.file(self.rest)) is not None:
+        """The plain path in the tree, and a file's `listed` text or else None for a folder."""
+        tree = self.mount.tree
+        listed = tree.file(self.rest)
+        if listed is not None or tree.is_folder(self.rest):
             return self.rest, listed
-        if tree.is_folder(self.rest):
-            return self.rest, None
-        for name in self.rest.split("/")[1:]:  # as a kernel does: "missing/../a" leads nowhere
+
+        # The path has steps such as "..", or leads nowhere. A kernel follows one step at a time,
+        # so that "missing/../a" is not found.
+        path = ""
+        for name in self.rest.split("/")[1:]:
             if listed is not None:
                 raise self.error(errno.ENOTDIR)
             if name == ".." and path:
                 path = path.rpartition("/")[0]
             elif name not in ("", "."):
-                listed = tree.file(path := f"{path}/{name}")
+                path = f"{path}/{name}"
+                listed = tree.file(path)
                 if listed is None and not tree.is_folder(path):
                     raise self.error(errno.ENOENT)
         return path, listed
 
-    def find_file(self) -> tuple[str, str]:
+    def file(self) -> File:
+        return self.mount.file(*self._find_file())
+
+    def content(self) -> File | bytes:
+        return self.mount.content(*self._find_file())
+
+    def pieces(self) -> Iterable[bytes]:
+        """The file's bytes, in parts that fit into memory."""
+        content = self.content()
+        return [content] if isinstance(content, bytes) else content.pieces()
+
+    def _find_file(self) -> tuple[str, str]:
         path, listed = self.find()
         if listed is None:
             raise self.error(errno.EISDIR)
         return path, listed
 
-    def file(self) -> File:
-        return self.mount.file(*self.find_file())
 
-    def content(self) -> File | bytes:
-        return self.mount.content(*self.find_file())
-
-    def pieces(self) -> Iterable[bytes]:
-        return [content] if isinstance(content := self.content(), bytes) else content.pieces()
-
-
-def locate(path: str | bytes) -> Place | None:
-    """None for a path that is in no mount."""
+def locate(path: str | bytes) -> MountedPath | None:
+    """The mount that a path starts in, with the rest of the path. None if there is none."""
     text = path if isinstance(path, str) else os.fsdecode(path)
-    if (start := text.find(MARK)) < 0 or "\0" in text:
-        return None
-    if text[:start] != TOP and not _leads_to_top(text[:start]):
+    start = text.find(ROOT_PREFIX)
+    if start < 0 or "\0" in text or not _is_root_parent(text[:start]):
         return None
     text = text[start:]
-    if sys.platform == "win32":  # which resolves ".." in the text, whatever exists
-        text = text.replace("\\", "/")
-        text = posixpath.normpath(text) + "/" * text.endswith("/")
-    mount, rest = mounts.get(TOP + text[:_NAME_LENGTH]), text[_NAME_LENGTH:]
-    return Place(mount, rest, path) if mount and rest[:1] in ("", "/") else None
+    if sys.platform == "win32":
+        text = _normalise_as_windows(text)
+    mount = mounts.get(ROOT_PARENT + text[:_ROOT_NAME_LENGTH])
+    rest = text[_ROOT_NAME_LENGTH:]
+    if mount is None or rest[:1] not in ("", "/"):
+        return None
+    return MountedPath(mount, rest, path)
 
 
-def _leads_to_top(start: str) -> bool:
-    """As from `os.path.relpath`, with a doubled slash, or on Windows with any drive or none."""
-    return start[-1:] in ("", "/", os.sep) and not os.path.basename(os.path.realpath(start))
+def _is_root_parent(folder: str) -> bool:
+    """Also as `os.path.relpath` spells it, with a doubled slash, or on Windows with any drive."""
+    if folder == ROOT_PARENT:
+        return True
+    ends_a_step = folder[-1:] in ("", "/", os.sep)
+    return ends_a_step and os.path.basename(os.path.realpath(folder)) == ""
+
+
+def _normalise_as_windows(path: str) -> str:
+    """Windows takes both slashes, and resolves ".." in the text whatever exists."""
+    path = path.replace("\\", "/")
+    normal = posixpath.normpath(path)
+    return f"{normal}/" if path.endswith("/") else normal
+
+
+def _root_for(identity: str) -> str:
+    digest = xxh3_64_hexdigest(identity.encode(errors="surrogatepass"))
+    return f"{ROOT_PARENT}{ROOT_PREFIX}{digest}"
+
+
+def _changed_since_mounting(name: str) -> ChangedError:
+    return ChangedError(
+        f"{name} has changed since it was mounted. Leave it alone during a run, or call "
+        "lazyres.mount again to list the new version."
+    )

@@ -1,15 +1,4 @@
-"""`mount`: the one place where lazyres patches the standard library.
-
-A mounted folder exists on no disk. `patching` sends each call that names a path in it to `calls`
-or `libraries`, which answer from a `Mount` (`folder`) and its listing (`tree`).
-
-Handing the mounts to spawned workers. Forked ones have them anyway.
-
-They go the way of multiprocessing's own secret key, and so are in place before a worker's dataset
-is unpickled. The options, which may hold secrets, are in no pickle that the user can make.
-
-What the first mount does to a process: it patches, and then tests that the patches work.
-"""
+"""`mount`, and what its first call does to a process: it patches, and tests the patches."""
 
 import builtins
 import dataclasses
@@ -27,115 +16,19 @@ from pathlib import Path
 from typing import Any
 
 from lazyres._mount import calls
-from lazyres._mount.folder import MARK, TOP, Mount, mounts
+from lazyres._mount.folder import ROOT_PARENT, ROOT_PREFIX, Mount, PackedMount, mounts
 from lazyres._mount.libraries import PATCHERS
-from lazyres._mount.patching import AfterImport, Builtin, Patches, diverted, replace
-from lazyres._mount.tree import Tree, record
+from lazyres._mount.patching import BuiltinPatch, PatchAfterImport, Patches, apply_patches, diverted
+from lazyres._mount.tree import Tree, make_record
 from lazyres._os.private.data_libraries import file_openers
 from lazyres._os.private.multiprocessing import is_worker_starting, passed_to_children
 from lazyres._os.private.python import native_copy
 from lazyres._storage.location import CacheDir, CacheSize, Location, Options
 from lazyres._storage.urls import is_local, local_path
 
-_lock = threading.Lock()
-#: The calls that fail the test. None until the process is patched.
-_failed: list[str] | None = None
-
-
-def patch_process() -> None:
-    global _failed
-    with _lock:
-        if _failed is None:
-            _patch()
-            _failed = _failing_calls()
-    if _failed:
-        raise RuntimeError(
-            f"lazyres.mount does not work on Python {platform.python_version()}, where these miss "
-            f"the files of a mounted folder: {', '.join(_failed)}. Upgrade lazyres, or read "
-            "through lazyres.object_store."
-        )
-
-
-def _patch() -> None:
-    patches: Patches = {}
-    for module in (io, builtins):  # the same function, unless someone else has patched one
-        original = vars(module)["open"]
-        patch = diverted(original, calls.open_file, "file")
-        patches[original] = Builtin(patch, module.__name__, "open")
-    for name, mounted in (calls.OF_ONE_PATH | calls.OF_TWO_PATHS).items():
-        if original := getattr(os, name, None):
-            patch = diverted(original, mounted, "path" if name in calls.OF_ONE_PATH else "src")
-            if name in calls.OF_TWO_PATHS:
-                patch = diverted(patch, calls.refuse_writing, "dst", position=1)
-            patches[original] = Builtin(patch, "os", name)
-    patches[shutil.copyfile] = diverted(shutil.copyfile, calls.copyfile, "src")
-    if sys.platform == "win32":
-        patches |= _for_windows()
-    if io.open.__module__ == "io":  # until Python 3.12. An object that holds it must still pickle.
-        io.open.__module__ = "_io"
-    for name, patcher in PATCHERS.items():
-        if imported := sys.modules.get(name):
-            patches |= patcher(imported)
-    replace(patches)
-    file_openers()[None] = open
-    sys.meta_path.insert(0, AfterImport(PATCHERS))
-
-
-def _for_windows() -> Patches:
-    patches: Patches = {}
-    for name, mounted in calls.OF_OS_PATH.items():
-        original = getattr(os.path, name)
-        patch = diverted(original, mounted, "s" if name == "isdir" else "path")
-        if isbuiltin(original):
-            patches[original] = Builtin(patch, "os.path", name)
-        elif name == "realpath":  # the others are Python's, and call `os.stat`
-            patches[original] = patch
-    if copy := native_copy():
-        patch = diverted(copy, calls.copyfile, "existing_file_name")
-        patches[copy] = diverted(patch, calls.refuse_writing, "new_file_name", position=1)
-    return patches
-
-
-def _failing_calls() -> list[str]:
-    """A function that has kept an original finds nothing, which looks like an empty dataset."""
-    root = f"{TOP}{MARK}{0:016}"
-    file = Path(root, "a", "b")
-    tests: dict[str, Callable[[], Any]] = {
-        "os.walk": lambda: [names for _, _, names in os.walk(root)] == [[], ["b"]],
-        "os.path": lambda: os.path.isfile(file) and os.path.isdir(root) and os.path.exists(file),
-        "glob": lambda: glob.glob(os.path.join(root, "**", "b"), recursive=True) == [str(file)],
-        "Path.glob": lambda: [*Path(root).rglob("*/*"), *Path(root).glob("a/b")] == [file] * 2,
-        "Path.iterdir": lambda: list(file.parent.iterdir()) == [file],
-        "Path.is_file": lambda: file.is_file() and file.resolve(strict=True).exists(),
-        "Path.read_bytes": lambda: file.read_bytes() == b"",
-    }
-    mounts[root] = Mount(root, root, "", Tree([record("/a/b", "0 ")]))
-    try:
-        return [name for name, test in tests.items() if not _passes(test)]
-    finally:
-        del mounts[root]
-
-
-def _passes(test: Callable[[], Any]) -> bool:
-    try:
-        return bool(test())
-    except (OSError, AttributeError, TypeError):
-        return False
-
-
-class _Mounts:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, ({root: mount.pack() for root, mount in mounts.copy().items()},)
-
-
-def _receive(parents: dict[str, tuple[Any, ...]]) -> _Mounts:
-    mounts.update({root: Mount.unpack(*packed) for root, packed in parents.items()})
-    patch_process()
-    return _Mounts()
-
-
-def pass_on_mounts() -> None:
-    passed_to_children()[__name__] = _Mounts()
+_patching_lock = threading.Lock()
+#: The file functions that fail the self-test. None until the process is patched.
+_broken_calls: list[str] | None = None
 
 
 def mount(
@@ -158,18 +51,145 @@ def mount(
     library that opens files in C does not find it.
     """
     url = os.fspath(url)
-    url = local_path(url) if is_local(url) and "::" not in url else url
-    options = dict(storage_options or {}) | options
-    location = Location.of(url, options, cache, cache_dir, hedge)
-    if location.cache:  # its hits must not be older than the listing, even in a field's factory
+    if is_local(url) and "::" not in url:
+        url = local_path(url)
+    location = Location.of(url, {**(storage_options or {}), **options}, cache, cache_dir, hedge)
+    if location.cache is not None:
+        # In a field's factory, `since` is when the dataset was built. But a cached file must not
+        # be older than the listing.
         settings = location.cache._replace(since=time.perf_counter_ns())
         location = dataclasses.replace(location, cache=settings)
     new = Mount.of(location)
-    patch_process()
-    # A spawned worker runs its script's imports again. It is about to get its parent's listing,
-    # or has it already.
-    if not is_worker_starting():
-        new.list()
+    _patch_process()
+
+    if is_worker_starting():
+        # A spawned worker runs its script's imports again. It is about to get its parent's
+        # listing, or has it already.
+        mounts.setdefault(new.root, new)
+    else:
+        new.list_files()
         mounts[new.root] = new
-    pass_on_mounts()
-    return mounts.setdefault(new.root, new).root
+    passed_to_children()[__name__] = _MountsForChildren()
+    return new.root
+
+
+class _MountsForChildren:
+    """Pickles as all mounts of this process, for spawned workers. Forked ones have them anyway.
+
+    It travels with multiprocessing's own settings. So the mounts are in place before a worker's
+    dataset is unpickled, and their options, which may hold secrets, are in no pickle of the user's.
+    """
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[list[PackedMount]]]:
+        return _receive_mounts, ([each.pack() for each in mounts.copy().values()],)
+
+
+def _receive_mounts(packed_mounts: list[PackedMount]) -> _MountsForChildren:
+    for packed in packed_mounts:
+        mounts[packed.root] = Mount.unpack(packed)
+    _patch_process()
+    return _MountsForChildren()
+
+
+def _patch_process() -> None:
+    """Patch the file functions, unless that is done. Raises if a patch does not take effect."""
+    global _broken_calls
+    with _patching_lock:
+        if _broken_calls is None:
+            _install_patches()
+            _broken_calls = _find_broken_calls()
+    if _broken_calls:
+        raise RuntimeError(
+            f"lazyres.mount does not work on Python {platform.python_version()}, where these miss "
+            f"the files of a mounted folder: {', '.join(_broken_calls)}. Upgrade lazyres, or read "
+            "through lazyres.object_store."
+        )
+
+
+def _install_patches() -> None:
+    patches = _standard_library_patches()
+    if sys.platform == "win32":
+        patches |= _windows_patches()
+    for name, patcher in PATCHERS.items():
+        module = sys.modules.get(name)
+        if module is not None:
+            patches |= patcher(module)
+
+    # Until Python 3.12, `open` is pickled as `io.open`, which is about to be the patch. An object
+    # that holds the original must still pickle, and `_io` keeps that one.
+    if io.open.__module__ == "io":
+        io.open.__module__ = "_io"
+    apply_patches(patches)
+    file_openers()[None] = open  # NumPy keeps the original in a dict
+    sys.meta_path.insert(0, PatchAfterImport(PATCHERS))
+
+
+def _standard_library_patches() -> Patches:
+    patches: Patches = {}
+    for module in (io, builtins):  # the same function, unless someone else has patched one
+        original = vars(module)["open"]
+        patch = diverted(original, calls.open_file, "file")
+        patches[original] = BuiltinPatch(patch, module.__name__, "open")
+
+    for name, on_mount in (calls.OS_FUNCTIONS | calls.OS_FUNCTIONS_OF_TWO_PATHS).items():
+        original = getattr(os, name, None)
+        if original is None:  # not on this system
+            continue
+        if name in calls.OS_FUNCTIONS:
+            patch = diverted(original, on_mount, "path")
+        else:
+            patch = diverted(original, on_mount, "src")
+            patch = diverted(patch, calls.refuse_writing, "dst", position=1)
+        patches[original] = BuiltinPatch(patch, "os", name)
+
+    patches[shutil.copyfile] = diverted(shutil.copyfile, calls.copyfile, "src")
+    return patches
+
+
+def _windows_patches() -> Patches:
+    patches: Patches = {}
+    for name, on_mount in calls.OS_PATH_FUNCTIONS.items():
+        original = getattr(os.path, name)
+        keyword = "s" if name == "isdir" else "path"
+        patch = diverted(original, on_mount, keyword)
+        if isbuiltin(original):
+            patches[original] = BuiltinPatch(patch, "os.path", name)
+        elif name == "realpath":  # where the others are written in Python, they call `os.stat`
+            patches[original] = patch
+
+    copy = native_copy()
+    if copy is not None:
+        patch = diverted(copy, calls.copyfile, "existing_file_name")
+        patches[copy] = diverted(patch, calls.refuse_writing, "new_file_name", position=1)
+    return patches
+
+
+def _find_broken_calls() -> list[str]:
+    """Try Python's file functions on a mount of one empty file, and name those that miss it.
+
+    A function that has kept an unpatched original finds nothing, which looks like an empty dataset.
+    """
+    root = f"{ROOT_PARENT}{ROOT_PREFIX}{0:016}"
+    file = Path(root, "a", "b")
+    tests: dict[str, Callable[[], bool]] = {
+        "os.walk": lambda: [names for _, _, names in os.walk(root)] == [[], ["b"]],
+        "os.path": lambda: os.path.isfile(file) and os.path.isdir(root) and os.path.exists(file),
+        "glob": lambda: glob.glob(os.path.join(root, "**", "b"), recursive=True) == [str(file)],
+        "Path.glob": lambda: [*Path(root).rglob("*/*"), *Path(root).glob("a/b")] == [file] * 2,
+        "Path.iterdir": lambda: list(file.parent.iterdir()) == [file],
+        "Path.is_file": lambda: file.is_file() and file.resolve(strict=True).exists(),
+        "Path.read_bytes": lambda: file.read_bytes() == b"",
+    }
+    tree = Tree([make_record("/a/b", listed="0 ")])  # no bytes, so that no request is made
+    mounts[root] = Mount(root, name=root, location="", tree=tree)
+    try:
+        return [name for name, test in tests.items() if not _passes(test)]
+    finally:
+        del mounts[root]
+
+
+def _passes(test: Callable[[], bool]) -> bool:
+    try:
+        return test()
+    except (OSError, AttributeError, TypeError):
+        return False

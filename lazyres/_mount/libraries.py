@@ -5,80 +5,100 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from lazyres._formats.hdf5.fields import open_h5py
-from lazyres._mount.calls import access, refuse_writing
-from lazyres._mount.folder import Place
-from lazyres._mount.patching import Builtin, Function, Patches, diverted
+from lazyres._mount.calls import isfile, refuse_writing
+from lazyres._mount.folder import MountedPath
+from lazyres._mount.patching import BuiltinPatch, Function, Patcher, Patches, diverted
 from lazyres._storage.object_file import temporary_copy
 
-# They say how HDF5 should get at a local file.
-_LOCAL_OPTIONS = ("driver", "backing_store", "swmr")
+# These arguments of `h5py.File` say how HDF5 should get at a local file.
+_LOCAL_H5PY_OPTIONS = ("driver", "backing_store", "swmr")
 
 
-def _on_copy(original: Function, place: Place, *args: Any, **kwargs: Any) -> Any:
-    """The library's own answer. A failed request is raised, where `imread` would give None."""
-    if not access(place, os.F_OK) or place.find()[1] is None:
-        return original(place.given, *args, **kwargs)
-    with temporary_copy(place.rest, place.pieces()) as path:
-        return original(path, *args, **kwargs)
+def _reading_a_copy(original: Function, keyword: str) -> Function:
+    """A patch that downloads a mounted file, and calls `original` on the temporary copy."""
+
+    def read_copy(mounted: MountedPath, *args: Any, **kwargs: Any) -> Any:
+        if not isfile(mounted):  # the library gives its own answer, such as None from `imread`
+            return original(mounted.given, *args, **kwargs)
+        with temporary_copy(mounted.rest, mounted.pieces()) as path:
+            return original(path, *args, **kwargs)
+
+    return diverted(original, read_copy, keyword)
 
 
-def _reading_copies(original: Function, keyword: str) -> Function:
-    return diverted(original, functools.partial(_on_copy, original), keyword)
-
-
-def _for_cv2(cv2: Any) -> Patches:
-    # Its package imports a C module of the same name, and copies that one's functions.
-    originals = {name: getattr(cv2, name, None) for name in ("imread", "imreadmulti")}
-    return {
-        original: Builtin(_reading_copies(original, "filename"), "cv2", name)
-        for name, original in originals.items()
-        if original and not isinstance(original, Builtin)
-    }
-
-
-def _for_function(name: str, keyword: str, module: Any) -> Patches:
+def _patch_function(name: str, keyword: str, module: ModuleType) -> Patches:
     original = getattr(module, name, None)
-    return {original: _reading_copies(original, keyword)} if original else {}
+    if original is None:
+        return {}
+    return {original: _reading_a_copy(original, keyword)}
 
 
-def _for_h5py(h5py: Any) -> Patches:
-    names = list(inspect.signature(h5py.File.__init__).parameters)[2:]  # after `self` and `name`
+def _patch_cv2(cv2: ModuleType) -> Patches:
+    patches: Patches = {}
+    for name in ("imread", "imreadmulti"):
+        original = getattr(cv2, name, None)
+        # The package imports a C module of the same name and copies its functions. So this runs
+        # twice, and the second time finds the patches.
+        if original is not None and not isinstance(original, BuiltinPatch):
+            patches[original] = BuiltinPatch(_reading_a_copy(original, "filename"), "cv2", name)
+    return patches
 
-    def open_mounted(place: Place, self: Any, *values: Any, **options: Any) -> None:
-        options.update(zip(names, values, strict=False))
+
+def _patch_h5py(h5py: ModuleType) -> Patches:
+    """Make `h5py.File(path)` give what an `h5_file` field gives."""
+    original = h5py.File.__init__
+    parameters = list(inspect.signature(original).parameters)[2:]  # after `self` and `name`
+
+    def open_mounted(mounted: MountedPath, self: Any, *args: Any, **options: Any) -> None:
+        options.update(zip(parameters, args, strict=False))
         if options.pop("mode", "r") != "r":
-            refuse_writing(place)
-        options = {name: value for name, value in options.items() if name not in _LOCAL_OPTIONS}
-        opened = open_h5py(place.file(), **options)
-        opened._lazyres_mounted = os.fsdecode(place.given)  # for `check` and `adopt`
-        vars(self).update(vars(opened), _lazyres_opened=opened)
+            refuse_writing(mounted)
+        for name in _LOCAL_H5PY_OPTIONS:
+            options.pop(name, None)
+        opened = open_h5py(mounted.file(), **options)
+        # `__init__` cannot return `opened`, so `self` takes its state, and keeps it alive.
+        vars(self).update(vars(opened))
+        self._lazyres_origin = _H5Origin(opened, os.fsdecode(mounted.given))
         if type(self) is h5py.File:  # a subclass keeps its methods, and its reads keep the turn
             self.__class__ = type(opened)
 
-    return {h5py.File.__init__: diverted(h5py.File.__init__, open_mounted, "name", position=1)}
+    return {original: diverted(original, open_mounted, "name", position=1)}
 
 
-def _for_torch(serialization: Any) -> Patches:
-    def load(place: Place, *args: Any, **options: Any) -> Any:
-        if options.get("mmap"):
-            raise place.error(errno.ENOTSUP, "torch cannot map a file of lazyres.mount. Omit mmap")
-        return original(place.given, *args, **options)
+class _H5Origin(NamedTuple):
+    opened: object
+    path: str
 
+
+def mounted_path_of(h5_file: object) -> str | None:
+    """The path with which an `h5py.File` was opened, if that lies in a mount."""
+    origin: _H5Origin | None = vars(h5_file).get("_lazyres_origin")
+    return None if origin is None else origin.path
+
+
+def _patch_torch_load(serialization: ModuleType) -> Patches:
     original = serialization.load
+
+    def load(mounted: MountedPath, *args: Any, **options: Any) -> Any:
+        if options.get("mmap"):
+            problem = "torch cannot map a file of lazyres.mount. Omit mmap"
+            raise mounted.error(errno.ENOTSUP, problem)
+        return original(mounted.given, *args, **options)
+
     return {original: diverted(original, load, "f")}
 
 
-#: By the name of the module that each is called with, once that is imported.
-PATCHERS: dict[str, Callable[[Any], Patches]] = {
-    "cv2": _for_cv2,
-    "h5py": _for_h5py,
-    # `pandas.read_parquet` calls the first, and `decode_image` the second.
-    "pyarrow.parquet": functools.partial(_for_function, "read_table", "source"),
-    "torchvision.io.image": functools.partial(_for_function, "read_file", "path"),
+#: For each module, the function that gives its patches once it is imported.
+PATCHERS: dict[str, Patcher] = {
+    "cv2": _patch_cv2,
+    "h5py": _patch_h5py,
+    # `pandas.read_parquet` calls the first, and torchvision's `decode_image` the second.
+    "pyarrow.parquet": functools.partial(_patch_function, "read_table", "source"),
+    "torchvision.io.image": functools.partial(_patch_function, "read_file", "path"),
 }
-if sys.platform == "win32":  # where torch may crash when it maps a file that it cannot find
-    PATCHERS["torch.serialization"] = _for_torch
+if sys.platform == "win32":  # there, torch may crash when it maps a file that it cannot find
+    PATCHERS["torch.serialization"] = _patch_torch_load

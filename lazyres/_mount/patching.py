@@ -2,48 +2,66 @@
 
 import contextlib
 import functools
-import importlib.machinery
 import os
 import sys
-import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any, TypeAlias
 
-from lazyres._mount.folder import MARK, locate
+from lazyres._mount.folder import ROOT_PREFIX, locate
 
-Function = Callable[..., Any]
-#: For each original, what takes its place.
-Patches = dict[Function, Function]
+Function: TypeAlias = Callable[..., Any]
+#: For each original function, the patch that takes its place.
+Patches: TypeAlias = dict[Function, Function]
+#: Gives the patches for a module that has been imported.
+Patcher: TypeAlias = Callable[[ModuleType], Patches]
 
-# The import system uses these, and the originals are pickled by their names in them.
-_LEFT_ALONE = ("posix", "nt", "_io")
+# The import system uses these modules, and the originals are pickled by their names in them.
+_UNPATCHED_MODULES = ("posix", "nt", "_io")
 
 
-def diverted(original: Function, mounted: Function, keyword: str, position: int = 0) -> Function:
-    """`original`, but `mounted(place, *the_rest)` if the path among its arguments is in a mount."""
-    # No globals for other paths: a finalizer may remove a file after Python has cleared them.
-    fspath, mark, raw_mark = os.fspath, MARK, MARK.encode()
+def diverted(original: Function, on_mount: Function, keyword: str, position: int = 0) -> Function:
+    """A patch that calls `original`, unless the path among its arguments lies in a mount.
+
+    That path is the argument at `position`, or the one named `keyword`. For a mounted path, the
+    patch calls `on_mount` with a `MountedPath` first, and then the other arguments.
+    """
+    # A finalizer may remove a file after Python has cleared this module's globals. So for an
+    # ordinary path the patch uses none.
+    fspath = os.fspath
+    prefix = ROOT_PREFIX
+    prefix_bytes = ROOT_PREFIX.encode()
 
     @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def patch(*args: Any, **kwargs: Any) -> Any:
         path: Any = args[position] if len(args) > position else kwargs.get(keyword)
         if type(path) is not str and hasattr(path, "__fspath__"):
             path = fspath(path)
-        found = mark in path if isinstance(path, str) else type(path) is bytes and raw_mark in path
-        if not found or (place := locate(path)) is None:
+        if isinstance(path, str):
+            may_be_mounted = prefix in path
+        else:
+            may_be_mounted = type(path) is bytes and prefix_bytes in path
+        mounted = locate(path) if may_be_mounted else None
+        if mounted is None:
             return original(*args, **kwargs)
         kwargs.pop(keyword, None)
-        return mounted(place, *args[:position], *args[position + 1 :], **kwargs)
+        return on_mount(mounted, *args[:position], *args[position + 1 :], **kwargs)
 
-    vars(call)["__prepare_scriptable__"] = lambda: original  # what TorchScript compiles instead
-    return call
+    # TorchScript cannot compile the patch. It compiles what this returns instead.
+    vars(patch)["__prepare_scriptable__"] = lambda: original
+    return patch
 
 
-class Builtin(staticmethod):  # type: ignore[type-arg]
-    """Stands for a function written in C, which a class can hold without making it a method."""
+class BuiltinPatch(staticmethod):  # type: ignore[type-arg]
+    """A patch for a function that is written in C.
 
-    def __init__(self, function: Function, module: str, name: str) -> None:
-        super().__init__(function)
+    A class may hold such a function without making it a method, as pathlib does. A plain Python
+    function in its place would be passed `self`.
+    """
+
+    def __init__(self, patch: Function, module: str, name: str) -> None:
+        super().__init__(patch)
         vars(self).update(__module__=module, __name__=name, __qualname__=name)
 
     def __get__(self, *_: object) -> Any:
@@ -53,77 +71,93 @@ class Builtin(staticmethod):  # type: ignore[type-arg]
         return self.__name__
 
 
-def replace(patches: Patches) -> None:
-    """Put each patch wherever its original is: `from os import stat`, and early bindings.
+def apply_patches(patches: Patches) -> None:
+    """Put each patch wherever its original is.
 
-    pathlib and glob keep such functions in classes, differently in each version of Python, and
-    datasets in defaults: `def __init__(self, loader=cv2.imread)`.
+    Modules hold originals after `from os import stat`. pathlib and glob keep them in classes,
+    differently in each version of Python. Datasets keep them in default arguments, as in
+    `def __init__(self, loader=cv2.imread)`.
     """
     by_id = {id(original): patch for original, patch in patches.items()}
-    for holder, namespace in _namespaces():
-        for name, value in namespace.copy().items():
+    for holder, namespace in _modules_and_classes():
+        for name, value in list(namespace.items()):
             kind = type(value)
-            function = value.__func__ if kind is staticmethod or kind is classmethod else value
+            is_wrapped = kind is staticmethod or kind is classmethod
+            function = value.__func__ if is_wrapped else value
             if id(function) in by_id:
                 patch = by_id[id(function)]
-                _assign(holder, name, patch if function is value else kind(patch))
-            elif type(function) is types.FunctionType and (
-                function.__defaults__ or function.__kwdefaults__
-            ):
-                _replace_defaults(function, by_id)
+                _assign(holder, name, kind(patch) if is_wrapped else patch)
+            elif type(function) is FunctionType:
+                _patch_defaults(function, by_id)
+
+    # `shutil` looks a function up in `os.supports_fd` and its kin, to learn which arguments it has.
     for name, functions in vars(os).items():
         if name.startswith("supports_") and isinstance(functions, set):
             functions |= {patch for original, patch in patches.items() if original in functions}
 
 
 def _assign(holder: Any, name: str, value: object) -> None:
-    if not issubclass(type(holder), type):
+    """`setattr` on a module or a class, without running any of its code."""
+    if issubclass(type(holder), type):
+        with contextlib.suppress(TypeError):  # a class that is written in C
+            type.__setattr__(holder, name, value)
+    else:
         object.__getattribute__(holder, "__dict__")[name] = value
-        return
-    with contextlib.suppress(TypeError):  # a class that is written in C
-        type.__setattr__(holder, name, value)
 
 
-def _replace_defaults(function: types.FunctionType, by_id: dict[int, Function]) -> None:
-    if (defaults := function.__defaults__) and not by_id.keys().isdisjoint(map(id, defaults)):
+def _patch_defaults(function: FunctionType, by_id: dict[int, Function]) -> None:
+    defaults = function.__defaults__
+    if defaults and not by_id.keys().isdisjoint(map(id, defaults)):
         function.__defaults__ = tuple(by_id.get(id(value), value) for value in defaults)
-    if named := function.__kwdefaults__:
-        named.update({name: by_id.get(id(value), value) for name, value in named.items()})
+    keyword_defaults = function.__kwdefaults__
+    if keyword_defaults:
+        for name, value in keyword_defaults.items():
+            keyword_defaults[name] = by_id.get(id(value), value)
 
 
-def _namespaces() -> Iterator[tuple[Any, Any]]:
-    """Of all modules and classes. It runs none of their code: a lazy module would load."""
+def _modules_and_classes() -> Iterator[tuple[object, Mapping[str, Any]]]:
+    """Each module and class with its namespace. `vars` would make a lazy module load."""
     for name, module in sys.modules.copy().items():
-        if issubclass(type(module), types.ModuleType) and name not in _LEFT_ALONE:
+        if issubclass(type(module), ModuleType) and name not in _UNPATCHED_MODULES:
             yield module, object.__getattribute__(module, "__dict__")
-    classes, seen = [object], set()
-    while classes:
-        if id(kind := classes.pop()) not in seen:
+
+    pending: list[type] = [object]
+    seen = set()
+    while pending:
+        kind = pending.pop()
+        if id(kind) not in seen:
             seen.add(id(kind))
-            classes += type.__subclasses__(kind)
+            pending += type.__subclasses__(kind)
             yield kind, type.__getattribute__(kind, "__dict__")
 
 
-class AfterImport:
+class PatchAfterImport:
     """An entry of `sys.meta_path` that patches a module before its importer looks into it."""
 
-    def __init__(self, patchers: Mapping[str, Callable[[Any], Patches]]) -> None:
+    def __init__(self, patchers: Mapping[str, Patcher]) -> None:
         self._patchers = patchers
 
-    def find_spec(self, name: str, *arguments: Any) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
         if name not in self._patchers:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = (
-            finder.find_spec(name, *arguments) for finder in later if hasattr(finder, "find_spec")
-        )
-        spec: Any = next(filter(None, found), None)
-        if spec is not None and (execute := getattr(spec.loader, "exec_module", None)):
-            spec.loader.exec_module = functools.partial(self._execute, execute)
-        return spec  # type: ignore[no-any-return]
+        spec = self._ask_later_finders(name, *arguments)
+        loader: Any = None if spec is None else spec.loader
+        if hasattr(loader, "exec_module"):
+            loader.exec_module = functools.partial(self._execute_and_patch, loader.exec_module)
+        return spec
 
-    def _execute(self, execute: Callable[[Any], None], module: types.ModuleType) -> None:
+    def _ask_later_finders(self, name: str, *arguments: Any) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, *arguments) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                return spec
+        return None
+
+    def _execute_and_patch(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         execute(module)
-        patcher = self._patchers.get(module.__name__)  # one loader may serve many modules
-        if patcher and (patches := patcher(module)):
-            replace(patches)
+        patcher = self._patchers.get(module.__name__)
+        if patcher is None:  # one loader may serve many modules
+            return
+        patches = patcher(module)
+        if patches:
+            apply_patches(patches)

@@ -19,6 +19,7 @@ from lazyres._adopt.recipes.base import (
     by_open_name,
     call,
 )
+from lazyres._mount.libraries import mounted_path_of
 from lazyres._os.private import data_libraries as private
 from lazyres._stored import stored
 
@@ -61,7 +62,9 @@ def _is_in_memory(file: Any) -> bool:
 
 def _path(file: Any, file_id: FileIdentity | None) -> Any:
     """For the text of a fix."""
-    return file_id.path if file_id else vars(file).get("_lazyres_mounted", ...)
+    if file_id is not None:
+        return file_id.path
+    return mounted_path_of(file) or ...
 
 
 def _options(file: Any, path: str) -> dict[str, Any]:

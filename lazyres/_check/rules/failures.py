@@ -30,7 +30,7 @@ from lazyres._check.rules.mismatch import field_difference
 from lazyres._check.rules.sharing import SEED_IN_WORKER
 from lazyres._check.samples import COLLATING
 from lazyres._mount import folder
-from lazyres._mount.folder import MARK, TOP, UNSENT, Mount, locate, mounts
+from lazyres._mount.folder import ROOT_PARENT, ROOT_PREFIX, UNSENT_OPTIONS, Mount, locate, mounts
 from lazyres._objects.walk import Node
 from lazyres._os import gevent
 from lazyres._runtime.sizes import format_size
@@ -305,7 +305,7 @@ def find_unseen_mount(evidence: Evidence) -> Iterator[Finding]:
     """One finding for each mount."""
     found: dict[tuple[str, bool], Finding] = {}
     for _, outcome in evidence.trials.outcomes():
-        if outcome.failure and outcome.failure.text.startswith(UNSENT):
+        if outcome.failure and outcome.failure.text.startswith(UNSENT_OPTIONS):
             fix = loaders.without_processes(evidence.loader)
             found["", False] = finding("unpicklable", "dataset", outcome.failure.text, fix)
         elif unseen := _unseen(evidence, outcome):
@@ -321,7 +321,7 @@ def find_unseen_mount(evidence: Evidence) -> Iterator[Finding]:
 
 def explains(evidence: Evidence, outcome: Outcome) -> bool:
     failure = outcome.failure
-    return bool(failure and (failure.text.startswith(UNSENT) or _unseen(evidence, outcome)))
+    return bool(failure and (failure.text.startswith(UNSENT_OPTIONS) or _unseen(evidence, outcome)))
 
 
 def _unseen(evidence: Evidence, outcome: Outcome) -> tuple[Mount, str] | None:
@@ -341,7 +341,7 @@ def _unseen(evidence: Evidence, outcome: Outcome) -> tuple[Mount, str] | None:
 
 def _mount_named(text: str) -> Mount | None:
     """That of a path in the text which exists. A path that does not is no library's fault."""
-    rest = TOP + text[text.find(MARK) :] if MARK in text else ""
+    rest = ROOT_PARENT + text[text.find(ROOT_PREFIX) :] if ROOT_PREFIX in text else ""
     for end in re.finditer(r"""['"`>)]|[:,;.]?(?:\s|$)""", rest):
         if os.path.exists(path := rest[: end.start()]) and (place := locate(path)):
             return place.mount
