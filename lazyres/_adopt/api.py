@@ -16,12 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar, overload
 
 from lazyres._adopt import classes
-from lazyres._adopt.attributes import (
-    Fields,
-    can_install_descriptor,
-    declared_fields,
-    stored_attributes,
-)
+from lazyres._adopt.attributes import Fields, can_install_descriptor, declared_fields
 from lazyres._adopt.handles import is_reopened_by_hand, recipe_for, recognise, shared_outside
 from lazyres._adopt.placeholders import ComputedValue, NoOpenResource, note_positions, resources_of
 from lazyres._adopt.planner import Edits, Planner
@@ -29,6 +24,7 @@ from lazyres._adopt.recipes.base import Refusal, attribute_for_field, explain
 from lazyres._fields.field import Field
 from lazyres._fields.per_worker import PerWorker, field_of
 from lazyres._fields.resource import LazyResource
+from lazyres._objects.walk import stored_attributes
 from lazyres._os.private.python import can_subclass
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.scopes import logger

@@ -24,6 +24,7 @@ from lazyres._adopt.placeholders import (
 from lazyres._fields.field import Field
 from lazyres._fields.inherited import release_inherited_handles
 from lazyres._fields.state import FieldState
+from lazyres._objects.walk import instance_dict, slots_of, stored_attributes
 from lazyres._runtime.errors import ResourceError
 from lazyres._stored import stored
 
@@ -108,39 +109,6 @@ def dump_fields(kind: type, fields: Fields) -> bytes:
 
 
 _MISSING: Any = NotImplemented  # a sentinel that is itself after a pickle
-
-
-def instance_dict(owner: object) -> dict[str, Any]:
-    with contextlib.suppress(AttributeError, TypeError):
-        attributes: dict[str, Any] = object.__getattribute__(owner, "__dict__")
-        if issubclass(type(attributes), dict):
-            return attributes
-    return {}
-
-
-def slots_of(kind: type) -> dict[str, Any]:
-    """The member descriptors of a class's `__slots__`, also those behind an `Attribute`."""
-    slots: dict[str, Any] = {}
-    for base in kind.__mro__:
-        for name, member in list(vars(base).items()) if "__slots__" in vars(base) else ():
-            member = member.covered if type(member) is Attribute else member
-            if type(member) is MemberDescriptorType:
-                slots.setdefault(name, member)
-    return slots
-
-
-def slot_values(owner: object) -> dict[str, Any]:
-    values = {}
-    for name, member in slots_of(type(owner)).items():
-        with contextlib.suppress(AttributeError):
-            values[name] = member.__get__(owner)
-    return values
-
-
-def stored_attributes(owner: object) -> dict[str, Any]:
-    """Every attribute of the instance, with placeholders unresolved."""
-    named = {name: item for name, item in dict.items(instance_dict(owner)) if type(name) is str}
-    return named | slot_values(owner)
 
 
 def discard(owner: object, name: str) -> None:

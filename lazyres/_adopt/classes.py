@@ -26,7 +26,6 @@ from lazyres._adopt.attributes import (
     discard,
     install_descriptor,
     is_declared,
-    stored_attributes,
 )
 from lazyres._adopt.methods import (
     HOOKS,
@@ -45,6 +44,7 @@ from lazyres._fields.resource import LazyResource
 from lazyres._fields.state import FieldState, UnsetField
 from lazyres._fields.version_log import give_log
 from lazyres._loader.mixin import make_faithful, note_sample
+from lazyres._objects.walk import stored_attributes
 from lazyres._os.private.multiprocessing import is_pickling_for_worker
 from lazyres._runtime.errors import ResourceError, raise_faithfully
 from lazyres._runtime.scopes import current_process

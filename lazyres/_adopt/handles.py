@@ -8,7 +8,6 @@ Telling which values are handles. No backend is imported, and no `__getattr__` i
 import enum
 import functools
 import gc
-import inspect
 import itertools
 import operator
 import sys
@@ -17,15 +16,15 @@ import types
 from collections.abc import Container, Iterator, Set
 from typing import Any
 
-from lazyres._adopt.attributes import slots_of, stored_attributes
 from lazyres._adopt.recipes import clients, files, hdf5, lmdb
 from lazyres._adopt.recipes import clients as filesystems
 from lazyres._adopt.recipes import files as archives
 from lazyres._adopt.recipes import files as memmaps
 from lazyres._adopt.recipes.base import HandleInfo, Recipe
 from lazyres._objects import walk as objects
-from lazyres._objects.walk import CONTAINERS, is_dataset, is_opaque, packages_of
-from lazyres._os.private.python import names_in
+from lazyres._objects.bytecode import names_in
+from lazyres._objects.code import is_dataset, methods, packages_of
+from lazyres._objects.walk import CONTAINERS, is_opaque, slots_of, stored_attributes
 
 # By "package.Class": the modules in between move from one release of a library to the next.
 _RECIPES: dict[str, Recipe] = {
@@ -157,12 +156,6 @@ def _only(kinds: set[Any], values: list[Any]) -> list[Any]:
     return list(itertools.compress(values, matches)) if kinds else []
 
 
-# What only these name is of no concern to a worker, which never runs them.
-_PARENT_ONLY = {"__init__", "__post_init__", "__new__", "__del__"}
-
-_names_in = functools.lru_cache(maxsize=1024)(names_in)
-
-
 def shared_outside(dataset: object, declared: Set[str]) -> Iterator[str]:
     """A line for each handle that the dataset's methods reach by a global or through a class.
 
@@ -181,7 +174,9 @@ def shared_outside(dataset: object, declared: Set[str]) -> Iterator[str]:
 
 def is_reopened_by_hand(owner: object, name: str) -> bool:
     """As in `if self.pid != os.getpid(): self.db = ...`."""
-    named = (_names_in(function.__code__)[1] for function in _methods(type(owner)))
+    named = (
+        names_in(method.__code__).attributes for method in methods(type(owner), installed=True)
+    )
     return any({"getpid", name} <= attributes for attributes in named)
 
 
@@ -193,9 +188,9 @@ def _with_items(value: object) -> list[object]:
 
 def _named_by(dataset: object, declared: Set[str]) -> Iterator[tuple[str, Any]]:
     kind, own = type(dataset), stored_attributes(dataset).keys() | declared
-    functions = list(_methods(kind))
+    functions = methods(kind, installed=True)
     for function in functions:
-        variables, attributes = _names_in(function.__code__)
+        variables, attributes = names_in(function.__code__)
         if "getpid" in attributes:  # as in `if pid != os.getpid():`, where it reopens by hand
             continue
         yield from _attributes(kind, attributes - own)
@@ -209,18 +204,11 @@ def _named_by(dataset: object, declared: Set[str]) -> Iterator[tuple[str, Any]]:
                 functions.append(value)  # a helper in the same module
 
 
-def _methods(kind: type) -> Iterator[types.FunctionType]:
-    for base in kind.__mro__:
-        if str(base.__module__).partition(".")[0] not in ("builtins", "typing", "torch"):
-            members = (member for name, member in vars(base).items() if name not in _PARENT_ONLY)
-            yield from filter(_is_function, map(inspect.unwrap, filter(_is_function, members)))
-
-
 def _is_function(member: object) -> bool:
     return type(member) is types.FunctionType
 
 
-def _attributes(holder: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
+def _attributes(holder: Any, names: Set[str]) -> Iterator[tuple[str, Any]]:
     bases = holder.__mro__[::-1] if isinstance(holder, type) else [holder]
     found = {name: vars(base)[name] for base in bases for name in names & vars(base).keys()}
     return ((f"{holder.__name__}.{name}", found[name]) for name in sorted(found))

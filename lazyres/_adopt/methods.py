@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lazyres._adopt.attributes import instance_dict, slot_values, stored_attributes
 from lazyres._adopt.lazy_containers import unopened_copy
 from lazyres._adopt.placeholders import (
     PLACEHOLDERS,
@@ -26,6 +25,7 @@ from lazyres._fields.state import (
     run_finalizer,
 )
 from lazyres._fields.version_log import VersionLog
+from lazyres._objects.walk import instance_dict, slot_values, stored_attributes
 from lazyres._runtime.scopes import Process, current_process
 from lazyres._stored import stored
 

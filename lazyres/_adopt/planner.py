@@ -17,7 +17,7 @@ import types
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
-from lazyres._adopt.attributes import can_install_descriptor, stored_attributes
+from lazyres._adopt.attributes import can_install_descriptor
 from lazyres._adopt.handles import CHUNK, NodeKind, NodeKinds, is_plain_data, recognise
 from lazyres._adopt.lazy_containers import can_rebuild, with_values
 from lazyres._adopt.placeholders import (
@@ -32,7 +32,7 @@ from lazyres._adopt.placeholders import (
 from lazyres._adopt.recipes.base import HandleInfo, Refusal
 from lazyres._fields.resource import LazyResource
 from lazyres._objects import walk as objects
-from lazyres._objects.walk import Node
+from lazyres._objects.walk import Node, stored_attributes
 from lazyres._os.private.python import can_subclass
 from lazyres._stored import stored
 

@@ -26,7 +26,8 @@ from lazyres._adopt.recipes.base import (
 )
 from lazyres._check import graph
 from lazyres._objects import code
-from lazyres._objects.walk import ATOMS, Node, is_dataset
+from lazyres._objects.code import is_dataset
+from lazyres._objects.walk import ATOMS, Node
 from lazyres._os.private.python import can_subclass
 
 Advice = NewType("Advice", str)

@@ -246,7 +246,6 @@ def _inspect_in_caller(evidence: Evidence, log: EventLog) -> Outcome:
     except TimeIsUp as late:
         return dataclasses.replace(log.read(), stack=stack_of(late.thread))
     finally:  # this process lives on, and its modules may change
-        graph.clear_caches()
         can_find.cache_clear()
     log.add(Flag.FINISHED)
     return log.read()
@@ -256,7 +255,7 @@ def _log_inspection(evidence: Evidence, log: EventLog) -> None:
     log.add(Step("looking through the dataset"))
     for root in (Node(evidence.dataset), Node(evidence.plan.collate_fn, "loader.collate_fn")):
         # No worker gets what a field has built in the caller.
-        evidence.nodes += graph.walk(root, graph.MOST_OBJECTS, graph.handle_of, built=False)
+        evidence.nodes += graph.reachable(root, graph.MOST_OBJECTS, graph.handle_of, built=False)
     for rule, step in _INSPECTION_RULES.items():
         log.add(step)
         for finding in rule(evidence):  # one by one: the search for the next may hang or crash

@@ -19,7 +19,8 @@ from typing import NamedTuple
 from lazyres._check import advice, graph
 from lazyres._check.advice import Advice
 from lazyres._objects import code
-from lazyres._objects.walk import Node, container_type, packages_of, values
+from lazyres._objects.code import packages_of
+from lazyres._objects.walk import Node, container_type, values
 
 _ACCESS_MODE = os.O_WRONLY | os.O_RDWR
 _NONBLOCKING = getattr(os, "O_NONBLOCK", 0)  # Windows has none
@@ -143,7 +144,9 @@ def find_holder(use: DescriptorUse, nodes: list[Node]) -> DescriptorHolder:
     """
     attributes = [attribute for node in nodes for attribute in graph.attribute_nodes(node)]
     by_number = [attribute for attribute in attributes if _is_number_of(use, attribute)]
-    by_name = [node for node in nodes if graph.public(node) is not node and _names_file(node, use)]
+    by_name = [
+        node for node in nodes if graph.public_holder(node) is not node and _names_file(node, use)
+    ]
     compiled = [node for node in nodes if not use.is_socket and _is_compiled_reader(node.value)]
     holders = [graph.made_by_user(node) for node in by_number or by_name or compiled]
     # With several candidates, a fix could replace the wrong one.

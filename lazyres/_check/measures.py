@@ -20,7 +20,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lazyres._check.graph import LARGE
+from lazyres._check.memory_use import LARGE
 from lazyres._objects.tensors import tensor_bytes
 from lazyres._objects.walk import ATOMS
 from lazyres._os.files import descriptor_limit

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from lazyres._check.events import CaughtError
-from lazyres._check.graph import is_arrow_column
+from lazyres._check.memory_use import is_arrow_column
 from lazyres._objects import walk as objects
 from lazyres._objects.pickling import Script
 from lazyres._os.children import call_by

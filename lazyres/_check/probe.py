@@ -27,7 +27,7 @@ from lazyres._check.events import LAUNCHING, UNPICKLING, CaughtError, EventLog, 
 from lazyres._check.evidence import ReadPlan
 from lazyres._check.report import ALIKE
 from lazyres._check.samples import IndexReader, SampleReader, StreamReader
-from lazyres._fields.inherited import RELEASERS
+from lazyres._fields.inherited import release_handles
 from lazyres._objects.pickling import Reduced, Script
 from lazyres._objects.walk import Node
 from lazyres._os.children import ForkedChild
@@ -144,8 +144,7 @@ def read_after_fix(fix: str, loader: Any, dataset: Any, plan: ReadPlan, log: Eve
     dataset = module_globals["dataset"]
     module_globals.update(shadowed)
     replaced = before.keys() - {id(node.value) for node in _all_objects(dataset)}
-    for release in RELEASERS:
-        release(before[key] for key in replaced)
+    release_handles(before[key] for key in replaced)
     ForkedChild(lambda: read_without_workers(dataset, plan, log)).wait()
 
 
@@ -167,7 +166,7 @@ def _hide_main_script() -> None:
 
 
 def _all_objects(dataset: object) -> list[Node]:
-    return list(graph.walk(Node(dataset), graph.MOST_OBJECTS, graph.handle_of))
+    return list(graph.reachable(Node(dataset), graph.MOST_OBJECTS, graph.handle_of))
 
 
 def _make_reader(

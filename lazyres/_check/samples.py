@@ -20,8 +20,9 @@ from lazyres._check.descriptors import DescriptorWatch
 from lazyres._check.events import EventLog, Flag, Step
 from lazyres._check.evidence import ReadPlan, SampleReading, ShardInput
 from lazyres._check.measures import Fingerprint, Fingerprinter, Footprint, fingerprint
+from lazyres._check.memory_use import large_field_values
 from lazyres._check.pickling import PickleTester
-from lazyres._loader.shard import observers
+from lazyres._loader.shard import observe_streams
 from lazyres._objects.walk import Node, container_type
 
 if TYPE_CHECKING:
@@ -93,14 +94,16 @@ class SampleReader(abc.ABC):
         self._find_generators()
         self._read()
         if self._measures_memory:
-            self.reading.large_fields = graph.of_fields(self.nearby_objects())
+            self.reading.large_fields = large_field_values(self.nearby_objects())
         self.log.add(self.reading)
 
     def nearby_objects(self) -> list[Node]:
         """The objects near the top of the dataset and of `collate_fn`."""
         nodes: list[Node] = []
         for root in (Node(self.dataset), Node(self.plan.collate_fn, "loader.collate_fn")):
-            nodes += graph.walk(root, _NEARBY_OBJECTS, measures.is_own_generator, _NEARBY_WIDTH)
+            nodes += graph.reachable(
+                root, _NEARBY_OBJECTS, measures.is_own_generator, _NEARBY_WIDTH
+            )
         return nodes
 
     def follow_growth(self) -> None:
@@ -355,11 +358,11 @@ class StreamReader(SampleReader):
     """Reads the start of an `IterableDataset`."""
 
     def _read(self) -> None:
-        observers[:] = [self._observe_shard] if self.worker else []
+        observe_streams(self._observe_shard if self.worker else None)
         # Without workers it is read twice, which shows the parts of a sample that are random.
         for _ in itertools.islice(self._passes(), 1 if self.worker else 2):
             self._read_pass()
-        observers.clear()
+        observe_streams(None)
         # The stream starts anew for each batch, and a shuffle at its start is no augmentation.
         self._generators = self._generators_of_collate()
         self._collate()

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lazyres._fields.factory import renew_shared
-from lazyres._fields.field import Field, StandIn, fields_of
+from lazyres._fields.field import Field, fields_of
 from lazyres._fields.state import FieldState, FieldValue, release_values, run_finalizer
+from lazyres._objects.bases import StandIn
 from lazyres._runtime.sample import current_sample, other_samples
 from lazyres._runtime.scopes import (
     Scope,

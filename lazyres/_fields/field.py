@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from lazyres._fields.factory import BuildContext, Opener, run_factory
+from lazyres._fields.running_workers import is_in_workers
 from lazyres._fields.secrets import function_for_pickle
 from lazyres._fields.state import (
     AssignedData,
@@ -23,7 +24,6 @@ from lazyres._fields.state import (
     new_state,
     storage_of,
 )
-from lazyres._fields.values import is_in_workers
 from lazyres._fields.version_log import (
     VersionLog,
     built_at,
@@ -32,6 +32,7 @@ from lazyres._fields.version_log import (
     log_key,
     new_version_log,
 )
+from lazyres._objects.bases import FieldBase
 from lazyres._os.private.multiprocessing import is_pickling_for_worker
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.sample import current_sample
@@ -54,7 +55,7 @@ _NOT_THE_VALUE = (
 )
 
 
-class Field(_Descriptor):
+class Field(FieldBase, _Descriptor):
     """A class attribute whose values are built by `factory`, where they are used."""
 
     def __init__(self, factory: Callable[..., Any], close: Callable[[Any], object] | None) -> None:
@@ -231,13 +232,6 @@ class Field(_Descriptor):
         key = assignment_key(self._key(owner))
         if type(storage.get(key)) is not AssignedData:
             storage.pop(key, None)
-
-
-class StandIn:
-    """What `per_worker` returns. Its field is on an owner of its own, `_lazyres_inner`."""
-
-    __slots__ = ("_lazyres_inner",)
-    _lazyres_inner: Any
 
 
 def fields_of(kind: type) -> Iterator[tuple[str, Field]]:

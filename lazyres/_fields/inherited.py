@@ -1,14 +1,11 @@
-"""A forked child leaves its parent's values alone, but for handles that would block its own.
+"""Releasing the inherited handles that would keep a forked child from opening its own.
 
-This finds the objects in those values. `RELEASERS` know which of them to release.
+A child leaves the values of its parent's fields alone, with two exceptions:
 
-lmdb refuses a path that is already open in the process.
-
-So threads share an environment, and a forked child must close the ones that it has inherited.
-
-HDF5 finds a file that a forked child has inherited, and reuses its descriptor.
-
-The parent shares that descriptor's offset, so the child must close the file before it opens it.
+- HDF5 notices that a file is open already, and reuses the inherited descriptor. The parent shares
+  that descriptor's offset, so their reads would disturb each other.
+- lmdb refuses a path that is open in the process. For the same reason, threads share one
+  environment.
 """
 
 import contextlib
@@ -16,81 +13,27 @@ import itertools
 import logging
 import os
 import sys
-import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from lazyres._objects.code import is_subclass
+from lazyres._objects.walk import Node, container_type, is_skipped, stored_attributes, values, walk
 from lazyres._os.memory import make_private, mapped_files
 from lazyres._runtime.scopes import current_process
 
-
-def release_h5py_files(objects: Iterable[Any]) -> None:
-    """Close the read-only files, in one pass: each `File.close` scans every open identifier."""
-    if (h5py := sys.modules.get("h5py")) is None:
-        return
-    h5f, h5i = h5py.h5f, h5py.h5i
-    handles = [item for item in objects if issubclass(type(item), h5py.HLObject)]
-    handles = [item for item in handles if not getattr(item, "_lazyres_is_idle", False)]
-    read_only = (file for file in (h.file for h in handles if h) if file.mode == "r")
-    # The core driver's file is all in memory, which the child would have to load again.
-    files = {file.id.id: file for file in read_only if file.driver != "core"}
-    if not files:
-        return
-    members = []
-    for identifier in h5f.get_obj_ids(types=h5f.OBJ_ALL & ~h5f.OBJ_FILE):
-        with contextlib.suppress(Exception):  # a type that belongs to no file
-            if h5i.get_file_id(identifier).id in files:
-                members.append(identifier)
-    for identifier in [*members, *(file.id for file in files.values())]:
-        while identifier.valid:
-            h5i.dec_ref(identifier)
-
-
-def process_wide_types() -> tuple[type, ...]:
-    environment = getattr(sys.modules.get("lmdb"), "Environment", None)
-    return () if environment is None else (environment,)
-
-
-def release_lmdb_environments(objects: Iterable[Any]) -> None:
-    if kinds := process_wide_types():
-        for env in [item for item in objects if issubclass(type(item), kinds)]:
-            close_inherited(env)
-
-
-def close_inherited(env: Any, path: str | None = None) -> None:
-    # Closing frees the places of its transactions in the table of readers, and they are the
-    # parent's: a writer could then overwrite what the parent is reading. So the child closes it
-    # against a private copy of the table, or not at all.
-    try:
-        path, readers = path or env.path(), env.info()["num_readers"]
-    except sys.modules["lmdb"].Error:  # closed already
-        return
-    tables = os.path.join(path, "lock.mdb"), f"{path}-lock"
-    if any(map(make_private, tables)) or _after_chdir(tables) or not readers:
-        env.close()
-    else:
-        logging.getLogger("lazyres").warning(
-            "This process cannot safely close its parent's lmdb at %s, so lmdb may refuse to open "
-            "it again. Call lazyres.close(dataset) before workers start, or spawn them.",
-            path,
-        )
-
-
-def _after_chdir(tables: Iterable[str]) -> bool:
-    """lmdb keeps a relative path as it was given. The one mapped file that ends so is its table."""
-    endings = tuple(f"/{os.path.normpath(table).replace('../', '')}" for table in tables)
-    found = {path for *_, path in mapped_files() if path.endswith(endings)}
-    return len(found) == 1 and make_private(found.pop())
-
-
-RELEASERS = (release_h5py_files, release_lmdb_environments)
-
 # Handles sit near the top of a value. These bounds keep a huge table from being walked, which
 # would also copy its pages into the child.
-_DEPTH = 3
-_WIDTH = 4096
-_OBJECTS = 50_000
-_OPAQUE = (type, types.ModuleType, types.FunctionType, str, bytes, int, float)
+_MAX_DEPTH = 3
+_MAX_ITEMS = 4096
+_MAX_OBJECTS = 50_000
+
+
+class ReopeningFile:
+    """An h5py file of lazyres's that closes while it is unused, and reopens at any use."""
+
+    def is_idle(self) -> bool:
+        """Whether HDF5 holds nothing of the file at present."""
+        raise NotImplementedError
 
 
 def release_inherited_handles() -> None:
@@ -99,30 +42,107 @@ def release_inherited_handles() -> None:
     if not process.inherited:
         return
     with process.lock:  # a second thread must not reopen while the first is still releasing
-        for release in RELEASERS:
-            walks = (_walk(held.value, _DEPTH) for held in process.inherited)
-            release(item for walk in walks for item in itertools.islice(walk, _OBJECTS))
+        release_handles(_objects_in(held.value for held in process.inherited))
         process.inherited = []
 
 
-def _walk(value: Any, depth: int) -> Iterator[Any]:
-    if issubclass(type(value), _OPAQUE):
+def release_handles(objects: Iterable[object]) -> None:
+    """Close the HDF5 files and lmdb environments among these inherited objects."""
+    if sys.modules.get("h5py") is None and sys.modules.get("lmdb") is None:
+        return  # before `objects` starts a walk that could find nothing
+    h5py_objects = []
+    environments = []
+    for value in objects:
+        if is_subclass(type(value), "h5py", "HLObject"):
+            h5py_objects.append(value)
+        elif is_subclass(type(value), "lmdb", "Environment"):
+            environments.append(value)
+    _close_h5py_files(h5py_objects)
+    for environment in environments:
+        close_inherited(environment)
+
+
+def process_wide_types() -> tuple[type, ...]:
+    """Return the classes of the handles that a process can open only once."""
+    environment = getattr(sys.modules.get("lmdb"), "Environment", None)
+    return () if environment is None else (environment,)
+
+
+def _objects_in(field_values: Iterable[object]) -> Iterator[object]:
+    for value in field_values:
+        for node in walk(Node(value), _contents, max_objects=_MAX_OBJECTS, max_depth=_MAX_DEPTH):
+            yield node.value
+
+
+def _contents(node: Node) -> list[Node]:
+    """Return what an object stores. A handle that its code only names is not the field's."""
+    contents = list(stored_attributes(node.value).values())
+    if container_type(node.value):
+        contents += itertools.islice(values(node.value), _MAX_ITEMS)
+    return [Node(value) for value in contents if not is_skipped(type(value))]
+
+
+def _close_h5py_files(h5py_objects: list[Any]) -> None:
+    """Close the files in one pass, since each `File.close` would scan every open identifier."""
+    files = _files_to_close(h5py_objects)
+    if not files:
         return
-    yield value
-    if depth:
-        for child in list(itertools.islice(_children(value), _WIDTH)):
-            yield from _walk(child, depth - 1)
+    h5f = sys.modules["h5py"].h5f
+    h5i = sys.modules["h5py"].h5i
+    members = []
+    for identifier in h5f.get_obj_ids(types=h5f.OBJ_ALL & ~h5f.OBJ_FILE):
+        with contextlib.suppress(Exception):  # a data type may belong to no file
+            if h5i.get_file_id(identifier).id in files:
+                members.append(identifier)
+    for identifier in [*members, *files.values()]:
+        while identifier.valid:
+            h5i.dec_ref(identifier)
 
 
-def _children(value: Any) -> Iterable[Any]:
-    # By type and raw attribute access: no code of the value's own may run in the child.
-    if issubclass(type(value), dict):
-        return dict.values(value)
-    for sequence in (list, tuple):
-        if issubclass(type(value), sequence):
-            return sequence.__iter__(value)
+def _files_to_close(h5py_objects: list[Any]) -> dict[int, Any]:
+    """Return the `FileID` of each open, read-only file that these objects are in, by its number."""
+    files = {}
+    for handle in h5py_objects:
+        if issubclass(type(handle), ReopeningFile) and handle.is_idle():
+            continue  # any question to h5py would reopen it
+        if not handle:  # it is closed
+            continue
+        file = handle.file
+        # The core driver's file is all in memory, which the child would have to load again.
+        if file.mode == "r" and file.driver != "core":
+            files[file.id.id] = file.id
+    return files
+
+
+def close_inherited(environment: Any, path: str | None = None) -> None:
+    """Close the parent's lmdb environment in this child, if that is safe.
+
+    Closing frees the entries of its transactions in lmdb's table of readers. Those entries are the
+    parent's, so a writer could then overwrite what the parent is reading. The child therefore
+    closes the environment against a private copy of the table, or if there are no readers.
+    """
     try:
-        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return ()
-    return attributes.values()
+        path = path or environment.path()
+        readers = environment.info()["num_readers"]
+    except sys.modules["lmdb"].Error:  # it is closed already
+        return
+    if _make_reader_table_private(path) or not readers:
+        environment.close()
+    else:
+        logging.getLogger("lazyres").warning(
+            "This process cannot safely close its parent's lmdb at %s, so lmdb may refuse to open "
+            "it again. Call lazyres.close(dataset) before workers start, or spawn them.",
+            path,
+        )
+
+
+def _make_reader_table_private(path: str) -> bool:
+    # The second name is that of an environment with `subdir=False`.
+    tables = [os.path.join(path, "lock.mdb"), f"{path}-lock"]
+    if any(map(make_private, tables)):
+        return True
+    # lmdb keeps a relative path as it was given, which leads nowhere after a `chdir`. If only one
+    # mapped file ends with that path, it is the table.
+    endings = tuple(f"/{os.path.normpath(table).replace('../', '')}" for table in tables)
+    candidates = {file for *_, file in mapped_files() if file.endswith(endings)}
+    return len(candidates) == 1 and make_private(candidates.pop())

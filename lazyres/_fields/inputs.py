@@ -7,7 +7,6 @@ every attribute of the class. None of the user's code is run to read them.
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import itertools
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 from lazyres._fields.factory import Opener, captured_by
 from lazyres._fields.field import LOADING_METHODS, Field, is_loading
 from lazyres._fields.state import Input, assignment_key
+from lazyres._objects import bytecode
 
 # Inputs of these types are compared by value, and all others by identity.
 _COMPARED_TYPES = (str, bytes, int, float, tuple, list, dict, os.PathLike)
@@ -263,7 +263,7 @@ def _expressions_in(code: CodeType) -> list[_Expression]:
 
     A count of samples that a factory only logs would have the value built again for each sample.
     """
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    instructions = bytecode.instructions(code)
     expressions = []
     in_log_call = False
     for position, instruction in enumerate(instructions):
@@ -282,7 +282,7 @@ def _expressions_in(code: CodeType) -> list[_Expression]:
     return expressions
 
 
-def _variable_loaded_by(instruction: dis.Instruction) -> str | None:
+def _variable_loaded_by(instruction: bytecode.Instruction) -> str | None:
     operation = instruction.opname
     if "LOAD_FAST" not in operation and operation not in ("LOAD_DEREF", "LOAD_GLOBAL"):
         return None
@@ -291,7 +291,7 @@ def _variable_loaded_by(instruction: dis.Instruction) -> str | None:
     return str(names[-1] if isinstance(names, tuple) else names)
 
 
-def _read_expression(variable: str, following: Iterator[dis.Instruction]) -> _Expression:
+def _read_expression(variable: str, following: Iterator[bytecode.Instruction]) -> _Expression:
     steps: list[_Step] = []
     for instruction in following:
         if instruction.opname == "STORE_ATTR":
@@ -304,20 +304,14 @@ def _read_expression(variable: str, following: Iterator[dis.Instruction]) -> _Ex
         elif len(steps) > 1 and steps[-1] == _GET:  # `self.a.get("b")` counts as `self.a["b"]`
             steps[-1] = _Step(instruction.argval, is_attribute=False)
             break
-        elif _is_subscript(next(following, instruction)):
+        elif bytecode.is_subscript(next(following, instruction)):
             steps.append(_Step(instruction.argval, is_attribute=False))
         else:
             break
     return _Expression(variable, tuple(steps), is_written=False)
 
 
-def _is_subscript(instruction: dis.Instruction) -> bool:
-    if instruction.opname == "BINARY_OP":  # from Python 3.14
-        return instruction.argrepr == "[]"
-    return instruction.opname == "BINARY_SUBSCR"
-
-
-def _is_log_call(expression: _Expression, instructions: list[dis.Instruction]) -> bool:
+def _is_log_call(expression: _Expression, instructions: list[bytecode.Instruction]) -> bool:
     """Whether the statement that starts with this expression and these instructions only logs."""
     name = ".".join([expression.variable, *(str(step.key) for step in expression.steps)])
     if not _LOG_FUNCTION.fullmatch(name):
@@ -333,7 +327,7 @@ def _is_log_call(expression: _Expression, instructions: list[dis.Instruction]) -
 def _keys_assigned_in(code: CodeType) -> list[object]:
     """Return the attributes and items that some code assigns, as the keys of inputs."""
     keys: list[object] = []
-    for previous, instruction in itertools.pairwise(dis.get_instructions(code)):
+    for previous, instruction in itertools.pairwise(bytecode.instructions(code)):
         if instruction.opname == "STORE_ATTR":
             keys += [instruction.argval, assignment_key(instruction.argval)]
         elif instruction.opname == "STORE_SUBSCR":

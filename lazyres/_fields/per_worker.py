@@ -16,10 +16,11 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, overload
 
 from lazyres._fields.factory import Opener, require_signature
-from lazyres._fields.field import Field, StandIn, is_loading
+from lazyres._fields.field import Field, is_loading
 from lazyres._fields.resource import LazyResource, Per
 from lazyres._fields.values import ReachesWorkers
 from lazyres._fields.version_log import share_versions
+from lazyres._objects.bases import StandIn
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.scopes import worker_id
 from lazyres._stored import stored
@@ -157,9 +158,7 @@ class PerWorker(StandIn, ReachesWorkers):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._lazyres_inner.value(*args, **kwargs)
 
-    def __getitem__(
-        self, key: object
-    ) -> Any:  # a hot path, where `_forward` is slower
+    def __getitem__(self, key: object) -> Any:  # a hot path, where `_forward` is slower
         return self._lazyres_inner.value[key]
 
     __setattr__ = _forward_change(setattr)

@@ -21,6 +21,7 @@ from lazyres._fields.field import Field
 from lazyres._fields.inputs import are_identical, have_changed, inputs_of
 from lazyres._fields.state import FieldState, FieldValue, UnsetField
 from lazyres._fields.values import is_stateless
+from lazyres._objects.bases import ValueKeeper
 from lazyres._runtime.sample import Sample, current_sample
 from lazyres._runtime.scopes import Scope, current_worker, release_all, worker_local
 from lazyres._runtime.waits import no_yield
@@ -179,7 +180,7 @@ def _is_leased_by_caller(reference: weakref.ref[_PoolEntry]) -> bool:
     return user is current_sample()
 
 
-class OwnerEntries:
+class OwnerEntries(ValueKeeper):
     """The entries of one pool, for one owner, in one worker."""
 
     def __init__(self, lru: _Lru, scope: Scope) -> None:
@@ -187,6 +188,12 @@ class OwnerEntries:
         self._lru = lru
         self._lock = scope.process.lock
         self._is_closed = False
+
+    def all_values(self) -> Iterator[tuple[str, object]]:
+        for key, of_key in list(self.entries.items()):
+            for entry in of_key:
+                if entry.held is not None:
+                    yield repr(key), entry.held.value
 
     def acquire(self, key: Hashable, user: Sample | None) -> _PoolEntry:
         """Lease an entry for this key. Its value may have yet to be built."""

@@ -17,9 +17,16 @@ from contextvars import ContextVar, copy_context
 from typing import Any, ParamSpec
 
 from lazyres._fields.values import ConnectionWatch, is_array
+from lazyres._objects.bases import ValueKeeper
 from lazyres._os.private.multiprocessing import is_pickling_for_worker
 from lazyres._runtime.errors import ResourceError
-from lazyres._runtime.scopes import ManagedValue, Scope, current_process, release_all
+from lazyres._runtime.scopes import (
+    ManagedValue,
+    Scope,
+    current_process,
+    current_worker,
+    release_all,
+)
 from lazyres._stored import stored
 
 P = ParamSpec("P")
@@ -88,7 +95,7 @@ class ScopeEntry:
         return [held for held in values if held is not None]
 
 
-class FieldState:
+class FieldState(ValueKeeper):
     """The values of one field, on one owner, in one process."""
 
     __slots__ = (
@@ -173,6 +180,16 @@ class FieldState:
 
     def all_entries(self) -> list[tuple[Scope, ScopeEntry]]:
         return list(self.entries.copy().items())
+
+    def all_values(self) -> list[tuple[str, object]]:
+        # With per="thread", a generator has the same path, and so the same seed, in each thread.
+        built = [entry.current for _, entry in self.all_entries()]
+        return [("", held.value) for held in built if held is not None]
+
+    def shared_value(self) -> object:
+        entry = self.entries.get(current_worker())
+        held = None if entry is None else entry.current
+        return None if held is None else held.value
 
     def forget(self, scope: Scope) -> None:
         if scope is self.process:

@@ -1,181 +1,290 @@
-"""Finding the random generators that a dataset holds or names. None of its code is run.
+"""Finding the random generators that a dataset holds or names, and giving each its own seed.
 
-Noticing which part of a `ConcatDataset` a sample reads.
-
-It may have thousands, each with transforms and generators of its own. A sample can change only
-those of the parts that it reads, so no others need to be seeded or watched.
+A generator's seed is a hash of the path by which it is first found. Users rely on a seed to repeat
+a run, so neither the spelling of paths nor the order of the search may change.
 """
 
-import collections
-import contextlib
-import functools
-import inspect
-import itertools
+import pickle
 import random
-import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset
+import xxhash
 
-from lazyres._fields.field import StandIn
-from lazyres._fields.pool import OwnerEntries
-from lazyres._fields.state import FieldState
-from lazyres._objects import code
+from lazyres._objects.code import cached_per_class, is_dataset, package_of_class
+from lazyres._objects.walk import Node, children, is_skipped, length, values, walk
 from lazyres._os.private.data_libraries import global_random_state
 from lazyres._os.private.python import global_random
 from lazyres._os.private.torch import has_inherited_cuda
-from lazyres._runtime.waits import notice_part
 
-_FEW_PARTS = 8
+#: A NumPy `Generator` keeps all its state in its `BitGenerator`.
+RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
+#: `()` for the dataset. Otherwise a pair: the path of the object's holder, and a name or position.
+ObjectPath = tuple[Any, ...]
 
+# Subclasses of these hold no generator, and a `SystemRandom` has no state.
+_LEAF_CLASSES = (str, bytes, int, float, np.ndarray, torch.Tensor, random.SystemRandom)
+# Their generators make temporary names and delays, and have no part in a sample.
+_LEAF_PACKAGES = {"threading", "asyncio", "botocore", "tempfile"}
+# How a path spells the two parts of a bound method.
+_METHOD_STEPS = {"__self__": "", "__func__": "()"}
 
-class Parts(list[Any]):
-    """Stands in for `ConcatDataset.datasets`. Its pickle and its copies are plain lists."""
-
-    def __getitem__(self, index: Any) -> Any:
-        part = super().__getitem__(index)
-        if not isinstance(index, slice):
-            notice_part(part)
-        return part
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return list, (), None, iter(self)
-
-
-def has_many_parts(dataset: Any) -> bool:
-    if ConcatDataset not in type(dataset).__mro__:
-        return False
-    parts = vars(dataset).get("datasets")
-    return type(parts) in (list, Parts) and len(parts) > _FEW_PARTS
+# A container of so many items is a table, and is not always searched to its end. It is taken to
+# hold no generator if there is none in its first `_MOST_ROWS`. Fewer rows, but at least this many,
+# are enough if they have `_MOST_ROW_OBJECTS` in all.
+_TABLE_ROWS = 32
+_MOST_ROWS = 1024
+_MOST_ROW_OBJECTS = 2048
+# A search of so few objects costs little beside a batch of the usual size.
+_FEW_OBJECTS = 100
 
 
-def follow_parts(dataset: ConcatDataset[Any]) -> None:
-    if type(dataset.datasets) is not Parts:
-        dataset.datasets = Parts(dataset.datasets)
+class HeldGenerator(NamedTuple):
+    generator: RandomGenerator
+    path: ObjectPath
+    #: What its seed is derived from.
+    key: bytes
+
+    def seed(self, seed: int) -> None:
+        """Seed it in place, so a generator that several transforms share stays shared."""
+        _seed(self.generator, xxhash.xxh3_64_intdigest(self.key, seed))
 
 
-#: The way from the dataset to an object: the way to its holder, and a name or a position.
-Path = tuple[Any, ...]
+class HeldGenerators:
+    """The generators that an object holds or names, each with its key.
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
-CONTAINERS = (list, tuple, set, frozenset, collections.deque)
-_LEAVES = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, torch.Tensor)
-_NOT_THE_DATASETS = {"logging", "multiprocessing", "threading", "asyncio", "botocore", "tempfile"}
-# A table of rows is not searched to its end. It is taken to hold no generator if its first rows do
-# not: so many of them, or at least a few that have so many objects in all.
-_ROWS, _FEW_ROWS, _OBJECTS = 1024, 32, 2048
-
-
-def find_generators(dataset: Any, skip: Iterable[Any] = ()) -> tuple[list[tuple[Any, Path]], int]:
-    """Each generator once, and the number of objects that were looked at. `skip` is not.
-
-    The global ones are left out, since every sample has its own state of those anyway.
+    A generator's key is its path. So two are independent, and finding a further one changes nothing
+    for the others. But the user may have put two in one state, to augment an image and its mask
+    alike. The second then takes the key of the first.
     """
-    seeded = global_random(), global_random_state(), torch.default_generator
-    seen = {id(value): value for value in (*seeded, vars(np.random)["get_bit_generator"]())}
-    seen |= {id(value): value for value in skip}
-    return _search((), dataset, seen), len(seen)
+
+    def __init__(self, root: object, skipped: Iterable[object] = ()) -> None:
+        self.all: list[HeldGenerator] = []
+        self._root = root
+        self._skipped = list(skipped)
+        self._key_by_path: dict[ObjectPath, bytes] = {}
+        #: By the path of a part of a `ConcatDataset`, or `()` for all parts, and a state's digest.
+        self._key_by_state: dict[tuple[ObjectPath, int], bytes] = {}
+        self._refreshes = 0
+        self._next_search = 0
+        self._is_small = False
+        #: Those in the values that fields have built since the last search.
+        self._built: set[RandomGenerator] = set()
+
+    def refresh(self, is_frequent: bool = False) -> bool:
+        """Search again if that is due, since code may replace generators. Return whether it was.
+
+        The search is repeated ever less often, unless it is short and the calls are not frequent.
+        """
+        self._refreshes += 1
+        is_cheap = self._is_small and not is_frequent
+        if self._refreshes >= self._next_search or is_cheap or self._built:
+            self._search()
+            return True
+        return False
+
+    def notice(self, built: object) -> None:
+        """Note a field's new value. A search can find it only once the field has stored it."""
+        self._built.update(find_generators(built))
+
+    def add_built(self) -> bool:
+        """Add the generators that were noticed, and return whether there were any.
+
+        Other new generators are left out, since the running sample may have made them for itself.
+        """
+        if not self._built:
+            return False
+        wanted = self._built | {held.generator for held in self.all}
+        self._search()
+        self.all = [held for held in self.all if held.generator in wanted]
+        return True
+
+    def _search(self) -> None:
+        search = _GeneratorSearch(self._root, self._skipped)
+        self.all = [
+            HeldGenerator(generator, path, self._key(generator, path))
+            for generator, path in search.paths.items()
+        ]
+        self._is_small = search.objects < _FEW_OBJECTS
+        self._next_search = 4 * self._refreshes - 2  # at refresh 1, 2, 6, 22, 86 and so on
+        self._built = set()
+
+    def _key(self, generator: RandomGenerator, path: ObjectPath) -> bytes:
+        if path in self._key_by_path:
+            return self._key_by_path[path]
+        digest = _state_digest(generator)
+        key = self._key_by_state.get(((), digest))
+        if key is None:
+            # Later searches find what fields have built, in an order that differs between workers.
+            # So such a generator must not take its key from another part of a `ConcatDataset`.
+            is_first_search = self._next_search == 0
+            part = () if is_first_search else _path_of_part(path)
+            key = self._key_by_state.setdefault((part, digest), repr(path).encode())
+        self._key_by_path[path] = key
+        return key
 
 
-def _search(path: Path, value: Any, seen: dict[int, Any]) -> list[tuple[Any, Path]]:
-    found, queue = [], collections.deque([(path, value)])
-    while queue:
-        path, value = queue.popleft()
-        kind: Any = type(value)
-        if id(value) in seen or is_leaf(kind):
-            continue
-        seen[id(value)] = value
-        if issubclass(kind, _GENERATORS):
-            if not _is_out_of_reach(value):
-                found.append((value, path))
-            continue
-        queue += (((path, name), member) for name, member in members(value))
-        rows = (((path, key), item) for key, item in items(value))
-        if len(first := list(itertools.islice(rows, _FEW_ROWS))) < _FEW_ROWS:
-            queue += first
+def find_generators(root: object, skipped: Iterable[object] = ()) -> list[RandomGenerator]:
+    """Return the generators that `root` holds or names, other than through `skipped`."""
+    return list(_GeneratorSearch(root, skipped).paths)
+
+
+@cached_per_class
+def is_leaf(kind: type) -> bool:
+    """Whether objects of this class hold neither a generator nor a transform."""
+    if is_skipped(kind) or issubclass(kind, _LEAF_CLASSES):
+        return True
+    return package_of_class(kind) in _LEAF_PACKAGES
+
+
+class _GeneratorSearch:
+    """One search, which is made as this is constructed. It runs none of the dataset's code."""
+
+    def __init__(self, root: object, skipped: Iterable[object]) -> None:
+        self.paths: dict[RandomGenerator, ObjectPath] = {}
+        # Every sample has its own state of the global generators anyway.
+        left_out = [
+            global_random(),
+            global_random_state(),
+            vars(np.random)["get_bit_generator"](),
+            torch.default_generator,
+            *skipped,
+        ]
+        self._visited = {id(value): value for value in left_out}
+        self._rows = 0
+        if not is_leaf(type(root)):
+            self._search(Node(root))
+
+    @property
+    def objects(self) -> int:
+        """How many objects it has looked at. A table's row counts also if it is a mere number."""
+        return len(self._visited) + self._rows
+
+    def _search(self, root: Node) -> None:
+        for node in walk(root, _expand, visited=self._visited):
+            if _is_generator(type(node.value)):
+                if not _is_on_inherited_gpu(node.value):
+                    self.paths[node.value] = _path_to(node)
+            elif length(node.value) >= _TABLE_ROWS:
+                self._search_table(node)
+
+    def _search_table(self, table: Node) -> None:
+        found_before = len(self.paths)
+        objects_before = self.objects
+        for count, (step, row) in enumerate(_items_by_step(table.value), 1):
+            self._rows += 1
+            if not is_leaf(type(row)):
+                self._search(Node(row, step, "item", table))
+            if count < _TABLE_ROWS or len(self.paths) > found_before:
+                continue
+            is_enough = count >= _MOST_ROWS or self.objects - objects_before > _MOST_ROW_OBJECTS
+            if is_enough and not is_dataset(type(row)):
+                return
+
+
+def _expand(node: Node) -> list[Node]:
+    kind = type(node.value)
+    if _is_generator(kind):
+        return []
+    if issubclass(kind, np.random.Generator):
+        return [Node(node.value.bit_generator, "", "capture", node)]
+    return [
+        child for child in children(node, _items_unless_table) if not is_leaf(type(child.value))
+    ]
+
+
+def _items_unless_table(container: object) -> Iterable[tuple[str | int, object]]:
+    return _items_by_step(container) if length(container) < _TABLE_ROWS else ()
+
+
+def _items_by_step(container: Any) -> Iterator[tuple[str | int, object]]:
+    """Yield each item with its step in a path: a dict's key if that is text, or else its position.
+
+    The `repr` of another key might differ between processes.
+    """
+    if issubclass(type(container), dict):
+        for position, (key, item) in enumerate(dict.items(container)):
+            yield (key if type(key) is str else position), item
+    else:
+        yield from enumerate(values(container))
+
+
+def _path_to(node: Node) -> ObjectPath:
+    steps = []
+    while node.parent is not None:
+        if node.edge == "variable":  # without the module's name, which differs in a spawned worker
+            steps.append(node.name)
+        elif node.edge == "attribute":
+            steps.append(_METHOD_STEPS.get(node.key, node.key))
         else:
-            found += _search_table(itertools.chain(first, rows), seen)
-    return found
+            steps.append(node.key)
+        node = node.parent
+    path: ObjectPath = ()
+    for step in reversed(steps):
+        path = (path, step)
+    return path
 
 
-def _is_out_of_reach(generator: Any) -> bool:
+def _path_of_part(path: ObjectPath) -> ObjectPath:
+    """Return the start of the path up to its last `datasets[i]`, or `()` if it has none."""
+    while path:
+        holder_path, _ = path
+        if holder_path and holder_path[1] == "datasets":
+            return path
+        path = holder_path
+    return ()
+
+
+@cached_per_class
+def _is_generator(kind: type) -> bool:
+    return issubclass(kind, RandomGenerator)
+
+
+def _is_on_inherited_gpu(generator: RandomGenerator) -> bool:
     """A forked worker cannot draw from a GPU's generator, and seeding it would raise."""
     is_on_gpu = isinstance(generator, torch.Generator) and generator.device.type == "cuda"
     return is_on_gpu and has_inherited_cuda()
 
 
-def _search_table(rows: Iterable[tuple[Path, Any]], seen: dict[int, Any]) -> list[Any]:
-    found, before = [], len(seen)
-    for count, (path, row) in enumerate(rows, 1):
-        seen[id(path)] = path  # so that a row counts as looked at, also if it is a mere number
-        if not is_leaf(type(row)):  # type: ignore[arg-type]
-            found += _search(path, row, seen)
-        is_enough = count >= _ROWS or (count >= _FEW_ROWS and len(seen) - before > _OBJECTS)
-        if is_enough and not found and not code.is_dataset(type(row)):
-            break
-    return found
+def get_state(generator: RandomGenerator) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    return generator.state
 
 
-@functools.cache
-def is_leaf(kind: type) -> bool:
-    is_other = str(kind.__module__).partition(".")[0] in _NOT_THE_DATASETS
-    return is_other or issubclass(kind, (*_LEAVES, random.SystemRandom))
+def set_state(generator: RandomGenerator, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    else:
+        generator.set_state(state)
 
 
-def items(value: Any) -> Iterable[tuple[Any, Any]]:
-    if issubclass(type(value), dict):
-        pairs = enumerate(dict.items(value))
-        return ((key if type(key) is str else i, item) for i, (key, item) in pairs)
-    base = next((base for base in CONTAINERS if issubclass(type(value), base)), None)
-    return enumerate(base.__iter__(value)) if base else ()
+def _state_digest(generator: RandomGenerator) -> int:
+    state = get_state(generator)
+    if isinstance(state, torch.Tensor):
+        state = state.numpy()
+    return xxhash.xxh3_128_intdigest(pickle.dumps((type(generator).__name__, state)))
 
 
-def members(value: Any) -> Iterator[tuple[str, Any]]:
-    kind: Any = type(value)
-    if kind is FieldState:  # with per="thread", each thread's value has the same path
-        yield from (("", e.current.value) for _, e in value.all_entries() if e.current)
-    elif kind is OwnerEntries:
-        for key, alike in list(value.entries.items()):
-            yield from ((repr(key), entry.held.value) for entry in alike if entry.held)
-    elif issubclass(kind, StandIn):
-        yield from vars(value._lazyres_inner).copy().items()
-    elif issubclass(kind, np.random.Generator):
-        yield "", value.bit_generator
-    elif kind is types.FunctionType:
-        if not code.is_library(value.__module__):
-            # Without the module's name, which is another in a spawned worker.
-            yield from ((name.rpartition(".")[2], held) for name, held in code.variables(value))
-        yield "__wrapped__", vars(value).get("__wrapped__")
-    elif kind in (types.MethodType, types.BuiltinMethodType):
-        yield from (("", value.__self__), ("()", getattr(value, "__func__", None)))
-    elif issubclass(kind, functools.partial):
-        yield from (("func", value.func), ("args", value.args), ("keywords", value.keywords))
-    elif issubclass(kind, type):
-        yield from ((name, vars(base).get(name)) for base, name in _class_attributes(value))
-        yield from ((function.__name__, function) for function in code.methods(value))
-    elif code.is_dataset(kind) or kind.__module__.partition(".")[0] != "lazyres":
-        with contextlib.suppress(AttributeError):
-            yield from object.__getattribute__(value, "__dict__").copy().items()
-        for name, slot in slots(kind):
-            with contextlib.suppress(AttributeError):
-                yield name, slot.__get__(value)
-        yield "__class__", kind
-
-
-@functools.cache
-def _class_attributes(kind: type) -> list[tuple[type, str]]:
-    return [
-        (base, name)
-        for base in kind.__mro__
-        for name, member in vars(base).items()
-        if not name.startswith("__") and not hasattr(type(member), "__get__")
-    ]
-
-
-@functools.cache
-def slots(kind: type) -> list[tuple[str, Any]]:
-    declared = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
-    return [pair for pair in itertools.chain(*declared) if inspect.ismemberdescriptor(pair[1])]
+def _seed(generator: RandomGenerator, seed: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(seed).state
+    else:
+        try:
+            generator.seed([seed >> 32, seed & 0xFFFFFFFF])
+        except TypeError:  # a RandomState can reseed only its default bit generator
+            bit_generator_class = getattr(np.random, get_state(generator)["bit_generator"])
+            seeded = np.random.RandomState(bit_generator_class(seed))
+            generator.set_state(get_state(seeded))

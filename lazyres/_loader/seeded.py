@@ -16,25 +16,22 @@ A stream's draws in a process group.
 
 import contextlib
 import dataclasses
-import dis
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType
 from typing import Any
 
 import torch
 import xxhash
 from torch.utils import data
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from lazyres._fields.resource import resource
 from lazyres._loader import samplers
 from lazyres._loader import samplers as ranks
 from lazyres._loader.concurrent import Concurrent, own_getitems
 from lazyres._loader.epoch_order import Batching, Order, count_parts, rank_key, seed_for
-from lazyres._loader.isolation.search import search
 from lazyres._loader.position import (
     Position,
     Progress,
@@ -44,7 +41,7 @@ from lazyres._loader.position import (
     with_defaults,
 )
 from lazyres._loader.request import BatchRequest, SeededIndices
-from lazyres._loader.reseed import HeldRngState
+from lazyres._loader.reseed import HeldRngState, StreamShuffling
 from lazyres._loader.rng import GlobalRngState, Seed, SharedRngState
 from lazyres._loader.samplers import group_rank
 from lazyres._loader.stats import Collated
@@ -54,35 +51,16 @@ from lazyres._runtime.scopes import in_thread_worker, worker_info
 from lazyres._runtime.waits import unscheduled_rng
 from lazyres._stored import stored
 
-_SHUFFLES = "shuffle", "permutation", "randperm", "sample"
-_LOOKUPS = "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"
-
 
 def needs_common_seed(dataset: Any) -> bool:
     """Whether the stream shuffles with a global generator, and takes a share by rank.
 
     If it shuffles first, the shares fit together only when all ranks have the same seed.
     """
-    found = search(dataset)
-    streams = [held.value for held in found.holders if isinstance(held.value, IterableDataset)]
-    functions = found.functions
-    names = [name for function in functions for name in function.co_names]
-    takes_a_share = ranks.names_a_rank(names) or any(map(ranks.knows_its_rank, streams))
-    return takes_a_share and any(map(_shuffles_globally, functions))
-
-
-def _shuffles_globally(function: CodeType) -> bool:
-    """`np.random.shuffle(keys)` does. `rng.shuffle(keys)` and `randperm(n, generator=g)` do not."""
-    has_generator = ("generator",) in function.co_consts
-    for before, step in itertools.pairwise(dis.get_instructions(function)):
-        if step.opname not in _LOOKUPS or step.argval not in _SHUFFLES:
-            continue
-        if step.argval == "randperm" and has_generator:
-            continue
-        if "LOAD_GLOBAL" in (before.opname, step.opname) or before.argval in ("random", "torch"):
-            return True
-    inner = [constant for constant in function.co_consts if isinstance(constant, CodeType)]
-    return any(map(_shuffles_globally, inner))
+    shuffling = StreamShuffling(dataset)
+    names = [name for function in shuffling.functions for name in function.co_names]
+    takes_a_share = ranks.names_a_rank(names) or any(map(ranks.knows_its_rank, shuffling.streams))
+    return takes_a_share and shuffling.uses_global_generator()
 
 
 def with_own_draws(start: Callable[[], Iterator[Any]], seed: Seed) -> Iterator[Any]:

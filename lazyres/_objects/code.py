@@ -1,103 +1,193 @@
-"""What a class's methods name, read from their bytecode."""
+"""The code of a class: whose it is, which methods a worker may run, and what they name."""
 
 import contextlib
 import functools
 import os
 import sys
 import sysconfig
-import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
 
-from lazyres._fields.field import Field
-from lazyres._os.private import python
+from lazyres._objects.bases import FieldBase
+from lazyres._objects.bytecode import names_in
+from lazyres._os.private.python import CACHED_FUNCTION
 
-# What only these name is of no concern to a worker, which never runs them.
+T = TypeVar("T")
+
+#: The methods through which a worker enters a dataset, a transform or a sampler.
+ENTRY_METHODS = (
+    "__getitem__",
+    "__getitems__",
+    "__iter__",
+    "__next__",
+    "__len__",
+    "__call__",
+    "forward",
+)
+#: A worker does not run these, so what only they name is of no concern to it.
 PARENT_ONLY = {"__init__", "__post_init__", "__new__", "__del__"}
 
-names_in = functools.cache(python.names_in)
-
-_NOT_THE_USERS = (
+_LIBRARY_PREFIXES = (
     sysconfig.get_path("stdlib") + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,  # lazyres
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,  # lazyres, also in an editable install
     "<frozen ",
 )
+# A function's `__wrapped__` may lead back to itself.
+_MAX_DECORATORS = 8
 
 
-def is_library_file(file: str) -> bool:
-    return file.startswith(_NOT_THE_USERS) or "-packages" + os.sep in file
+def cached_per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Cache a function of a class. The cache is bounded, since it keeps its classes alive."""
+    return functools.lru_cache(4096)(function)
+
+
+def package_of(namespace: dict[str, Any]) -> str:
+    """Return the top-level package of the module that has these globals."""
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
+def package_of_class(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def packages_of(kind: type) -> list[str]:
+    """Return the top-level package of the class, and then that of each of its bases."""
+    return [package_of_class(base) for base in kind.__mro__]
+
+
+def is_subclass(kind: type, module: str, name: str) -> bool:
+    """Test for a library's class without importing it: until then, it has no subclasses."""
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
 def is_dataset(kind: type) -> bool:
-    # Not issubclass, which would ask a DataPipe's metaclass.
+    """Whether the class derives from torch's `Dataset`."""
+    # `issubclass` would run the code of a DataPipe's metaclass.
     return getattr(sys.modules.get("torch.utils.data"), "Dataset", None) in kind.__mro__
+
+
+def is_library_file(file: str) -> bool:
+    return file.startswith(_LIBRARY_PREFIXES) or "-packages" + os.sep in file
 
 
 @functools.cache
 def is_library(module: str | None) -> bool:
     """Whether a module is installed or built in, and so not the user's to edit."""
+    if not module:
+        return True
     if module in ("__main__", "__mp_main__"):
         return False
-    file = getattr(sys.modules.get(module or ""), "__dict__", {}).get("__file__")
-    return is_library_file(file) if file else module in sys.builtin_module_names or not module
+    # A lazy module's `__getattr__` could import it.
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    if file:
+        return is_library_file(file)
+    return module in sys.builtin_module_names
+
+
+def is_lazyres_function(function: FunctionType) -> bool:
+    """True also of a wrapper that has taken on the name and module of the user's method."""
+    return package_of(function.__globals__) == "lazyres"
 
 
 def own_bases(kind: type) -> list[type]:
-    """The classes whose code is the user's, or a dataset's from an installed package."""
-    return [
-        base
-        for base in kind.__mro__
-        if not is_library(module := str(base.__module__))
-        or (is_dataset(base) and module.partition(".")[0] not in ("torch", "lazyres"))
-    ]
+    """Return the classes in the MRO that are the user's, or datasets from an installed package."""
+    return [base for base in kind.__mro__ if _is_own_class(base)]
 
 
-@functools.cache
-def methods(kind: type) -> list[types.FunctionType]:
-    """The functions of a class that a worker may run."""
-    return [
-        function
-        for base in own_bases(kind)
-        for name, member in vars(base).items()
-        if name not in PARENT_ONLY
-        for function in functions_in(member)
-    ]
+def _is_own_class(kind: type) -> bool:
+    if not is_library(str(kind.__module__)):
+        return True
+    return is_dataset(kind) and package_of_class(kind) not in ("torch", "lazyres")
 
 
-def functions_in(member: Any, depth: int = 8) -> Iterator[types.FunctionType]:
-    """The plain functions behind a method, a property, a field or a decorator."""
-    kind, inner = type(member), []
-    if issubclass(kind, Field):
-        inner = [member.factory]
-    elif kind is property:
-        inner = [member.fget]
-    elif kind in (staticmethod, classmethod, types.MethodType):
-        inner = [member.__func__]
-    elif kind in (functools.cached_property, functools.partial):
-        inner = [member.func]
-    elif kind is types.FunctionType or kind is python.CACHED_FUNCTION:
-        inner = [vars(member).get("__wrapped__")]
-        if kind is types.FunctionType:
+def methods(kind: type, *, installed: bool = False) -> list[FunctionType]:
+    """Return the functions of `own_bases(kind)` that a worker may run.
+
+    Those behind properties, fields and decorators are among them. With `installed`, so are those
+    of other installed classes: a dataset need not derive from torch's.
+    """
+    if installed:
+        bases = [base for base in kind.__mro__ if package_of_class(base) not in ("torch", "typing")]
+    else:
+        bases = own_bases(kind)
+    found: list[FunctionType] = []
+    for base in bases:
+        for name, member in vars(base).items():
+            if name not in PARENT_ONLY:
+                found += functions_in(member)
+    return [function for function in found if not is_lazyres_function(function)]
+
+
+def methods_reached(kind: type, entries: Iterable[str]) -> list[FunctionType]:
+    """Return the methods with these names, and all of the same class that they name in turn."""
+    found = []
+    names = list(entries)
+    for name in names:  # the list grows
+        for base in kind.__mro__:
+            for function in functions_in(vars(base).get(name)):
+                found.append(function)
+                names += names_in(function.__code__).attributes - {*names, *PARENT_ONLY}
+    return found
+
+
+def attributes_named(kind: type, entries: Iterable[str]) -> set[str]:
+    """Return the attributes that the `methods_reached` from these entries name."""
+    found: set[str] = set()
+    for function in methods_reached(kind, entries):
+        found |= names_in(function.__code__).attributes
+    return found
+
+
+def functions_in(member: Any) -> Iterator[FunctionType]:
+    """Yield the plain functions behind a method, a property or a field, decorators included."""
+    for _ in range(_MAX_DECORATORS + 1):
+        if member is None:
+            return
+        if type(member) is FunctionType:
             yield member
-    for wrapped in inner if depth else ():
-        yield from functions_in(wrapped, depth - 1)
+        member = _wrapped_by(member)
 
 
-def variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The globals, closed-over variables and defaults of a function, each with a dotted name."""
-    (names, attributes), module = names_in(function.__code__), function.__globals__.get("__name__")
-    for name in sorted(names & function.__globals__.keys()):
+def _wrapped_by(member: Any) -> object:
+    kind = type(member)
+    if issubclass(kind, FieldBase):
+        return member.factory
+    if kind is property:
+        return member.fget
+    if kind in (staticmethod, classmethod, MethodType):
+        return member.__func__
+    if kind in (functools.cached_property, functools.partial):
+        return member.func
+    if kind in (FunctionType, CACHED_FUNCTION):
+        return vars(member).get("__wrapped__")
+    return None
+
+
+def variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield the globals, closure variables and defaults of a function, each with a dotted name."""
+    module = function.__globals__.get("__name__")
+    names = names_in(function.__code__)
+    for name in sorted(names.globals & function.__globals__.keys()):
         value = function.__globals__[name]
-        if type(value) is types.ModuleType and not is_library(value.__name__):
-            for attribute in sorted(attributes & vars(value).keys()):
+        if type(value) is ModuleType and not is_library(value.__name__):  # as in `config.db`
+            for attribute in sorted(names.attributes & vars(value).keys()):
                 yield f"{value.__name__}.{attribute}", vars(value)[attribute]
         else:
             yield f"{module}.{name}", value
-    prefix, code = f"{module}.{function.__qualname__}", function.__code__
+    for name, value in closure_and_defaults(function).items():
+        yield f"{module}.{function.__qualname__}.{name}", value
+
+
+def closure_and_defaults(function: FunctionType) -> dict[str, Any]:
+    """Return the values that a function carries with it, by name."""
+    code = function.__code__
+    found = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable is not set yet
-            yield f"{prefix}.{name}", cell.cell_contents
-    parameters = reversed(code.co_varnames[: code.co_argcount])
-    defaults = dict(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
-    for name, value in {**defaults, **(function.__kwdefaults__ or {})}.items():
-        yield f"{prefix}.{name}", value
+        with contextlib.suppress(ValueError):  # the variable is not assigned yet
+            found[name] = cell.cell_contents
+    # Defaults belong to the last parameters.
+    parameters = code.co_varnames[: code.co_argcount]
+    found.update(zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False))
+    found.update(function.__kwdefaults__ or {})
+    return found

@@ -18,10 +18,8 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import gc
 import inspect
 import io
-import itertools
 import operator
 import os
 import pickle
@@ -31,13 +29,14 @@ import traceback
 import types
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import cloudpickle
 
-from lazyres._objects.walk import container_type, is_opaque, values
+from lazyres._objects.bases import DatasetCarrier
+from lazyres._objects.walk import Node, is_opaque, referents, walk
 from lazyres._os.private.multiprocessing import extra_reducers, is_pickling_for_worker
 from lazyres._os.private.python import thread_frames
 from lazyres._stored import stored
@@ -138,7 +137,7 @@ def _loads(data: bytes) -> Any:
     return value
 
 
-class Reduced:
+class Reduced(DatasetCarrier):
     """Unpickles as `function(*arguments())`."""
 
     def __init__(self, function: Callable[..., Any], arguments: Callable[[], tuple[Any, ...]]):
@@ -241,10 +240,12 @@ def can_find(package: str) -> bool:
     return False
 
 
-_OBJECTS, _WIDTH = 20_000, 256
+_OBJECTS = 20_000
+# The rows of a longer container are much alike, so the first few stand for all.
+_WIDTH = 256
+_ROWS = 16
 
 _is_inside = ContextVar("lazyres_by_value", default=False)
-_is_opaque: Callable[[Any], bool] = functools.lru_cache(maxsize=1024)(is_opaque)
 
 
 class ByValue:
@@ -287,27 +288,22 @@ def with_lambdas(state: object, owner: object) -> object:
 
 def _ways_to_lambdas(state: object, owner: object) -> tuple[dict[int, object], set[int]]:
     """The objects near the top of `state` by id, and the ids of those that lead to a lambda."""
-    seen, holders = {id(owner): owner, id(state): state}, collections.defaultdict(list)
-    queue, found = collections.deque([state]), []
-    while queue and len(seen) < _OBJECTS:
-        value = queue.popleft()
-        if type(value) is types.FunctionType:
-            if _can_import(value):
-                continue
-            found.append(id(value))
-            cells = gc.get_referents(*value.__closure__ or ())
-            children: Iterable[Any] = [*cells, *(value.__defaults__ or ())]
-        elif (base := container_type(value)) and base.__len__(value) > _WIDTH:
-            # Rows are much alike, so the first few stand for all.
-            children = [*itertools.islice(values(value), 16), *_default_factory(value)]
-        else:
-            children = gc.get_referents(value)
-        for child in children:
-            if not (issubclass(type(child), type) or _is_opaque(type(child))):
-                holders[id(child)].append(id(value))
-                if id(child) not in seen:
-                    seen[id(child)] = child
-                    queue.append(child)
+    holders = collections.defaultdict(list)
+    found = []
+
+    def expand(node: Node) -> Iterator[Node]:
+        if type(node.value) is types.FunctionType:
+            if _can_import(node.value):
+                return
+            found.append(id(node.value))
+        for child in referents(node.value, _WIDTH, _ROWS):
+            if not (issubclass(type(child), type) or is_opaque(type(child))):
+                holders[id(child)].append(id(node.value))
+                yield Node(child)
+
+    seen = {id(owner): owner}
+    for _ in walk(Node(state), expand, max_objects=_OBJECTS, visited=seen):
+        pass
     leading: set[int] = set()
     while found:
         if (each := found.pop()) not in leading:
@@ -320,10 +316,6 @@ def _can_import(function: types.FunctionType) -> bool:
     name = function.__qualname__
     is_guarded = function.__module__ == "__main__" and name.split(".")[0] not in defined_by_script()
     return "<" not in name and not is_guarded
-
-
-def _default_factory(container: object) -> list[Any]:
-    return [container.default_factory] if isinstance(container, collections.defaultdict) else []
 
 
 class _Pickler(WorkerPickler):

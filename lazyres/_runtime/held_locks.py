@@ -1,25 +1,38 @@
-"""Whether a sample's code holds a lock, so that a wait there would deadlock the samples.
+"""Finding out whether a sample holds a lock, so that a wait would deadlock it with the others.
 
-Python keeps no list of a thread's locks. This looks for one that is taken, among the objects that
-the calling functions name. One that it misses is left to the watchdog.
+Code that was written for h5py expects no wait inside a call, and often takes a lock around it.
+Python keeps no list of a thread's locks. So this looks for one that is taken among the objects
+that the calling functions name. A lock that it misses is left to the watchdog.
 """
 
 import inspect
+import sys
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
-from typing import Any
+from typing import NamedTuple
 
-from lazyres._fields.state import FieldState
-from lazyres._objects.walk import package_of
+from lazyres._objects.bases import ValueKeeper
+from lazyres._objects.code import package_of
+from lazyres._objects.walk import instance_dict
 from lazyres._os import gevent
 from lazyres._os.private.python import is_taken
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.waits import no_yield, waiting
 
-#: Looking is slow, and a function that holds a lock at some call does so each time. By the id of
-#: its code, which is kept so that no other gets that id, and the place in it.
-_verdicts: dict[tuple[int, int], tuple[bool, CodeType]] = {}
+# Enough attributes in a row for `self.shared.lock`.
+_MAX_DEPTH = 2
+
+
+class _CallSite(NamedTuple):
+    #: Kept alive, so that no other code gets its id.
+    code: CodeType
+    holds_lock: bool
+
+
+# By the id of the code and the offset of the call. The search is slow, and a function that holds a
+# lock during some call does so each time.
+_call_sites: dict[tuple[int, int], _CallSite] = {}
 
 
 def waiting_if_safe() -> AbstractContextManager[None]:
@@ -28,38 +41,45 @@ def waiting_if_safe() -> AbstractContextManager[None]:
 
 
 def must_keep_turn() -> bool:
-    """For a call that a program may take for no wait, as those of h5py are."""
-    if gevent.is_patched("threading"):  # where the watchdog cannot see what a sample is blocked on
+    """Whether a wait could deadlock the samples, in a call whose caller expects no wait."""
+    # The watchdog cannot report a deadlock between greenlets, so a missed lock would hang for good.
+    if gevent.is_patched("threading"):
         return True
     sample = current_sample()
-    frame = inspect.currentframe() if sample and sample.may_yield else None
-    while frame := frame and frame.f_back:
-        if (place := (id(frame.f_code), frame.f_lasti)) not in _verdicts:
-            _verdicts[place] = _holds_lock(frame), frame.f_code
-        if _verdicts[place][0]:
+    if sample is None or not sample.may_yield:
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        key = (id(frame.f_code), frame.f_lasti)
+        if key not in _call_sites:
+            _call_sites[key] = _CallSite(frame.f_code, _holds_lock(frame))
+        if _call_sites[key].holds_lock:
             return True
+        frame = frame.f_back
     return False
 
 
 def _holds_lock(frame: FrameType) -> bool:
+    """Whether a lock that the frame's function names is taken. If so, this warns."""
     if package_of(frame.f_globals) in ("lazyres", "threading"):
         return False
     names = frame.f_code.co_names
-    found = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
-    for _ in range(2):  # as far as `self.shared.lock`
-        found += [value for holder in found for value in _attributes(holder, names)]
-    if holds := any(map(is_taken, found)):
-        warn_once(
-            f"{frame.f_code.co_name} in {frame.f_code.co_filename} holds a lock while it reads "
-            "remote HDF5, so those reads do not overlap. The file needs no lock."
-        )
-    return holds
+    named = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    for _ in range(_MAX_DEPTH):
+        named += [value for holder in named for value in _attribute_values(holder, names)]
+    if not any(map(is_taken, named)):
+        return False
+    warn_once(
+        f"{frame.f_code.co_name} in {frame.f_code.co_filename} holds a lock while it reads "
+        "remote HDF5, so those reads do not overlap. The file needs no lock."
+    )
+    return True
 
 
-def _attributes(holder: Any, names: tuple[str, ...]) -> list[Any]:
-    """Without running any of the holder's code. A field counts with the value that it has built."""
+def _attribute_values(holder: object, names: tuple[str, ...]) -> list[object]:
+    """Read these attributes without running the holder's code. A field gives its built value."""
     found = [inspect.getattr_static(holder, name, None) for name in names]
-    if any(issubclass(type(value), property) for value in found) and type(holder).__dictoffset__:
-        states = map(object.__getattribute__(holder, "__dict__").get, names)
-        found += [getattr(state, "value", None) for state in states if type(state) is FieldState]
+    for stored in map(instance_dict(holder).get, names):
+        if stored is not None and issubclass(type(stored), ValueKeeper):
+            found.append(stored.shared_value())
     return [value for value in found if value is not None]

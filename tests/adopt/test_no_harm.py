@@ -65,6 +65,18 @@ def test_handles_in_globals_and_class_attributes_are_refused_until_they_are_wrap
     db.close()
 
 
+def test_a_handle_in_a_global_that_a_property_names_is_refused(monkeypatch):
+    class ThroughProperty(Holds):
+        @property
+        def db(self):
+            return DB
+
+    monkeypatch.setitem(globals(), "DB", sqlite3.connect(":memory:"))
+    with pytest.raises(lazyres.ResourceError, match="The global DB holds an sqlite connection"):
+        lazyres.adopt(ThroughProperty())
+    DB.close()
+
+
 @needs_fork
 @pytest.mark.parametrize("format", ["NETCDF3_64BIT_OFFSET", "NETCDF4"])
 def test_a_netcdf_variable_is_refused_and_its_field_gives_right_rows(tmp_path, format):

@@ -1,14 +1,17 @@
 import collections
 import functools
+import os
 import random
+import sys
+import types
+import weakref
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
 import lazyres
-from lazyres._loader.generators import find_generators
 from tests.support import QUICKEST, available, epoch, loader, not_under_wine
 from tests.support.samples import Function, wait
 
@@ -117,13 +120,39 @@ def test_albumentations_flips_are_independent_and_differ_between_workers_and_epo
     assert samples == two_epochs(Function(load, 64), 3, kind=kind)
 
 
-def test_nested_tables_are_not_searched_to_their_end_but_datasets_are():
-    videos = [[{"boxes": [frame]} for frame in range(100)] for _ in range(500)]
-    assert find_generators(videos)[1] < 10_000
-    assert 1000 < find_generators([0] * 10_000)[1] < 2000
+def is_reseeded(held, generator):
+    """Whether samples draw from their own state of a generator that the dataset has in `held`."""
+    before = generator.getstate()
+    states = []
+    reference = weakref.ref(generator)  # which no search follows
+    dataset = Function(lambda _: states.append(reference().getstate()))
+    dataset.held = held
+    lazyres.Concurrent(dataset).__getitems__([0, 1])
+    return states != [before, before]
+
+
+def test_tables_are_not_searched_to_their_end_but_lists_of_datasets_are():
+    generator = random.Random()
+    videos = [[{"boxes": [frame]} for frame in range(100)] for _ in range(40)]
+    assert is_reseeded([*videos[:31], generator], generator)
+    assert not is_reseeded([*videos, generator], generator)
+    assert is_reseeded([*[0] * 1000, generator], generator)
+    assert not is_reseeded([*[0] * 2000, generator], generator)
     parts = [Function(int) for _ in range(2000)]
-    parts[-1].rng = random.Random()
-    assert [generator for generator, _ in find_generators(parts)[0]] == [parts[-1].rng]
+    parts[-1].rng = generator
+    assert is_reseeded(parts, generator)
+
+
+def test_a_generator_is_found_wherever_check_finds_it(monkeypatch):
+    generator = random.Random()
+    assert is_reseeded(collections.defaultdict(lambda: generator.random()), generator)
+
+    installed = types.ModuleType("installed_dataset")
+    installed.__file__ = os.path.join("site-packages", "installed_dataset.py")
+    monkeypatch.setitem(sys.modules, installed.__name__, installed)
+    vars(installed).update(Dataset=Dataset, RNG=generator)
+    exec("class Noise(Dataset):\n def __getitem__(self, i): return RNG.random()", vars(installed))
+    assert is_reseeded(installed.Noise(), generator)
 
 
 def test_reseed_false_leaves_each_worker_its_copies():

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 
+from lazyres._objects.bytecode import names_in
 from lazyres._os.private import python
 
 
@@ -56,7 +57,7 @@ def test_the_warning_state_is_all_that_catch_warnings_replaces():
 
 def test_globals_are_told_from_attributes_also_in_inner_code():
     code = (lambda self: [random.choice(self.rows) for _ in "ab"]).__code__
-    assert python.names_in(code) == ({"random"}, {"choice", "rows"}), "CPython has new opcodes"
+    assert names_in(code) == ({"random"}, {"choice", "rows"}), "CPython has new opcodes"
 
 
 def test_only_classes_written_in_python_can_be_swapped_for_a_subclass():

@@ -16,13 +16,13 @@ from typing import Any
 import xxhash
 
 from lazyres._check import advice as replacing
-from lazyres._check import graph as methods
 from lazyres._check.advice import Advice, Fix, no_fix
 from lazyres._check.evidence import Evidence, SampleReading, ShardInput
 from lazyres._check.measures import Fingerprint
 from lazyres._check.report import Finding, finding
 from lazyres._check.rules import sharing as repeated_randomness
 from lazyres._objects import code
+from lazyres._objects.bytecode import names_in
 from lazyres._objects.walk import Node
 
 _UNSPLIT = (
@@ -76,8 +76,11 @@ def find_duplicate_samples(evidence: Evidence) -> Iterator[Finding]:
 
 
 def knows_workers(node: Node) -> bool:
-    functions = [*methods.reached(type(node.value), ("__iter__",)), *code.functions_in(node.value)]
-    return any(_SPLITTING & names for f in functions for names in code.names_in(f.__code__))
+    functions = [
+        *code.methods_reached(type(node.value), ("__iter__",)),
+        *code.functions_in(node.value),
+    ]
+    return any(_SPLITTING & names for f in functions for names in names_in(f.__code__))
 
 
 def _fix(evidence: Evidence, every: list[list[SampleReading]]) -> Advice:

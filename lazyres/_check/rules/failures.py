@@ -21,7 +21,6 @@ from lazyres._adopt.recipes.base import lazy_field
 from lazyres._check import events as stacks
 from lazyres._check import evidence as loaders
 from lazyres._check import graph
-from lazyres._check import graph as methods
 from lazyres._check.advice import Advice, Fix, local_copy, no_fix
 from lazyres._check.events import LAUNCHING, STARTING, UNPICKLING, Flag, Outcome
 from lazyres._check.evidence import Evidence, SampleReading, TrialResults
@@ -31,6 +30,7 @@ from lazyres._check.rules.sharing import SEED_IN_WORKER
 from lazyres._check.samples import COLLATING
 from lazyres._mount import folder
 from lazyres._mount.folder import ROOT_PARENT, ROOT_PREFIX, UNSENT_OPTIONS, Mount, locate, mounts
+from lazyres._objects import code
 from lazyres._objects.walk import Node
 from lazyres._os import gevent
 from lazyres._runtime.sizes import format_size
@@ -355,7 +355,9 @@ def paths_read(nodes: list[Node]) -> list[tuple[str, str]]:
         if hasattr(type(node.value), "__getitem__") or hasattr(type(node.value), "__iter__"):
             for name, value in graph.attributes(node.value).items():
                 root = _root_in(value, _DEPTH)
-                if root and name in methods.named(type(node.value), ["__getitem__", "__iter__"]):
+                if root and name in code.attributes_named(
+                    type(node.value), ["__getitem__", "__iter__"]
+                ):
                     found.append((f"{node.path}.{name}", root))
     return found
 

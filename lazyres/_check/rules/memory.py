@@ -3,28 +3,42 @@
 `large-object`: containers, arrays and tables that each worker would copy.
 """
 
+import ast
 import collections
+import inspect
 import math
 import sys
+import textwrap
+import types
 from collections.abc import Iterator
 from typing import Any
 
 from lazyres._check import advice as replacing
 from lazyres._check import graph
-from lazyres._check import graph as methods
-from lazyres._check import graph as sizes
 from lazyres._check.advice import Advice, Fix, no_fix
 from lazyres._check.evidence import Evidence
-from lazyres._check.graph import LARGE, Scales, handle_of
+from lazyres._check.graph import handle_of
 from lazyres._check.measures import Growth
+from lazyres._check.memory_use import (
+    LARGE,
+    SizeEstimator,
+    data_pieces,
+    item_budget,
+    large_field_values,
+)
 from lazyres._check.report import Finding, finding, listed
 from lazyres._check.rules import sharing as shared_handle
 from lazyres._objects import code
-from lazyres._objects.walk import ATOMS, Node, packages_of
+from lazyres._objects.code import packages_of
+from lazyres._objects.walk import ATOMS, Node
 from lazyres._runtime.sizes import format_size
 
 # Any other subclass would lose its methods and attributes.
 _SHAREABLE = (list, tuple, dict, collections.OrderedDict, collections.defaultdict)
+_CHANGING_METHODS = {
+    *("append", "extend", "insert", "pop", "popitem", "remove", "clear", "sort", "reverse"),
+    *("update", "setdefault", "move_to_end"),
+}
 _MOST_LINES = 12
 _COPIED = (
     "each worker gets a copy: by pickle under spawn and forkserver, and page by page under fork, "
@@ -45,25 +59,25 @@ def find_large_object(evidence: Evidence) -> Iterator[Finding]:
     # By id, all the names of each piece: ImageFolder's `samples` is also its `imgs`.
     names: dict[int, list[Node]] = collections.defaultdict(list)
     for root in roots:
-        for piece in sizes.pieces(root, seen):
+        for piece in data_pieces(root, seen):
             names[id(piece.value)].append(piece)
 
     def is_copied(array: Any, node: Node) -> bool:
         return _is_pickled(evidence, array, node)
 
-    budget, together, rest, total = sizes.budget_for(len(names)), Scales(is_copied), [], 0.0
+    budget, together, rest, total = item_budget(len(names)), SizeEstimator(is_copied), [], 0.0
     for aliases in names.values():
         # On its own, too: a list and an index of the same rows each keep all of them alive.
-        size = Scales(is_copied).weigh(aliases[0], budget)
+        size = SizeEstimator(is_copied).size_of(aliases[0], budget)
         if size >= LARGE:
             fix = _fix([aliases], evidence)
             yield finding("large-object", aliases[0].path, _message(aliases[0], size), fix)
         else:
-            total += together.weigh(aliases[0], budget)
+            total += together.size_of(aliases[0], budget)
             rest.append((size, aliases))
     if total >= LARGE:
         yield _in_total(total, sorted(rest, key=lambda pair: -pair[0]), evidence)
-    yield from _of_fields(sizes.of_fields(evidence.nodes))
+    yield from _of_fields(large_field_values(evidence.nodes))
 
 
 def find_in_fields(evidence: Evidence) -> Iterator[Finding]:
@@ -133,17 +147,35 @@ def _can_share(node: Node, evidence: Evidence) -> bool:
     anchor = node.anchor()
     owner: type = type(anchor.parent.value) if anchor.parent else object
     # What fills it for `__init__` has run by now. A `shuffle` for between epochs has not.
-    later = set(code.methods(owner)) - set(methods.reached(owner, code.PARENT_ONLY))
-    run = [*later, *methods.reached(owner, (*methods.ENTRIES, "set_epoch"))]
-    is_changed = any(methods.changes_in_place(method, anchor.name) for method in run)
+    later = set(code.methods(owner)) - set(code.methods_reached(owner, code.PARENT_ONLY))
+    run = [*later, *code.methods_reached(owner, (*code.ENTRY_METHODS, "set_epoch"))]
+    is_changed = any(_changes_in_place(method, anchor.name) for method in run)
     return not is_changed and replacing.target(node) is not None
+
+
+def _changes_in_place(function: types.FunctionType, name: str) -> bool:
+    """Whether it has `x.name[key] = ...`, `x.name.append(...)`, `shuffle(x.name)` or the like."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, SyntaxError):
+        return False
+    changed: list[ast.expr] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            changed.append(node.value)
+        if isinstance(node, ast.Attribute) and node.attr in _CHANGING_METHODS:
+            changed.append(node.value)
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("shuffle"):
+            changed += node.args
+    containers = (ast.unparse(target).partition("[")[0] for target in changed)
+    return any(container.split(".")[-1] == name for container in containers)
 
 
 def most_tensors(evidence: Evidence) -> tuple[str, Advice] | None:
     """The attribute with the most tensors, each of which a spawned worker gets as a descriptor."""
     tensor = sys.modules["torch"].Tensor
     held = [node for node in evidence.nodes if issubclass(type(node.value), tensor)]
-    anchors = collections.Counter(graph.public(node).anchor() for node in held)
+    anchors = collections.Counter(graph.public_holder(node).anchor() for node in held)
     for anchor, count in anchors.most_common(1):
         if count > _MOST_LINES:
             return anchor.path, _fix([[anchor]], evidence)

@@ -24,12 +24,13 @@ from typing import Any
 from lazyres._adopt.recipes.base import lazy_field
 from lazyres._check import evidence as loaders
 from lazyres._check import graph
-from lazyres._check import graph as methods
 from lazyres._check.advice import Fix, has_blank, no_fix
 from lazyres._check.events import Outcome
 from lazyres._check.evidence import Evidence, Reads, SampleReading, TrialResults
 from lazyres._check.report import Finding, finding, listed
-from lazyres._objects.walk import ATOMS, Node, packages_of
+from lazyres._objects import code
+from lazyres._objects.code import packages_of
+from lazyres._objects.walk import ATOMS, Node
 
 _CHANCE = 1e-7
 
@@ -208,15 +209,17 @@ def setters(nodes: list[Node]) -> list[str]:
 
 def _sets_epoch_in_workers(node: Node) -> bool:
     """As a `__getitem__` does that is given the epoch with its index."""
-    return "set_epoch" in methods.named(type(node.value), methods.ENTRIES)
+    return "set_epoch" in code.attributes_named(type(node.value), code.ENTRY_METHODS)
 
 
 def _is_stale(value: Any) -> bool:
     kind, held = type(value), graph.attributes(value)
-    named = methods.named(kind, ["set_epoch"])
+    named = code.attributes_named(kind, ["set_epoch"])
     # A helper may be entered through any method.
-    entries = methods.ENTRIES if any(hasattr(kind, name) for name in methods.ENTRIES) else dir(kind)
-    read = methods.named(kind, set(entries) - {"set_epoch", "__init__"})
+    entries = (
+        code.ENTRY_METHODS if any(hasattr(kind, name) for name in code.ENTRY_METHODS) else dir(kind)
+    )
+    read = code.attributes_named(kind, set(entries) - {"set_epoch", "__init__"})
     used = [held.get(name) for name in named & read if not callable(getattr(kind, name, None))]
     if any(map(_is_shared_memory, used)):
         return False

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import dis
 import io
 import itertools
 import socket
@@ -16,14 +15,15 @@ from lazyres._adopt.recipes.base import HandleInfo
 from lazyres._check import advice as replacing
 from lazyres._check import evidence as loaders
 from lazyres._check import graph
-from lazyres._check import graph as methods
 from lazyres._check.advice import Advice, Fix, no_fix
 from lazyres._check.descriptors import DescriptorHolder
 from lazyres._check.evidence import Evidence, SampleReading
 from lazyres._check.graph import handle_of
 from lazyres._check.report import ALIKE, Finding, finding, listed
 from lazyres._objects import code
-from lazyres._objects.walk import Node, packages_of
+from lazyres._objects.bytecode import instructions, names_in
+from lazyres._objects.code import packages_of
+from lazyres._objects.walk import Node
 from lazyres._os.private.python import can_subclass
 
 _MESSAGE = (
@@ -181,7 +181,7 @@ def find_touched(evidence: Evidence) -> Iterator[Finding]:
 def fix_for(node: Node, handle: HandleInfo) -> Advice:
     root = node.lineage()[0]
     owner = replacing.expression(root)
-    is_reachable = root is not node and graph.public(node) is node
+    is_reachable = root is not node and graph.public_holder(node) is node
     can_adopt = replacing.is_on_instance(node) and can_subclass(type(root.value))
     if handle.reopenable and is_reachable and can_adopt and owner:
         return Fix.ADOPT(owner=owner)
@@ -193,15 +193,15 @@ def _is_reopened_by_hand(node: Node, worker_init_fn: object) -> bool:
 
     If workers read through the inherited one all the same, `find_touched` sees that.
     """
-    anchor = graph.public(node).anchor()
+    anchor = graph.public_holder(node).anchor()
     if anchor.parent is None:
         return False
     name, holder = anchor.name, anchor.parent.value
     kind: type = type(holder)
     at_start = list(code.functions_in(worker_init_fn))
-    at_start += methods.reached(kind, [n for f in at_start for n in code.names_in(f.__code__)[1]])
-    steps = (step for function in at_start for step in dis.get_instructions(function))
+    at_start += code.methods_reached(kind, [n for f in at_start for n in names_in(f.__code__)[1]])
+    steps = (step for function in at_start for step in instructions(function.__code__))
     if any(s.opname in ("STORE_ATTR", "STORE_GLOBAL") and s.argval == name for s in steps):
         return True
     functions = [*code.methods(kind), *code.functions_in(holder)]
-    return any({"getpid", name} <= set().union(*code.names_in(f.__code__)) for f in functions)
+    return any({"getpid", name} <= set().union(*names_in(f.__code__)) for f in functions)

@@ -13,6 +13,7 @@ from typing import Any
 
 import h5py
 
+from lazyres._fields.inherited import ReopeningFile
 from lazyres._formats.hdf5.file_object import AHEAD, FileObject, OtherFileNeeded
 from lazyres._formats.hdf5.h5py_reader import read_dataset
 from lazyres._formats.hdf5.linked import find_self_contained, needs_sources
@@ -240,7 +241,7 @@ def _first(func: Callable[[str], Any], names: Iterator[str]) -> Any:
     return None
 
 
-class File(h5py.File, Group):  # type: ignore[misc]
+class File(h5py.File, Group, ReopeningFile):  # type: ignore[misc]
     """HDF5 needs half a megabyte for an open file, and a dataset may have one for each sample.
 
     So only the latest files stay open in HDF5, and any of which an object is in use. The others
@@ -268,9 +269,7 @@ class File(h5py.File, Group):  # type: ignore[misc]
         if len(_latest) > MAX_OPEN_FILES and (oldest := _latest.popleft()()) is not None:
             h5py.HLObject.__init__(oldest, None)
 
-    @property
-    def _lazyres_is_idle(self) -> bool:
-        """Whether HDF5 holds nothing of it."""
+    def is_idle(self) -> bool:
         return self._last_opening() is None
 
     def close(self) -> None:

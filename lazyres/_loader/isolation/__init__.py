@@ -4,8 +4,8 @@ The samples in flight share one dataset object. So at the end of each turn lazyr
 sample has changed, and at the start of its next turn it puts that back.
 
     search.py  finds the attributes, small dicts and open files of a dataset and its transforms
-    slots.py   notices a change to one of them, and writes it back
-    usage.py   tells a counter or a cache from a value that each sample sets anew
-    watch.py   keeps all of that for one dataset
+    slots.py   notices a change to one of them, and writes a value back
     turns.py   decides which values a sample sees
+
+`_objects/usage.py` tells a counter or a cache from a value that each sample sets anew.
 """

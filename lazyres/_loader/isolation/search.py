@@ -1,13 +1,9 @@
 """Finding where a dataset and its transforms can keep state. None of their code is run."""
 
-from __future__ import annotations
-
-import collections
 import dataclasses
 import enum
 import functools
 import io
-import itertools
 import types
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
@@ -15,199 +11,259 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import ConcatDataset
 
-from lazyres._fields.field import StandIn
-from lazyres._fields.state import FieldState
-from lazyres._loader import generators
-from lazyres._loader.generators import has_many_parts
+from lazyres._loader.generators import is_leaf
 from lazyres._objects import code
+from lazyres._objects.bases import StandIn, ValueKeeper, owner_of
+from lazyres._objects.code import cached_per_class
+from lazyres._objects.walk import (
+    Node,
+    attributes,
+    children,
+    container_type,
+    is_lazyres_object,
+    length,
+    stored_attributes,
+    values,
+    walk,
+)
 from lazyres._os.private.python import is_mutex
-from lazyres._runtime.scopes import current_worker
+from lazyres._runtime.waits import notice_part
 
 #: Each entry is compared at the end of every turn. A larger dict is taken for a table or a cache.
 SMALL_DICT = 64
-# The dicts in a dict of more entries than this are its rows.
+# The dicts inside a dict of more entries than this are taken for its rows.
 _FEW_ENTRIES = 16
 # As deep as a file lies in another library's object: `tar.fileobj`, `reader.container.file`.
 _LIBRARY_DEPTH = 2
-# torchvision's transforms are modules, each with a dozen dicts that no sample changes.
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_modules", "_buffers"}
 # Further objects of the user's classes are taken for the rows of a table.
 _MOST_RECORDS = 64
-_PLAIN_OBJECTS = ("types", "argparse")
+# A `ConcatDataset` of so few parts is searched whole.
+_FEW_PARTS = 8
+# torchvision's transforms are modules, each with a dozen dicts that no sample changes.
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_modules", "_buffers"}
+# The modules of `SimpleNamespace` and `argparse.Namespace`, whose attributes are the user's.
+_NAMESPACE_MODULES = ("types", "argparse")
+_CODE_CLASSES = (
+    type,
+    types.FunctionType,
+    types.MethodType,
+    types.BuiltinMethodType,
+    functools.partial,
+)
 
 
-class Named(NamedTuple):
+class NamedObject(NamedTuple):
     value: Any
-    #: The attribute or variable through which the user's code reaches it.
+    #: The attribute or variable through which the user's code reaches the value.
     name: str
     #: The class of the object that has this attribute.
     owner: type
 
 
 @dataclasses.dataclass
-class Found:
+class DatasetState:
+    """The objects in which the samples of a dataset can keep state."""
+
     #: Datasets, transforms, and the objects of the user's own classes in them.
-    holders: list[Named] = dataclasses.field(default_factory=list)
-    dicts: list[Named] = dataclasses.field(default_factory=list)
+    holders: list[NamedObject] = dataclasses.field(default_factory=list)
+    dicts: list[NamedObject] = dataclasses.field(default_factory=list)
     #: Whatever has `seek` and `tell`.
-    files: list[Named] = dataclasses.field(default_factory=list)
-    #: The user's functions that they name, and their methods unless those are a library's.
+    files: list[NamedObject] = dataclasses.field(default_factory=list)
+    #: The methods of the holders and the functions that those name, unless they are a library's.
     functions: set[types.CodeType] = dataclasses.field(default_factory=set)
-    #: Those with many parts, which are not searched.
+    #: Each `ConcatDataset` with many parts. Those parts have not been searched.
     concatenations: list[ConcatDataset[Any]] = dataclasses.field(default_factory=list)
-    #: How many of the holders are neither datasets nor transforms.
-    records: int = 0
+
+    def follow_parts(self) -> list[object]:
+        """Make the concatenations report which part a sample reads. Return their lists of parts.
+
+        There may be thousands of parts, each with transforms and generators of its own. A sample
+        can change only those of the parts that it reads, so no others need be seeded or watched.
+        """
+        for concatenation in self.concatenations:
+            if type(concatenation.datasets) is not _ReportingParts:
+                concatenation.datasets = _ReportingParts(concatenation.datasets)
+        return [concatenation.datasets for concatenation in self.concatenations]
 
 
-class _Place(enum.Enum):
-    ROOT = "is what samples are read from, whatever its class"
-    ATTRIBUTE = "is an attribute of a holder, or an entry of one of its few-entry dicts"
-    ITEM = "is in a list or another container"
-    VARIABLE = "is a global or a closed-over variable, which other code may use too"
-    LIBRARY = "is inside another library's object"
+class _ReportingParts(list[Any]):
+    """Takes the place of `ConcatDataset.datasets`. Its pickle and its copies are plain lists."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        if not isinstance(index, slice):
+            notice_part(part)
+        return part
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
+
+
+def find_state(dataset: object) -> DatasetState:
+    search = _StateSearch()
+    root = _Visit(dataset, "", type(dataset), _Location.ROOT)
+    for _ in walk(root, search.look_at):
+        pass
+    return search.found
+
+
+class _Location(enum.Enum):
+    """Where the search has met an object."""
+
+    ROOT = "It is what samples are read from, whatever its class."
+    ATTRIBUTE = "It is an attribute of a holder, or an entry of a holder's dict of few entries."
+    ITEM = "It is in a list or another container."
+    VARIABLE = "It is a global or a closure variable, which other code may use too."
+    LIBRARY = "It is inside another library's object."
 
 
 class _Visit(NamedTuple):
-    item: Named
-    place: _Place
+    """The fields of a `NamedObject`, and where it was met."""
+
+    value: Any
+    name: str
+    owner: type
+    location: _Location
+    #: How many objects of other libraries it lies in.
     library_depth: int = 0
 
-
-def search(dataset: Any) -> Found:
-    found = Found()
-    seen: dict[int, Any] = {}
-    queue = collections.deque([_Visit(Named(dataset, "", type(dataset)), _Place.ROOT)])
-    while queue:
-        visit = queue.popleft()
-        value = visit.item.value
-        kind: type = type(value)
-        if id(value) not in seen and not _is_leaf(kind):
-            seen[id(value)] = value
-            queue += _look_at(visit, found)
-    return found
+    def named(self) -> NamedObject:
+        return NamedObject(self.value, self.name, self.owner)
 
 
-def _look_at(visit: _Visit, found: Found) -> Iterator[_Visit]:
-    """Add the object to `found` if it belongs there, and give what is to be looked at next."""
-    item, place, depth = visit
-    value = item.value
-    kind: Any = type(value)
-    if _has_position(kind) and place is not _Place.ROOT:
-        found.files.append(item)
-    elif kind is FieldState:
-        # A value that is one thread's, or leased from a pool, is one sample's already.
-        entry = value.entries.get(current_worker())
-        if entry is not None and entry.current is not None:
-            yield _Visit(item._replace(value=entry.current.value), place)
-    elif issubclass(kind, (dict, *generators.CONTAINERS)):
-        yield from _look_at_container(visit, found)
-    elif issubclass(kind, type | types.FunctionType | types.MethodType | functools.partial):
-        if kind is types.FunctionType and not code.is_library(value.__module__):
-            found.functions.add(value.__code__)
-        is_class = issubclass(kind, type)
-        for name, member in generators.members(value):
-            inside = _Place.ATTRIBUTE if is_class else _Place.VARIABLE
-            yield _Visit(Named(member, name or item.name, item.owner), inside)
-    elif kind.__module__.partition(".")[0] == "lazyres" and not _is_dataset(kind):
-        # `adopt` and `per_worker` keep a handle in a field of an object of their own.
-        owner = value._lazyres_inner if issubclass(kind, StandIn) else value
-        for member in list((attributes_of(owner) or {}).values()):
-            if type(member) is FieldState:
-                yield _Visit(item._replace(value=member), place)
-    else:
-        members = dict(generators.members(value))
+class _StateSearch:
+    """Each `_look_at` method adds an object to `found` if it belongs there, and gives its parts."""
+
+    def __init__(self) -> None:
+        self.found = DatasetState()
+        #: How many holders are neither datasets nor transforms.
+        self._records = 0
+
+    def look_at(self, visit: _Visit) -> Iterator[_Visit]:
+        kind = type(visit.value)
+        if _has_position(kind) and visit.location is not _Location.ROOT:
+            self.found.files.append(visit.named())
+        elif is_leaf(kind):
+            return
+        elif container_type(visit.value):
+            yield from self._look_at_container(visit)
+        elif issubclass(kind, _CODE_CLASSES):
+            yield from self._look_at_code(visit)
+        elif is_lazyres_object(kind):
+            for value in _shared_field_values(visit.value):
+                yield _Visit(value, visit.name, visit.owner, visit.location)
+        else:
+            yield from self._look_at_instance(visit)
+
+    def _look_at_container(self, visit: _Visit) -> Iterator[_Visit]:
+        container, name, owner, location, library_depth = visit
+        is_attribute = location is _Location.ATTRIBUTE
+        if is_attribute or location is _Location.ROOT:
+            location = _Location.ITEM
+        if length(container) > SMALL_DICT:
+            if _is_row(next(values(container))):
+                return
+        elif is_attribute and isinstance(container, dict):
+            self.found.dicts.append(visit.named())
+            if length(container) <= _FEW_ENTRIES:
+                location = _Location.ATTRIBUTE
+        for item in list(values(container)):
+            yield _Visit(item, name, owner, location, library_depth)
+
+    def _look_at_code(self, visit: _Visit) -> Iterator[_Visit]:
+        value = visit.value
+        if type(value) is types.FunctionType and not code.is_library(value.__module__):
+            self.found.functions.add(value.__code__)
+        location = _Location.ATTRIBUTE if issubclass(type(value), type) else _Location.VARIABLE
+        for child in children(Node(value, visit.name)):
+            # The user's code reaches the object behind a bound method by the method's name.
+            name = visit.name if child.key == "__self__" else child.name
+            yield _Visit(child.value, name, visit.owner, location)
+
+    def _look_at_instance(self, visit: _Visit) -> Iterator[_Visit]:
+        members = attributes(visit.value)
+        is_dataset = visit.location is _Location.ROOT or _is_dataset(type(visit.value))
         # An object with a lock was written for threads, as a `ZipFile` or a client is.
-        is_dataset = place is _Place.ROOT or _is_dataset(kind)
         if not is_dataset and any(map(is_mutex, members.values())):
             return
-        if is_dataset or _is_holder(value, place):
-            yield from _look_at_holder(item, members, found)
-        elif depth < _LIBRARY_DEPTH:
-            members.pop("__class__", None)
+        if is_dataset or _is_holder(visit):
+            yield from self._look_at_holder(visit, members)
+        elif visit.library_depth < _LIBRARY_DEPTH:
+            depth = visit.library_depth + 1
             for member in members.values():
-                yield _Visit(item._replace(value=member), _Place.LIBRARY, depth + 1)
+                yield _Visit(member, visit.name, visit.owner, _Location.LIBRARY, depth)
+
+    def _look_at_holder(self, visit: _Visit, members: dict[str, Any]) -> Iterator[_Visit]:
+        holder = visit.value
+        kind = type(holder)
+        if not callable(holder) and not _is_dataset(kind):
+            self._records += 1
+            if self._records > _MOST_RECORDS:
+                return
+        self.found.holders.append(visit.named())
+        self.found.functions.update(_method_code(kind))
+        if ConcatDataset in kind.__mro__ and _are_many_parts(members.get("datasets")):
+            self.found.concatenations.append(holder)
+            del members["datasets"]
+        for name, member in members.items():
+            if name in _MODULE_INTERNALS or (name == "_buffers" and not member):
+                continue
+            if name == "_modules":  # a module's submodules, which no sample replaces
+                yield _Visit(member, visit.name, kind, _Location.ITEM)
+            else:
+                yield _Visit(member, name, kind, _Location.ATTRIBUTE)
+        yield _Visit(kind, "__class__", kind, _Location.ATTRIBUTE)
 
 
-def _look_at_holder(item: Named, members: dict[str, Any], found: Found) -> Iterator[_Visit]:
-    kind: Any = type(item.value)
-    if not callable(item.value) and not _is_dataset(kind):
-        found.records += 1
-        if found.records > _MOST_RECORDS:
-            return
-    found.holders.append(item)
-    found.functions.update(_methods_of(kind))
-    if has_many_parts(item.value):
-        found.concatenations.append(item.value)
-        del members["datasets"]
-    for name, member in members.items():
-        if name == "_modules":
-            yield _Visit(Named(member, item.name, kind), _Place.ITEM)
-        elif name not in _MODULE_INTERNALS and (name != "_buffers" or member):
-            yield _Visit(Named(member, name, kind), _Place.ATTRIBUTE)
+def _shared_field_values(ours: Any) -> list[object]:
+    """Return the values in one of lazyres's objects that all samples use.
+
+    A value that is one thread's, or leased from a pool, is one sample's already.
+    """
+    if issubclass(type(ours), ValueKeeper):
+        return [ours.shared_value()]
+    # `adopt` and `per_worker` keep a handle in a field of an object of their own.
+    owner = owner_of(ours) if issubclass(type(ours), StandIn) else ours
+    stored = stored_attributes(owner).values()
+    return [state for state in stored if issubclass(type(state), ValueKeeper)]
 
 
-def _look_at_container(visit: _Visit, found: Found) -> Iterator[_Visit]:
-    item, place, depth = visit
-    values = (value for _, value in generators.items(item.value))
-    first = list(itertools.islice(values, SMALL_DICT + 1))
-    inside: _Place = _Place.ITEM if place in (_Place.ROOT, _Place.ATTRIBUTE) else place
-    if len(first) > SMALL_DICT:
-        kind: type = type(first[0])
-        if not (_is_dataset(kind) or callable(first[0]) or issubclass(kind, io.IOBase)):
-            return  # a table of rows
-    elif isinstance(item.value, dict) and place is _Place.ATTRIBUTE:
-        found.dicts.append(item)
-        if len(first) <= _FEW_ENTRIES:
-            inside = _Place.ATTRIBUTE
-    for value in first + list(values):
-        yield _Visit(item._replace(value=value), inside, depth)
-
-
-def _is_holder(value: Any, place: _Place) -> bool:
-    kind: type = type(value)
-    if place is _Place.LIBRARY:
+def _is_holder(visit: _Visit) -> bool:
+    """Whether an object that is no dataset has attributes that the user's samples may set."""
+    if visit.location is _Location.LIBRARY:
         return False
-    if callable(value):  # a transform
+    if callable(visit.value):  # a transform
         return True
-    is_users = not code.is_library(kind.__module__) or kind.__module__ in _PLAIN_OBJECTS
-    return is_users and place is not _Place.VARIABLE
+    if visit.location is _Location.VARIABLE:
+        return False
+    module = type(visit.value).__module__
+    return module in _NAMESPACE_MODULES or not code.is_library(module)
 
 
-@functools.cache
+def _is_row(item: object) -> bool:
+    """Whether a long container that starts with this item is a table of data."""
+    kind = type(item)
+    return not (_is_dataset(kind) or callable(item) or issubclass(kind, io.IOBase))
+
+
+def _are_many_parts(datasets: Any) -> bool:
+    return type(datasets) in (list, _ReportingParts) and len(datasets) > _FEW_PARTS
+
+
+@cached_per_class
 def _is_dataset(kind: type) -> bool:
-    """A map-style dataset need not be torch's `Dataset`."""
+    """A map-style dataset need not derive from torch's `Dataset`."""
+    if code.is_dataset(kind):
+        return True
     is_users = not code.is_library(kind.__module__)
-    has_items = hasattr(kind, "__getitem__")
-    return code.is_dataset(kind) or (is_users and issubclass(kind, Sized) and has_items)
+    return is_users and issubclass(kind, Sized) and hasattr(kind, "__getitem__")
 
 
-@functools.cache
+@cached_per_class
 def _has_position(kind: type) -> bool:
     return hasattr(kind, "seek") and hasattr(kind, "tell") and not _is_dataset(kind)
 
 
-@functools.cache
-def _is_leaf(kind: type) -> bool:
-    return not _has_position(kind) and generators.is_leaf(kind)
-
-
-@functools.cache
-def _methods_of(kind: type) -> list[types.CodeType]:
-    """Those that a sample may run. Another library's would take long to read, and are left out."""
-    return [
-        function.__code__
-        for base in code.own_bases(kind)
-        for name, member in vars(base).items()
-        if name not in code.PARENT_ONLY
-        for function in code.functions_in(member)
-        if not str(function.__module__).startswith("lazyres")
-    ]
-
-
-def attributes_of(holder: Any) -> dict[str, Any] | None:
-    """Its real `__dict__`, if it has one."""
-    try:
-        attributes = object.__getattribute__(holder, "__dict__")
-    except AttributeError:
-        return None
-    return attributes if type(attributes) is dict else None
+@cached_per_class
+def _method_code(kind: type) -> list[types.CodeType]:
+    return [method.__code__ for method in code.methods(kind)]

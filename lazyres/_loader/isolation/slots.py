@@ -1,200 +1,207 @@
-"""The places where samples keep state: an attribute, a dict's entry, a file's position.
+"""The slots of a dataset, and which of them have changed since the last look.
 
-How a dataset's code uses its attributes and keys.
-
-`self.shard = 1` after 0 looks just like `self.count += 1`, but two samples that do the first must
-leave 1, and two that do the second must leave 2. Only the code tells them apart, by the order in
-which it loads and stores the name.
+A slot is one place where samples keep state: an attribute, a dict's entry or a file's position.
 """
 
 from __future__ import annotations
 
 import collections
-import enum
 import functools
 import inspect
+import io
 import itertools
 import operator
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from types import CodeType, FrameType
+from types import FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
+import torch
+
 from lazyres._fields.state import FieldState
-from lazyres._objects import bytecode
-from lazyres._objects.bytecode import Use
+from lazyres._loader.generators import is_leaf
+from lazyres._loader.isolation.search import SMALL_DICT, DatasetState, NamedObject, find_state
+from lazyres._objects.usage import CodeUsage, Role, names_in_with_block, usage_of
+from lazyres._objects.walk import instance_dict, slots_of
 
-_ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__", "forward")
+#: The slots and watched dicts that exist, by the id of what they stand for. The parts of a
+#: `ConcatDataset` often share a transform, and must agree on what it last held.
+SlotRegistry = WeakValueDictionary[Hashable, Any]
 
+# The value of an attribute or an entry that does not exist.
+_MISSING: Any = object()
+# What code may overwrite in place. The contents are too large to compare at each turn.
+_BUFFER_CLASSES = (list, set, collections.deque, bytearray, np.ndarray, torch.Tensor)
 
-class Role(enum.Enum):
-    SCRATCH = "is set before it is read: `self.label = i`"
-    CACHE = "is read, and perhaps set afterwards: `if self.key != key: self.key = key`"
-    COUNTER = "is computed from its last value: `self.count += 1`"
-    EXTREME = "is the largest or smallest so far: `self.peak = max(self.peak, size)`"
-    UNKNOWN = "is set where the code does not name it, or in more than one of these ways"
-
-
-class Past(NamedTuple):
-    """What a sample's code may have done so far."""
-
-    mentioned: set[str]
-    stored: set[str]
-    #: The attributes whose contents it has overwritten in place, and that it will use again.
-    buffers: set[str]
+_flatten = itertools.chain.from_iterable
 
 
-class Code:
-    """Some functions, which call each other by name."""
-
-    def __init__(self, functions: frozenset[CodeType]) -> None:
-        self._by_name: dict[str, list[CodeType]] = defaultdict(list)
-        for function in sorted(functions, key=lambda each: (each.co_filename, each.co_firstlineno)):
-            self._by_name[function.co_name].append(function)
-        self._functions = functions
-        self._pasts: dict[tuple[tuple[CodeType, int], ...], Past] = {}
-        #: Every attribute, global and string in them.
-        self.names: set[str] = set().union(*map(bytecode.names, functions))
-
-    def names_from(self, names: Iterable[str]) -> set[str]:
-        """These names, and all that the functions of these names mention, at any depth."""
-        found = set(names)
-        queue = list(found)
-        for name in queue:
-            for function in self._by_name.get(name, ()):
-                new = bytecode.names(function) - found
-                found |= new
-                queue += new
-        return found
-
-    @functools.cached_property
-    def own_attributes(self) -> set[str]:
-        """The names that they set on `self`."""
-        return {
-            use.name
-            for function in self._functions
-            for line in bytecode.lines(function)
-            for use in line.uses
-            if use.action == "store" and (use.receiver,) == function.co_varnames[:1]
-        }
-
-    @functools.cached_property
-    def overwritten(self) -> set[str]:
-        lines = itertools.chain(*map(bytecode.lines, self._functions))
-        return {name for line in lines for name in bytecode.overwritten_in(line)}
-
-    @functools.cached_property
-    def roles(self) -> dict[str, Role]:
-        """Of each name that a sample's code sets. `counts[]` stands for any key of `counts`."""
-        entry_points = [each for name in _ENTRY_POINTS for each in self._by_name.get(name, ())]
-        runs = [list(self._uses(function, set())) for function in entry_points]
-        # `row.label` is another variable than `self.label`.
-        set_ones = {(use.receiver, use.name) for run in runs for use in run if use.action != "load"}
-        runs = [[use for use in run if (use.receiver, use.name) in set_ones] for run in runs]
-        roles = {name: _role(name, runs) for _, name in set_ones}
-        for run in runs:
-            roles |= dict.fromkeys(_set_ahead_of_a_key(run, roles), Role.CACHE)
-        return roles
-
-    def _uses(self, function: CodeType, visited: set[CodeType]) -> Iterator[Use]:
-        """In order, with those of each called function at its call."""
-        if function not in visited:
-            visited.add(function)
-            for line in bytecode.lines(function):
-                yield from line.uses
-                for name in line.names:
-                    for called in self._by_name.get(name, ()):
-                        yield from self._uses(called, visited)
-
-    def past(self, frame: FrameType | None) -> Past:
-        """Of the sample that is running `frame`."""
-        stack = []
-        while frame is not None:
-            if frame.f_code in self._functions:
-                stack.append((frame.f_code, frame.f_lasti))
-            frame = frame.f_back
-        if tuple(stack) not in self._pasts:
-            self._pasts[tuple(stack)] = self._past(stack)
-        return self._pasts[tuple(stack)]
-
-    def _past(self, stack: list[tuple[CodeType, int]]) -> Past:
-        lines = []
-        names = ["<lambda>"]  # nothing calls one by its name, so it may have run at any time
-        later_names: list[str] = []
-        running = ""
-        for function, offset in stack:
-            before, is_in_loop = bytecode.lines_before(function, offset)
-            lines += before
-            after = [line for line in bytecode.lines(function) if line.steps[-1].offset > offset]
-            later_names += [name for line in after for name in line.names]
-            own_names = [name for line in before for name in line.names]
-            if running in own_names and not is_in_loop:
-                own_names.remove(running)  # that call has come only as far as its own frame
-            names += own_names
-            if is_in_loop:
-                later_names += own_names
-            running = function.co_name
-        mentioned = self.names_from(names)
-        for name in mentioned:
-            lines += itertools.chain(*map(bytecode.lines, self._by_name.get(name, ())))
-        stored = {use.name for line in lines for use in line.uses if use.action != "load"}
-        stored |= {f"{name}[]" for line in lines for name in bytecode.dicts_changed_in(line)}
-        overwritten = {name for line in lines for name in bytecode.overwritten_in(line)}
-        return Past(mentioned, stored, overwritten & self.names_from(later_names))
+class SlotChange(NamedTuple):
+    slot: Slot
+    old: Any
 
 
-#: The parts of a `ConcatDataset` mostly have the same code.
-code_of = functools.lru_cache(64)(Code)
+class DatasetSlots:
+    """The slots of a dataset and its transforms, or of one part of a long `ConcatDataset`."""
 
+    def __init__(self, dataset: object, registry: SlotRegistry) -> None:
+        self._dataset = dataset
+        self._registry = registry
+        #: `Isolation`'s count of runs outside a turn, when it last looked for their changes.
+        self.outside_runs_seen = -1
+        self.search()
 
-def _role(name: str, runs: list[list[Use]]) -> Role:
-    own_runs = [[use for use in run if use.name == name] for run in runs]
-    is_set_first = any(run[0].action == "store" for run in own_runs if run)
-    actions = {use.action for run in own_runs for use in run}
-    if not actions & {"update", "extreme"}:
-        return Role.SCRATCH if is_set_first else Role.CACHE
-    if is_set_first and not name.endswith("[]"):  # a dict's new key must first be set to 0
-        return Role.UNKNOWN
-    return Role.EXTREME if "extreme" in actions else Role.COUNTER
+    def search(self) -> None:
+        """Find the slots anew, since the dataset may hold other objects than it did."""
+        state = find_state(self._dataset)
+        state.follow_parts()
+        #: Whether `search` is due.
+        self.is_stale = False
+        self.usage = usage_of(frozenset(state.functions))
+        # The registry knows the holders by their ids, so they must stay alive.
+        self._holders = [holder.value for holder in state.holders]
+        self._dicts = list(self._watched_dicts(state))
+        #: The label of each list or array that the code overwrites in place, by its attribute.
+        self.buffers = self._find_buffers()
+        #: The slots that are in no dict, and so are each read at every look.
+        self.polled = list(self._member_slots())
+        if "seek" in self.usage.names:
+            self._files = state.files
+            self.polled += self._position_slots()
+        else:  # the code reads its files in order, and each sample wants the next part
+            self._files = [file for file in state.files if isinstance(file.value, io.IOBase)]
+        # Views follow their dicts, so one pass in C compares all entries with their copies.
+        self._entry_views = _views(watched.entries for watched in self._dicts)
+        self._copy_views = _views(watched.copy for watched in self._dicts)
 
+    def watched_slots(self) -> Iterator[Slot]:
+        yield from self.polled
+        for watched in self._dicts:
+            if watched.kept_slots:
+                yield from watched.kept_slots.values()
 
-def _set_ahead_of_a_key(run: list[Use], roles: dict[str, Role]) -> Iterator[str]:
-    """As `rows` is in `if self.key != key: self.rows = load(key); self.key = key`."""
-    open_keys: set[str] = set()
-    settled_keys: set[str] = set()
-    for use in run:
-        if roles[use.name] is Role.CACHE and use.action == "store":
-            open_keys.discard(use.name)
-            settled_keys.add(use.name)
-        elif roles[use.name] is Role.CACHE and use.name not in settled_keys:
-            open_keys.add(use.name)
-        elif open_keys and roles[use.name] is Role.SCRATCH and use.action == "store":
-            later = run[run.index(use) :]
-            if any(each.name in open_keys and each.action == "store" for each in later):
-                yield use.name
+    def is_unchanged(self) -> bool:
+        """True if `changes` is sure to find nothing. This runs at the end of every turn."""
+        return not self.polled and not self.is_stale and self._entries_are_unchanged()
 
+    def changes(self, by_sample: bool, also: Iterable[Slot] = ()) -> list[SlotChange]:
+        """Return the slots that have changed since the last look, among these and `also`.
 
-#: The value of an attribute or an entry that does not exist.
-MISSING: Any = object()
+        A dict's key that has no slot yet gets one only if the change is `by_sample`.
+        """
+        changes = []
+        for slot in itertools.chain(self.polled, also):
+            value = slot.read()
+            if not slot.holds(value):
+                changes.append(SlotChange(slot, slot.current))
+                slot.current = value
+        if not self._entries_are_unchanged():
+            for watched in self._dicts:
+                changes += self._changes_in(watched, by_sample)
+        return changes
+
+    def used_in_with_block(self, frame: FrameType, slots: Iterable[Slot]) -> str | None:
+        """Return the label of a file, or of one of `slots`, that the frame's `with` block uses."""
+        names = self.usage.names_from(names_in_with_block(frame))
+        for slot in slots:
+            if slot.attribute in names:
+                return slot.label
+        # The block may set an attribute that has no slot yet. But code with a cache may well do
+        # that only once, as it fills the cache.
+        roles = self.usage.roles
+        if Role.CACHE not in roles.values():
+            for name in sorted(names & self.usage.own_attributes):
+                if roles.get(name) is Role.SCRATCH:
+                    return f"self.{name}"
+        if self._files and "fileno" not in names:  # `os.pread` needs no position
+            local_ids = {id(value) for name, value in frame.f_locals.items() if name in names}
+            for file in self._files:
+                if file.name in names or id(file.value) in local_ids:
+                    return _label(file.owner, file.name)
+        return None
+
+    def _entries_are_unchanged(self) -> bool:
+        return all(map(operator.is_, _flatten(self._entry_views), _flatten(self._copy_views)))
+
+    def _changes_in(self, watched: _WatchedDict, by_sample: bool) -> Iterator[SlotChange]:
+        for key, old, new in watched.differences():
+            slot: Slot | None
+            if by_sample:
+                slot = watched.slot_for(key, old, new, self.usage)
+            else:
+                slot = watched.slots.get(key)
+            if slot is not None:
+                slot.current = new
+                yield SlotChange(slot, old)
+            elif not is_leaf(type(new)):
+                self.is_stale = True  # the training loop may have set another transform
+            if watched.name is not None and len(watched.entries) > SMALL_DICT:
+                self.is_stale = True  # the next search drops the dict, which has become a cache
+
+    def _watched_dicts(self, state: DatasetState) -> Iterator[_WatchedDict]:
+        for holder in self._holders:
+            entries = instance_dict(holder)
+            if type(holder).__dictoffset__ and type(entries) is dict:
+                yield self._watched_dict(entries, type(holder), name=None)
+        for entries, name, owner in state.dicts:
+            yield self._watched_dict(entries, owner, name)
+
+    def _watched_dict(self, entries: dict[Any, Any], owner: type, name: str | None) -> _WatchedDict:
+        watched: _WatchedDict | None = self._registry.get(id(entries))
+        if watched is None:
+            watched = _WatchedDict(entries, owner, name)
+            self._registry[id(entries)] = watched
+        return watched
+
+    def _member_slots(self) -> Iterator[Slot]:
+        for holder in self._holders:
+            for name, descriptor in slots_of(type(holder)).items():
+                slot = self._registry.get((id(holder), name))
+                if slot is None:
+                    role = _role_of_attribute(name, type(holder), self.usage)
+                    slot = _MemberSlot(holder, descriptor, role)
+                    self._registry[id(holder), name] = slot
+                yield slot
+
+    def _position_slots(self) -> Iterator[Slot]:
+        for file in self._files:
+            if _is_log(file.value):
+                continue
+            slot = self._registry.get(id(file.value))
+            if slot is None:
+                slot = PositionSlot(file)
+                self._registry[id(file.value)] = slot
+            yield slot
+
+    def _find_buffers(self) -> dict[str, str]:
+        buffers = {}
+        for watched in self._dicts:
+            for name in self.usage.overwritten:
+                of_class = inspect.getattr_static(watched.owner, name, None)
+                if issubclass(type(watched.entries.get(name, of_class)), _BUFFER_CLASSES):
+                    buffers[name] = _label(watched.owner, name)
+        return buffers
 
 
 class Slot:
-    """One such place. The user's code calls it `name`, and reaches it through `attribute`."""
+    """One place where samples keep state."""
 
-    def __init__(self, name: str, label: str, role: Role, value: Any) -> None:
+    def __init__(self, name: str, attribute: str, owner: type, role: Role, value: Any) -> None:
+        #: What the user's code calls the slot: an attribute, or a dict's key.
         self.name = name
-        self.attribute = name
-        self.label = label
+        #: The attribute through which the code reaches it.
+        self.attribute = attribute
+        self.label = _label(owner, attribute)
         self.role = role
-        #: What it held when it was last looked at or written.
+        #: What it held when it was last read or written.
         self.current = value
         #: What a new sample starts with, and what the training loop sees.
         self.shared = value
-        self.changes = 0
-        #: Whether a sample may rely on it without having changed it.
+        self.change_count = 0
+        #: Whether a sample may rely on its value without having changed it.
         self.is_watched = True
-        #: Whether the samples that were waiting at its first change have been told its old value.
+        #: Whether the samples that were waiting at its first change have been given its old value.
         self.is_in_views = False
 
     def read(self) -> Any:
@@ -204,47 +211,25 @@ class Slot:
         raise NotImplementedError
 
     def holds(self, value: Any) -> bool:
+        """Whether `value` is the same as `current`."""
         return value is self.current
 
 
-class Member(Slot):
-    """An attribute in `__slots__`."""
+class PositionSlot(Slot):
+    """The position in an open file. It is `_MISSING` if the file is closed or cannot tell."""
 
-    def __init__(self, holder: object, descriptor: Any, role: Role) -> None:
-        self._holder = holder
-        self._descriptor = descriptor
-        name = descriptor.__name__
-        super().__init__(name, f"{type(holder).__name__}.{name}", role, self.read())
-
-    def read(self) -> Any:
-        try:
-            return self._descriptor.__get__(self._holder)
-        except AttributeError:
-            return MISSING
-
-    def write(self, value: Any) -> None:
-        if value is MISSING:
-            self._descriptor.__delete__(self._holder)
-        else:
-            self._descriptor.__set__(self._holder, value)
-        self.current = value
-
-
-class Position(Slot):
-    """Of an open file. It is MISSING if the file is closed or cannot tell."""
-
-    def __init__(self, file: Any, name: str, label: str) -> None:
-        self._file = file
-        super().__init__(name, label, Role.SCRATCH, self.read())
+    def __init__(self, file: NamedObject) -> None:
+        self._file = file.value
+        super().__init__(file.name, file.name, file.owner, Role.SCRATCH, self.read())
 
     def read(self) -> Any:
         try:
             return self._file.tell()
         except Exception:
-            return MISSING
+            return _MISSING
 
     def write(self, value: Any) -> None:
-        if value is not MISSING and self.read() is not MISSING:
+        if value is not _MISSING and self.read() is not _MISSING:
             self._file.seek(value)
         self.current = self.read()
 
@@ -252,23 +237,45 @@ class Position(Slot):
         return bool(value == self.current)
 
 
-class Entry(Slot):
-    """An attribute in a `__dict__`, or an entry of a small dict."""
+class _MemberSlot(Slot):
+    """An attribute in `__slots__`."""
 
-    def __init__(self, namespace: Namespace, key: Hashable, role: Role, value: Any) -> None:
-        self._entries = namespace.entries
-        self._copy = namespace.copy
-        self._key = key
-        attribute = namespace.name or str(key)
-        name = key if type(key) is str else attribute
-        super().__init__(name, f"{namespace.owner.__name__}.{attribute}", role, value)
-        self.attribute = attribute
+    def __init__(self, holder: object, descriptor: MemberDescriptorType, role: Role) -> None:
+        self._holder = holder
+        self._descriptor = descriptor
+        name = descriptor.__name__
+        super().__init__(name, name, type(holder), role, self.read())
 
     def read(self) -> Any:
-        return dict.get(self._entries, self._key, MISSING)
+        try:
+            return self._descriptor.__get__(self._holder)
+        except AttributeError:
+            return _MISSING
 
     def write(self, value: Any) -> None:
-        if value is MISSING:
+        if value is _MISSING:
+            self._descriptor.__delete__(self._holder)
+        else:
+            self._descriptor.__set__(self._holder, value)
+        self.current = value
+
+
+class _EntrySlot(Slot):
+    """An attribute in a `__dict__`, or an entry of a small dict."""
+
+    def __init__(self, watched: _WatchedDict, key: Hashable, role: Role, value: Any) -> None:
+        self._entries = watched.entries
+        self._copy = watched.copy
+        self._key = key
+        attribute = watched.name or str(key)
+        name = key if type(key) is str else attribute
+        super().__init__(name, attribute, watched.owner, role, value)
+
+    def read(self) -> Any:
+        return dict.get(self._entries, self._key, _MISSING)
+
+    def write(self, value: Any) -> None:
+        if value is _MISSING:
             self._entries.pop(self._key, None)
             self._copy.pop(self._key, None)
         else:
@@ -277,62 +284,92 @@ class Entry(Slot):
         self.current = value
 
 
-class Namespace:
-    """An object's `__dict__`, or with `name` one of its small dicts.
+class _WatchedDict:
+    """An object's `__dict__`, or with a `name` the small dict in that attribute.
 
-    Most keys never change, so a key gets a `Slot` only once a sample has changed it.
+    Most keys never change, so a key gets a slot only once a sample has changed it.
     """
 
     def __init__(self, entries: dict[Any, Any], owner: type, name: str | None) -> None:
         self.entries = entries
         self.owner = owner
         self.name = name
-        #: The entries as they were when they were last looked at.
+        #: The entries as they were at the last look.
         self.copy = dict(dict.items(entries))
-        #: A slot lives as long as a sample that has changed it, or as long as it is in `watched`.
-        self.slots: WeakValueDictionary[Hashable, Entry] = WeakValueDictionary()
-        self.watched: dict[Hashable, Entry] = {}
+        #: A slot lives as long as a sample that has changed it, unless it is in `kept_slots`.
+        self.slots: WeakValueDictionary[Hashable, _EntrySlot] = WeakValueDictionary()
+        self.kept_slots: dict[Hashable, _EntrySlot] = {}
 
     def differences(self) -> list[tuple[Hashable, Any, Any]]:
-        """Each key that has changed since the last look, with its old value and its new one."""
-        entries, copy = self.entries, self.copy
+        """Return each key that has changed since the last look, with its old and its new value."""
+        entries = self.entries
+        copy = self.copy
         if len(entries) == len(copy):
-            same_values = all(map(operator.is_, dict.values(entries), copy.values()))
-            if same_values and all(map(operator.is_, dict.keys(entries), copy)):
+            has_same_values = all(map(operator.is_, dict.values(entries), copy.values()))
+            if has_same_values and all(map(operator.is_, dict.keys(entries), copy)):
                 return []
         now = dict(dict.items(entries))
-        pairs = ((key, copy.get(key, MISSING), now.get(key, MISSING)) for key in copy | now)
-        changed = [(key, old, new) for key, old, new in pairs if old is not new]
-        copy.clear()  # in place, since `Watch` has views of it
+        changed = []
+        for key in copy | now:
+            old = copy.get(key, _MISSING)
+            new = now.get(key, _MISSING)
+            # A field keeps its state in its owner's `__dict__`, for all samples.
+            if old is not new and type(new) is not FieldState:
+                changed.append((key, old, new))
+        copy.clear()  # in place, since `DatasetSlots` has views of it
         copy.update(now)
-        # A field keeps its values here, for all samples.
-        return [change for change in changed if type(change[2]) is not FieldState]
+        return changed
 
-    def slot_for(self, key: Hashable, old: Any, new: Any, code: Code) -> Entry:
-        """For a key that a sample has changed."""
+    def slot_for(self, key: Hashable, old: Any, new: Any, usage: CodeUsage) -> _EntrySlot:
+        """Return the slot of a key that a sample has changed from `old` to `new`."""
         slot = self.slots.get(key)
         if slot is None:
-            slot = self.slots[key] = Entry(self, key, self._role_of(key, code), old)
+            slot = _EntrySlot(self, key, self._role_of(key, usage), old)
+            self.slots[key] = slot
         # A cache's keys come and go, and samples that kept all of its values would fill the memory.
-        is_replaced = type(key) is str and old is not MISSING and new is not MISSING
-        if self.name is None or key in code.names or is_replaced:
-            self.watched[key] = slot
-        elif new is MISSING:
-            self.watched.pop(key, None)
-        slot.is_watched = key in self.watched
+        # So a slot is kept only for an attribute, a key in the code, or a text key that stays.
+        is_replaced = type(key) is str and old is not _MISSING and new is not _MISSING
+        if self.name is None or key in usage.names or is_replaced:
+            self.kept_slots[key] = slot
+        elif new is _MISSING:
+            self.kept_slots.pop(key, None)
+        slot.is_watched = key in self.kept_slots
         return slot
 
-    def _role_of(self, key: Hashable, code: Code) -> Role:
+    def _role_of(self, key: Hashable, usage: CodeUsage) -> Role:
         if self.name is None:
-            return role_of_attribute(str(key), self.owner, code)
-        if type(key) is str and key in code.roles:
-            return code.roles[key]
+            return _role_of_attribute(str(key), self.owner, usage)
+        if type(key) is str and key in usage.roles:
+            return usage.roles[key]
         if isinstance(self.entries, collections.Counter):
             return Role.COUNTER
-        return code.roles.get(f"{self.name}[]", Role.SCRATCH)
+        return usage.roles.get(f"{self.name}[]", Role.SCRATCH)
 
 
-def role_of_attribute(name: str, owner: type, code: Code) -> Role:
+def _role_of_attribute(name: str, owner: type, usage: CodeUsage) -> Role:
     if isinstance(inspect.getattr_static(owner, name, None), functools.cached_property):
         return Role.CACHE
-    return code.roles.get(name, Role.UNKNOWN)
+    return usage.roles.get(name, Role.UNKNOWN)
+
+
+def _label(owner: type, attribute: str) -> str:
+    return f"{owner.__name__}.{attribute}"
+
+
+def _views(dicts: Iterable[dict[Any, Any]]) -> list[Iterable[Any]]:
+    """Return live views of the dicts' keys and values.
+
+    A mark follows each dict's keys, so that a dict of another length differs at that mark.
+    """
+    views: list[Iterable[Any]] = []
+    for entries in dicts:
+        views += [dict.keys(entries), (_MISSING,), dict.values(entries)]
+    return views
+
+
+def _is_log(file: object) -> bool:
+    """Whether the file is only written to, so that every sample wants its end."""
+    mode = getattr(file, "mode", None) if isinstance(file, io.IOBase) else None
+    if not isinstance(mode, str) or "+" in mode:
+        return False
+    return "w" in mode or "a" in mode

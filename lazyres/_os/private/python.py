@@ -114,23 +114,6 @@ def _next_two_operations(code: CodeType, offset: int) -> list[str]:
     return [name for name in later if name != "EXTENDED_ARG"][:2]
 
 
-def names_in(code: CodeType) -> tuple[set[str], set[str]]:
-    """Return the globals and the attributes that some code names, also in its inner functions."""
-    variables: set[str] = set()
-    attributes: set[str] = set()
-    for step in dis.get_instructions(code):
-        if step.opname == "LOAD_GLOBAL":
-            variables.add(step.argval)
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            attributes.add(step.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner_variables, inner_attributes = names_in(constant)
-            variables |= inner_variables
-            attributes |= inner_attributes
-    return variables, attributes
-
-
 def can_subclass(kind: type) -> bool:
     """Whether an instance of `kind` can be moved to a subclass, by assigning its `__class__`."""
     return kind.__flags__ & _HEAP_AND_BASE_TYPE == _HEAP_AND_BASE_TYPE

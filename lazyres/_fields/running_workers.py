@@ -1,0 +1,57 @@
+"""Finding out whether the running workers of any loader have a copy of a field's owner."""
+
+import functools
+import gc
+import sys
+import types
+
+from lazyres._objects.bases import DatasetCarrier, FieldBase
+from lazyres._objects.walk import Node, length, referents, values, walk
+
+# Besides other datasets, these can lie on the way from a loader to a dataset.
+_LINK_CLASSES = (dict, list, tuple, functools.partial, types.FunctionType)
+_DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
+# A longer container is a table of rows, unless it starts with a dataset.
+_MAX_ITEMS = 256
+
+
+def is_in_workers(owner: object) -> bool:
+    if id(owner) not in _ids_in_workers():
+        return False
+    gc.collect()  # a loader that is garbage ends its workers now
+    return id(owner) in _ids_in_workers()
+
+
+def _ids_in_workers() -> set[int]:
+    if "torch.utils.data" not in sys.modules:
+        return set()
+    pids = frozenset(child.pid for child in sys.modules["multiprocessing"].active_children())
+    return _ids_of_datasets(pids) if pids else set()
+
+
+@functools.lru_cache(maxsize=1)
+def _ids_of_datasets(worker_pids: frozenset[int]) -> set[int]:
+    """Finding the loaders takes a scan of the whole heap, so it is done once for these workers."""
+    from lazyres._os.private.torch import datasets_with_workers
+
+    roots = map(Node, datasets_with_workers())
+    return {id(node.value) for root in roots for node in walk(root, _links)}
+
+
+def _links(node: Node) -> list[Node]:
+    holder = node.value
+    if length(holder) <= _MAX_ITEMS or _is_dataset_like(type(next(values(holder)))):
+        parts = referents(holder, longest=sys.maxsize, rows=0)
+        return [Node(part) for part in parts if _may_lead_to_dataset(type(part))]
+    return []
+
+
+def _may_lead_to_dataset(kind: type) -> bool:
+    return kind in _LINK_CLASSES or issubclass(kind, DatasetCarrier) or _is_dataset_like(kind)
+
+
+def _is_dataset_like(kind: type) -> bool:
+    # A field has a `__getitem__` only to raise a helpful error.
+    if issubclass(kind, type | FieldBase) or not kind.__dictoffset__:
+        return False
+    return any(hasattr(kind, name) for name in _DATASET_METHODS)
