@@ -103,7 +103,10 @@ def _settings(plist: Any) -> dict[str, Any]:
 
 def _has_own_state(handle: object) -> bool:
     """Any subclass may. Those of a local `h5_file` only add checks."""
-    return not type(handle).__module__.startswith(("h5py.", "lazyres._formats.hdf5.local"))
+    from lazyres._formats.hdf5.guards import Guarded  # which imports h5py
+
+    kind = type(handle)
+    return not (kind.__module__.startswith("h5py.") or issubclass(kind, Guarded))
 
 
 def _describe_file(file: Any) -> HandleInfo | None:

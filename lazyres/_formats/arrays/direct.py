@@ -1,42 +1,104 @@
-"""Reading a selection straight from its offsets, without h5py and its global lock."""
+"""`Layout` says where an array's bytes lie in a file, and `DirectReader` reads them from there."""
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyres._formats.arrays.filters import decode
-from lazyres._formats.arrays.selection import Block, Selection, blocks, neighbours
-from lazyres._formats.hdf5.layout import UNWRITTEN, Layout
+from lazyres._formats.arrays.selection import (
+    Array,
+    ChunkPart,
+    Selection,
+    cut_into_chunks,
+    first_if_whole_rows,
+    group_close_runs,
+    select,
+)
 from lazyres._runtime.waits import waiting
-from lazyres._storage.blocks import chunk_cache, read_ranges
+from lazyres._storage.blocks import Range, chunk_cache, read_ranges
 from lazyres._storage.file import File
 
-Array: TypeAlias = "np.ndarray[Any, Any]"
+#: A chunk's offset in the file, its stored size, and a bit for each filter that its writer skipped.
+CHUNK_ENTRY = np.dtype([("offset", "<i8"), ("size", "<u4"), ("skipped", "<u4")])
+#: The offset of a chunk that was never written.
+UNWRITTEN = -1
 
-# A gap between rows is read along if that is cheaper than another request's headers, or on disk
-# than another call.
+# Unwanted bytes between two rows are read along, if they cost less than another request's headers,
+# or on a disk less than another system call.
 _REMOTE_GAP = 256
 _LOCAL_GAP = 32 << 10
-# Within a row, gaps are read along too, unless the row is as large as a volume.
-_LARGE_GAP = 1 << 20
-# A large selection goes in rounds, to bound the memory that it needs beside its result.
+# Within a row much larger gaps are read along, so that one row is rarely more than one read.
+_GAP_WITHIN_ROW = 1 << 20
+# A large selection is read in spans, and the spans in rounds. These limits bound the memory that
+# it needs beside its result.
 _SPAN_BYTES = 8 << 20
 _ROUND_BYTES = 32 << 20
 _ROUND_PIECES = 4096
-# Joining a row's tiles takes two axes for each of its own, and older NumPy allows 32.
+# Joining a row's tiles takes two axes for each of the row's, and NumPy 1 allows 32.
 _MAX_TILED_AXES = 16
-NO_PLAIN_ROWS = (0, 0, 0, ())
+
+_INTEGERS = (int, np.integer)
+
+
+class ChunkFilter(enum.Enum):
+    """What a writer may have done to each chunk."""
+
+    #: Compressed it, in zlib's format.
+    GZIP = enum.auto()
+    #: Stored the first byte of every item, then the second byte of every item, and so on.
+    SHUFFLE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An array as a grid of equal chunks, each in C order. It has at least one axis and one item.
+
+    Chunks at the end of an axis are stored at full size, even if they reach beyond the array.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunk_shape: tuple[int, ...]
+    #: A `CHUNK_ENTRY` for each chunk of the grid, in C order. Only filters make the sizes matter.
+    index: Array
+    #: In the order in which the writer applied them.
+    filters: tuple[ChunkFilter, ...] = ()
+    #: The value of each item in an unwritten chunk.
+    fill: object = None
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> Layout:
+        """The layout of an array that lies at `offset` as it would in memory: a single chunk."""
+        return cls(shape, dtype, shape, np.array([(offset, 0, 0)], CHUNK_ENTRY))
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The size of a chunk without filters."""
+        return math.prod(self.chunk_shape) * self.dtype.itemsize
+
+    def end(self) -> int:
+        """The size that the file must have to hold every chunk."""
+        written = self.index[self.index["offset"] != UNWRITTEN]
+        sizes = written["size"] if self.filters else self.chunk_bytes
+        return int((written["offset"] + sizes).max(initial=0))
+
+
+def chunk_grid(shape: tuple[int, ...], chunk_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The number of chunks along each axis."""
+    axes = zip(shape, chunk_shape, strict=True)
+    return tuple((length + chunk_length - 1) // chunk_length for length, chunk_length in axes)
 
 
 class _Span(NamedTuple):
-    """Bytes of the file that, seen with these strides, are `target`."""
+    """A range of the file that, viewed with these strides, holds the values for `target`."""
 
     start: int
     stop: int
@@ -45,203 +107,301 @@ class _Span(NamedTuple):
 
 
 class DirectReader:
-    """Reads one dataset. Thread-safe, since it holds no position and no handle."""
+    """Reads one array. Threads may share it, since it holds no position and no open file.
+
+    `label` names the array in errors.
+    """
 
     def __init__(self, layout: Layout, is_remote: bool, label: str) -> None:
-        self._layout, self._is_remote, self._label = layout, is_remote, label
-        self._dtype, self._row_shape = layout.dtype, layout.shape[1:]
-        self._chunk_bytes, *self._strides = (
-            layout.dtype.itemsize * math.prod(layout.chunk_shape[axis:])
-            for axis in range(len(layout.shape) + 1)
-        )
+        self._layout = layout
+        self._is_remote = is_remote
+        self._label = label
+        self._dtype = layout.dtype
+        self._grid = chunk_grid(layout.shape, layout.chunk_shape)
+        self._chunk_bytes = layout.chunk_bytes
         self._offset_of = layout.index["offset"].item
         self._cache_key = object()
-        #: How many whole rows lie one after another in a chunk, as they are in memory; else 0.
-        self.rows_per_chunk = 0
-        if not layout.filters and layout.chunk_shape[1:] == self._row_shape:
-            self.rows_per_chunk = layout.chunk_shape[0]
-        self._tiles = math.prod(layout.grid[1:])
-        #: Whether `row` serves. A remote row's tiles must be fetched side by side, as `read` does.
-        self.has_quick_rows = bool(self.rows_per_chunk) or (
-            not (layout.filters or is_remote)
-            and self._tiles * self._strides[0] <= _SPAN_BYTES
-            and len(self._row_shape) <= _MAX_TILED_AXES
+        #: The strides of a chunk, in bytes.
+        self._strides = [
+            layout.dtype.itemsize * math.prod(layout.chunk_shape[axis + 1 :])
+            for axis in range(len(layout.shape))
+        ]
+        self.row_shape = layout.shape[1:]
+        #: The bytes that one row has in one chunk.
+        self.row_bytes = self._strides[0]
+
+        #: How many whole rows a chunk holds just as they are in memory. Otherwise it is 0.
+        self._rows_per_chunk = 0
+        if not layout.filters and layout.chunk_shape[1:] == self.row_shape:
+            self._rows_per_chunk = layout.chunk_shape[0]
+
+        # A row that crosses several chunks has a *tile* in each. A remote row's tiles must be
+        # fetched side by side, which only `_read_selection` does.
+        self._tiles_per_row = math.prod(self._grid[1:])
+        self._joins_tiles = (
+            not layout.filters
+            and not is_remote
+            and self._tiles_per_row * self.row_bytes <= _SPAN_BYTES
+            and len(self.row_shape) <= _MAX_TILED_AXES
         )
 
-    def plain_rows(self) -> tuple[int, int, int, tuple[int, ...]]:
-        """If all rows are arrays that lie one after another: their count, start, size and shape."""
-        count, start = self._layout.shape[0], self._offset_of(0)
-        if self.rows_per_chunk < count or start == UNWRITTEN or not self._row_shape:
-            return NO_PLAIN_ROWS
-        return count, start, self._strides[0], self._row_shape
+        #: Each row `i` below `contiguous_rows` is the array at `first_offset + i * row_bytes`. A
+        #: caller for whom a call of `read` is too slow may read such a row itself.
+        self.contiguous_rows = 0
+        self.first_offset: int = self._offset_of(0)
+        is_one_chunk = self._rows_per_chunk >= layout.shape[0]
+        if is_one_chunk and self.row_shape and self.first_offset != UNWRITTEN:
+            self.contiguous_rows = layout.shape[0]
 
-    def row(self, file: File, number: int) -> Any:
-        """The common case, in one read and no copy where the layout allows."""
-        if not self.rows_per_chunk:
-            return self._tiled_row(file, number)
-        row = np.empty(self._row_shape, self._dtype)
-        chunk, inside = divmod(number, self.rows_per_chunk)
-        self._read_whole(file, self._offset_of(chunk), inside, row)
-        return row if self._row_shape else row[()]
+    def read(self, file: File, index: object) -> Any:
+        """A fresh array or a NumPy scalar, or None if `select` does not understand the index."""
+        shape = self._layout.shape
+        # Whole rows are the common case, and parsing their index would cost more than the read.
+        first = first_if_whole_rows(index, len(shape)) if type(index) is tuple else index
+        if isinstance(first, _INTEGERS) and 0 <= first < shape[0]:
+            if self._rows_per_chunk:
+                return self._read_row(file, int(first))
+            if self._joins_tiles:
+                return self._read_tiled_row(file, int(first))
+        elif type(first) is slice and self._rows_per_chunk:
+            numbers = range(shape[0])[first]
+            # If remote rows take several requests, those must be sent side by side.
+            is_serial = not self._is_remote or len(numbers) <= self._rows_at_once(numbers.start)
+            if numbers and numbers.step == 1 and is_serial:
+                rows = np.empty((len(numbers), *self.row_shape), self._dtype)
+                self._fill_rows(file, numbers.start, rows)
+                return rows
 
-    def _tiled_row(self, file: File, number: int) -> Array:
-        """A row that has a tile in each of several chunks: one read for each, and one join."""
-        layout, axes = self._layout, len(self._row_shape)
-        grid, tile_shape = layout.grid[1:], layout.chunk_shape[1:]
-        band, inside = divmod(number, layout.chunk_shape[0])
-        offsets = layout.index["offset"][band * self._tiles : (band + 1) * self._tiles]
-        tiles = np.empty((self._tiles, *tile_shape), self._dtype)
-        for tile, offset in zip(tiles, offsets.tolist(), strict=True):
-            self._read_whole(file, offset, inside, tile)
-        order = [axis + half for axis in range(axes) for half in (0, axes)]
-        padded = tiles.reshape(*grid, *tile_shape).transpose(order)
-        padded = padded.reshape([n * size for n, size in zip(grid, tile_shape, strict=True)])
-        return np.ascontiguousarray(padded[tuple(map(slice, self._row_shape))])
-
-    def rows(self, file: File, numbers: range) -> Array | None:
-        """Neighbouring rows, in one read for each chunk; None where `read` must do it."""
-        if not self.rows_per_chunk or numbers.step != 1 or not numbers:
+        selection = select(index, shape)
+        if selection is None:
             return None
-        if self._is_remote and len(numbers) > self._rows_at_once(numbers.start):
-            return None  # several requests, which must go side by side
-        rows = np.empty((len(numbers), *self._row_shape), self._dtype)
-        self._read_rows(file, numbers.start, rows)
-        return rows
+        return self._read_selection(file, selection)
+
+    # Whole rows, without filters
+
+    def _read_row(self, file: File, number: int) -> Any:
+        row = np.empty(self.row_shape, self._dtype)
+        chunk, row_in_chunk = divmod(number, self._rows_per_chunk)
+        # This is `_fill_from_chunk`, written out because one more call would show in a local read.
+        offset = self._offset_of(chunk)
+        if offset == UNWRITTEN:
+            row[...] = self._layout.fill
+        else:
+            file.readinto(row, offset + row_in_chunk * self.row_bytes)
+        return row if self.row_shape else row[()]
+
+    def _read_tiled_row(self, file: File, number: int) -> Array:
+        """Read each tile of the row, and join them all in one copy."""
+        tile_grid = self._grid[1:]
+        tile_shape = self._layout.chunk_shape[1:]
+        row_of_chunks, row_in_chunk = divmod(number, self._layout.chunk_shape[0])
+        first_chunk = row_of_chunks * self._tiles_per_row
+        tiles = np.empty((self._tiles_per_row, *tile_shape), self._dtype)
+        for chunk, tile in enumerate(tiles, first_chunk):
+            self._fill_from_chunk(file, chunk, row_in_chunk, tile)
+
+        # For a row of two axes, (grid 0, grid 1, tile 0, tile 1) is reordered to (grid 0, tile 0,
+        # grid 1, tile 1). Then each pair merges into one axis, which may reach beyond the row.
+        ndim = len(tile_shape)
+        order, padded_shape = [], []
+        for axis in range(ndim):
+            order += [axis, ndim + axis]
+            padded_shape.append(tile_grid[axis] * tile_shape[axis])
+        padded = tiles.reshape(*tile_grid, *tile_shape).transpose(order).reshape(padded_shape)
+        without_padding = tuple(map(slice, self.row_shape))
+        return np.ascontiguousarray(padded[without_padding])
 
     def _rows_at_once(self, first: int) -> int:
-        left_in_chunk = self.rows_per_chunk - first % self.rows_per_chunk
-        return min(left_in_chunk, _SPAN_BYTES // self._strides[0])
+        """How many rows from `first` on fit in one read. It is 0 for a row larger than a span."""
+        left_in_chunk = self._rows_per_chunk - first % self._rows_per_chunk
+        return min(left_in_chunk, _SPAN_BYTES // self.row_bytes)
 
-    def _read_rows(self, file: File, first: int, rows: Array) -> None:
+    def _fill_rows(self, file: File, first: int, target: Array) -> None:
+        """Fill `target` with the consecutive rows from `first` on."""
         done = 0
-        while done < len(rows):
-            chunk, inside = divmod(first + done, self.rows_per_chunk)
-            part = rows[done : done + (self._rows_at_once(inside) or 1)]
-            self._read_whole(file, self._offset_of(chunk), inside, part)
-            done += len(part)
+        while done < len(target):
+            chunk, row_in_chunk = divmod(first + done, self._rows_per_chunk)
+            count = self._rows_at_once(row_in_chunk) or 1
+            self._fill_from_chunk(file, chunk, row_in_chunk, target[done : done + count])
+            done += count
 
-    def _read_whole(self, file: File, offset: int, first: int, target: Array) -> None:
-        """Fill `target` from the chunk at `offset`, starting at that chunk's row `first`."""
+    def _fill_from_chunk(self, file: File, chunk: int, row_in_chunk: int, target: Array) -> None:
+        offset = self._offset_of(chunk)
         if offset == UNWRITTEN:
             target[...] = self._layout.fill
         else:
-            file.readinto(target, offset + first * self._strides[0])
+            file.readinto(target, offset + row_in_chunk * self.row_bytes)
 
-    def read(self, file: File, selection: Selection) -> Any:
+    # Any selection
+
+    def _read_selection(self, file: File, selection: Selection) -> Any:
         result = np.empty(selection.counts, self._dtype)
-        filters = self._layout.filters
-        read = self._read_filtered if filters else self._read_plain
-        # A sample may need a chunk that another is fetching and unpacking. It must not keep the
-        # turn from that one, so the whole read is a wait.
-        if self._is_remote and filters:
+        if self._layout.filters and self._is_remote:
+            # This sample may block on a chunk that another sample is fetching and decoding, and
+            # must not keep the turn from that sample. So the whole read is one wait.
             with waiting():
-                read(file, self._written(selection, result), result)
-        elif len(selection.runs[0]) > 1 and result.size and not (filters or self._is_remote):
-            self._read_listed(file, selection, result)
+                self._fill_filtered(file, selection, result)
+        elif self._layout.filters:
+            self._fill_filtered(file, selection, result)
+        elif not self._is_remote and len(selection.runs[0]) > 1 and result.size:
+            self._fill_listed_rows(file, selection, result)
         else:
-            read(file, self._written(selection, result), result)
-        return result.reshape(selection.shape) if selection.shape else result.ravel()[0]
+            self._fill_unfiltered(file, selection, result)
 
-    def _read_listed(self, file: File, selection: Selection, result: Array) -> None:
-        """A local list of rows. Those that lie close are read as one range, and picked from it."""
-        runs, *others = selection.runs
+        if not selection.shape:
+            return result.ravel()[0]
+        return result.reshape(selection.shape)
+
+    def _written_parts(self, selection: Selection, result: Array) -> Iterator[ChunkPart]:
+        """Yield the parts that must be read, and give the others the fill value on the way."""
+        for part in cut_into_chunks(selection, self._layout.chunk_shape, self._grid):
+            if self._offset_of(part.chunk) == UNWRITTEN:
+                result[part.in_result] = self._layout.fill
+            else:
+                yield part
+
+    def _fill_listed_rows(self, file: File, selection: Selection, result: Array) -> None:
+        """Read a list of local rows. Rows that lie close are read as one range, and picked out."""
+        row_runs, *other_runs = selection.runs
         row_shape = result.shape[1:]
-        gap, longest = _LOCAL_GAP // self._strides[0], _SPAN_BYTES // result[:1].nbytes
+        are_rows_whole = self._rows_per_chunk > 0 and row_shape == self.row_shape
+        groups = group_close_runs(
+            row_runs,
+            chunk_length=self._layout.chunk_shape[0],
+            max_gap=_LOCAL_GAP // self.row_bytes,
+            max_length=_SPAN_BYTES // result[:1].nbytes,
+        )
         done = 0
-        for group in neighbours(runs, self._layout.chunk_shape[0], gap, longest):
-            whole = range(group[0].start, group[-1].stop)
-            if len(group) == 1:
-                rows = result[done : done + len(whole)]
+        for group in groups:
+            covered = range(group[0].start, group[-1].stop)
+            has_gaps = len(group) > 1
+            if has_gaps:
+                rows = np.empty((len(covered), *row_shape), self._dtype)
             else:
-                rows = np.empty((len(whole), *row_shape), self._dtype)
-            if self.rows_per_chunk and row_shape == self._row_shape:
-                self._read_rows(file, whole.start, rows)
+                rows = result[done : done + len(covered)]
+
+            if are_rows_whole:
+                self._fill_rows(file, covered.start, rows)
             else:
-                part = Selection([[whole], *others], rows.shape, rows.shape)
-                self._read_plain(file, self._written(part, rows), rows)
-            if len(group) > 1:
-                rows = rows[[number - whole.start for run in group for number in run]]
+                of_group = Selection([[covered], *other_runs], rows.shape, rows.shape)
+                self._fill_unfiltered(file, of_group, rows)
+
+            if has_gaps:
+                wanted = [number - covered.start for run in group for number in run]
+                rows = rows[wanted]
                 result[done : done + len(rows)] = rows
             done += len(rows)
 
-    def _written(self, selection: Selection, result: Array) -> Iterator[Block]:
-        """The blocks that must be read. The others are filled on the way."""
-        for block in blocks(selection, self._layout.chunk_shape, self._layout.grid):
-            if self._offset_of(block.chunk) == UNWRITTEN:
-                result[block.target] = self._layout.fill
-            else:
-                yield block
-
-    def _read_plain(self, file: File, blocks: Iterator[Block], result: Array) -> None:
+    def _fill_unfiltered(self, file: File, selection: Selection, result: Array) -> None:
+        max_gap = _REMOTE_GAP if self._is_remote else _LOCAL_GAP
         pending: list[_Span] = []
-        size, gap = 0, _REMOTE_GAP if self._is_remote else _LOCAL_GAP
-        for chunk, inside, target in blocks:
-            start, strides = self._offset_of(chunk), []
-            for axis, stride in zip(inside, self._strides, strict=True):
+        pending_bytes = 0
+        for chunk, in_chunk, in_result in self._written_parts(selection, result):
+            start = self._offset_of(chunk)
+            strides = []
+            for axis, stride in zip(in_chunk, self._strides, strict=True):
                 start += axis.start * stride
                 strides.append(axis.step * stride)
-            for span in _spans(start, tuple(strides), result[target], gap):
-                is_dense = span.stop - span.start == span.target.nbytes
-                if is_dense and not self._is_remote and span.target.flags.c_contiguous:
-                    file.readinto(span.target, span.start)
+
+            for span in _cover_with_spans(start, tuple(strides), result[in_result], max_gap):
+                size = span.stop - span.start
+                has_no_gaps = size == span.target.nbytes
+                if not self._is_remote and has_no_gaps and span.target.flags.c_contiguous:
+                    file.readinto(span.target, span.start)  # saves a copy
                     continue
                 pending.append(span)
-                size += span.stop - span.start
-                if size >= _ROUND_BYTES or len(pending) >= _ROUND_PIECES:
-                    self._copy(file, pending)
-                    pending, size = [], 0
-        self._copy(file, pending)
+                pending_bytes += size
+                if pending_bytes >= _ROUND_BYTES or len(pending) >= _ROUND_PIECES:
+                    self._fill_spans(file, pending)
+                    pending = []
+                    pending_bytes = 0
+        self._fill_spans(file, pending)
 
-    def _copy(self, file: File, spans: list[_Span]) -> None:
-        parts = self._fetch(file, [(span.start, span.stop) for span in spans])
-        for (_, _, strides, target), part in zip(spans, parts, strict=True):
-            target[...] = np.ndarray(target.shape, self._dtype, part, strides=strides)
+    def _fill_spans(self, file: File, spans: list[_Span]) -> None:
+        buffers = self._fetch(file, [(span.start, span.stop) for span in spans])
+        for (_, _, strides, target), buffer in zip(spans, buffers, strict=True):
+            target[...] = np.ndarray(target.shape, self._dtype, buffer, strides=strides)
 
-    def _read_filtered(self, file: File, blocks: Iterator[Block], result: Array) -> None:
+    def _fill_filtered(self, file: File, selection: Selection, result: Array) -> None:
+        parts = self._written_parts(selection, result)
         load = functools.partial(self._load_chunks, file)
-        at_once = min(max(_ROUND_BYTES // self._chunk_bytes, 1), _ROUND_PIECES)
-        while batch := list(itertools.islice(blocks, at_once)):
-            numbers = list({block.chunk: None for block in batch})
+        per_round = min(max(_ROUND_BYTES // self._chunk_bytes, 1), _ROUND_PIECES)
+        while batch := list(itertools.islice(parts, per_round)):
+            numbers = list(dict.fromkeys([part.chunk for part in batch]))
             if self._layout.chunk_shape[0] > 1:
                 loaded = chunk_cache().get(self._cache_key, numbers, load)
-            else:  # no other row would gain from it
-                loaded = load(numbers)
+            else:
+                loaded = load(numbers)  # a chunk of one row serves no other row, so is not cached
             chunks = dict(zip(numbers, loaded, strict=True))
-            for chunk, inside, target in batch:
-                result[target] = chunks[chunk][inside]
+            for chunk, in_chunk, in_result in batch:
+                result[in_result] = chunks[chunk][in_chunk]
 
     def _load_chunks(self, file: File, numbers: list[int]) -> list[Array]:
-        layout, chunks = self._layout, []
-        entries = [layout.index.item(number) for number in numbers]
-        parts = self._fetch(file, [(offset, offset + size) for offset, size, _ in entries])
-        for (offset, _, skipped), part in zip(entries, parts, strict=True):
+        entries = [self._layout.index.item(number) for number in numbers]
+        buffers = self._fetch(file, [(offset, offset + size) for offset, size, _ in entries])
+        chunks = []
+        for (offset, _, skipped), buffer in zip(entries, buffers, strict=True):
             try:
-                data = decode(
-                    part, layout.filters, skipped, self._dtype.itemsize, self._chunk_bytes
-                )
+                chunks.append(self._decode(buffer, skipped))
             except zlib.error as error:
                 message = f"{self._label} has a damaged chunk at byte {offset}: {error}"
                 raise OSError(message) from None
-            chunks.append(np.ndarray(layout.chunk_shape, self._dtype, data))
         return chunks
 
-    def _fetch(self, file: File, ranges: list[tuple[int, int]]) -> Sequence[Any]:
+    def _decode(self, stored: bytes | memoryview, skipped: int) -> Array:
+        """Undo a chunk's filters. Bit `i` of `skipped` says that its writer left out filter `i`."""
+        filters = self._layout.filters
+        chunk_bytes = self._chunk_bytes
+        data = np.frombuffer(stored, np.uint8)
+        for position in reversed(range(len(filters))):
+            if skipped & (1 << position):
+                continue
+            if filters[position] is ChunkFilter.GZIP:
+                data = np.frombuffer(zlib.decompress(data.data, bufsize=chunk_bytes), np.uint8)
+            elif self._dtype.itemsize > 1:
+                data = _unshuffle(data, self._dtype.itemsize)
+        if len(data) != chunk_bytes:
+            raise zlib.error(f"it has {len(data)} bytes instead of {chunk_bytes}")
+        return np.ndarray(self._layout.chunk_shape, self._dtype, data)
+
+    def _fetch(self, file: File, ranges: list[Range]) -> Sequence[bytes | memoryview]:
         if self._is_remote:
             return read_ranges(file, ranges)
         return [file.read(start, stop) for start, stop in ranges]
 
 
-def _spans(start: int, strides: tuple[int, ...], target: Array, gap: int) -> Iterator[_Span]:
-    """Cover a strided view of the file, splitting it wherever it has gaps larger than `gap`."""
-    size = target.itemsize + sum((n - 1) * s for n, s in zip(target.shape, strides, strict=True))
+def _cover_with_spans(
+    start: int, strides: tuple[int, ...], target: Array, max_gap: int
+) -> Iterator[_Span]:
+    """Cover the values for `target`, which lie in the file from `start` on, with these strides.
+
+    A span is split if it is too large, or has more than `max_gap` unwanted bytes for each row.
+    """
+    size = target.itemsize
+    for count, stride in zip(target.shape, strides, strict=True):
+        size += (count - 1) * stride
     unwanted = size - target.nbytes
-    is_close = not unwanted or unwanted <= gap * len(target)
-    if is_close and (size <= _SPAN_BYTES or target.size == 1):
+    has_small_gaps = unwanted == 0 or unwanted <= max_gap * len(target)
+
+    if has_small_gaps and (size <= _SPAN_BYTES or target.size == 1):
         yield _Span(start, start + size, strides, target)
-    elif is_close and len(target) > 1:
+    elif has_small_gaps and len(target) > 1:
         half = len(target) // 2
-        yield from _spans(start, strides, target[:half], gap)
-        yield from _spans(start + half * strides[0], strides, target[half:], gap)
+        yield from _cover_with_spans(start, strides, target[:half], max_gap)
+        yield from _cover_with_spans(start + half * strides[0], strides, target[half:], max_gap)
     else:
         for i in range(len(target)):
-            yield from _spans(start + i * strides[0], strides[1:], target[i, ...], _LARGE_GAP)
+            row_start = start + i * strides[0]
+            row = target[i, ...]  # `target[i]` could be a scalar, which is no view
+            yield from _cover_with_spans(row_start, strides[1:], row, _GAP_WITHIN_ROW)
+
+
+def _unshuffle(data: Array, itemsize: int) -> Array:
+    count = len(data) // itemsize
+    end_of_items = count * itemsize
+    result = np.empty_like(data)
+    # A transposed copy would be several times slower, since its inner loop is only one item long.
+    for byte in range(itemsize):
+        result[byte:end_of_items:itemsize] = data[byte * count : (byte + 1) * count]
+    result[end_of_items:] = data[end_of_items:]
+    return result

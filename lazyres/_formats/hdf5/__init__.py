@@ -1,6 +1,10 @@
-"""HDF5 files and arrays, local or remote.
+"""HDF5 files and arrays, local or remote. Start at `fields`, which imports h5py only when used.
 
-`array` picks a reader for each index: `direct`, which reads at the offsets that `layout` found, or
-h5py, which gets its bytes from `file_object`. `calls` lets h5py's remote reads overlap, and
-`objects` does so for all that is reached from an `h5_file`.
+An `h5_array` asks `layout` where its rows lie, and reads them without h5py. Where that cannot be
+done, it falls back on `h5py_reader`.
+
+A remote `h5_file` is made of the subclasses in `objects`. h5py gets its bytes from `file_object`,
+and `calls` repeats each h5py call until those bytes are in memory, so that requests can overlap.
+
+Both fields use `opening` for plain errors, and `guards` where HDF5 would give wrong values.
 """

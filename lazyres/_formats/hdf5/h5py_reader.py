@@ -1,7 +1,4 @@
-"""Reading through h5py: for every layout, type and index that is not read directly.
-
-Reading a selection through h5py, with its pieces fetched side by side.
-"""
+"""Reading a dataset through h5py, for each layout, type and index that `DirectReader` cannot."""
 
 from __future__ import annotations
 
@@ -9,238 +6,240 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
+import h5py
 import numpy as np
 
+from lazyres._formats.arrays.direct import Layout
 from lazyres._formats.arrays.selection import Selection, select
-from lazyres._formats.hdf5.calls import NOTHING, Call, turn_for_call
-from lazyres._formats.hdf5.file_object import AHEAD, FileObject
-from lazyres._formats.hdf5.layout import Layout, find_layout
-from lazyres._formats.hdf5.linked import LinkedFiles, find_self_contained
-from lazyres._formats.hdf5.opening import (
-    explained,
-    find_dataset,
-    load_plugins,
-    missing_filters,
-    open_file_object,
-    open_path,
-)
+from lazyres._formats.hdf5.calls import NULL_CONTEXT, H5pyCall, no_yield_if_locked
+from lazyres._formats.hdf5.file_object import READ_AHEAD, FileObject
+from lazyres._formats.hdf5.guards import LinkedFiles, find_self_contained
+from lazyres._formats.hdf5.layout import find_layout
+from lazyres._formats.hdf5.opening import explained, find_dataset, open_file_object, open_path
 from lazyres._storage.file import MAX_OPEN, File, ReopenableFile
 from lazyres._storage.location import CacheDir
 
-if TYPE_CHECKING:
-    import h5py
-
 T = TypeVar("T")
 
-# The pieces stay in memory until the read ends. They may take this much beyond twice its result.
-_SPARE_BYTES = 64 << 20
-_BYTES_BESIDE_A_PIECE = 4 << 10
-_HEAPS = 256
+# Prefetched pieces stay in memory until the read ends. They may take twice the size of its result,
+# and this much more.
+_SPARE_PREFETCH_BYTES = 64 << 20
+# About what a piece costs beside its data, which limits the number of tiny pieces.
+_PIECE_OVERHEAD_BYTES = 4 << 10
+# Neighbouring values of variable length share a heap, so this many rows find most of the heaps.
+_ROWS_TO_FIND_HEAPS = 256
 
 
-def read_dataset(
-    file_object: FileObject, dataset: h5py.Dataset, index: Any, read: Callable[[], T]
-) -> T:
-    """The result of `read`, which reads `dataset[index]`."""
-    is_first_miss = True
-
-    def fetch_pieces(call: Call) -> None:
-        nonlocal is_first_miss
-        if not is_first_miss:
-            return
-        is_first_miss = False
-        if dataset.dtype.hasobject:  # values of variable length lie in heaps, among the metadata
-            call.ahead = AHEAD
-        selection = dataset.shape and select(index, dataset.shape)
-        if selection and len(pieces := _pieces(dataset, selection)) > 1:
-            call.rehearse(pieces)
-
-    return file_object.run(read, None, fetch_pieces)
+class DatasetInfo(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    #: None if only h5py can read the dataset.
+    layout: Layout | None
 
 
-def _pieces(dataset: h5py.Dataset, selection: Selection) -> list[Callable[[], object]]:
-    """Smaller reads that together miss what the selection's would, or the first of those."""
-    (runs, *others), counts = selection.runs, selection.counts
-    itemsize, row_size = dataset.dtype.itemsize, math.prod(counts[1:])
-    room = _SPARE_BYTES + 2 * counts[0] * row_size * itemsize
-    rows: Iterable[int | slice] = itertools.chain(*runs)
-    if dataset.dtype.hasobject:  # neighbours share a heap, so a few rows find most of them
-        rows = itertools.islice(rows, 0, None, counts[0] // _HEAPS + 1)
-    elif chunks := dataset.chunks:
-        most = room // (math.prod(chunks) * itemsize + _BYTES_BESIDE_A_PIECE)
-        corners = itertools.islice(_chunk_corners(selection, chunks), most)
-        return [functools.partial(dataset.id.read_direct_chunk, corner) for corner in corners]
-    elif counts[1:] == dataset.shape[1:] and all(run.step == 1 for run in runs):
-        rows = (slice(run.start, run.stop) for run in runs)  # HDF5 reads each as one range
-    rest = [_as_index(axis) for axis in others]
-    rows = itertools.islice(rows, room // (row_size * itemsize + _BYTES_BESIDE_A_PIECE))
-    return [functools.partial(dataset.__getitem__, (row, *rest)) for row in rows]
-
-
-def _chunk_corners(selection: Selection, chunk_shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    axes = []
-    for runs, size in zip(selection.runs, chunk_shape, strict=True):
-        numbers: set[int] = set()
-        for run in filter(None, runs):
-            if run.step <= size:  # it skips no chunk
-                numbers.update(range(run[0] // size, run[-1] // size + 1))
-            else:
-                numbers.update(position // size for position in run)
-        axes.append([number * size for number in sorted(numbers)])
-    return itertools.product(*axes)
-
-
-def _as_index(runs: list[range]) -> Any:
-    if len(runs) == 1:
-        return slice(runs[0].start, runs[0].stop, runs[0].step)
-    return [*itertools.chain(*runs)]
-
-
-if TYPE_CHECKING:
-    import h5py
-
-
-class _Opened(NamedTuple):
+class _OpenDataset(NamedTuple):
     file_object: FileObject
     dataset: h5py.Dataset
 
 
 class H5pyReader:
-    """h5py on the array's own `File`, even a local one, so that every read is of one version."""
+    """Reads through the array's own `File`, even a local one, so that all reads see one version.
+
+    Its methods raise `OtherFileNeeded` if the data lies in another file.
+    """
 
     def __init__(self, file: ReopenableFile[File], name: str) -> None:
         opened = file.get()
-        self._file_name, self._is_remote = opened.value.name, opened.value.is_remote
+        self._name = name
+        self._file_name = opened.value.name
+        self._is_remote = opened.value.is_remote
         self._dataset = ReopenableFile(functools.partial(_open_on_file, file, name))
 
-    def read(self, index: Any) -> Any:
-        with self._one_call():
-            opened = self._dataset.get()
-            file_object, dataset = opened.value
-            try:
-                return read_dataset(file_object, dataset, index, lambda: dataset[index])
-            except OSError as error:
-                _raise_explained(error, dataset, self._file_name)
-
-    def ask(self, question: Callable[[h5py.Dataset], T]) -> T:
-        with self._one_call():
-            opened = self._dataset.get()
-            return opened.value.file_object.run(lambda: question(opened.value.dataset))
-
-    def inspect(
-        self, name: str, cache_dir: CacheDir
-    ) -> tuple[tuple[int, ...], np.dtype[Any], Layout | None]:
-        """The dataset's shape, type and layout."""
+    def inspect(self, cache_dir: CacheDir) -> DatasetInfo:
         opened = self._dataset.get()
         file_object, dataset = opened.value
         try:
-            layout = find_layout(dataset, file_object, name, cache_dir)
-            return dataset.shape, dataset.dtype, layout
+            layout = find_layout(dataset, file_object, self._name, cache_dir)
+            return DatasetInfo(dataset.shape, dataset.dtype, layout)
         except (OSError, RuntimeError) as error:
             raise explained(error, self._file_name) from error.__cause__
 
-    def _one_call(self) -> contextlib.AbstractContextManager[None]:
-        """Reopening takes requests too, which count as part of the call."""
-        return turn_for_call() if self._is_remote else NOTHING
+    def read(self, index: object) -> Any:
+        with self._no_yield_if_locked():
+            opened = self._dataset.get()
+            file_object, dataset = opened.value
+            try:
+                return read_with_prefetch(file_object, dataset, index, lambda: dataset[index])
+            except OSError as error:
+                _raise_read_error(error, dataset, self._file_name)
+
+    def with_attrs(self, function: Callable[[h5py.AttributeManager], T]) -> T:
+        """Call `function`, perhaps several times, on the dataset's attributes."""
+        with self._no_yield_if_locked():
+            opened = self._dataset.get()
+            file_object, dataset = opened.value
+            return file_object.run(lambda: function(dataset.attrs))
 
     def close(self) -> None:
         self._dataset.close()
 
+    def _no_yield_if_locked(self) -> contextlib.AbstractContextManager[None]:
+        # `H5pyCall` sees to its own fetches, but reopening the file makes a request outside it.
+        return no_yield_if_locked() if self._is_remote else NULL_CONTEXT
+
 
 class LinkedReader:
-    """h5py on a local path, which HDF5 needs in order to follow references to other files."""
+    """Reads through a local path, which HDF5 needs in order to follow references to other files."""
 
     def __init__(self, path: str, name: str, label: str) -> None:
         self._path = path
         self._dataset = ReopenableFile(functools.partial(_open_on_path, path, name))
         opened = self._dataset.get()
-        self.shape, self.dtype = opened.value.shape, opened.value.dtype
+        self.info = DatasetInfo(opened.value.shape, opened.value.dtype, layout=None)
         self._files = LinkedFiles(opened.value, path, label)
-        self._sources: set[str] = set()
+        self._open_paths: set[str] = set()
 
-    def read(self, index: Any) -> Any:
-        paths = self._files.behind(select(index, self.shape or ()))
+    def read(self, index: object) -> Any:
+        paths = self._files.paths_for(index, self.info.shape)
         opened = self._dataset.get()
         try:
             return opened.value[index]
         except OSError as error:
-            _raise_explained(error, opened.value, self._path)
+            _raise_read_error(error, opened.value, self._path)
         finally:
-            # HDF5 keeps every source that it has read open, until the dataset closes.
-            self._sources |= paths
-            if len(self._sources) <= MAX_OPEN // 2:
-                self._dataset.set_open_count(len(self._sources))
-            else:
-                self.close()
-            self._files.check(paths)
+            self._count_as_open(paths)
+            self._files.require_unchanged(paths)
 
-    def ask(self, question: Callable[[h5py.Dataset], T]) -> T:
+    def with_attrs(self, function: Callable[[h5py.AttributeManager], T]) -> T:
+        """Call `function` on the dataset's attributes."""
         opened = self._dataset.get()
         try:
-            return question(opened.value)
+            return function(opened.value.attrs)
         finally:
-            self._files.check(self._files.of_header)
+            self._files.require_unchanged(self._files.header_paths)
 
     def close(self) -> None:
-        self._sources = set()
+        self._open_paths = set()
         self._dataset.close()
 
-
-class Attributes(Mapping[str, Any]):
-    """An array's `attrs`. They hold no file open."""
-
-    def __init__(self, reader: H5pyReader | LinkedReader) -> None:
-        self._ask = reader.ask
-
-    def __getitem__(self, name: str) -> Any:
-        return self._ask(lambda dataset: dataset.attrs[name])
-
-    def __contains__(self, name: object) -> bool:
-        return self._ask(lambda dataset: name in dataset.attrs)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._ask(lambda dataset: list(dataset.attrs)))
-
-    def __len__(self) -> int:
-        return self._ask(lambda dataset: len(dataset.attrs))
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("An array's attrs cannot be pickled or copied. Keep dict(array.attrs).")
-
-    def __repr__(self) -> str:
-        return f"<attributes {list(self)}>"
+    def _count_as_open(self, paths: set[str]) -> None:
+        # HDF5 keeps each source that it has read open until the dataset closes. So a dataset that
+        # has taken half of the descriptors for all arrays is closed, and reopens at its next read.
+        self._open_paths |= paths
+        if len(self._open_paths) <= MAX_OPEN // 2:
+            self._dataset.set_open_count(len(self._open_paths))
+        else:
+            self.close()
 
 
 @contextlib.contextmanager
-def _open_on_file(file: ReopenableFile[File], name: str) -> Iterator[_Opened]:
-    load_plugins()
+def _open_on_file(file: ReopenableFile[File], name: str) -> Iterator[_OpenDataset]:
     opened = file.get()
-    h5 = open_file_object(file_object := FileObject(opened.value))
+    file_name = opened.value.name
+    file_object = FileObject(opened.value)
+    h5 = open_file_object(file_object)
     try:
-        dataset = file_object.run(lambda: find_self_contained(h5, name, opened.value.name))
+        dataset = file_object.run(lambda: find_self_contained(h5, name, file_name))
     except (OSError, RuntimeError) as error:
-        raise explained(error, opened.value.name) from error.__cause__
+        raise explained(error, file_name) from error.__cause__
     try:
-        yield _Opened(file_object, dataset)
+        yield _OpenDataset(file_object, dataset)
     finally:
-        dataset.id.close()  # and with `h5` goes the file's last reference
+        dataset.id.close()  # the file then closes with its last reference, `h5`
 
 
 @contextlib.contextmanager
 def _open_on_path(path: str, name: str) -> Iterator[h5py.Dataset]:
-    load_plugins()
     with open_path(path) as file:
         dataset = find_dataset(file, name, path)
         try:
             yield dataset
         finally:
-            dataset.id.close()  # behind an external link, closing `file` would miss it
+            dataset.id.close()  # closing `file` would miss a dataset behind an external link
 
 
-def _raise_explained(error: OSError, dataset: h5py.Dataset, file_name: str) -> NoReturn:
-    if advice := missing_filters(dataset):
-        raise OSError(f"{dataset.name!r} in {file_name} {advice}") from error
+def _raise_read_error(error: OSError, dataset: h5py.Dataset, file_name: str) -> NoReturn:
+    plist = dataset.id.get_create_plist()
+    codes = [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]
+    missing = [str(code) for code in codes if not h5py.h5z.filter_avail(code)]
+    if missing:
+        raise OSError(
+            f"{dataset.name!r} in {file_name} needs HDF5 filter {', '.join(missing)}, which is not "
+            "installed. For the common ones, run: pip install hdf5plugin"
+        ) from error
     raise explained(error, file_name) from error.__cause__
+
+
+def read_with_prefetch(
+    file_object: FileObject, dataset: h5py.Dataset, index: object, read: Callable[[], T]
+) -> T:
+    """Call `read`, which reads `dataset[index]`, with its pieces fetched side by side.
+
+    HDF5 reads one chunk or row after another, so each would be a miss and an attempt of its own.
+    """
+    has_prefetched = False
+
+    def prefetch_once(call: H5pyCall) -> None:
+        nonlocal has_prefetched
+        if has_prefetched:
+            return
+        has_prefetched = True
+        if dataset.dtype.hasobject:  # values of variable length lie in heaps, among the metadata
+            call.read_ahead = READ_AHEAD
+        selection = select(index, dataset.shape) if dataset.shape else None
+        if selection is None:
+            return
+        pieces = _split_into_pieces(dataset, selection)
+        if len(pieces) > 1:
+            call.prefetch(pieces)
+
+    return file_object.run(read, None, prefetch_once)
+
+
+def _split_into_pieces(dataset: h5py.Dataset, selection: Selection) -> list[Callable[[], object]]:
+    """Small reads that together need the selection's bytes, or as many as memory allows."""
+    row_runs, *other_runs = selection.runs
+    row_count = selection.counts[0]
+    row_bytes = math.prod(selection.counts[1:]) * dataset.dtype.itemsize
+    budget = _SPARE_PREFETCH_BYTES + 2 * row_count * row_bytes
+
+    if dataset.chunks and not dataset.dtype.hasobject:
+        chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
+        max_pieces = budget // (chunk_bytes + _PIECE_OVERHEAD_BYTES)
+        corners = itertools.islice(_chunk_corners(selection, dataset.chunks), max_pieces)
+        return [functools.partial(dataset.id.read_direct_chunk, corner) for corner in corners]
+
+    rows: Iterable[int | slice] = itertools.chain(*row_runs)
+    are_rows_whole = selection.counts[1:] == dataset.shape[1:]
+    if dataset.dtype.hasobject:
+        step = row_count // _ROWS_TO_FIND_HEAPS + 1
+        rows = itertools.islice(rows, 0, None, step)
+    elif are_rows_whole and all(run.step == 1 for run in row_runs):
+        rows = [slice(run.start, run.stop) for run in row_runs]  # HDF5 reads each as one range
+    max_pieces = budget // (row_bytes + _PIECE_OVERHEAD_BYTES)
+    within_row = [_as_index(runs) for runs in other_runs]
+    indexes = [(row, *within_row) for row in itertools.islice(rows, max_pieces)]
+    return [functools.partial(dataset.__getitem__, index) for index in indexes]
+
+
+def _chunk_corners(selection: Selection, chunk_shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """The first position of each chunk that the selection touches."""
+    starts_by_axis = []
+    for runs, chunk_length in zip(selection.runs, chunk_shape, strict=True):
+        numbers: set[int] = set()
+        for run in runs:
+            if run and run.step <= chunk_length:  # the run skips no chunk
+                numbers.update(range(run[0] // chunk_length, run[-1] // chunk_length + 1))
+            else:
+                numbers.update(position // chunk_length for position in run)
+        starts_by_axis.append([number * chunk_length for number in sorted(numbers)])
+    return itertools.product(*starts_by_axis)
+
+
+def _as_index(runs: list[range]) -> slice | list[int]:
+    if len(runs) == 1:
+        return slice(runs[0].start, runs[0].stop, runs[0].step)
+    return list(itertools.chain(*runs))

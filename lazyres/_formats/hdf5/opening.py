@@ -1,7 +1,4 @@
-"""Opening files and finding datasets with h5py, with errors that name the file.
-
-Refusing a file that a writer has locked: the rows that it has yet to write read as zeros.
-"""
+"""Opening files and finding datasets with h5py, with plain errors that name the file."""
 
 from __future__ import annotations
 
@@ -16,28 +13,86 @@ import sys
 import traceback
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any
 
-from lazyres._formats.hdf5.file_object import AHEAD, FileObject
-from lazyres._os import require
+import h5py
+
+from lazyres._formats.hdf5.file_object import READ_AHEAD, FileObject
 from lazyres._os.private.data_libraries import guard_lock_at_fork
 from lazyres._storage.file import File
 
-
-def locked(path: str) -> BlockingIOError:
-    return BlockingIOError(
-        errno.EAGAIN,
-        f"{path} is locked by a program that has it open for writing, so rows may be missing. "
-        "Wait until that program has closed the file.",
-    )
+# An error lists this many of a file's names. Each may cost a request, and a file may hold millions.
+_MAX_LISTED_NAMES = 30
 
 
-def require_unlocked(file: File) -> None:
-    """Test the lock as HDF5 does, which it cannot where lazyres reads the bytes for it."""
-    # On Windows the writer's lock makes each read fail anyway.
-    if sys.platform == "win32" or not os.path.isabs(file.identity):
+def open_file_object(
+    file_object: FileObject, read_ahead: int = 0, /, **h5py_kwargs: object
+) -> h5py.File:
+    """Open a plain `h5py.File`, whose reads overlap only inside `file_object.run`.
+
+    Leave it to close with its last reference, since `close` scans all of the process's objects.
+    """
+    _load_plugins()
+    guard_lock_at_fork()
+    if h5py_kwargs.get("locking") not in (False, "false"):
+        _require_unlocked(file_object.file)
+    if file_object.file.size <= READ_AHEAD:
+        read_ahead = READ_AHEAD  # one request then fetches the whole file
+
+    def attempt() -> h5py.File:
+        file_object.first_block()  # a miss here costs less than one inside HDF5
+        return h5py.File(file_object, "r", **h5py_kwargs)
+
+    try:
+        file = file_object.run(attempt, read_ahead)
+    except OSError as error:
+        raise explained(error, file_object.file.name) from error.__cause__
+    file_object.is_open = True
+    # HDF5 closes its remaining files after Python has ended, and crashes if one is a file object. A
+    # forked child always has such files, as it keeps its parent's values. A finalizer runs at exit.
+    weakref.finalize(file.id, _close_if_alive, weakref.ref(file.id))
+    return file
+
+
+def _close_if_alive(reference: weakref.ref[h5py.h5f.FileID]) -> None:
+    file_id = reference()
+    if file_id is not None and file_id.valid:
+        h5py.File(file_id).close()
+
+
+def open_path(path: str, **h5py_kwargs: object) -> h5py.File:
+    """Open a local file with HDF5's usual lock, or without one if the file system has no locks.
+
+    All handles of a file in one process must agree on locking. If this began without the lock,
+    HDF5 would refuse the program's own `h5py.File(path)`.
+    """
+    _load_plugins()
+    try:
+        try:
+            return h5py.File(path, "r", **h5py_kwargs)
+        except OSError as error:
+            if "locking" in h5py_kwargs or not _may_open_without_lock(error):
+                raise
+        return h5py.File(path, "r", locking=False, **h5py_kwargs)
+    except OSError as error:
+        raise explained(error, path) from error.__cause__
+
+
+def _may_open_without_lock(error: OSError) -> bool:
+    """Whether the file system has no locks, or the program has the file open without one."""
+    if isinstance(error, BlockingIOError):  # a writer holds the lock
+        return False
+    return "unable to lock" in str(error) or "locking flag" in str(error)
+
+
+def _require_unlocked(file: File) -> None:
+    """Refuse a local file that a writer has locked, since its unwritten rows would read as zeros.
+
+    HDF5 makes this test itself, but cannot make it on a file object.
+    """
+    if sys.platform == "win32":  # there the writer's lock makes each read fail anyway
         return
-    if os.environ.get("HDF5_USE_FILE_LOCKING") in ("FALSE", "0"):
+    is_on_disk = os.path.isabs(file.identity)
+    if not is_on_disk or os.environ.get("HDF5_USE_FILE_LOCKING") in ("FALSE", "0"):
         return
     import fcntl
 
@@ -45,92 +100,89 @@ def require_unlocked(file: File) -> None:
         with open(file.identity, "rb", buffering=0) as probe:
             fcntl.flock(probe, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise locked(file.name) from None
-    except OSError:  # the file system has no locks, or the file is open and has lost its name
+        raise _locked_error(file.name) from None
+    except OSError:  # the file system has no locks, or the open file has lost its name
         pass
 
 
-if TYPE_CHECKING:
-    import h5py
-
-# Each object in a listing may cost a request, and a file may hold millions.
-_LISTED = 30
-
-
 @functools.cache
-def load_plugins() -> None:
-    """Register hdf5plugin's filters. A spawned worker does not inherit the parent's import."""
-    require("h5py", "hdf5")
+def _load_plugins() -> None:
+    """Register hdf5plugin's filters. A spawned worker does not inherit its parent's import."""
     if importlib.util.find_spec("hdf5plugin") is not None:
         importlib.import_module("hdf5plugin")
 
 
-def open_file_object(file_object: FileObject, ahead: int = 0, /, **h5py_kwargs: Any) -> h5py.File:
-    """h5py's own `File`, whose reads overlap only inside `file_object.run`.
-
-    It is best left to close with its last reference: `close` scans all of the process's objects.
-    """
-    open_file = require("h5py", "hdf5").File
-    guard_lock_at_fork()
-    if h5py_kwargs.get("locking") not in (False, "false"):
-        require_unlocked(file_object.file)
-
-    def attempt() -> h5py.File:
-        file_object.head()  # a miss here costs less than one inside HDF5
-        return open_file(file_object, "r", **h5py_kwargs)
-
+def find_dataset(file: h5py.File, name: str, file_name: str) -> h5py.Dataset:
+    """The dataset `name`. If there is none, the `KeyError` lists what the file has."""
     try:
-        file = file_object.run(attempt, AHEAD if file_object.file.size <= AHEAD else ahead)
-    except OSError as error:
-        raise explained(error, file_object.file.name) from error.__cause__
-    file_object.is_open = True
-    # HDF5 closes what is left after Python has ended, and crashes on a file object. That would be
-    # the fate of a forked child, which keeps its parent's values.
-    weakref.finalize(file.id, _close_if_alive, weakref.ref(file.id))  # also runs at exit
-    return file
+        found = file[name]
+    except KeyError as error:
+        if file.get(name, getlink=True) is not None:
+            message = f"{file_name} has {name!r}, but it cannot be opened: {error.args[0]}"
+        else:
+            message = f"{file_name} has no dataset {name!r}. {_describe_contents(file)}"
+        raise KeyError(message) from None
+    if not isinstance(found, h5py.Dataset):
+        kind = "group" if isinstance(found, h5py.Group) else "datatype"
+        contents = _describe_contents(file)
+        raise KeyError(f"{name!r} in {file_name} is a {kind}, not a dataset. {contents}")
+    return found
 
 
-def _close_if_alive(reference: weakref.ref[h5py.h5f.FileID]) -> None:
-    if identifier := reference():
-        require("h5py", "hdf5").File(identifier).close()
+def _describe_contents(file: h5py.File) -> str:
+    """A sentence with the file's first names, breadth first. A group's name ends in a slash."""
+    names: list[str] = []
+    groups = deque([("", file)])
+    while groups and len(names) <= _MAX_LISTED_NAMES:
+        prefix, group = groups.popleft()
+        load_names(group.id)
+        # One name beyond the limit tells that there are more.
+        for key in itertools.islice(group, _MAX_LISTED_NAMES + 1 - len(names)):
+            subgroup = _open_subgroup(group, key)
+            if subgroup is None:
+                names.append(f"{prefix}{key}")
+            else:
+                names.append(f"{prefix}{key}/")
+                groups.append((names[-1], subgroup))
+    listed = ", ".join(names[:_MAX_LISTED_NAMES]) or "nothing"
+    if len(names) > _MAX_LISTED_NAMES:
+        return f"It has: {listed}, and more."
+    return f"It has: {listed}."
 
 
-def open_path(path: str, **h5py_kwargs: Any) -> h5py.File:
-    """Open with HDF5's usual lock if the file system has locks, else without.
+def _open_subgroup(group: h5py.Group, key: str) -> h5py.Group | None:
+    """The member `key`, if it is a readable group behind a hard link."""
+    with contextlib.suppress(KeyError, OSError, RuntimeError):
+        if isinstance(group.get(key, getlink=True), h5py.HardLink):
+            member = group[key]
+            if isinstance(member, h5py.Group):
+                return member
+    return None
 
-    Without comes second, because HDF5 then refuses the program's own `h5py.File(path)`: all
-    handles of one file in a process must agree on locking.
+
+def load_names(group: h5py.h5g.GroupID, path: bytes = b".") -> None:
+    """Have HDF5 read a group's names, so that a listing will find them in memory.
+
+    A listing sorts the names, and HDF5 1.14 crashes if a read fails in the middle of that. This
+    pass is unsorted, so it may miss.
     """
-    open_file = functools.partial(require("h5py", "hdf5").File, path, "r", **h5py_kwargs)
-    try:
-        if "locking" not in h5py_kwargs:
-            try:
-                return open_file()
-            except BlockingIOError:
-                raise
-            except OSError as error:
-                if not any(sign in str(error) for sign in ("unable to lock", "locking flag")):
-                    raise
-            return open_file(locking=False)
-        return open_file()
-    except OSError as error:
-        raise explained(error, path) from error.__cause__
+    group.links.iterate(lambda name: None, order=h5py.h5.ITER_NATIVE, obj_name=path)
 
 
 def explained(error: Exception, file_name: str) -> Exception:
-    """One of HDF5's errors in plain words, with the file's name. Other errors stay as they are."""
+    """One of HDF5's errors in plain words, with the file's name. Any other error stays as it is."""
     if not _is_from_hdf5(error):
         return error
-    text = str(error)
     if isinstance(error, BlockingIOError):
-        return locked(file_name)
+        return _locked_error(file_name)
+    text = str(error)
     if "already open for write" in text:
         return OSError(
             f"{file_name} is being written, or its writer has died. Wait for the writer. To read "
             f"it while it grows, use h5_file with swmr=True. HDF5 says: {text}"
         )
-    if number := getattr(error, "errno", None):
-        return OSError(number, os.strerror(number), file_name)
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, os.strerror(error.errno), file_name)
     if "signature not found" in text:
         return OSError(f"{file_name} is not an HDF5 file: it lacks the format's signature.")
     if "truncated file" in text:
@@ -138,60 +190,24 @@ def explained(error: Exception, file_name: str) -> Exception:
     return OSError(f"Cannot read {file_name}, which may be damaged. HDF5 says: {text}")
 
 
-def _is_from_hdf5(error: Exception) -> bool:
-    """As opposed to an error of lazyres's `File`, which passed through h5py and names the file."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return bool(frame.f_globals.get("__name__", "").startswith("h5py."))
+def is_about_external_link(error: KeyError) -> bool:
+    """Whether an older h5py has looked for an external link's file on the local disk, in vain.
 
-
-def find_dataset(file: h5py.File, name: str, file_name: str) -> h5py.Dataset:
-    try:
-        found = file[name]
-    except KeyError as error:
-        if file.get(name, getlink=True) is not None:
-            problem = f"has {name!r}, but it cannot be opened: {error.args[0]}"
-            raise KeyError(f"{file_name} {problem}") from None
-        raise KeyError(f"{file_name} has no dataset {name!r}. {_contents(file)}") from None
-    if not isinstance(found, require("h5py", "hdf5").Dataset):
-        kind = type(found).__name__.lower()
-        raise KeyError(f"{name!r} in {file_name} is a {kind}, not a dataset. {_contents(file)}")
-    return found
-
-
-def load_names(group: h5py.h5g.GroupID, path: bytes = b".") -> None:
-    """Have HDF5 read a group's list of names, so that listing them will find it in memory.
-
-    The listing itself must not miss: it sorts the names, and HDF5 1.14 crashes if it fails midway.
+    A newer one asks the file object for that file, and so gets `OtherFileNeeded`.
     """
-    unsorted = require("h5py", "hdf5").h5.ITER_NATIVE
-    group.links.iterate(lambda name: None, order=unsorted, obj_name=path)
+    return "unable to open external file" in str(error)
 
 
-def _contents(file: h5py.File) -> str:
-    h5py = require("h5py", "hdf5")
-    names: list[str] = []
-    groups = deque([("", file)])
-    while groups and len(names) <= _LISTED:
-        prefix, group = groups.popleft()
-        load_names(group.id)
-        for key in itertools.islice(group, _LISTED + 1 - len(names)):
-            names.append(f"{prefix}{key}")
-            with contextlib.suppress(KeyError, OSError, RuntimeError):
-                is_here = isinstance(group.get(key, getlink=True), h5py.HardLink)
-                if is_here and isinstance(child := group[key], h5py.Group):
-                    names[-1] += "/"
-                    groups.append((names[-1], child))
-    more = ", and more" if len(names) > _LISTED else ""
-    return f"It has: {', '.join(names[:_LISTED]) or 'nothing'}{more}."
+def _is_from_hdf5(error: Exception) -> bool:
+    """False for an error of our `File`, which only passed through h5py and names the file."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raising_module: str = frames[-1].f_globals.get("__name__", "")
+    return raising_module.startswith("h5py.")
 
 
-def missing_filters(dataset: h5py.Dataset) -> str:
-    """Advice on the dataset's filters that this process lacks; empty if it has them all."""
-    plist, h5z = dataset.id.get_create_plist(), require("h5py", "hdf5").h5z
-    codes = [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]
-    if missing := [str(code) for code in codes if not h5z.filter_avail(code)]:
-        return (
-            f"needs HDF5 filter {', '.join(missing)}, which is not installed. "
-            "For the common ones, run: pip install hdf5plugin"
-        )
-    return ""
+def _locked_error(file_name: str) -> BlockingIOError:
+    return BlockingIOError(
+        errno.EAGAIN,
+        f"{file_name} is locked by a program that has it open for writing, so rows may be missing. "
+        "Wait until that program has closed the file.",
+    )

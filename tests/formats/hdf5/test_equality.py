@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyres._formats.arrays import direct
-from lazyres._storage import blocks as ranges
+from lazyres._storage import blocks
 from lazyres._storage.file import LocalFile
 from tests.support.hdf5 import Rows, assert_same, numbers, on_s3, without_h5py_reads, write
 
@@ -148,10 +148,11 @@ def test_plain_and_gzip_data_is_read_without_h5py(tmp_path, dtype):
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (9, 20, 7)}, {"compression": "gzip"}], ids=str)
 def test_a_large_selection_is_read_in_rounds(server, bucket, monkeypatch, options):
-    limits = {"_SPAN_BYTES": 3000, "_ROUND_BYTES": 9000, "_ROUND_PIECES": 7, "_LARGE_GAP": 40}
-    for name, limit in limits.items():
-        monkeypatch.setattr(direct, name, limit)
-    monkeypatch.setattr(ranges, "_LARGEST_REQUEST", 4000)
+    monkeypatch.setattr(direct, "_SPAN_BYTES", 3000)
+    monkeypatch.setattr(direct, "_ROUND_BYTES", 9000)
+    monkeypatch.setattr(direct, "_ROUND_PIECES", 7)
+    monkeypatch.setattr(direct, "_GAP_WITHIN_ROW", 40)
+    monkeypatch.setattr(blocks, "_LARGEST_REQUEST", 4000)
     data = numbers(12, 30, 30)
     path = write(bucket / "a.h5", data, **options)
     for rows in (Rows(path), on_s3(server, path)):
@@ -218,9 +219,8 @@ def test_edge_chunks_that_are_exempt_from_the_filters(tmp_path):
     plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     plist.set_chunk((4,))
     plist.set_shuffle()
-    library = ctypes.CDLL(
-        "hdf5.dll" if os.name == "nt" else h5py.h5p.__file__
-    )  # h5py has no name for this option
+    # h5py has no name for this option.
+    library = ctypes.CDLL("hdf5.dll" if os.name == "nt" else h5py.h5p.__file__)
     assert library.H5Pset_chunk_opts(ctypes.c_int64(plist.id), 2) == 0
     path = create_with(tmp_path / "a.h5", plist, h5py.h5t.NATIVE_FLOAT, numbers(7))
     assert_same(Rows(path).x[:], numbers(7))

@@ -51,7 +51,7 @@ def memory_of(monkeypatch):
 
     def limit(size):
         monkeypatch.setattr(blocks, "BLOCK_BYTES", 512)
-        monkeypatch.setattr(objects, "AHEAD", 1024)
+        monkeypatch.setattr(objects, "READ_AHEAD", 1024)
         for cache in (blocks.chunk_cache(), blocks.block_cache()):
             for name, value in vars(blocks.ChunkCache(size)).items():
                 monkeypatch.setattr(cache, name, value)
@@ -200,8 +200,8 @@ def test_a_call_with_many_misses_is_not_quadratic(tmp_path, memory_of, monkeypat
     path = write(tmp_path / "a.h5", data := numbers(300, 200), chunks=(1, 200), compression="lzf")
     memory_of(0)
     dataset = open_h5py(InMemory(path), rdcc_nbytes=0)["x"]
-    reads, read = [], calls.Call.read
-    monkeypatch.setattr(calls.Call, "read", lambda *a: reads.append(1) or read(*a))
+    reads, read = [], calls.H5pyCall.read
+    monkeypatch.setattr(calls.H5pyCall, "read", lambda *a: reads.append(1) or read(*a))
     monkeypatch.setattr("time.thread_time", lambda: len(reads) / 1000)  # a millisecond a read
     # No chunk is foreseen for a mask, so they are missed one by one.
     assert np.array_equal(dataset[np.ones(300, bool)], data)
@@ -237,14 +237,14 @@ def test_openings_of_one_version_share_blocks(tmp_path):
     assert remote.reads == reads
 
 
-def test_idle_files_close_in_hdf5_and_reopen_unnoticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(objects, "MAX_OPEN_FILES", 2)
-    monkeypatch.setattr(objects, "_latest", type(objects._latest)())
+def test_idle_files_close_in_hdf5_and_reopen_unnoticed(tmp_path):
+    limit, count = 128, 136
     before = h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE)
-    files = [open_h5py(InMemory(write(tmp_path / "a.h5", [i]))) for i in range(8)]
+    files = [open_h5py(InMemory(write(tmp_path / "a.h5", [i]))) for i in range(count)]
     kept, numbers_of = files[0]["x"], {file: i for i, file in enumerate(files)}
-    assert [file["x"][0] for file in files] == [numbers_of[file] for file in files] == [*range(8)]
-    assert h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE) <= before + 3
+    assert [file["x"][0] for file in files] == list(range(count))
+    assert [numbers_of[file] for file in files] == list(range(count))
+    assert h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE) <= before + limit + 1  # and `kept`
     assert kept == files[0]["x"]
     for file in files:
         file.close()

@@ -13,7 +13,6 @@ from torch.utils.data import ConcatDataset
 
 import lazyres
 from lazyres._os.private.data_libraries import guard_lock_at_fork, holds_global_lock
-from lazyres._storage.blocks import ChunkCache
 from lazyres._storage.file import RemoteFile
 from tests.support import epoch, eventually, in_forked_child, loader, needs_fork, run_script
 from tests.support.hdf5 import FileRows, Rows, assert_same, numbers, on_s3, write
@@ -328,33 +327,6 @@ def test_samples_that_miss_one_chunk_share_its_request(server, bucket, overlap):
     assert overlap.reads == 2
 
 
-def test_a_cancelled_load_leaves_the_others_to_load_for_themselves():
-    cache, results = ChunkCache(1 << 20), []
-    other = threading.Thread(
-        target=lambda: results.extend(
-            cache.get("a", [1, 2], lambda keys: [b"%d" % k for k in keys])
-        )
-    )
-
-    def cancelled(keys):
-        other.start()
-        eventually(lambda: cache.peek("a", 2))  # it has loaded its own part, and needs this one
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        cache.get("a", [1], cancelled)
-    other.join()
-    assert results == [b"1", b"2"]
-
-
-def test_the_memory_for_pieces_is_bounded():
-    cache = ChunkCache(100_000)
-    for number in range(100):
-        cache.put("a", {number: bytes(10_000), "large": bytes(200_000)})
-        assert cache.peek("a", 0)
-    assert [n for n in [*range(100), "large"] if cache.peek("a", n)] == [0, *range(92, 100)]
-
-
 def test_a_replaced_file_is_an_error_and_no_missing_key(server, bucket, groups):
     (path := bucket / "a.h5").write_bytes(groups.read_bytes())
     file = (rows := on_s3(server, path, kind=FileRows)).file
@@ -403,7 +375,7 @@ def test_an_array_has_attrs(server, bucket, where):
 def test_objects_that_outlive_their_file_are_harmless_at_fork_and_exit(server, groups, tmp_path):
     script = """
         import ctypes, os, sys
-        from lazyres._formats.hdf5 import open_h5py
+        from lazyres._formats.hdf5.fields import open_h5py
         from lazyres._storage.location import Location, open_file
 
         opener = open_file(Location.of(sys.argv[1]))
