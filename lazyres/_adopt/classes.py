@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
-import functools
-import inspect
 import pickle
 import uuid
 import weakref
@@ -43,10 +41,10 @@ from lazyres._fields.field import fields_of
 from lazyres._fields.resource import LazyResource
 from lazyres._fields.state import FieldState, UnsetField
 from lazyres._fields.version_log import give_log
-from lazyres._loader.mixin import make_faithful, note_sample
+from lazyres._loader.mixin import make_faithful
 from lazyres._objects.walk import stored_attributes
 from lazyres._os.private.multiprocessing import is_pickling_for_worker
-from lazyres._runtime.errors import ResourceError, raise_faithfully
+from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.scopes import current_process
 from lazyres._stored import stored
 
@@ -66,27 +64,8 @@ def declare_on(kind: type, fields: Fields) -> None:
 def set_faithful(kind: type) -> None:
     if _FAITHFUL not in vars(kind):
         setattr(kind, _FAITHFUL, True)
-        if TOKEN in vars(kind):
-            _wrap_getitem(kind, subclass.original_class(kind))
-        make_faithful(kind)
-
-
-def _wrap_getitem(kind: Any, base: Any) -> None:
-    """`make_faithful` wraps an inherited method twice, which adds 2% to a small sample."""
-    method = inspect.getattr_static(base, "__getitem__", None)
-
-    def __getitem__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if kwargs or len(args) != 1:
-                return base.__getitem__(self, *args, **kwargs)
-            return base.__getitem__(self, args[0])  # Python makes such a call much faster
-        except Exception as error:
-            note_sample(error, self, next(iter((*args, *kwargs.values())), None))
-            raise_faithfully(error)
-
-    if inspect.isfunction(method) and not hasattr(method, "_lazyres_faithful"):
-        vars(__getitem__)["_lazyres_faithful"] = True
-        kind.__getitem__ = functools.wraps(method)(__getitem__)
+        only_base = subclass.original_class(kind) if TOKEN in vars(kind) else None
+        make_faithful(kind, only_base)
 
 
 def _install_fields(kind: type, fields: Fields) -> type:

@@ -226,7 +226,9 @@ def has_stock_class(loader: Any) -> bool:
 
 
 def seed_of(loader: Any) -> int | None:
-    return getattr(loader, "_lazyres_seed", None)
+    from lazyres._loader import seeded
+
+    return seeded.seed_of(loader)
 
 
 def start_method_of(loader: Any) -> str:

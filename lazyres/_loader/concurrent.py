@@ -1,58 +1,65 @@
 """`Concurrent`: the waits of a batch's samples overlap, with an ordinary `__getitem__`."""
 
+import copy
 import functools
 import itertools
 import mmap
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from lazyres._fields.closing import close
 from lazyres._fields.resource import resource
+from lazyres._loader.failures import FailedSamples, checked_max_failures
 from lazyres._loader.isolation.turns import Isolation
-from lazyres._loader.mixin import note_sample
-from lazyres._loader.request import BatchRequest, Prefetcher, SeededIndices
+from lazyres._loader.mixin import read_sample, with_faithful_errors
+from lazyres._loader.request import BatchRequest
 from lazyres._loader.reseed import HeldRngState
-from lazyres._loader.rng import (
-    GlobalRngState,
-    Seed,
-    SharedRngState,
-    in_these_modes,
-    settings_for_worker,
-)
-from lazyres._loader.runner import Failures, SampleRunner, UnmarkedWaits
-from lazyres._runtime.errors import raise_faithfully
+from lazyres._loader.rng import GlobalRngState, Seed, SharedRngState, settings_for_worker
+from lazyres._loader.runner import BatchRunner, DatasetReader, UnmarkedWaits, run_unscheduled
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.scheduler import Scheduler
 from lazyres._runtime.scopes import in_thread_worker, worker_id
 from lazyres._runtime.sizes import parse_size
-from lazyres._runtime.waits import unscheduled_rng
 from lazyres._stored import public, stored
 
 T_co = TypeVar("T_co", covariant=True)
+Concurrency = int | Literal["auto"]
 
 DEFAULT_MAX_BYTES = "512MB"
 
-#: While a batch's sample is in a subclass's `__getitem__`: that wrapper. Any other is nested in it.
-_running: ContextVar[object] = ContextVar("lazyres_running", default=None)
+#: The `Concurrent` whose subclass's `__getitem__` the running sample was started through.
+_called_through_subclass: ContextVar[object] = ContextVar("lazyres_subclass_call", default=None)
+
+
+@stored
+class ConcurrentOptions(NamedTuple):
+    """The keyword arguments of a `Concurrent`. As attributes they would hide the dataset's own."""
+
+    reseed: bool
+    max_failures: int
+    max_bytes: int
 
 
 @stored
 class WarningsGiven:
-    """Warns once of each thing. In shared memory, so that the next epoch's forked workers know."""
+    """Warns once of each topic. The flags are in shared memory, so that later workers see them."""
 
-    _KINDS = ("single", "unmarked", "serial", "batched")
+    _TOPICS = ("single", "unmarked", "serial", "batched")
 
     def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, len(self._KINDS))
+        self._flags = mmap.mmap(-1, len(self._TOPICS))
 
-    def warn(self, kind: str, message: str) -> None:
-        if not worker_id() and not self._memory[position := self._KINDS.index(kind)]:
-            self._memory[position] = 1
+    def warn(self, topic: str, message: str) -> None:
+        if worker_id():  # worker 0 speaks for all
+            return
+        position = self._TOPICS.index(topic)
+        if not self._flags[position]:
+            self._flags[position] = 1
             warnings.warn(message, stacklevel=2)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,9 +90,8 @@ class Concurrent(Dataset[T_co]):
     dataset: Any
     concurrency: int | Literal["auto"]
     _warned: WarningsGiven
+    #: False after the first batch. A later batch of one sample is only an epoch's remainder.
     _may_warn = True
-    # Not under their public names, which would hide the wrapped dataset's attributes.
-    _lazyres_reseed, _lazyres_max_failures, _lazyres_max_bytes = True, 0, 512 * 10**6
 
     def __init__(
         self,
@@ -101,167 +107,156 @@ class Concurrent(Dataset[T_co]):
                 f"Concurrent needs a map-style dataset, and {type(dataset).__name__} is not one. "
                 "In a stream, fetch side by side with an object store's `read_many`."
             )
-        max_failures = checked_max_failures(max_failures)
-        if max_failures:
-            require_single_samples(dataset)
-        vars(self).update(
-            _lazyres_max_failures=max_failures,
-            dataset=dataset,
-            concurrency=checked_concurrency(concurrency),
-            _warned=WarningsGiven(),
-            _lazyres_reseed=bool(reseed),
-            _lazyres_max_bytes=parse_size(max_bytes, "max_bytes"),
+        options = ConcurrentOptions(
+            reseed=bool(reseed),
+            max_failures=checked_max_failures(max_failures),
+            max_bytes=parse_size(max_bytes, "max_bytes"),
+        )
+        _configure(self, dataset, checked_concurrency(concurrency), options)
+        vars(self)["_warned"] = WarningsGiven()
+
+    @functools.cached_property
+    def _lazyres_options(self) -> ConcurrentOptions:
+        """`_configure` sets this. The pickles of 0.1.0 have an attribute for each, or none."""
+        attributes = vars(self)
+        default_max_bytes = parse_size(DEFAULT_MAX_BYTES, "max_bytes")
+        return ConcurrentOptions(
+            reseed=attributes.get("_lazyres_reseed", True),
+            max_failures=attributes.get("_lazyres_max_failures", 0),
+            max_bytes=attributes.get("_lazyres_max_bytes", default_max_bytes),
         )
 
     # For the stock loader, and for any thread that calls `__getitems__` itself.
     @resource(per="thread")
-    def _lazyres_scheduler(self) -> Scheduler:
-        return self._lazyres_schedulers()()
+    def _lazyres_runner(self) -> BatchRunner:
+        return self._new_batch_runner(reads_ahead=False)
 
     # For `lazyres.DataLoader`. Not per thread: an epoch may go on in another thread than it began.
     @resource
-    def _lazyres_prefetcher(self) -> Prefetcher:
-        return Prefetcher(self._lazyres_schedulers())
+    def _lazyres_read_ahead_runner(self) -> BatchRunner:
+        return self._new_batch_runner(reads_ahead=True)
 
     @resource
-    def _lazyres_unmarked(self) -> UnmarkedWaits:
+    def _lazyres_unmarked_waits(self) -> UnmarkedWaits:
         return UnmarkedWaits(functools.partial(self._warned.warn, "unmarked"))
 
     @resource
-    def _lazyres_failures(self) -> Failures:
-        return Failures(self._lazyres_max_failures, self.dataset)
+    def _lazyres_failed_samples(self) -> FailedSamples:
+        return FailedSamples(self._lazyres_options.max_failures, self.dataset)
 
-    def _lazyres_schedulers(self) -> Callable[[], Scheduler]:
-        """Makes schedulers, and does not keep this wrapper alive."""
-        rng: GlobalRngState
-        if in_thread_worker():
-            rng = SharedRngState()
-        elif self._lazyres_reseed:
-            rng = HeldRngState(self.dataset)
-        else:
-            rng = GlobalRngState()
-        isolation = None
-        # Thread workers run in parallel on one dataset, so none of them may swap its attributes.
-        if self.concurrency != 1 and not in_thread_worker():
-            isolation = Isolation(self.dataset, functools.partial(self._warned.warn, "serial"))
-        settings = settings_for_worker()
-        max_bytes = self._lazyres_max_bytes
-        return functools.partial(Scheduler, self.concurrency, max_bytes, rng, settings, isolation)
+    def _new_batch_runner(self, reads_ahead: bool) -> BatchRunner:
+        # Not a method of `self`, which the runner must not keep alive.
+        new_scheduler = functools.partial(
+            _new_scheduler, self.dataset, self.concurrency, self._lazyres_options, self._warned
+        )
+        return BatchRunner(new_scheduler, reads_ahead)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def __getitems__(self, indices: Sequence[Any]) -> Any:
+        if isinstance(indices, BatchRequest):
+            if indices.starts_epoch and self._lazyres_options.max_failures:
+                first_indices = itertools.chain(indices, *indices.prefetch)
+                self._lazyres_failed_samples.start_epoch(first_indices)
+            reader = self._new_dataset_reader(indices.is_batched)
+            return self._lazyres_read_ahead_runner.run(indices, reader)
+
+        if current_sample() is not None:  # an outer `Concurrent` is overlapping its samples already
+            if self._calls_own_getitems():
+                return self.dataset.__getitems__(indices)
+            return [self[index] for index in indices]
+
+        reader = self._new_dataset_reader(is_batched=True)
+        if len(indices) == 1:
+            self._warn_of_single_samples()
+        self._may_warn = False
+        return self._lazyres_runner.run(BatchRequest(indices), reader)
+
     def __getitem__(self, index: Any) -> T_co:
+        result: T_co
         sample = current_sample()
-        if sample is not None:
-            if _running.get() is self:
-                return self._load(index)
-            return self._load_single(index, sample.seed)
+        if sample is None:
+            result = self._read_unscheduled(index)
+        elif _called_through_subclass.get() is self:  # the `DatasetReader` replaces a bad sample
+            result = read_sample(self.dataset, index)
+        else:  # for a sample of an outer `Concurrent`
+            result = self._read_or_replace(sample.seed, index)
+        return result
+
+    def _read_unscheduled(self, index: Any) -> Any:
+        """Read a sample outside any batch, with the seed that a batch of one would give it."""
         if worker_id() == 0:
             self._warn_of_single_samples()
-        rng = self._lazyres_scheduler.rng
-        (seed,) = rng.draw(1)
+        rng = self._lazyres_runner.rng
+        seeds = rng.draw(1)
         rng.refresh(is_frequent=True)
-        callers_rng, token = rng.save(), unscheduled_rng.set(rng if self._lazyres_reseed else None)
-        try:
-            rng.start(seed)
-            return self._load_single(index, seed)
-        finally:
-            unscheduled_rng.reset(token)
-            rng.restore(callers_rng)
-
-    def __getitems__(self, indices: Sequence[Any]) -> Any:
-        is_request = isinstance(indices, BatchRequest)
-        as_one = self._lazyres_loads_whole_batches() and getattr(indices, "batched", True)
-        if current_sample() is not None and not is_request:
-            return self.dataset.__getitems__(indices) if as_one else [self[i] for i in indices]
-        run = in_these_modes(self._lazyres_runner(as_one).run)
-
-        def loads(batch: Sequence[Any]) -> list[Callable[[], Any]]:
-            others = batch.spares if type(batch) is SeededIndices and batch.spares else batch
-            return [
-                functools.partial(run, index, others) for index in ([batch] if as_one else batch)
-            ]
-
-        if isinstance(indices, BatchRequest):
-            if self._lazyres_max_failures and indices.starts_epoch:
-                self._lazyres_failures.start_epoch()
-                self._lazyres_failures.remember(itertools.chain(*indices.prefetch))
-            results = self._lazyres_prefetcher.fetch(indices, loads, as_one)
-        else:
-            if len(indices) == 1:  # worker 0, the one that warns, starts with a full batch
-                self._warn_of_single_samples()
-            self._may_warn = False
-            results = self._run_batch(indices, loads(indices), as_one)
-        return results[0] if as_one else results
-
-    def _lazyres_runner(self, as_one: bool) -> SampleRunner:
-        read: Callable[[Any], Any] = self._load
-        if as_one:
-            read = self._load_whole_batch
-        elif type(self).__getitem__ is not Concurrent.__getitem__:
-            read = self._load_by_subclass
-        failures = self._lazyres_failures if self._lazyres_max_failures else None
-        unmarked = None if as_one or self.concurrency == 1 else self._lazyres_unmarked
-        return SampleRunner(read, failures, unmarked)
-
-    def _run_batch(
-        self, indices: Sequence[Any], loads: list[Callable[[], Any]], as_one: bool
-    ) -> list[Any]:
-        scheduler = self._lazyres_scheduler
-        if scheduler.closed or scheduler.concurrency != self.concurrency:
-            close(self, "_lazyres_scheduler")  # after an interrupt, or a change of `concurrency`
-            scheduler = self._lazyres_scheduler
-        if type(indices) is SeededIndices:
-            seeds = [indices.batch_seed] if as_one else indices.seeds
-        else:
-            seeds = scheduler.rng.draw(len(loads))
-        return scheduler.finish(scheduler.submit(loads, seeds))
-
-    def _lazyres_loads_whole_batches(self) -> bool:
-        """Whether the dataset has its own `__getitems__`, which the stock loader would call."""
-        if (inner := own_getitems(self.dataset)) is None:
-            return False
-        if type(self).__getitem__ is not Concurrent.__getitem__:
-            name = type(self).__name__
-            problem = f"is not called, since {name} has a __getitem__. Give {name} one too."
-            self._warned.warn("batched", f"{inner.__name__}.__getitems__ {problem}")
-            return False
-        self._warned.warn(
-            "batched",
-            f"{inner.__name__} has a __getitems__, so Concurrent calls that, and the samples "
-            "of a batch do not overlap. If __getitem__ gives the same samples, set `__getitems__ = "
-            "None` in the class. Otherwise fetch side by side in it, as with `store.read_many`.",
+        read = functools.partial(self._read_or_replace, seeds[0])
+        reseed = self._lazyres_options.reseed
+        results = run_unscheduled(
+            read, [index], seeds, rng, restores_rng=True, covers_fields=reseed
         )
-        return True
+        return results[0]
 
-    def _load_single(self, index: Any, seed: Seed) -> T_co:
-        if not self._lazyres_max_failures:
-            return self._load(index)
-        return self._lazyres_failures.load(self._load, (), seed[2], index)
+    def _read_or_replace(self, seed: Seed, index: Any) -> Any:
+        if not self._lazyres_options.max_failures:
+            return read_sample(self.dataset, index)
+        read = functools.partial(read_sample, self.dataset)
+        return self._lazyres_failed_samples.read_or_replace(read, (), seed, index)
 
-    def _load(self, index: Any) -> T_co:
-        try:
-            sample: T_co = self.dataset[index]
-        except Exception as error:
-            note_sample(error, self.dataset, index)
-            raise_faithfully(error)
-        return sample
+    def _new_dataset_reader(self, is_batched: bool) -> DatasetReader:
+        reads_whole_batches = self._calls_own_getitems() and is_batched
+        getitem: Callable[[Any], Any]
+        if reads_whole_batches:
+            getitem = self._read_whole_batch
+        elif self._has_subclass_getitem():
+            getitem = self._read_through_subclass
+        else:
+            getitem = functools.partial(read_sample, self.dataset)
 
-    def _load_whole_batch(self, indices: Sequence[Any]) -> Any:
-        try:
-            return self.dataset.__getitems__(list(indices))
-        except StopIteration:
-            raise
-        except Exception as error:
-            raise_faithfully(error)
+        failed_samples = None
+        if self._lazyres_options.max_failures:
+            failed_samples = self._lazyres_failed_samples
+        unmarked_waits = None
+        if not reads_whole_batches and self.concurrency != 1:
+            unmarked_waits = self._lazyres_unmarked_waits
+        return DatasetReader(self, getitem, reads_whole_batches, failed_samples, unmarked_waits)
 
-    def _load_by_subclass(self, index: Any) -> T_co:
-        token = _running.set(self)
+    @with_faithful_errors
+    def _read_whole_batch(self, indices: Sequence[Any]) -> Any:
+        return self.dataset.__getitems__(list(indices))
+
+    def _read_through_subclass(self, index: Any) -> T_co:
+        token = _called_through_subclass.set(self)
         try:
             return self[index]
         finally:
-            _running.reset(token)
+            _called_through_subclass.reset(token)
+
+    def _has_subclass_getitem(self) -> bool:
+        return type(self).__getitem__ is not Concurrent.__getitem__
+
+    def _calls_own_getitems(self) -> bool:
+        """Whether a batch goes to the dataset's own `__getitems__`. Warns if it has one."""
+        batched_class = class_with_own_getitems(self.dataset)
+        if batched_class is None:
+            return False
+        if self._has_subclass_getitem():
+            subclass = type(self).__name__
+            self._warned.warn(
+                "batched",
+                f"{batched_class.__name__}.__getitems__ is not called, since {subclass} has a "
+                f"__getitem__. Give {subclass} one too.",
+            )
+            return False
+        self._warned.warn(
+            "batched",
+            f"{batched_class.__name__} has a __getitems__, so Concurrent calls that, and the "
+            "samples of a batch do not overlap. If __getitem__ gives the same samples, set "
+            "`__getitems__ = None` in the class. Otherwise fetch side by side in it, as with "
+            "`store.read_many`.",
+        )
+        return True
 
     def _warn_of_single_samples(self) -> None:
         if self._may_warn and self.concurrency != 1:
@@ -277,48 +272,54 @@ class Concurrent(Dataset[T_co]):
         return self.dataset
 
     def __getattr__(self, name: str) -> Any:
-        # `dataset` is missing while a pickle loads; protocols such as __getstate__ stay ours.
+        # `dataset` is missing while a pickle loads. Protocols such as `__getstate__` stay ours.
         if name == "dataset" or (name.startswith("__") and name.endswith("__")):
             raise AttributeError(name)
         return getattr(self.dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("dataset", "concurrency", "__orig_class__") or hasattr(type(self), name):
+        is_own = name in ("dataset", "concurrency", "__orig_class__") or hasattr(type(self), name)
+        if is_own or "dataset" not in vars(self):
             super().__setattr__(name, value)
-        elif "dataset" in vars(self):
-            setattr(self.dataset, name, value)
         else:
-            super().__setattr__(name, value)
+            setattr(self.dataset, name, value)
 
     def __repr__(self) -> str:
-        reseed = "" if self._lazyres_reseed else ", reseed=False"
+        reseed = "" if self._lazyres_options.reseed else ", reseed=False"
         return f"Concurrent({self.dataset!r}, concurrency={self.concurrency!r}{reseed})"
 
 
-def own_getitems(dataset: Any) -> type | None:
-    """The class whose `__getitems__` the stock loader would reach, if there is one."""
-    passing_on = Subset.__getitems__, Concurrent.__getitems__
-    while (method := getattr(type(dataset), "__getitems__", None)) in passing_on:
+def options_of(concurrent: Concurrent[Any]) -> ConcurrentOptions:
+    return concurrent._lazyres_options
+
+
+def reconfigured(
+    concurrent: Concurrent[Any], dataset: Any, concurrency: Concurrency, options: ConcurrentOptions
+) -> Concurrent[Any]:
+    """Return a copy with these arguments. It keeps the class, and shares no samples in flight."""
+    twin = copy.copy(concurrent)
+    _configure(twin, dataset, concurrency, options)
+    return twin
+
+
+def abandon_when_collected(concurrent: Concurrent[Any], iterator: object) -> None:
+    """End the epoch with `iterator`. Samples in flight would otherwise keep `concurrent` alive."""
+    runner = concurrent._lazyres_read_ahead_runner
+    finalizer = weakref.finalize(iterator, runner.abandon)
+    finalizer.atexit = False
+
+
+def class_with_own_getitems(dataset: Any) -> type | None:
+    """Return the class whose `__getitems__` the stock loader would reach, if there is one."""
+    forwarding = (Subset.__getitems__, Concurrent.__getitems__)
+    while getattr(type(dataset), "__getitems__", None) in forwarding:
         dataset = dataset.dataset
-    return None if method is None else type(dataset)
+    if getattr(type(dataset), "__getitems__", None) is None:
+        return None
+    return type(dataset)
 
 
-def require_single_samples(dataset: Any) -> None:
-    batched = own_getitems(dataset)
-    if batched is not None:
-        raise ValueError(
-            f"max_failures cannot tell which sample fails in {batched.__name__}.__getitems__. "
-            "If __getitem__ gives the same samples, set `__getitems__ = None` in the class."
-        )
-
-
-def checked_max_failures(max_failures: Any) -> int:
-    if not hasattr(max_failures, "__index__") or max_failures < 0:
-        raise ValueError(f"max_failures must be a whole number from 0 up, not {max_failures!r}.")
-    return operator.index(max_failures)
-
-
-def checked_concurrency(concurrency: Any) -> int | Literal["auto"]:
+def checked_concurrency(concurrency: Any) -> Concurrency:
     if isinstance(concurrency, str) and concurrency.strip().lower() == "auto":
         return "auto"
     if concurrency is True or not hasattr(concurrency, "__index__") or concurrency < 1:
@@ -326,3 +327,32 @@ def checked_concurrency(concurrency: Any) -> int | Literal["auto"]:
             f'concurrency must be "auto" or a whole number from 1 up, not {concurrency!r}.'
         )
     return operator.index(concurrency)
+
+
+def _configure(
+    concurrent: Concurrent[Any], dataset: Any, concurrency: Concurrency, options: ConcurrentOptions
+) -> None:
+    batched_class = class_with_own_getitems(dataset) if options.max_failures else None
+    if batched_class is not None:
+        raise ValueError(
+            f"max_failures cannot tell which sample fails in {batched_class.__name__}.__getitems__."
+            " If __getitem__ gives the same samples, set `__getitems__ = None` in the class."
+        )
+    vars(concurrent).update(dataset=dataset, concurrency=concurrency, _lazyres_options=options)
+
+
+def _new_scheduler(
+    dataset: Any, concurrency: Concurrency, options: ConcurrentOptions, warned: WarningsGiven
+) -> Scheduler:
+    rng: GlobalRngState
+    if in_thread_worker():
+        rng = SharedRngState()
+    elif options.reseed:
+        rng = HeldRngState(dataset)
+    else:
+        rng = GlobalRngState()
+    isolation = None
+    # Thread workers run in parallel on one dataset, so none of them may swap its attributes.
+    if concurrency != 1 and not in_thread_worker():
+        isolation = Isolation(dataset, functools.partial(warned.warn, "serial"))
+    return Scheduler(concurrency, options.max_bytes, rng, settings_for_worker(), isolation)

@@ -1,5 +1,6 @@
-"""`lazyres.DataLoader`: the stock loader, with thread workers and overlap across batches."""
+"""`lazyres.DataLoader`, and the proxy of it from which torch's own iterator is made."""
 
+import functools
 import multiprocessing
 import warnings
 from collections.abc import Iterable, Mapping
@@ -7,30 +8,61 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from torch.utils import data
 
-from lazyres._loader import iterators
 from lazyres._loader.concurrent import (
     DEFAULT_MAX_BYTES,
     Concurrent,
+    abandon_when_collected,
     checked_concurrency,
-    checked_max_failures,
+    options_of,
+    reconfigured,
 )
-from lazyres._loader.proxy import LoaderProxy, concurrent_for
-from lazyres._loader.seeded import Epochs, SeededMethods, add_seed
+from lazyres._loader.failures import checked_max_failures
+from lazyres._loader.iterators import (
+    InlineIterator,
+    ProcessIterator,
+    RecordingIterator,
+    ThreadIterator,
+)
+from lazyres._loader.request import Lookahead
+from lazyres._loader.reseed import WorkerSetup
+from lazyres._loader.seeded import (
+    SeededBatchSampler,
+    SeededFetcher,
+    SeededMethods,
+    add_seed,
+    internals_of,
+    seed_of,
+    update_internals,
+)
 from lazyres._loader.stats import EpochRecord, LoaderSettings, LoaderStats
-from lazyres._loader.trainers import follow, in_place_of_stock
+from lazyres._loader.trainers import iterate_under_lightning, rebuild_for_accelerate
+from lazyres._loader.transport import Collate, collate_and_pickle, collate_and_report
+from lazyres._objects.pickling import pickled_by_value
 from lazyres._os import gevent
-from lazyres._os.private import torch as private
-from lazyres._os.private import trainers as accelerate
-from lazyres._os.private import trainers as lightning
+from lazyres._os.private.torch import (
+    forget_iterator,
+    index_sampler,
+    set_batch_sampler,
+    set_iterator_factory,
+)
+from lazyres._os.private.trainers import (
+    AccelerateRebuild,
+    calling_fit_loop,
+    intercept_accelerate,
+    loader_being_rebuilt,
+)
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.sizes import parse_size
+from lazyres._runtime.window import LARGEST_WINDOW
 from lazyres._stored import public
 
 T_co = TypeVar("T_co", covariant=True)
 WorkerType = Literal["auto", "process", "thread"]
 
-_OPTIONS = "concurrency", "max_failures", "max_bytes", "worker_type"
-_NEED_A_SEED = "epoch", "set_epoch", "state_dict", "load_state_dict"
+_OWN_OPTIONS = ("concurrency", "max_failures", "max_bytes", "worker_type")
+_SEEDED_METHODS = ("epoch", "set_epoch", "state_dict", "load_state_dict")
+# While one request takes ten times the usual, a worker gets through about this many other samples.
+_SAMPLES_AHEAD = 4 * LARGEST_WINDOW
 
 
 @public
@@ -60,13 +92,7 @@ class DataLoader(data.DataLoader[T_co]):
     max_failures = 0
     max_bytes = parse_size(DEFAULT_MAX_BYTES, "max_bytes")
 
-    _lazyres_seed: int | None = None
-    _lazyres_epochs: Epochs | None = None
-    _lazyres_record: EpochRecord | None = None
-    #: The loader that a framework has built this one from.
-    _lazyres_original: "DataLoader[Any] | None" = None
-
-    if TYPE_CHECKING:  # they exist only with a seed
+    if TYPE_CHECKING:  # with a seed, these come from `SeededMethods`
 
         @property
         def epoch(self) -> int: ...
@@ -78,7 +104,7 @@ class DataLoader(data.DataLoader[T_co]):
 
         def __getattr__(self, name):
             # They cannot be methods that raise: Lightning calls them on any loader that has them.
-            if name in _NEED_A_SEED and self._lazyres_epochs is None:
+            if name in _SEEDED_METHODS and internals_of(self).epochs is None:
                 raise AttributeError(
                     f"This loader has no `{name}`, because it has no seed. Make it with seed=0, "
                     "or another number."
@@ -110,33 +136,44 @@ class DataLoader(data.DataLoader[T_co]):
         self.max_failures = checked_max_failures(max_failures)
         self.max_bytes = parse_size(max_bytes, "max_bytes")
         self.worker_type = worker_type
-        first: dict[str, Any] = {"batch_size": batch_size, "shuffle": shuffle, "sampler": sampler}
-        first |= {"batch_sampler": batch_sampler, "num_workers": num_workers}
+
+        stock_arguments: dict[str, Any] = {
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+            "sampler": sampler,
+            "batch_sampler": batch_sampler,
+            "num_workers": num_workers,
+        }
         # By name where possible. If this module is first imported inside `train_dataloader`,
-        # Lightning records the call below, and repeats it with a `sampler=` of its own.
+        # Lightning records this call, and repeats it with a `sampler=` of its own.
         if args:
-            args = *first.values(), *args
+            super().__init__(dataset, *stock_arguments.values(), *args, **kwargs)
         else:
-            kwargs |= first
-        super().__init__(dataset, *args, **kwargs)
+            super().__init__(dataset, **kwargs, **stock_arguments)
         if worker_type == "thread" and self.multiprocessing_context is not None:
             raise ValueError(
                 'multiprocessing_context means nothing with worker_type="thread". Leave one out.'
             )
-        original = lightning.loader_being_rebuilt()
+
+        original = loader_being_rebuilt()
         if type(original) is type(self):
             # Lightning does not see options that a subclass sets, nor any if this module was first
             # imported inside `train_dataloader`.
-            vars(self).update({name: getattr(original, name) for name in _OPTIONS})
-            vars(self).update(_lazyres_original=original)
-        concurrent_for(self)  # now, and not at the first epoch, if the options do not fit
-        if seed is not None or self._lazyres_seed is not None:
-            add_seed(self, self._lazyres_seed if seed is None else seed, self._lazyres_original)
+            for name in _OWN_OPTIONS:
+                vars(self)[name] = getattr(original, name)
+            update_internals(self, original=original)
+
+        _concurrent_for(self)  # raises now, and not at the first epoch, if the options do not fit
+        if seed is None:
+            seed = seed_of(self)  # a framework has called the class of a loader with a seed
+        if seed is not None:
+            add_seed(self, seed)
 
     @property
     def multiprocessing_context(self) -> Any:
-        # Accelerate reads this just before it rebuilds a loader, whenever it was imported.
-        accelerate.intercept(_for_accelerate)
+        # Accelerate reads this just before it rebuilds a loader. So this is the one moment at
+        # which Accelerate is sure to be imported, and has not yet made its stock loader.
+        intercept_accelerate(_in_place_of_stock_loader)
         return super().multiprocessing_context
 
     @multiprocessing_context.setter
@@ -145,26 +182,49 @@ class DataLoader(data.DataLoader[T_co]):
 
     def stats(self) -> LoaderStats:
         """Figures of the current or last epoch over all workers, with advice: `print` them."""
-        return (self._lazyres_record or self._new_record()).stats()
+        record = internals_of(self).record or self._new_record()
+        return record.stats()
 
     def __iter__(self) -> Any:
-        loop = None if self._lazyres_epochs is None else lightning.calling_loop()
+        loop = None if internals_of(self).epochs is None else calling_fit_loop()
         if loop is not None:
-            return follow(loop, cast(SeededMethods, self), self._start_epoch)
+            return iterate_under_lightning(loop, cast(SeededMethods, self), self._start_epoch)
         return self._start_epoch()
 
     def _start_epoch(self) -> Any:
         record = self._new_record()
-        loader: DataLoader[Any] | None = self
+        # The user asks for `stats()` on the loader that they made, not on a framework's copy.
+        loader: data.DataLoader[Any] | None = self
         while loader is not None:
-            vars(loader).update(_lazyres_record=record)
-            loader = loader._lazyres_original
+            update_internals(loader, record=record)
+            loader = internals_of(loader).original
         if not self._can_have_workers():
-            private.forget_iterator(self)  # only one with workers can serve a second epoch
+            forget_iterator(self)  # only an iterator with workers can serve a second epoch
+        # With a seed, this goes through `SeededMethods`. torch then calls `_make_iterator`, unless
+        # it has an iterator with persistent workers.
         iterator = super().__iter__()
-        if isinstance(iterator, iterators.Recording):
-            iterator.begin(record)
+        if isinstance(iterator, RecordingIterator):
+            iterator.begin_epoch(record)
         return iterator
+
+    def _make_iterator(self) -> RecordingIterator:
+        if internals_of(self).record is None:  # a subclass's `__iter__` has bypassed ours
+            update_internals(self, record=self._new_record())
+        if self.num_workers == 0:
+            return _LoaderProxy(self, 0).inline_iterator()
+        if not self._can_have_workers():
+            warn_once(f"lazyres.DataLoader loads without workers, because {_why_processes_fail()}.")
+            return _LoaderProxy(self, 0).inline_iterator()
+        if self.worker_type != "thread":
+            self.check_worker_number_rationality()
+            return _LoaderProxy(self, self.num_workers).process_iterator()
+        if internals_of(self).epochs is not None:
+            warnings.warn(
+                "Thread workers share the random generators with the training loop, so `seed` "
+                "fixes the order but not the samples' draws. Use processes, or num_workers=0.",
+                stacklevel=4,
+            )
+        return _LoaderProxy(self, self.num_workers).thread_iterator()
 
     def _new_record(self) -> EpochRecord:
         workers = self.num_workers if self._can_have_workers() else 0
@@ -188,32 +248,155 @@ class DataLoader(data.DataLoader[T_co]):
         if self.worker_type != "thread" and self._can_have_workers():
             super().check_worker_number_rationality()
 
-    def _make_iterator(self) -> Any:
-        self._lazyres_record = self._lazyres_record or self._new_record()
-        if self.num_workers == 0:
-            return LoaderProxy(self, 0).inline_iterator()
-        if not self._can_have_workers():
-            warn_once(f"lazyres.DataLoader loads without workers, because {_why_processes_fail()}.")
-            return LoaderProxy(self, 0).inline_iterator()
-        if self.worker_type != "thread":
-            self.check_worker_number_rationality()
-            return LoaderProxy(self, self.num_workers).process_iterator()
-        if self._lazyres_epochs is not None:
-            warnings.warn(
-                "Thread workers share the random generators with the training loop, so `seed` "
-                "fixes the order but not the samples' draws. Use processes, or num_workers=0.",
-                stacklevel=4,
+
+set_iterator_factory(DataLoader, DataLoader._make_iterator)
+
+
+class _LoaderProxy:
+    """Stands for the loader while one iterator is made.
+
+    torch's iterator reads its dataset, sampler and `collate_fn` from the loader. The proxy gives it
+    wrapped ones and forwards all other attributes, so the user's loader is never changed.
+    """
+
+    def __init__(self, loader: DataLoader[Any], workers: int) -> None:
+        self._loader = loader
+        self._concurrent = _concurrent_for(loader)
+        self._max_failures = 0
+        if self._concurrent is not None:
+            self._max_failures = options_of(self._concurrent).max_failures
+        internals = internals_of(loader)
+        assert internals.record is not None
+        self._record = internals.record
+        is_stream = isinstance(loader.dataset, data.IterableDataset)
+        #: Set if each sample gets a seed from the loader. A stream's samples do not.
+        self._epochs = None if is_stream else internals.epochs
+
+        self.num_workers = workers
+        self.dataset: Any = loader.dataset if self._concurrent is None else self._concurrent
+        self.collate_fn: Collate = loader.collate_fn
+        self.worker_init_fn = loader.worker_init_fn
+        if internals.epochs is not None:
+            self.generator = internals.epochs.workers_generator()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def inline_iterator(self) -> InlineIterator:
+        self.timeout = 0  # torch allows no other without workers
+        self._wrap_parts()
+        iterator = InlineIterator(self, self._loader, self._record, self._max_failures)
+        if self._concurrent is not None:
+            abandon_when_collected(self._concurrent, iterator)
+        return iterator
+
+    def thread_iterator(self) -> ThreadIterator:
+        self._wrap_parts()
+        return ThreadIterator(self, self._loader, self._record, self._max_failures)
+
+    def process_iterator(self) -> ProcessIterator:
+        setup = WorkerSetup(self._loader.dataset, self.worker_init_fn, self._seeded_per_worker())
+        self.worker_init_fn = setup.init_worker
+        self._wrap_parts()
+        if self._concurrent is not None:
+            self.in_order = True  # only then does torch deal in rotation, as `Lookahead` expects
+        self.collate_fn = functools.partial(collate_and_pickle, self.collate_fn)
+
+        context = self.multiprocessing_context or multiprocessing
+        # torch's iterator inspects a DataPipe, so it must get the real one.
+        is_datapipe = isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
+        if context.get_start_method() != "fork" and not is_datapipe:
+            self.dataset, self.collate_fn, self.worker_init_fn = pickled_by_value(
+                self.dataset, self.collate_fn, self.worker_init_fn
             )
-        return LoaderProxy(self, self.num_workers).thread_iterator()
+        return ProcessIterator(self, self._loader, self._record, self._max_failures)
+
+    def _seeded_per_worker(self) -> list[Any]:
+        """Return the objects whose generators a worker seeds once, as no sample or batch does."""
+        if self._epochs is not None:
+            return []
+        if self._concurrent is None:
+            return [self.dataset, self.collate_fn]
+        return [self.collate_fn] if options_of(self._concurrent).reseed else []
+
+    def _wrap_parts(self) -> None:
+        """Make the sampler yield requests where they are needed, and each batch bring a report."""
+        is_batched = self.batch_sampler is not None
+        sampler = index_sampler(self._loader)
+        if self._epochs is not None:
+            sampler = SeededBatchSampler(self._epochs, with_spares=self._max_failures > 0)
+            self.dataset = SeededFetcher(self.dataset, self.collate_fn, is_batched)
+            self.collate_fn = _already_collated
+            self.in_order = True  # a position counts the batches that were delivered, in order
+        else:
+            if self._concurrent is not None and not is_batched:
+                self.collate_fn = functools.partial(_convert_only_sample, self.collate_fn)
+            self.collate_fn = functools.partial(collate_and_report, self.collate_fn, is_batched)
+
+        if self._concurrent is not None:
+            sampler = Lookahead(sampler, is_batched, max(self.num_workers, 1), _SAMPLES_AHEAD)
+        if self._epochs is not None or self._concurrent is not None:
+            set_batch_sampler(self, sampler)
 
 
-private.set_iterator_factory(DataLoader, DataLoader._make_iterator)
+def _already_collated(batch_with_report: Any) -> Any:
+    return batch_with_report
 
 
-def _for_accelerate(rebuilding: accelerate.Rebuilding) -> Any:
-    if isinstance(rebuilding.original, DataLoader):
-        return in_place_of_stock(rebuilding)
-    return rebuilding.stock
+def _convert_only_sample(convert: Collate, samples: list[Any]) -> Any:
+    """With `batch_size=None` a request has one index, and `collate_fn` expects the bare sample."""
+    return convert(samples[0])
+
+
+def _concurrent_for(loader: DataLoader[Any]) -> Concurrent[Any] | None:
+    """Return a new `Concurrent` with the loader's options. None if the dataset is read as it is."""
+    dataset = _with_concurrent_outermost(loader.dataset)
+    if isinstance(dataset, Concurrent):
+        options = options_of(dataset)
+        if loader.max_failures:
+            options = options._replace(max_failures=loader.max_failures)
+        if loader.max_bytes != type(loader).max_bytes:
+            options = options._replace(max_bytes=loader.max_bytes)
+        if internals_of(loader).epochs is not None:  # a seed covers the dataset's generators too
+            options = options._replace(reseed=True)
+        concurrency = loader.concurrency or dataset.concurrency
+        return reconfigured(dataset, dataset.dataset, concurrency, options)
+
+    if loader.concurrency is None and not loader.max_failures:
+        return None
+    if isinstance(dataset, data.IterableDataset):
+        raise TypeError(
+            "concurrency and max_failures need a map-style dataset, and this one is a stream. "
+            "Leave them out. A stream can fetch side by side with an object store's `read_many`."
+        )
+    return Concurrent(
+        dataset,
+        loader.concurrency or 1,
+        max_failures=loader.max_failures,
+        max_bytes=loader.max_bytes,
+    )
+
+
+def _with_concurrent_outermost(dataset: Any) -> Any:
+    """Swap the two where `random_split` has put a `Subset` around a `Concurrent`.
+
+    Inside a `Subset`, a `Concurrent` does not learn which samples the loader reads, and so has no
+    replacement for a bad one.
+    """
+    if type(dataset) is not data.Subset:
+        return dataset
+    inner = _with_concurrent_outermost(dataset.dataset)
+    if type(inner) is not Concurrent or not options_of(inner).max_failures:
+        return dataset
+    subset = data.Subset(inner.dataset, dataset.indices)
+    return reconfigured(inner, subset, inner.concurrency, options_of(inner))
+
+
+def _in_place_of_stock_loader(rebuild: AccelerateRebuild) -> Any:
+    original = rebuild.original
+    if not isinstance(original, DataLoader):
+        return rebuild.stock
+    return rebuild_for_accelerate(rebuild, functools.partial(_concurrent_for, original))
 
 
 def _why_processes_fail() -> str | None:

@@ -1,7 +1,12 @@
-"""`LazyMixin`: pickling without field values, and faithful errors from a dataset's methods."""
+"""`LazyMixin`, and the wrappers that make a dataset's methods raise faithful errors.
+
+cloudpickle stores these wrappers by value with a user's class. So each of our functions that a
+wrapper calls by name must be `@stored`.
+"""
 
 import functools
 import inspect
+import operator
 import reprlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +16,14 @@ from lazyres._loader.shard import distributed_marker
 from lazyres._runtime.errors import add_note, raise_faithfully
 from lazyres._runtime.scopes import worker_info
 from lazyres._stored import public, stored
+
+Method = Callable[..., Any]
+
+#: The attribute that marks a function as one of the wrappers here.
+_WRAPPER_MARK = "_lazyres_faithful"
+# A constant, because `isolation` reads a wrapper's code with the dataset's. If the name stood in
+# that code, it would count as a call of every `__getitem__` that the dataset holds.
+_GETITEM = "__getitem__"
 
 
 @public
@@ -31,40 +44,87 @@ class LazyMixin:
 
     def __getstate__(self) -> Any:
         inherited = getattr(super(), "__getstate__", None)  # `object` has one from Python 3.11
-        state = inherited() if inherited else getattr(self, "__dict__", None) or None
-        if state is not None and type(state) is not dict:
+        state = getattr(self, "__dict__", None) if inherited is None else inherited()
+        if state is None:
+            state = {}  # so that an override can go on to edit the state
+        if type(state) is not dict:
             return state
-        # Always a dict, so that an override can go on to edit it.
-        kept = {name: value for name, value in (state or {}).items() if belongs_in_pickle(value)}
-        return {**kept, **distributed_marker()} if hasattr(type(self), "__iter__") else kept
+        kept = {name: value for name, value in state.items() if belongs_in_pickle(value)}
+        if hasattr(type(self), "__iter__"):
+            kept.update(distributed_marker())
+        return kept
 
 
-def make_faithful(cls: Any) -> None:
-    """Wrap the methods through which a loader reads `cls`, those that it inherits too."""
-    for name, wrap in _WRAPPERS.items():
+def make_faithful(cls: type, only_base: type | None = None) -> None:
+    """Wrap the methods through which a loader reads `cls`, including those that it inherits.
+
+    Pass `only_base` if no other class can come between `cls` and that base in any MRO. The wrapper
+    of `__getitem__` can then do without `super()`, which adds 2% to a small sample.
+    """
+    if only_base is not None:
+        inherited = inspect.getattr_static(only_base, _GETITEM, None)
+        if inspect.isfunction(inherited) and not hasattr(inherited, _WRAPPER_MARK):
+            _install(cls, _GETITEM, inherited, _wrap_getitem(inherited, only_base))
+
+    wrappers: dict[str, Callable[[Method], Method]] = {
+        "__getitem__": _wrap_getitem,
+        "__getitems__": with_faithful_errors,
+        "__iter__": _wrap_iter,
+        "__next__": with_faithful_errors,
+    }
+    for name, wrap in wrappers.items():
         method = inspect.getattr_static(cls, name, None)
-        if not callable(method) or hasattr(method, "_lazyres_faithful"):
+        if not callable(method) or hasattr(method, _WRAPPER_MARK):
             continue
         if name not in vars(cls) or not inspect.isfunction(method):
-            method = _late_bound(cls, name, method)
-        wrapper = functools.wraps(method)(wrap(method))
-        vars(wrapper)["_lazyres_faithful"] = True
-        setattr(cls, name, wrapper)
+            method = _as_function(cls, name, method)
+        _install(cls, name, method, wrap(method))
 
 
-def _late_bound(cls: Any, name: str, method: Any) -> Callable[..., Any]:
-    """`method` as a plain function. An inherited one goes through `super`, to respect the MRO."""
-    own = name in vars(cls)
+def _install(cls: type, name: str, method: Method, wrapper: Method) -> None:
+    functools.update_wrapper(wrapper, method)
+    setattr(wrapper, _WRAPPER_MARK, True)
+    setattr(cls, name, wrapper)
+
+
+def _as_function(cls: Any, name: str, method: Any) -> Method:
+    """Return a plain function that calls `method`. It reaches an inherited one through `super`."""
+    is_inherited = name not in vars(cls)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not own:
+        if is_inherited:
             return getattr(super(cls, self), name)(*args, **kwargs)
         bound = method.__get__(self, type(self)) if hasattr(method, "__get__") else method
         return bound(*args, **kwargs)
 
+    call.__name__ = name
+    call.__doc__ = method.__doc__
     vars(call)["__isabstractmethod__"] = getattr(method, "__isabstractmethod__", False)
-    call.__name__, call.__doc__ = name, method.__doc__
     return call
+
+
+def _wrap_getitem(method: Method, base: type | None = None) -> Method:
+    """Return a `__getitem__` whose errors are faithful, and name the sample.
+
+    With `base`, the method is looked up there at each call, so a later patch of `base` is seen.
+    """
+
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        getitem = method if base is None else getattr(base, _GETITEM)
+        try:
+            if len(args) == 1 and not kwargs:  # unpacking would be a tenth of a local row's time
+                return getitem(self, args[0])
+            return getitem(self, *args, **kwargs)
+        except Exception as error:
+            arguments = [*args, *kwargs.values()]
+            note_sample(error, self, arguments[0] if arguments else None)
+            raise_faithfully(error)
+
+    return wrapper
+
+
+#: `read_sample(dataset, index)` is `dataset[index]` with a faithful error, for any dataset.
+read_sample = _wrap_getitem(operator.getitem)
 
 
 @stored
@@ -72,20 +132,9 @@ def note_sample(error: BaseException, dataset: object, index: object) -> None:
     add_note(error, f"while loading sample {reprlib.repr(index)} of {type(dataset).__name__}")
 
 
-def _indexing(method: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if len(args) == 1 and not kwargs:  # unpacking would be a tenth of a local row's time
-                return method(self, args[0])
-            return method(self, *args, **kwargs)
-        except Exception as error:
-            note_sample(error, self, next(iter((*args, *kwargs.values())), None))
-            raise_faithfully(error)
+def with_faithful_errors(method: Method) -> Method:
+    """Return `method` with faithful errors, except for the `StopIteration` that ends a stream."""
 
-    return wrapper
-
-
-def _calling(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return method(self, *args, **kwargs)
@@ -97,20 +146,22 @@ def _calling(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _iterating(method: Callable[..., Any]) -> Callable[..., Any]:
-    start = _calling(method)
+def _wrap_iter(method: Method) -> Method:
+    start = with_faithful_errors(method)
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         iterator = start(self, *args, **kwargs)
-        # torchdata checkpoints an iterator through its `state_dict`, so that one must stay itself.
+        # torchdata checkpoints an iterator through its `state_dict`, which a generator would hide.
         if iterator is self or worker_info() is None or hasattr(iterator, "state_dict"):
             return iterator
-        return _stream(self, iterator)
+        return faithful_stream(self, iterator)
 
     return wrapper
 
 
-def _stream(dataset: object, iterator: Iterator[Any]) -> Iterator[Any]:
+@stored
+def faithful_stream(dataset: object, iterator: Iterator[Any]) -> Iterator[Any]:
+    """Yield the iterator's items. An error is faithful, and names the item's position."""
     position = 0
     try:
         for item in iterator:
@@ -119,11 +170,3 @@ def _stream(dataset: object, iterator: Iterator[Any]) -> Iterator[Any]:
     except Exception as error:
         add_note(error, f"while loading item {position} of this worker's {type(dataset).__name__}")
         raise_faithfully(error)
-
-
-_WRAPPERS = {
-    "__getitem__": _indexing,
-    "__getitems__": _calling,
-    "__iter__": _iterating,
-    "__next__": _calling,
-}

@@ -1,26 +1,34 @@
-"""Which epoch comes next, and how far the training loop has come in the present one.
-
-How far an epoch has come, and its stored form: what `state_dict` returns.
-"""
+"""How far a seeded loader has come, and the stored form of that: what `state_dict` returns."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import xxhash
+from torch.utils.data import ConcatDataset, Subset
 
+from lazyres._loader.concurrent import Concurrent
+from lazyres._loader.samplers import group_rank
 from lazyres._stored import stored
 
-_FORMAT, _VERSION = "lazyres.DataLoader", 1
-_KEYS = "epoch", "start", "taken", "ranks", "order", "sampler_epoch"
-#: For an order that is one rank's own.
-_KEYS_WITH_RANK = *_KEYS, "rank", "batches"
+_FORMAT = "lazyres.DataLoader"
+_VERSION = 1
+#: The fields of a `Position` that a state has. The second list is for an order of one rank's own.
+_KEYS = ("epoch", "start", "taken", "ranks", "order", "sampler_epoch")
+_KEYS_WITH_RANK = (*_KEYS, "rank", "batches")
+# So many of a `Subset`'s indices tell one split from another. Stored states rely on the number.
+_CHECKED_SPLIT_INDICES = 256
+# A program that takes every batch with `next(iter(loader))` must not get the same one for ever.
+_MAX_PEEKS = 3
 
 
 @stored
 @dataclasses.dataclass(frozen=True, slots=True)
 class Position:
+    """A place in an epoch."""
+
     epoch: int
     #: The samples that all ranks together had received when their number last changed.
     start: int = 0
@@ -36,20 +44,106 @@ class Position:
     #: The batches that this rank has received.
     batches: int = 0
 
+    @property
+    def is_mid_epoch(self) -> bool:
+        return self.start + self.taken > 0
+
 
 def with_defaults(unpickled: Position) -> Position:
-    """A whole position, from one that was pickled before it had `rank` and `batches`."""
+    """Complete a position that was pickled before it had `rank` and `batches`."""
     return Position(**{name: getattr(unpickled, name) for name in _KEYS})
 
 
+@stored
+class LoaderProgress:
+    """A loader's positions. It shares them with the loaders that frameworks build from it."""
+
+    def __init__(self) -> None:
+        #: Where the next `iter` begins.
+        self.next = Position(0)
+        #: What `state_dict` gives.
+        self.saved = Position(0)
+        #: What `saved` was before the latest batch.
+        self.previous = Position(0)
+        #: How many more iterators may peek: take one batch, and leave a loaded position as it is.
+        self.peeks_left = 0
+        #: Counts the calls of `load` and `set_epoch`. Each puts older iterators out of date.
+        self.moves = 0
+
+    def load(self, position: Position) -> None:
+        self._move_to(position)
+        self.peeks_left = _MAX_PEEKS
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch == self.next.epoch:
+            self._move_to(self.next)
+        else:
+            self._move_to(Position(epoch))
+            self.peeks_left = 0
+
+    def _move_to(self, position: Position) -> None:
+        self.next = position
+        self.saved = position
+        self.previous = position
+        self.moves += 1
+
+
+class IteratorProgress:
+    """Moves a loader's progress on as one iterator gives its batches."""
+
+    def __init__(self, progress: LoaderProgress, start: Position, is_read_ahead: bool) -> None:
+        self._progress = progress
+        self._moves_at_start = progress.moves
+        #: Whether a framework holds each batch back until it has fetched the next.
+        self._is_read_ahead = is_read_ahead
+        self._start = start
+        #: The position after the latest batch that the iterator has given.
+        self._fetched = start
+        progress.saved = start
+        if progress.peeks_left:
+            progress.peeks_left -= 1
+        else:
+            self.use_up_start()
+
+    def receive(self, taken: int | None) -> None:
+        """The iterator has given a batch, or with None has reached its end."""
+        progress = self._progress
+        if self._is_out_of_date():
+            return
+        progress.previous = progress.saved
+        if taken is None:
+            progress.saved = Position(max(progress.next.epoch, self._start.epoch + 1))
+            if not self._is_read_ahead:
+                self.use_up_start()
+            return
+        before = self._fetched
+        self._fetched = dataclasses.replace(before, taken=taken, batches=before.batches + 1)
+        progress.saved = before if self._is_read_ahead else self._fetched
+        if progress.saved.batches == self._start.batches + 2:  # a second batch is no longer a peek
+            self.use_up_start()
+
+    def use_up_start(self) -> None:
+        """This iterator is more than a peek, so make the next `iter` start the next epoch."""
+        progress = self._progress
+        if not self._is_out_of_date() and progress.next.epoch == self._start.epoch:
+            progress.next = Position(self._start.epoch + 1)
+            progress.peeks_left = 0
+
+    def _is_out_of_date(self) -> bool:
+        return self._moves_at_start != self._progress.moves
+
+
 def to_state(position: Position, seed: int, length: int | None) -> dict[str, Any]:
+    """Return the stored form of a position in a dataset of this length."""
     names = _KEYS if position.rank is None else _KEYS_WITH_RANK
     fields = {"seed": seed, "length": length}
-    fields |= {name: getattr(position, name) for name in names}
+    for name in names:
+        fields[name] = getattr(position, name)
     return {"format": _FORMAT, "version": _VERSION, **fields, "checksum": _checksum(fields)}
 
 
-def from_state(state: Any, seed: int, length: int | None) -> Position:
+def from_state(state: object, seed: int, length: int | None) -> Position:
+    """Return the position in `state`. Raise if it is damaged, or not for this seed and length."""
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         raise ValueError(
             f"This is not the state of a lazyres.DataLoader: {state!r:.80}. Pass what the "
@@ -80,79 +174,47 @@ def from_state(state: Any, seed: int, length: int | None) -> Position:
     return Position(**{name: state[name] for name in names})
 
 
-def _checksum(fields: dict[str, Any]) -> str:
+def _checksum(fields: Mapping[str, object]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(fields, default=repr).encode())
 
 
-# A program that takes every batch with `next(iter(loader))` must not get the same one for ever.
-_MAX_LOOKS = 3
+def split_entries(dataset: object) -> dict[str, object]:
+    """Return the entries of a state that identify the dataset's `Subset`s, if it has any."""
+    indices = _first_subset_indices(dataset)
+    if not indices:
+        return {}
+    checksum = xxhash.xxh3_64_hexdigest(repr(indices).encode())
+    return {"split": checksum, "split_rank": group_rank() or 0}
 
 
-class Progress:
-    """A loader shares this with the loaders that frameworks build from it."""
+def check_split(state: Mapping[str, Any], dataset: object) -> None:
+    """Raise if a resumed run has split its data in another way than the saved run.
 
-    def __init__(self) -> None:
-        #: Where the next `iter` begins.
-        self.next = Position(0)
-        #: What `state_dict` gives.
-        self.saved = Position(0)
-        #: What `saved` was before the latest batch.
-        self.previous = Position(0)
-        #: How many more iterators may take one batch, and leave a loaded position as it is.
-        self.looks_left = 0
-        #: Iterators from before the last move no longer count.
-        self.moves = 0
-
-    def load(self, position: Position) -> None:
-        self._move_to(position)
-        self.looks_left = _MAX_LOOKS
-
-    def set_epoch(self, epoch: int) -> None:
-        if epoch == self.next.epoch:
-            self._move_to(self.next)
-        else:
-            self._move_to(Position(epoch))
-            self.looks_left = 0
-
-    def _move_to(self, position: Position) -> None:
-        self.next = self.saved = self.previous = position
-        self.moves += 1
+    `random_split` without a generator differs in each process. The lengths are equal all the same,
+    so the run would go on to train on what it had held out.
+    """
+    present = split_entries(dataset)
+    # Each rank may have a `Subset` of its own, so only the rank that saved the state can compare.
+    if not present or state.get("split_rank") != present["split_rank"]:
+        return
+    if state.get("split") != present["split"]:
+        raise ValueError(
+            "This state is from another split of the data, so held-out samples could enter "
+            "training. Make the split repeat, as in random_split(dataset, lengths, "
+            "generator=torch.Generator().manual_seed(0)). If the new split is meant, start afresh "
+            f"with set_epoch({state['epoch']})."
+        )
 
 
-class Reading:
-    """One iterator's effect on the progress."""
-
-    def __init__(self, progress: Progress, start: Position, is_read_ahead: bool) -> None:
-        """`is_read_ahead`: a framework holds each batch back until it has fetched the next."""
-        self._progress = progress
-        self._moves = progress.moves
-        self._is_read_ahead = is_read_ahead
-        self._start = self._fetched = progress.saved = start
-        if progress.looks_left:
-            progress.looks_left -= 1
-        else:
-            self.use_up_start()
-
-    def receive(self, taken: int | None) -> None:
-        """The iterator has given a batch, or with None has reached its end."""
-        progress = self._progress
-        if self._moves != progress.moves:
-            return
-        progress.previous = progress.saved
-        if taken is None:
-            progress.saved = Position(max(progress.next.epoch, self._start.epoch + 1))
-            if not self._is_read_ahead:
-                self.use_up_start()
-            return
-        before = self._fetched
-        self._fetched = dataclasses.replace(before, taken=taken, batches=before.batches + 1)
-        progress.saved = before if self._is_read_ahead else self._fetched
-        if progress.saved.batches == self._start.batches + 2:
-            self.use_up_start()
-
-    def use_up_start(self) -> None:
-        """This is more than a look at one batch, so the next `iter` starts the next epoch."""
-        progress = self._progress
-        if self._moves == progress.moves and progress.next.epoch == self._start.epoch:
-            progress.next = Position(self._start.epoch + 1)
-            progress.looks_left = 0
+def _first_subset_indices(dataset: object) -> list[str]:
+    """Return them as text, which is the same for Python's, NumPy's and torch's integers."""
+    indices: list[str] = []
+    if isinstance(dataset, Concurrent):
+        indices += _first_subset_indices(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            indices += _first_subset_indices(part)
+    elif isinstance(dataset, Subset):
+        indices += map(format, itertools.islice(dataset.indices, _CHECKED_SPLIT_INDICES))
+        indices += _first_subset_indices(dataset.dataset)
+    return indices

@@ -1,8 +1,7 @@
-"""Each sample's own state of the three global generators: `random`, NumPy's and torch's.
+"""The global state that a sample runs in: the random generators, and torch's modes.
 
-torch's settings that belong to a thread, and that a new thread would start without.
-
-What a sample keeps of CUDA's state. Nothing here starts CUDA.
+Each sample has its own state of `random`, NumPy's generator and torch's. It runs on a thread of its
+own, which would start without the caller's `no_grad` or `autocast`. Nothing here starts CUDA.
 """
 
 import contextlib
@@ -10,7 +9,7 @@ import functools
 import pickle
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,120 +28,15 @@ from lazyres._runtime.sample import (
 )
 from lazyres._runtime.scopes import in_thread_worker
 
-GeneratorStates = list[tuple[torch.Generator, torch.Tensor]]
-
-
-def is_in_use() -> bool:
-    """False in a forked worker, too."""
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call, unused-ignore]
-
-
-def reseeded_generators() -> GeneratorStates:
-    """The GPUs' default generators, if the running sample has called `torch.manual_seed`.
-
-    Otherwise they belong to the training loop. Even putting the same state back would make cuDNN
-    draw new dropout masks for an RNN.
-    """
-    if not is_in_use() or current_sample() is None:
-        return []
-    # lazyres seeds only the CPU's generator, and `torch.manual_seed` gives all the same seed.
-    seed = torch.initial_seed()
-    reseeded = [each for each in torch.cuda.default_generators if each.initial_seed() == seed]
-    return [(generator, generator.get_state()) for generator in reseeded]
-
-
 T = TypeVar("T")
-
-_DEVICES = ("cpu", "cuda")
-
-
-class _Modes(NamedTuple):
-    """The defaults are those of a new thread."""
-
-    is_inference: bool = False
-    has_grad: bool = True
-    autocasts: tuple[tuple[str, torch.dtype], ...] = ()
-    default_device: torch.device | None = None
-
-
-_DEFAULT = _Modes()
-
-
-def in_these_modes(function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, to be called on another thread as if on this one.
-
-    That covers `no_grad`, `inference_mode`, `autocast`, the default device, the current GPU and
-    its stream, and the limit of `set_num_threads`.
-    """
-    modes = _modes()
-    stream = torch.cuda.current_stream() if is_in_use() else None
-    caller = threading.get_ident()
-
-    def call(*args: Any) -> T:
-        # This hands the limit to OpenMP and MKL on this thread. A matrix product does not, and
-        # would start a thread for each core.
-        torch.get_num_threads()
-        if stream is not None and threading.get_ident() != caller:
-            # This selects its GPU too. Going back afterwards would take memory on GPU 0.
-            torch.cuda.set_stream(stream)
-        if modes == _DEFAULT or modes == _modes():  # a greenlet shares them, and must not restore
-            return function(*args)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(modes.is_inference))
-            stack.enter_context(torch.set_grad_enabled(modes.has_grad))
-            for device, dtype in modes.autocasts:
-                stack.enter_context(torch.autocast(device, dtype))
-            if modes.default_device is not None:
-                stack.enter_context(modes.default_device)
-            return function(*args)
-
-    return call
-
-
-def _modes() -> _Modes:
-    autocast_devices = filter(torch.is_autocast_enabled, _DEVICES)
-    return _Modes(
-        torch.is_inference_mode_enabled(),
-        torch.is_grad_enabled(),
-        tuple((device, torch.get_autocast_dtype(device)) for device in autocast_devices),
-        default_device(),
-    )
-
-
-def settings_for_worker() -> TurnSettings | None:
-    """What a scheduler swaps with each turn."""
-    if gevent.is_patched("threading"):  # greenlets share a thread, and so torch's modes
-        return TurnSettings(_get_with_modes, _put_with_modes)
-    # Thread workers run beside the training loop, whose output is not theirs to swap.
-    return None if in_thread_worker() else TurnSettings(get_output, put_output)
-
-
-def _get_with_modes() -> SettingValues:
-    return *get_output(), torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _DEVICES)
-
-
-def _put_with_modes(values: SettingValues) -> None:
-    put_output(values)
-    has_grad, *autocasts = values[-1 - len(_DEVICES) :]
-    torch.set_grad_enabled(has_grad)
-    for device, is_on in zip(_DEVICES, autocasts, strict=True):
-        torch.set_autocast_enabled(device, is_on)
-
-
+#: For `random`, NumPy and torch, in that order. A plain tuple, since each sample has one.
 Seed = tuple[int, int, int]
 
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
 # Both are public, but missing from NumPy's stubs.
-_global_bit_generator = vars(np.random)["get_bit_generator"]
+_get_bit_generator = vars(np.random)["get_bit_generator"]
 _set_bit_generator = vars(np.random)["set_bit_generator"]
-
-
-def _draw_seeds(python: Any, numpy: Any, torch_: torch.Generator, count: int) -> list[Seed]:
-    # Each seed comes from a generator of its own kind, so a user who seeds only NumPy still gets
-    # repeatable NumPy draws.
-    pythons = [python.getrandbits(64) for _ in range(count)]
-    numpys = numpy.randint(2**32, size=count, dtype=np.uint32).tolist()
-    torches = torch.randint(2**62, (count,), generator=torch_, device="cpu").tolist()
-    return list(zip(pythons, numpys, torches, strict=True))
 
 
 class GlobalRngState:
@@ -154,33 +48,85 @@ class GlobalRngState:
     """
 
     def __init__(self) -> None:
-        self._python_seeded: tuple[int, bytes | None] = (0, None)
-        self._numpy_seeded: tuple[int, bytes | None] = (0, None)
-        self._python_view: Any = random_memory()
-        self._bit_generator: Any = None
+        # For each generator: its latest seed, its memory just after that, and a view of its memory.
+        self._python_seed = 0
+        self._python_seeded_memory: bytes | None = None
+        self._python_view = random_memory()
+        self._numpy_seed = 0
+        self._numpy_seeded_memory: bytes | None = None
         self._numpy_view: Any = None
+        #: The one that `_numpy_view` shows. The user may install another.
+        self._bit_generator: object = None
 
     def draw(self, count: int) -> list[Seed]:
+        """Draw seeds for so many samples from the global generators."""
         return _draw_seeds(random, np.random, torch.default_generator, count)
 
     def drawing_ahead(self, branch: bool) -> Callable[[int], list[Seed]]:
-        """A `draw` that works on copies of the generators, and leaves the real ones as they are.
+        """Return a `draw` that works on copies of the generators, and leaves the real ones alone.
 
-        With `branch` it gives other seeds than the real ones will.
+        It gives the seeds that the real ones would, or with `branch` other ones.
         """
-        python, torch_ = random.Random(0), torch.Generator()
-        python.setstate(random.getstate())
-        numpy = np.random.RandomState(type(_global_bit_generator())(0))
-        numpy.set_state(np.random.get_state(legacy=False))
-        torch_.set_state(torch.default_generator.get_state())
+        python_copy = random.Random(0)
+        python_copy.setstate(random.getstate())
+        numpy_copy = np.random.RandomState(type(_get_bit_generator())(0))
+        numpy_copy.set_state(np.random.get_state(legacy=False))
+        torch_copy = torch.Generator()
+        torch_copy.set_state(torch.default_generator.get_state())
         if branch:
-            (seed,) = _draw_seeds(python, numpy, torch_, 1)
-            python, numpy = random.Random(seed[0]), np.random.RandomState(seed[1])
-            torch_.manual_seed(seed[2])
-        return functools.partial(_draw_seeds, python, numpy, torch_)
+            (seed,) = _draw_seeds(python_copy, numpy_copy, torch_copy, 1)
+            python_copy = random.Random(seed[0])
+            numpy_copy = np.random.RandomState(seed[1])
+            torch_copy.manual_seed(seed[2])
+        return functools.partial(_draw_seeds, python_copy, numpy_copy, torch_copy)
+
+    def start(self, seed: Seed) -> None:
+        """Seed the generators for a sample."""
+        self._seed_python(seed[0])
+        self._seed_numpy(seed[1])
+        torch.default_generator.manual_seed(seed[2])
+
+    def save(self) -> Any:
+        """Return the state for `restore`. It is a plain tuple, since this runs at every turn."""
+        python_state: object = self._python_seed
+        if self._python_view is None or self._python_seeded_memory != self._python_view.raw:
+            python_state = random.getstate()
+        numpy_state: object = self._numpy_seed
+        if self._numpy_seeded_memory is None or self._numpy_seeded_memory != self._numpy_memory():
+            numpy_state = np.random.get_state(legacy=False)
+        torch_state = torch.default_generator.get_state()
+        return python_state, numpy_state, torch_state, _reseeded_gpu_states()
+
+    def restore(self, state: Any) -> None:
+        python_state, numpy_state, torch_state, gpu_states = state
+        torch.default_generator.set_state(torch_state)
+        for generator, gpu_state in gpu_states:
+            generator.set_state(gpu_state)
+
+        if isinstance(python_state, int):
+            self._seed_python(python_state)
+        else:
+            random.setstate(python_state)
+
+        if isinstance(numpy_state, int):
+            self._seed_numpy(numpy_state)
+            return
+        if numpy_state["bit_generator"] == "MT19937":  # `set_state` reads a list ten times as fast
+            words = numpy_state["state"]["key"]
+            numpy_state["state"]["key"] = np.asarray(words).tolist()
+        np.random.set_state(numpy_state)
+
+    def unchanged_since(self, state: Any) -> bool:
+        """Whether the generators are as they were when `state` was saved."""
+        old_python, old_numpy, old_torch, _ = state
+        new_python, new_numpy, new_torch, _ = self.save()
+        is_same_numpy = pickle.dumps(new_numpy) == pickle.dumps(old_numpy)  # it holds arrays
+        return new_python == old_python and is_same_numpy and torch.equal(new_torch, old_torch)
+
+    # These four are for a subclass that also covers the generators that a dataset holds.
 
     def refresh(self, is_frequent: bool = False) -> None:
-        """Look for generators that are new. The global ones never are."""
+        """Look for generators that are new."""
 
     def notice(self, built: Any) -> None:
         """Note a field's new value, for `after_build`."""
@@ -191,64 +137,34 @@ class GlobalRngState:
     def enter(self, part: Any) -> None:
         """The sample is about to read from this part of a `ConcatDataset`."""
 
-    def start(self, seed: Seed) -> None:
-        self._seed_python(seed[0])
-        self._seed_numpy(seed[1])
-        torch.default_generator.manual_seed(seed[2])
-
-    def save(self) -> Any:
-        python: Any
-        numpy: Any
-        (python, python_memory), (numpy, numpy_memory) = self._python_seeded, self._numpy_seeded
-        if python_memory is None or python_memory != self._python_view.raw:
-            python = random.getstate()
-        if numpy_memory is None or numpy_memory != self._numpy_memory():
-            numpy = np.random.get_state(legacy=False)
-        return python, numpy, torch.default_generator.get_state(), reseeded_generators()
-
-    def restore(self, state: Any) -> None:
-        python, numpy, torch_, on_gpus = state
-        torch.default_generator.set_state(torch_)
-        for generator, its_state in on_gpus:
-            generator.set_state(its_state)
-        if isinstance(python, int):
-            self._seed_python(python)
-        else:
-            random.setstate(python)
-        if isinstance(numpy, int):
-            self._seed_numpy(numpy)
-        else:
-            if numpy["bit_generator"] == "MT19937":  # set_state reads a list ten times as fast
-                numpy["state"]["key"] = np.asarray(numpy["state"]["key"]).tolist()
-            np.random.set_state(numpy)
-
-    def unchanged_since(self, state: Any) -> bool:
-        """Whether the generators are as they were when `state` was saved."""
-        python, numpy, torch_, _ = self.save()
-        same_numpy = pickle.dumps(numpy) == pickle.dumps(state[1])
-        return python == state[0] and same_numpy and torch.equal(torch_, state[2])
-
     def _seed_python(self, seed: int) -> None:
         random.seed(seed)
+        self._python_seed = seed
         if self._python_view is not None:
-            self._python_seeded = seed, self._python_view.raw
+            self._python_seeded_memory = self._python_view.raw
 
     def _seed_numpy(self, seed: int) -> None:
         np.random.seed(seed)
-        self._numpy_seeded = seed, self._numpy_memory()
-        if self._numpy_view is None:  # only for MT19937 does `seed` drop the spare Gaussian
+        self._numpy_seed = seed
+        self._numpy_seeded_memory = self._numpy_memory()
+        if self._numpy_view is None:
+            # Only with MT19937 does `seed` drop the spare Gaussian. Setting the generator does too.
             _set_bit_generator(self._bit_generator)
 
     def _numpy_memory(self) -> bytes | None:
-        generator = _global_bit_generator()
+        generator = _get_bit_generator()
         if generator is not self._bit_generator:
-            self._bit_generator, self._numpy_view = generator, bit_generator_memory(generator)
+            self._bit_generator = generator
+            self._numpy_view = bit_generator_memory(generator)
         return None if self._numpy_view is None else bytes(self._numpy_view.raw)
 
 
 class SharedRngState(GlobalRngState):
-    """For thread workers. They share the generators with the training loop, whose numbers would
-    repeat if a worker seeded or restored them."""
+    """Leaves the generators alone, for thread workers.
+
+    They share the generators with the training loop, whose numbers would repeat if a worker seeded
+    or restored them.
+    """
 
     def draw(self, count: int) -> list[Seed]:
         return [(0, 0, 0)] * count
@@ -264,3 +180,132 @@ class SharedRngState(GlobalRngState):
 
     def restore(self, state: Any) -> None:
         pass
+
+
+def with_own_draws(
+    make_iterator: Callable[[], Iterator[T]], rng: GlobalRngState, seed: Seed
+) -> Iterator[T]:
+    """Yield the iterator's items. It draws from `seed`, and the caller's draws are not affected."""
+    iterator = None
+    own_state = None
+    while True:
+        callers_state = rng.save()
+        try:
+            if iterator is None:
+                rng.start(seed)
+                iterator = make_iterator()
+            else:
+                rng.restore(own_state)
+            item = next(iterator)
+            own_state = rng.save()
+        except StopIteration:
+            return
+        finally:
+            rng.restore(callers_state)
+        yield item
+
+
+def _draw_seeds(
+    python_rng: Any, numpy_rng: Any, torch_rng: torch.Generator, count: int
+) -> list[Seed]:
+    # Each part of a seed comes from a generator of its own kind, so a user who seeds only NumPy
+    # still gets repeatable NumPy draws.
+    python_seeds = [python_rng.getrandbits(64) for _ in range(count)]
+    numpy_seeds = numpy_rng.randint(2**32, size=count, dtype=np.uint32).tolist()
+    torch_seeds = torch.randint(2**62, (count,), generator=torch_rng, device="cpu").tolist()
+    return list(zip(python_seeds, numpy_seeds, torch_seeds, strict=True))
+
+
+def _reseeded_gpu_states() -> list[tuple[torch.Generator, torch.Tensor]]:
+    """Return the GPUs' default generators with their states, if this sample has seeded them.
+
+    Otherwise they belong to the training loop. Even putting the same state back would make cuDNN
+    draw new dropout masks for an RNN.
+    """
+    if not _is_cuda_in_use() or current_sample() is None:
+        return []
+    # lazyres seeds only the CPU's generator, while `torch.manual_seed` gives all the same seed.
+    seed = torch.initial_seed()
+    reseeded = [each for each in torch.cuda.default_generators if each.initial_seed() == seed]
+    return [(generator, generator.get_state()) for generator in reseeded]
+
+
+def _is_cuda_in_use() -> bool:
+    """False in a forked worker, even if its parent uses CUDA."""
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call, unused-ignore]
+
+
+class _Modes(NamedTuple):
+    """torch's modes of one thread. The defaults are those of a new thread."""
+
+    is_inference: bool = False
+    has_grad: bool = True
+    autocasts: tuple[tuple[str, torch.dtype], ...] = ()
+    default_device: torch.device | None = None
+
+
+_NEW_THREADS_MODES = _Modes()
+
+
+def in_these_modes(function: Callable[..., T]) -> Callable[..., T]:
+    """Return `function`, to be called on another thread as if on this one.
+
+    That covers `no_grad`, `inference_mode`, `autocast`, the default device, the current GPU and
+    its stream, and the limit of `set_num_threads`.
+    """
+    modes = _current_modes()
+    stream = torch.cuda.current_stream() if _is_cuda_in_use() else None
+    callers_thread = threading.get_ident()
+
+    def call(*args: Any) -> T:
+        # This hands the limit to OpenMP and MKL on this thread. A matrix product does not, and
+        # would start a thread for each core.
+        torch.get_num_threads()
+        if stream is not None and threading.get_ident() != callers_thread:
+            # This selects the stream's GPU too. Going back afterwards would take memory on GPU 0.
+            torch.cuda.set_stream(stream)
+        # A greenlet has the caller's modes already. Leaving a block would change them for others.
+        if modes == _NEW_THREADS_MODES or modes == _current_modes():
+            return function(*args)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(modes.is_inference))
+            stack.enter_context(torch.set_grad_enabled(modes.has_grad))
+            for device, dtype in modes.autocasts:
+                stack.enter_context(torch.autocast(device, dtype))
+            if modes.default_device is not None:
+                stack.enter_context(modes.default_device)
+            return function(*args)
+
+    return call
+
+
+def _current_modes() -> _Modes:
+    devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return _Modes(
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        tuple((device, torch.get_autocast_dtype(device)) for device in devices),
+        default_device(),
+    )
+
+
+def settings_for_worker() -> TurnSettings | None:
+    """Return the global settings that a scheduler in this worker swaps with each turn."""
+    if gevent.is_patched("threading"):  # greenlets share a thread, and so torch's modes
+        return TurnSettings(_get_output_and_modes, _put_output_and_modes)
+    if in_thread_worker():  # the training loop runs meanwhile, and its output must stay as it is
+        return None
+    return TurnSettings(get_output, put_output)
+
+
+def _get_output_and_modes() -> SettingValues:
+    autocasts = map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return *get_output(), torch.is_grad_enabled(), *autocasts
+
+
+def _put_output_and_modes(values: SettingValues) -> None:
+    put_output(values)
+    has_grad, *autocasts = values[-1 - len(_AUTOCAST_DEVICES) :]
+    torch.set_grad_enabled(has_grad)
+    for device, is_enabled in zip(_AUTOCAST_DEVICES, autocasts, strict=True):
+        torch.set_autocast_enabled(device, is_enabled)

@@ -1,261 +1,362 @@
-"""What surrounds one sample of a concurrent batch: its own state, and its replacement.
+"""A worker's side: running the samples of a request, each with its seed.
 
-Noticing that a worker's first samples block in calls that are not marked as waits.
+A sample's seed has one of three sources, and recorded batches pin each of them:
 
-`max_failures`: another sample in the place of one that raises.
+    Loader with a seed       The request brings the seeds.
+    Stock loader             They are drawn from the global generators when the batch is requested.
+    Loader without a seed    They are drawn ahead of time, from copies of the global generators.
+
+Samples that were read ahead are suspended in the middle of the user's code between two requests.
+They are run to their end when the epoch breaks off, before a fork, and at exit. If an exception
+were thrown into one instead, the user's code might catch it and cache a fallback. And a lock that
+one holds would stay locked in a forked child.
 """
 
-import contextlib
-import errno
+from __future__ import annotations
+
 import functools
-import itertools
-import pickle
-import random
-import socket
-import ssl
+import math
+import os
+import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
-from typing import Any, NoReturn, TypeVar
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
-from torch.utils.data import Subset
-
-from lazyres._os.files import shortage
+from lazyres._loader.failures import FailedSamples
+from lazyres._loader.request import BatchRequest
+from lazyres._loader.rng import GlobalRngState, Seed, in_these_modes
+from lazyres._os.private.data_libraries import without_global_lock
+from lazyres._os.private.multiprocessing import call_at_exit
 from lazyres._os.processes import times_blocked
-from lazyres._runtime.errors import ResourceError, add_note
-from lazyres._runtime.sample import ReplacedSample, context_sample, traffic
-from lazyres._runtime.scopes import logger, worker_info
-from lazyres._storage.backend import ChangedError
+from lazyres._runtime.errors import ResourceError
+from lazyres._runtime.sample import Batch, context_sample, traffic
+from lazyres._runtime.scheduler import Scheduler, lenders
+from lazyres._runtime.scopes import current_process, in_thread_worker, process_local, worker_info
+from lazyres._runtime.waits import unscheduled_rng
 
-T = TypeVar("T")
-
-_NONE_LEFT = object()
-_NOT_THE_SAMPLES = (
-    *(ConnectionError, TimeoutError, PermissionError, socket.gaierror, ssl.SSLError),
-    *(ResourceError, ChangedError, ImportError, NameError, NotImplementedError),
-)
-_OF_THE_SYSTEM = {
-    *(errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.ENOTCONN, errno.EROFS),
-    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
-}
-# Clients of HTTP, clouds and databases have classes of their own, with such words in their names.
-_WORDS = ("Connect", "Timeout", "Credential", "Unavailable", "OperationalError", "OutOfMemory")
-
-# Enough for a replacement, unless the data has a long run of bad samples.
-_REMEMBERED = 256
-
-_NO_REPLACEMENT = (
-    "max_failures has no sample to put in its place: it takes one that the same loader reads, and "
-    "knows of none here. Pass max_failures to lazyres.DataLoader instead."
-)
+#: After a `break`, samples in flight are given up once none has had a turn for this long.
+PATIENCE_SECONDS = 5.0
+# torch kills a worker process that takes 5 s to end, and its fields must be released before that.
+_EXIT_SECONDS = 3.0
 
 
-class Failures:
-    """The samples that have failed in one worker."""
+class _SubmittedBatch(NamedTuple):
+    batch: Batch
+    #: They keep the `Concurrent` alive, whose end would close the runner and cancel the samples.
+    calls: list[Callable[[], Any]]
 
-    def __init__(self, limit: int, dataset: Any) -> None:
-        self._limit = limit
-        self._dataset = dataset
-        self._failed: set[Hashable] = set()
-        #: Indices that this worker's loader is known to read.
-        self._known: list[Any] = []
 
-    def start_epoch(self) -> None:
-        self._failed.clear()
-        self._known.clear()
+class BatchRunner:
+    """Runs requests on a scheduler. It starts the batches that one announces, and finishes one.
 
-    def remember(self, indices: Iterable[Any]) -> None:
-        self._known += itertools.islice(indices, _REMEMBERED - len(self._known))
+    Without `reads_ahead`, as under the stock loader, each request is like an epoch of one batch.
+    """
 
-    def load(self, load: Callable[[Any], T], others: Sequence[Any], seed: int, index: Any) -> T:
-        """`load(index)`, or else that of one of `others`, or else of a remembered index.
+    def __init__(self, new_scheduler: Callable[[], Scheduler], reads_ahead: bool) -> None:
+        self._new_scheduler = new_scheduler
+        self._reads_ahead = reads_ahead
+        self._replace_scheduler()
+        self._draw_seeds: Callable[[int], list[Seed]] = self.rng.draw
+        self._is_in_epoch = False
+        self._submitted: deque[_SubmittedBatch] = deque()
+        #: Held by the thread that lets the samples run.
+        self._lock = threading.Lock()
+        self.is_in_thread_worker = in_thread_worker()
+        #: The thread of the latest request.
+        self.thread = threading.get_ident()
 
-        Any other index of the dataset might be held out for validation.
-        """
-        # A worker process serves one loader. Elsewhere a second one may read held-out samples.
-        if len(self._known) < _REMEMBERED and worker_info() is not None:
-            self._known.append(index)
-        candidates = self._candidates(index, others, seed)
-        while True:
-            try:
-                return load(index)
-            except Exception as error:
-                if not is_bad_sample(error) or self._is_past_the_end(index):
-                    raise
-                self._count(index, error)
-                index = next(candidates, _NONE_LEFT)
-                if index is _NONE_LEFT:
-                    add_note(error, _NO_REPLACEMENT)
-                    raise
+    def _replace_scheduler(self) -> None:
+        self._scheduler = self._new_scheduler()
+        self.rng = cast(GlobalRngState, self._scheduler.rng)
 
-    def _is_past_the_end(self, index: Any) -> bool:
-        """Such an index is no bad sample. Its IndexError ends a `for` over the dataset."""
-        has_length = isinstance(self._dataset, Sized)
-        return type(index) is int and has_length and index >= len(self._dataset)
-
-    def _candidates(self, index: Any, others: Sequence[Any], seed: int) -> Iterator[Any]:
-        tried = {_key(index)}
-        generator = random.Random(seed)
-        for group in (others, self._known):
-            for other in generator.sample(list(group), len(group)):
-                if _key(other) not in tried:
-                    tried.add(_key(other))
-                    yield other
-
-    def _name(self, index: Any) -> str:
-        """A position in a `Subset` does not lead to the bad file. Its index in the whole does."""
-        dataset, inner = self._dataset, index
-        while type(dataset) is Subset and hasattr(inner, "__index__"):
-            inner = dataset.indices[inner]
-            dataset = dataset.dataset
-        if dataset is self._dataset:
-            return repr(_key(index))
-        return f"{_key(index)!r} of the Subset ({_key(inner)!r} of {type(dataset).__name__})"
-
-    def _count(self, index: Any, error: Exception) -> None:
-        key = _key(index)
-        text = f"{type(error).__name__}: {error}"
-        is_new = key not in self._failed
-        self._failed.add(key)
-        if len(self._failed) > self._limit:
-            add_note(error, _too_many(self._limit))
-            raise error
-        if is_new:
-            logger.warning(
-                "Sample %s failed, and another takes its place. %s", self._name(index), text
+    def run(self, request: BatchRequest, reader: DatasetReader) -> Any:
+        """Return the request's samples, or what a dataset's own `__getitems__` gives for it."""
+        self.thread = threading.get_ident()
+        if self._reads_ahead and not self.is_in_thread_worker:
+            _read_ahead_runners().end_abandoned()
+        if request.starts_epoch:
+            self._start_epoch()
+        if not self._is_in_epoch or self._scheduler.closed:
+            raise ResourceError(
+                "This epoch was interrupted, or its dataset closed. Start a new one."
             )
-        pickled = None
-        with contextlib.suppress(Exception):
-            pickled = pickle.dumps(error)
-        traffic.get().failures.append(ReplacedSample(key, text, pickled))
+
+        read = in_these_modes(reader.read)
+        with self._lock:
+            if request.starts_epoch:
+                self._submit(request, read, reader.reads_whole_batches)
+            for later in request.prefetch:
+                self._submit(later, read, reader.reads_whole_batches)
+            due = self._submitted.popleft()
+            if self._reads_ahead and request.seeds is None:
+                # The real generators advance as under the stock loader, or epochs would repeat.
+                self.rng.draw(len(due.calls))
+            results = self._scheduler.finish(due.batch)
+        return results[0] if reader.reads_whole_batches else results
+
+    def _submit(self, request: BatchRequest, read: Callable[..., Any], is_one_call: bool) -> None:
+        spares = request.spares or request
+        indices = [request] if is_one_call else request
+        calls: list[Callable[[], Any]] = [functools.partial(read, i, spares) for i in indices]
+        if request.seeds is None:
+            seeds = self._draw_seeds(len(calls))
+        elif is_one_call:
+            seeds = [request.batch_seed]
+        else:
+            seeds = request.seeds
+        self._submitted.append(_SubmittedBatch(self._scheduler.submit(calls, seeds), calls))
+
+    def _start_epoch(self) -> None:
+        self.end_epoch()
+        if self._scheduler.closed:  # as by Ctrl-C
+            self._replace_scheduler()
+        if self._reads_ahead:
+            _read_ahead_runners().add(self)
+            # Drawing from the real generators would shift `collate_fn`'s numbers by how far ahead
+            # the worker reads. In the main process, a second loader would go on to draw the very
+            # seeds that the copies give, so there they must branch off.
+            self._draw_seeds = self.rng.drawing_ahead(branch=worker_info() is None)
+        else:
+            self._draw_seeds = self.rng.draw
+        self._is_in_epoch = True
+
+    def end_epoch(self, limit_seconds: float = math.inf) -> None:
+        """Run the samples in flight to their end, and drop all that was read ahead."""
+        if not self._submitted:
+            return
+        with self._lock:
+            self._scheduler.finish_started(PATIENCE_SECONDS, limit_seconds)
+            self._scheduler.drop_unstarted()
+            self._submitted.clear()
+
+    def abandon(self) -> None:
+        """End the epoch and the threads, because the iterator is gone.
+
+        The garbage collector may call this anywhere. If samples cannot run there, the next request
+        to any runner does it.
+        """
+        if self._submitted and not self.may_run_samples_here():
+            _read_ahead_runners().abandoned.append(self)
+            return
+        self.end_epoch()
+        self.close()
+
+    def close(self) -> None:
+        self._scheduler.close()
+        self._submitted.clear()
+
+    def may_run_samples_here(self) -> bool:
+        """Whether samples can run now without changing the global generators under other code."""
+        here = threading.get_ident()
+        if here in lenders or context_sample.get() is not None:
+            return False
+        return here == self.thread or self.is_in_thread_worker
+
+    def pause(self) -> None:
+        """Run the samples in flight to their end, and start no other until `resume`."""
+        self._lock.acquire()
+        try:
+            self._scheduler.finish_started()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def resume(self) -> None:
+        self._lock.release()
 
 
-def raise_too_many(failure: ReplacedSample, limit: int) -> NoReturn:
-    """In the training loop, for a failure that took the count over all workers past the limit."""
-    error: Exception = ResourceError(f"Sample {failure.key!r} failed. {failure.text}")
-    if failure.pickled is not None:
-        with contextlib.suppress(Exception):
-            error = pickle.loads(failure.pickled)
-    add_note(error, _too_many(limit))
-    raise error
+class _ReadAheadRunners:
+    """The runners of one process that may have samples in flight between two requests."""
+
+    def __init__(self) -> None:
+        self._all: weakref.WeakSet[BatchRunner] = weakref.WeakSet()
+        self.abandoned: list[BatchRunner] = []
+        self._paused_by_thread: dict[int, list[BatchRunner]] = {}
+        self._will_end_at_exit: Callable[[], bool] = lambda: False
+
+    def add(self, runner: BatchRunner) -> None:
+        with current_process().lock:
+            self._all.add(runner)
+            if not self._will_end_at_exit():
+                # The priority puts this before the release of the fields, which samples still use.
+                self._will_end_at_exit = call_at_exit(self._end_at_exit, priority=1)
+
+    def runnable_here(self) -> list[BatchRunner]:
+        with current_process().lock:
+            return [runner for runner in self._all if runner.may_run_samples_here()]
+
+    def end_abandoned(self) -> None:
+        while self.abandoned:
+            self.abandoned.pop().abandon()
+
+    def _end_at_exit(self) -> None:
+        for runner in self.runnable_here():
+            if not runner.is_in_thread_worker:  # which calls `end_this_threads_epochs` itself
+                runner.end_epoch(_EXIT_SECONDS)
+
+    def pause_for_fork(self) -> None:
+        paused: list[BatchRunner] = []
+        self._paused_by_thread[threading.get_ident()] = paused
+        # In a fixed order, so that two threads that fork cannot deadlock on the runners' locks.
+        for runner in sorted(self.runnable_here(), key=id):
+            # h5py's own hook may have taken its lock for this fork, and the samples may need it.
+            with without_global_lock():
+                runner.pause()
+                paused.append(runner)
+
+    def resume_after_fork(self) -> None:
+        for runner in self._paused_by_thread.pop(threading.get_ident(), []):
+            runner.resume()
 
 
-def _too_many(limit: int) -> str:
-    return (
-        f"More than max_failures={limit} samples have failed. Mend the cause above. If it is only "
-        "bad data, you can also raise the limit."
+@process_local
+def _read_ahead_runners() -> _ReadAheadRunners:
+    return _ReadAheadRunners()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _read_ahead_runners().pause_for_fork(),
+        after_in_parent=lambda: _read_ahead_runners().resume_after_fork(),
     )
 
 
-def _key(index: Any) -> Hashable:
-    if hasattr(index, "tolist"):  # NumPy's and torch's
-        index = index.tolist()
-    key: Hashable = index if isinstance(index, int | str) else repr(index)
-    return key
+def end_this_threads_epochs() -> None:
+    """Finish the samples in flight of a thread worker that is about to end."""
+    for runner in _read_ahead_runners().runnable_here():
+        if runner.thread == threading.get_ident():
+            runner.end_epoch()
 
 
-def is_bad_sample(error: BaseException | None) -> bool:
-    """False for an outage, denied access, an exhausted resource or code that is missing."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        if isinstance(error, _NOT_THE_SAMPLES) or shortage(error) or _is_refusal(error):
-            return False
-        if isinstance(error, OSError) and error.errno in _OF_THE_SYSTEM:
-            return False
-        if any(word in kind.__name__ for kind in type(error).__mro__ for word in _WORDS):
-            return False
-        error = error.__cause__ or error.__context__
-    return True
+def run_unscheduled(
+    read: Callable[[Any], Any],
+    indices: Sequence[Any],
+    seeds: Sequence[Seed],
+    rng: GlobalRngState,
+    *,
+    restores_rng: bool,
+    covers_fields: bool = True,
+) -> list[Any]:
+    """Return `read(index)` for each index, with its seed, where nothing needs to overlap.
+
+    With `restores_rng` the caller gets its generators back as they were. With `covers_fields`, a
+    field that a sample builds is treated as under a scheduler: its factory's draws are undone, and
+    the generators in its value are seeded.
+    """
+    callers_state = rng.save() if restores_rng else None
+    token = unscheduled_rng.set(rng if covers_fields else None)
+    try:
+        results = []
+        for index, seed in zip(indices, seeds, strict=True):
+            rng.start(seed)
+            results.append(read(index))
+        return results
+    finally:
+        unscheduled_rng.reset(token)
+        if restores_rng:
+            rng.restore(callers_state)
 
 
-def _is_refusal(error: BaseException) -> bool:
-    """Whether it is an HTTP client's error for any other answer than "no such object"."""
-    response: Any = getattr(error, "response", error)
-    if isinstance(response, dict):  # botocore's
-        code = response.get("Error", {}).get("Code")
-        return "ResponseMetadata" in response and code not in ("NoSuchKey", "404", "InvalidRange")
-    status = getattr(response, "status_code", getattr(response, "status", None))
-    return isinstance(status, int) and status >= 400 and status not in (404, 410, 416)
-
-
-_SAMPLES = 64
-_BLOCKED_IN_A_ROW = 8
-_BLOCKED_SECONDS = 0.001
-
-_IN_OWN_CALL = (
-    "If that call is safe in several threads at once, and uses no file, connection or decoder "
-    "that samples share, put it inside `with lazyres.waiting():`. Otherwise read through a field "
-    "such as lazyres.object_store, or raise num_workers."
-)
-_IN_SHARED_FILE = (
-    "It reads a remote file that all samples share, and such a read cannot be a wait. Open the "
-    'file in a field with per="thread", or in a `with` block in __getitem__.'
-)
-
-
-class UnmarkedWaits:
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
-        self.samples_left = _SAMPLES
-        self._blocked_in_a_row = 0
-
-    def watch(self, load: Callable[[], T]) -> T:
-        self.samples_left -= 1
-        counts = traffic.get()
-        marks = counts.waits + counts.cache_hits
-        requests = counts.requests
-        blocks = times_blocked()
-        started = time.perf_counter()
-        cpu = time.process_time()
-        result = load()
-        cpu = time.process_time() - cpu
-        idle = time.perf_counter() - started - cpu
-        if counts.waits + counts.cache_hits > marks:
-            self.samples_left = 0
-        # Idle time alone may mean that other processes had the cores.
-        elif idle > max(_BLOCKED_SECONDS, cpu / 2) and times_blocked() != blocks:
-            self._blocked_in_a_row += 1
-        else:
-            self._blocked_in_a_row = 0
-        if self._blocked_in_a_row == _BLOCKED_IN_A_ROW:
-            cure = _IN_SHARED_FILE if counts.requests > requests else _IN_OWN_CALL
-            self._warn(
-                f"Nothing overlaps: each sample blocks for about {idle * 1e3:.0f} ms in a call "
-                f"that is not marked as a wait. {cure}"
-            )
-        return result
-
-
-class SampleRunner:
-    """Its methods are called on a sample's thread, with the turn."""
+class DatasetReader:
+    """What a scheduled sample runs: the dataset's own code, with all that surrounds it."""
 
     def __init__(
         self,
-        read: Callable[[Any], Any],
-        failures: Failures | None,
-        unmarked: UnmarkedWaits | None,
+        owner: object,
+        getitem: Callable[[Any], Any],
+        reads_whole_batches: bool,
+        failed_samples: FailedSamples | None,
+        unmarked_waits: UnmarkedWaits | None,
     ) -> None:
-        self._read = read
-        self._failures = failures
-        self._unmarked = unmarked
+        #: The `Concurrent`, which must live as long as any of its samples.
+        self._owner = owner
+        #: It takes an index, or with `reads_whole_batches` a batch of them.
+        self._getitem = getitem
+        self.reads_whole_batches = reads_whole_batches
+        self._failed_samples = failed_samples
+        self._unmarked_waits = unmarked_waits
 
-    def run(self, index: Any, others: Sequence[Any]) -> Any:
-        """`others` are the indices that may take this one's place."""
-        load: Callable[[Any], Any] = self._load
-        if self._failures is not None:
+    def read(self, index: Any, spares: Sequence[Any]) -> Any:
+        """Return the sample, or one of `spares` if it is bad. The caller holds the turn."""
+        read: Callable[[Any], Any] = self._read_isolated
+        if self._failed_samples is not None:
             sample = context_sample.get()
             assert sample is not None
-            load = functools.partial(self._failures.load, load, others, sample.seed[2])
+            read = functools.partial(
+                self._failed_samples.read_or_replace, read, spares, sample.seed
+            )
         try:
-            if self._unmarked is not None and self._unmarked.samples_left > 0:
-                return self._unmarked.watch(functools.partial(load, index))
-            return load(index)
+            if self._unmarked_waits is not None and self._unmarked_waits.samples_left > 0:
+                return self._unmarked_waits.time_sample(read, index)
+            return read(index)
         except StopIteration as error:
             message = f"Sample {index!r} raised StopIteration, which would end the epoch early."
             raise RuntimeError(message) from error
 
-    def _load(self, index: Any) -> Any:
+    def _read_isolated(self, index: Any) -> Any:
         sample = context_sample.get()
         assert sample is not None
         isolation = sample.scheduler.isolation
-        return self._read(index) if isolation is None else isolation.run(sample, self._read, index)
+        if isolation is None:
+            return self._getitem(index)
+        return isolation.run(sample, self._getitem, index)
+
+
+class UnmarkedWaits:
+    """Warns if a worker's first samples block in calls that are not marked as waits."""
+
+    # Timing a sample takes four system calls, so only the first few are timed.
+    _TIMED_SAMPLES = 64
+    # One sample may block by chance, as when it opens a file.
+    _BLOCKED_IN_A_ROW = 8
+    # Overlapping a shorter wait would gain little.
+    _SHORTEST_BLOCK_SECONDS = 0.001
+
+    _CURE_FOR_OWN_CALL = (
+        "If that call is safe in several threads at once, and uses no file, connection or decoder "
+        "that samples share, put it inside `with lazyres.waiting():`. Otherwise read through a "
+        "field such as lazyres.object_store, or raise num_workers."
+    )
+    _CURE_FOR_SHARED_FILE = (
+        "It reads a remote file that all samples share, and such a read cannot be a wait. Open the "
+        'file in a field with per="thread", or in a `with` block in __getitem__.'
+    )
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self.samples_left = self._TIMED_SAMPLES
+        self._blocked_in_a_row = 0
+
+    def time_sample(self, read: Callable[[Any], Any], index: Any) -> Any:
+        """Return `read(index)`, and warn if too many samples in a row have blocked."""
+        self.samples_left -= 1
+        counts = traffic.get()
+        marked_before = counts.waits + counts.cache_hits
+        requests_before = counts.requests
+        blocks_before = times_blocked()
+        started = time.perf_counter()
+        cpu_before = time.process_time()
+
+        sample = read(index)
+
+        cpu_seconds = time.process_time() - cpu_before
+        idle_seconds = time.perf_counter() - started - cpu_seconds
+        was_idle = idle_seconds > max(self._SHORTEST_BLOCK_SECONDS, cpu_seconds / 2)
+        if counts.waits + counts.cache_hits > marked_before:
+            self.samples_left = 0  # the dataset does mark its waits
+        # Idle time alone may only mean that other processes had the cores.
+        elif was_idle and times_blocked() != blocks_before:
+            self._blocked_in_a_row += 1
+        else:
+            self._blocked_in_a_row = 0
+
+        if self._blocked_in_a_row == self._BLOCKED_IN_A_ROW:
+            made_requests = counts.requests > requests_before
+            cure = self._CURE_FOR_SHARED_FILE if made_requests else self._CURE_FOR_OWN_CALL
+            self._warn(
+                f"Nothing overlaps: each sample blocks for about {idle_seconds * 1e3:.0f} ms in a "
+                f"call that is not marked as a wait. {cure}"
+            )
+        return sample

@@ -1,68 +1,33 @@
-"""`loader.stats()`: an epoch's figures over all workers, and what to change.
-
-What travels with each batch from its worker to the training loop.
-"""
+"""`loader.stats()`: an epoch's figures over all workers, and advice on what to change."""
 
 import collections
-import copy
 import dataclasses
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lazyres._os.processes import times_blocked
-from lazyres._runtime.sample import Traffic, traffic
+from lazyres._runtime.sample import Traffic
 from lazyres._runtime.sizes import format_size
 from lazyres._stored import public, stored
 
+if TYPE_CHECKING:  # `transport` imports torch
+    from lazyres._loader.transport import WorkerReport
 
-class Collated(NamedTuple):
-    batch: Any
-    samples: int
-    #: With a seed: the samples that the training loop will have taken with this batch.
-    taken: int | None = None
+_TRAFFIC_COUNTS = [field.name for field in dataclasses.fields(Traffic) if field.name != "failures"]
 
-
-class Report:
-    """A worker's totals so far. No tuple, which torch would take apart to pin it."""
-
-    def __init__(self, collated: Collated) -> None:
-        counts = traffic.get()
-        self.samples, self.taken = collated[1:]
-        self.worker = os.getpid(), id(counts)
-        self.traffic: Traffic = copy.copy(counts)
-        counts.failures = []  # each is sent once
-        self.cpu, self.blocked = time.process_time(), times_blocked()
-
-
-def collate_and_report(
-    collate: Callable[[Any], Any] | None, batched: bool, samples: Any
-) -> tuple[Any, Report]:
-    """With no `collate`, `samples` is `Collated` already."""
-    if collate is not None:
-        count = _count(samples) if batched else 1
-        samples = Collated(collate(samples), count)
-    return samples.batch, Report(samples)
-
-
-def _count(samples: Any) -> int:
-    if isinstance(samples, Mapping):  # columns, from a dataset's own `__getitems__`
-        samples = next(iter(samples.values()), ())
-    try:
-        return len(samples)
-    except TypeError:
-        return 1
-
-
-_COUNTS = [field.name for field in dataclasses.fields(Traffic) if field.name != "failures"]
-
-_WAITS_LITTLE = 0.1  # of the epoch's time
-_BUSY, _BUSY_IF_CROWDED = 0.6, 0.03  # of a core
-_SURE_OVERLAP = 8  # reads: the smallest window of "auto"
-_CHEAP_SAMPLE_SECONDS = 0.0005  # about half of that is then the request
-_LARGE_REQUEST_BYTES = 2_000_000  # takes as long as S3's latency, at a connection's 90 MB/s
+# Loading keeps up if the training loop waits for less than this share of the epoch.
+_NEGLIGIBLE_WAIT = 0.1
+# The CPU is the limit if each worker uses this share of a core.
+_BUSY_SHARE = 0.6
+# The same for a worker that hardly waits. On a crowded machine it gets little of a core.
+_BUSY_SHARE_IF_CROWDED = 0.03
+# The smallest window of "auto": at least so many reads overlap.
+_SURE_OVERLAP = 8
+# In a sample that takes less CPU than this, about half goes into the request.
+_CHEAP_SAMPLE_SECONDS = 0.0005
+# At a connection's 90 MB/s, a body of this size takes as long as S3's latency.
+_LARGE_REQUEST_BYTES = 2_000_000
 
 
 @public
@@ -92,10 +57,12 @@ class LoaderStats:
     advice: str
 
     def __str__(self) -> str:
-        rate, share = (part / (self.seconds or 1) for part in (self.samples, self.waited))
+        seconds = self.seconds or 1
+        rate = self.samples / seconds
+        waited_share = self.waited / seconds
         lines = [
             f"{self.samples:,} samples in {self.seconds:.1f} s ({rate:,.0f} a second). The "
-            f"training loop waited {self.waited:.1f} s ({share:.0%}).",
+            f"training loop waited {self.waited:.1f} s ({waited_share:.0%}).",
             f"{self.requests:,} requests for {format_size(self.bytes)}, with {self.retries:,} "
             f"retries and {self.hedges:,} hedges. {self.cache_hits:,} cache hits.",
         ]
@@ -103,7 +70,8 @@ class LoaderStats:
             index, error = self.failures[0]
             count = "1 sample" if len(self.failures) == 1 else f"{len(self.failures):,} samples"
             lines.append(f"{count} failed, first {index!r}: {error:.200}")
-        return "\n".join([*lines, self.advice])
+        lines.append(self.advice)
+        return "\n".join(lines)
 
 
 @stored
@@ -120,116 +88,152 @@ class LoaderSettings(NamedTuple):
 
 @stored
 class EpochRecord:
+    """The figures of one epoch so far. The loader's iterator adds to them at each batch."""
+
     def __init__(self, settings: LoaderSettings) -> None:
         self.settings = settings
-        self.started = self.ended = time.perf_counter()
-        self.waited = self.first_wait = 0.0
+        self.started = time.perf_counter()
+        self.ended = self.started
+        #: The seconds that the training loop has waited: in all, and for the first batch.
+        self.waited = 0.0
+        self.first_wait = 0.0
         self.batches = 0
         self.failures: list[tuple[Any, str]] = []
-        #: The counts of `Traffic`, with "samples", "cpu" and "blocked".
-        self.totals: dict[str, Any] = collections.defaultdict(int)
+        #: The counts of `Traffic` by name, with "samples", "cpu" (seconds) and "blocked" (times).
+        self.totals: dict[str, float] = collections.defaultdict(int)
 
     def add_wait(self, since: float) -> None:
+        """Count the time from `since` until now as the training loop's wait."""
         self.ended = time.perf_counter()
         self.waited += self.ended - since
         if not self.batches:
             self.first_wait = self.waited
 
-    def add(self, report: Report, previous: Report | None) -> None:
+    def add_batch(self, report: "WorkerReport", previous: "WorkerReport | None") -> None:
         """Count what a worker has done since its previous report, of this epoch or the last."""
-        totals, before = self.totals, previous.traffic if previous else Traffic()
         self.batches += 1
         self.failures += [(failure.key, failure.text) for failure in report.traffic.failures]
-        totals["samples"] += report.samples
-        for name in _COUNTS:
-            totals[name] += getattr(report.traffic, name) - getattr(before, name)
-        if previous and self.settings.uses_processes:  # the first has the worker's start in it
-            self.add_work(report.cpu - previous.cpu, report.blocked - previous.blocked)
+        self.totals["samples"] += report.samples
+        before = Traffic() if previous is None else previous.traffic
+        for name in _TRAFFIC_COUNTS:
+            self.totals[name] += getattr(report.traffic, name) - getattr(before, name)
+        # A process's first report has the CPU time of its start in it.
+        if previous is not None and self.settings.uses_processes:
+            cpu_seconds = report.cpu_seconds - previous.cpu_seconds
+            self.add_work(cpu_seconds, report.times_blocked - previous.times_blocked)
 
-    def add_work(self, cpu: float, blocked: int) -> None:
-        self.totals["cpu"] += cpu
-        self.totals["blocked"] += blocked
+    def add_work(self, cpu_seconds: float, times_blocked: int) -> None:
+        self.totals["cpu"] += cpu_seconds
+        self.totals["blocked"] += times_blocked
 
     def reads_without_overlap(self) -> bool:
+        """Whether most samples read remote data, and `concurrency` could overlap those reads."""
         if self.settings.concurrency is not None or self.settings.is_stream:
             return False
+        totals = self.totals
+        remote_reads = totals["requests"] - totals["local_reads"] + totals["calls"]
         # The first few requests may only have opened a file or listed a folder.
-        samples = self.totals["samples"]
-        remote_reads = self.totals["requests"] - self.totals["local_reads"] + self.totals["calls"]
-        return bool(samples >= _SURE_OVERLAP and remote_reads >= samples / 2)
+        return totals["samples"] >= _SURE_OVERLAP and remote_reads >= totals["samples"] / 2
 
     def stats(self) -> LoaderStats:
-        samples, *counts = (
-            self.totals[name]
-            for name in ("samples", "requests", "bytes", "retries", "hedges", "cache_hits")
-        )
-        requests, size, retries, hedges, hits = counts
-        seconds, failures = self.ended - self.started, list(dict.fromkeys(self.failures))
+        totals = self.totals
         return LoaderStats(
-            samples, seconds, self.waited, requests, size, retries, hedges, hits, failures,
-            self._advice(),
-        )  # fmt: skip
+            samples=int(totals["samples"]),
+            seconds=self._seconds(),
+            waited=self.waited,
+            requests=int(totals["requests"]),
+            bytes=int(totals["bytes"]),
+            retries=int(totals["retries"]),
+            hedges=int(totals["hedges"]),
+            cache_hits=int(totals["cache_hits"]),
+            failures=list(dict.fromkeys(self.failures)),
+            advice=self._advice(),
+        )
+
+    def _seconds(self) -> float:
+        return self.ended - self.started
 
     def _advice(self) -> str:
-        settings, totals, seconds = self.settings, self.totals, self.ended - self.started
+        settings = self.settings
         if not self.batches:
             return "No batch has been loaded yet."
-        if self.waited < _WAITS_LITTLE * seconds:
+        if self.waited < _NEGLIGIBLE_WAIT * self._seconds():
             return "Loading keeps up with training."
-        # The first batch's time, beyond that of any batch or of any read, went into starting.
-        later = (self.waited - self.first_wait) / max(self.batches - 1, 1) * settings.workers
-        usual = max(later, totals["reading"] / max(totals["requests"], 1))
-        if settings.workers and self.first_wait - usual > self.waited / 2:
+        if self._mostly_waits_for_start():
             if settings.is_persistent:
                 return "Loading keeps up once the workers have started."
             return "Most of the wait is for workers to start: set `persistent_workers=True`."
-        if advice := self._advice_on_cpu():
-            return advice
-        if totals["requests"] and (
-            totals["receiving"] > totals["reading"] / 2
-            or totals["bytes"] > _LARGE_REQUEST_BYTES * totals["requests"]
-        ):
+        if self._is_limited_by_cpu():
+            return self._advice_on_cpu()
+        if self._is_limited_by_bandwidth():
             return "Bandwidth is the limit: give the fields a `cache`, as large as the disk allows."
         if settings.concurrency is None and not settings.is_stream:
             return 'Samples wait one by one: give the loader `concurrency="auto"`.'
-        if not totals["waits"]:
+        if not self.totals["waits"]:
             return "Samples block outside `lazyres.waiting()`, one at a time: raise `num_workers`."
         if settings.concurrency != "auto":
             return 'Latency is the limit: raise `concurrency`, or set it to "auto".'
-        if totals["requests"]:
+        if self.totals["requests"]:
             return (
                 "The network is the limit: give the fields a `cache`, as large as the disk allows."
             )
         return "Each worker has all the samples in flight that it can use: raise `num_workers`."
 
-    def _computes_more_than_it_waits(self) -> bool:
-        """On a crowded machine such a worker gets little of a core, although that is its limit."""
-        totals, concurrency = self.totals, self.settings.concurrency or 1
-        if totals["waits"] > totals["requests"] + totals["cache_hits"]:
-            return False  # the user's own `waiting()`, which is not timed
-        if not totals["reading"]:
-            seldom_blocks = sys.platform != "win32" and totals["blocked"] <= totals["samples"] / 2
-            return bool(seldom_blocks and not totals["requests"])
-        overlap = _SURE_OVERLAP if isinstance(concurrency, str) else min(concurrency, _SURE_OVERLAP)
-        return bool(totals["cpu"] > totals["reading"] / overlap)
+    def _mostly_waits_for_start(self) -> bool:
+        """The start is what the first batch took beyond a usual batch, or beyond a usual read."""
+        workers = self.settings.workers
+        if not workers:
+            return False
+        later_batches = max(self.batches - 1, 1)
+        usual_batch = (self.waited - self.first_wait) / later_batches * workers
+        usual_read = self.totals["reading"] / max(self.totals["requests"], 1)
+        return self.first_wait - max(usual_batch, usual_read) > self.waited / 2
 
-    def _advice_on_cpu(self) -> str | None:
-        settings, totals = self.settings, self.totals
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        if settings.uses_processes:
-            seconds, usable = self.ended - self.started - self.first_wait, settings.workers
-        else:  # the training loop shares the process, so only the time that it waited was measured
-            seconds, usable = self.waited, 1
-        usable = min(usable, cores or 1)
-        least = _BUSY_IF_CROWDED if self._computes_more_than_it_waits() else _BUSY
-        if totals["cpu"] < least * usable * seconds:
-            return None
-        if usable < (cores or 1):
-            kind = " as processes" if settings.workers and not settings.uses_processes else ""
-            return (
-                f"The CPU is the limit, as in decoding: raise `num_workers`{kind}, up to {cores}."
-            )
-        is_cheap = totals["cpu"] < _CHEAP_SAMPLE_SECONDS * totals["samples"]
-        if is_cheap and totals["requests"] > totals["samples"] / 2:
+    def _is_limited_by_bandwidth(self) -> bool:
+        totals = self.totals
+        if not totals["requests"]:
+            return False
+        mostly_receives = totals["receiving"] > totals["reading"] / 2
+        return mostly_receives or totals["bytes"] > _LARGE_REQUEST_BYTES * totals["requests"]
+
+    def _is_limited_by_cpu(self) -> bool:
+        if self.settings.uses_processes:
+            measured_seconds = self._seconds() - self.first_wait
+        else:  # the training loop shares the process, so CPU time was measured only while it waited
+            measured_seconds = self.waited
+        busy_share = _BUSY_SHARE_IF_CROWDED if self._computes_more_than_it_waits() else _BUSY_SHARE
+        return self.totals["cpu"] >= busy_share * self._usable_cores() * measured_seconds
+
+    def _computes_more_than_it_waits(self) -> bool:
+        totals = self.totals
+        if totals["waits"] > totals["requests"] + totals["cache_hits"]:
+            return False  # the user's own `waiting()` blocks, which are not timed
+        if not totals["reading"]:
+            # Windows does not count how often a process blocks.
+            seldom_blocks = sys.platform != "win32" and totals["blocked"] <= totals["samples"] / 2
+            return seldom_blocks and not totals["requests"]
+        concurrency = self.settings.concurrency or 1
+        overlap = _SURE_OVERLAP if isinstance(concurrency, str) else min(concurrency, _SURE_OVERLAP)
+        return totals["cpu"] > totals["reading"] / overlap
+
+    def _usable_cores(self) -> int:
+        processes = self.settings.workers if self.settings.uses_processes else 1
+        return min(processes, _core_count())
+
+    def _advice_on_cpu(self) -> str:
+        totals = self.totals
+        cores = _core_count()
+        if self._usable_cores() < cores:
+            has_threads = self.settings.workers > 0 and not self.settings.uses_processes
+            how = " as processes" if has_threads else ""
+            return f"The CPU is the limit, as in decoding: raise `num_workers`{how}, up to {cores}."
+        samples_are_cheap = totals["cpu"] < _CHEAP_SAMPLE_SECONDS * totals["samples"]
+        if samples_are_cheap and totals["requests"] > totals["samples"] / 2:
             return "Requests keep the cores busy: give the fields a `cache`."
         return f"All {cores} cores are busy, as with decoding: more `num_workers` need more cores."
+
+
+def _core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

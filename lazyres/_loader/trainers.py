@@ -1,10 +1,9 @@
-"""Accelerate rebuilds a loader as a stock one. It gets a copy of the user's loader instead.
+"""Keeping a loader's seed, options and position right under Lightning and Accelerate.
 
-So the seed, the options and `stats()` hold after `prepare` and `skip_first_batches`.
+Lightning counts epochs and batches by itself, and its counts must agree with the loader's position.
 
-A seeded loader's order and position under Accelerate, which the Hugging Face Trainer uses.
-
-A seeded loader's epoch under Lightning's `Trainer`.
+Accelerate, which the Hugging Face Trainer uses, rebuilds a loader as a stock one in `prepare` and
+`skip_first_batches`. It is given a copy of the user's loader instead.
 """
 
 import copy
@@ -15,25 +14,42 @@ from typing import Any
 
 from torch.utils import data
 
-from lazyres._loader.epoch_order import Sharing
-from lazyres._loader.proxy import concurrent_for
-from lazyres._loader.samplers import dealer_of
-from lazyres._loader.seeded import SeededMethods
-from lazyres._os.private import torch as private
-from lazyres._os.private import trainers as accelerate
-from lazyres._os.private.trainers import FitLoop
+from lazyres._loader.concurrent import Concurrent
+from lazyres._loader.epoch_order import BatchSharding
+from lazyres._loader.samplers import distributed_layer_of
+from lazyres._loader.seeded import SeededMethods, epochs_of, internals_of, update_internals
+from lazyres._os.private.torch import forget_iterator, index_sampler
+from lazyres._os.private.trainers import (
+    AccelerateRebuild,
+    FitLoop,
+    SamplerWrappers,
+    change_wrapper_class,
+    is_dispatcher,
+    is_prepared,
+    select_batches,
+    wrappers_around,
+)
+
+StartEpoch = Callable[[], Iterator[Any]]
 
 
-def follow(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> Iterator[Any]:
-    """The batches of Lightning's epoch, which is settled only when it asks for the first."""
-    if hasattr(loader._lazyres_epochs.batching.sampler, "__len__"):
+# Lightning
+
+
+def iterate_under_lightning(
+    loop: FitLoop, loader: SeededMethods, start_epoch: StartEpoch
+) -> Iterator[Any]:
+    """Return the batches of Lightning's epoch, which is settled only when it asks for the first."""
+    if hasattr(epochs_of(loader).batching.sampler, "__len__"):
         loop.suspend_counting()
-    return _follow(loop, loader, start)
+    return _lightnings_epoch(loop, loader, start_epoch)
 
 
-def _follow(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> Iterator[Any]:
+def _lightnings_epoch(
+    loop: FitLoop, loader: SeededMethods, start_epoch: StartEpoch
+) -> Iterator[Any]:
     loop.resume_counting()
-    state = loop.unloaded_state(loader)
+    state = loop.take_unloaded_state(loader)
     if state is not None:
         loader.load_state_dict(state)
     loop.count_epoch_as_started()
@@ -41,13 +57,14 @@ def _follow(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> I
     # position in epoch 3. And a loader that it reloads for each epoch would always be at 0.
     if loop.epoch > loader.epoch:
         loader.set_epoch(loop.epoch)
-    is_resumed = loader._lazyres_epochs.progress.next.taken > 0
-    batches = _batches(loop, loader, start)
+
+    is_resumed = epochs_of(loader).progress.next.taken > 0
+    batches = _loaders_epoch(loop, loader, start_epoch)
     first = list(itertools.islice(batches, 1))
     if not first and is_resumed and loop.is_at_first_batch:
-        # The loader is an epoch ahead of Lightning, as after a look at a batch before `fit`. So the
-        # catching up above has not left the epoch that ended with the checkpoint.
-        batches = _batches(loop, loader, start)
+        # The loader's epochs are one ahead of Lightning's, as after a peek at a batch before `fit`.
+        # So `set_epoch` above has not left the epoch that ended with the checkpoint.
+        batches = _loaders_epoch(loop, loader, start_epoch)
         first = list(itertools.islice(batches, 1))
     if first:
         yield first.pop()
@@ -55,46 +72,106 @@ def _follow(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> I
     yield from batches
 
 
-def _batches(loop: FitLoop, loader: SeededMethods, start: Callable[[], Any]) -> Iterator[Any]:
-    epochs = loader._lazyres_epochs
+def _loaders_epoch(loop: FitLoop, loader: SeededMethods, start_epoch: StartEpoch) -> Iterator[Any]:
+    """Yield the rest of the loader's epoch, and tell Lightning how many batches were before it."""
+    epochs = epochs_of(loader)
     epochs.is_read_ahead = loop.reads_ahead
     try:
-        batches = start()
+        batches = start_epoch()
     finally:
         epochs.is_read_ahead = False
-    reading = epochs.reading
+    iterator_progress = epochs.iterator_progress
     if not loop.reads_ahead:
-        reading.use_up_start()
-    if epochs.progress.saved.start + epochs.progress.saved.taken:
+        iterator_progress.use_up_start()
+    if epochs.progress.saved.is_mid_epoch:
         left = epochs.order.batches_left()
         if left is not None:
             loop.set_batches_done(loader, len(loader) - left)
     yield from batches
-    reading.use_up_start()
+    iterator_progress.use_up_start()
 
 
-def carry_seed(loader: SeededMethods, layers: accelerate.Layers, wrapper: Any) -> None:
-    """Make a copy of the user's loader divide and skip the seed's batches as Accelerate asks."""
-    epochs = loader._lazyres_epochs = copy.copy(loader._lazyres_epochs)
-    batching = epochs.batching = copy.copy(epochs.batching)
-    batching.skipped_batches = layers.skipped_batches
-    shard = layers.shard
+# Accelerate
+
+
+def rebuild_for_accelerate(
+    rebuild: AccelerateRebuild, new_concurrent: Callable[[], Concurrent[Any] | None]
+) -> Any:
+    """Return the loader that Accelerate is to use in the place of the one that it has built.
+
+    `new_concurrent` wraps the dataset as the options of the user's loader ask.
+    """
+    original = rebuild.original
+    stock = rebuild.stock
+    wrappers = wrappers_around(index_sampler(stock))
+    users_distributed = distributed_layer_of(index_sampler(original))
+    if wrappers.shard is not None and getattr(users_distributed, "num_replicas", 1) > 1:
+        # The user's sampler has divided the data. Dividing it again would lose most of it.
+        wrappers.shard.num_processes = 1
+        wrappers.shard.process_index = 0
+
+    is_seeded = internals_of(original).epochs is not None
+    is_stream = isinstance(original.dataset, data.IterableDataset)
+    if hasattr(stock, "state_dict") and (is_stream or not is_seeded):
+        # The user has asked for torchdata's loader, and only that one can resume here.
+        concurrent = new_concurrent()
+        if concurrent is not None:
+            vars(stock).update(dataset=concurrent)
+            stock.load_state_dict({})  # drops the iterator that it has made already
+        return stock
+
+    loader = copy.copy(original)
+    forget_iterator(loader)
+    update_internals(loader, original=original)
+    # Through `vars`, since the stock class forbids assigning these.
+    vars(loader).update(dataset=stock.dataset)
+    if original.batch_sampler is not None:
+        vars(loader).update(batch_sampler=stock.batch_sampler, batch_size=stock.batch_size)
+    elif wrappers != SamplerWrappers():
+        vars(loader).update(sampler=index_sampler(stock))
+    if is_seeded:
+        _give_own_epochs(loader, wrappers)
+        if rebuild.wrapper is not None:
+            _give_position(rebuild.wrapper, loader)
+    return loader
+
+
+def _give_own_epochs(loader: SeededMethods, wrappers: SamplerWrappers) -> None:
+    """Make a copy of the user's loader divide and skip the seed's batches as Accelerate asks.
+
+    The two loaders go on sharing their progress.
+    """
+    epochs = copy.copy(epochs_of(loader))
+    epochs.batching = copy.copy(epochs.batching)
+    update_internals(loader, epochs=epochs)
+    epochs.batching.skipped_batches = wrappers.skipped_batches
+    shard = wrappers.shard
     if shard is not None:
         # With `batch_size=None` and a BatchSampler as the sampler, each index is a whole batch.
-        select = functools.partial(accelerate.select, shard, loader.batch_sampler is None)
-        batching.sharing = Sharing(select, 1 if shard.split_batches else shard.num_processes)
-    if wrapper is None:
-        return
-    batching.is_common = accelerate.is_prepared(wrapper)
+        are_indivisible = loader.batch_sampler is None
+        select = functools.partial(select_batches, shard, are_indivisible)
+        batches_per_step = 1 if shard.split_batches else shard.num_processes
+        epochs.batching.sharding = BatchSharding(select, batches_per_step)
+
+
+def _give_position(wrapper: Any, loader: SeededMethods) -> None:
+    """Make Accelerate's wrapper show the epoch and the state of the loader inside it."""
+    epochs = epochs_of(loader)
+    epochs.batching.is_common = is_prepared(wrapper)
     epochs.is_read_ahead = True
     is_stream = isinstance(loader.dataset, data.IterableDataset)
     # This makes `save_state` and `load_state` include the position.
-    wrapper.use_stateful_dataloader = not (is_stream or accelerate.is_dispatcher(wrapper))
+    wrapper.use_stateful_dataloader = not (is_stream or is_dispatcher(wrapper))
     kind: type = type(wrapper)
-    accelerate.change_class(wrapper, _with_position(kind))
+    change_wrapper_class(wrapper, _class_with_position(kind))
 
 
-class _Position:
+@functools.cache
+def _class_with_position(kind: type) -> type:
+    return type(kind.__name__, (_PositionMethods, kind), {})
+
+
+class _PositionMethods:
     """Mixed into Accelerate's wrapper, which would count epochs itself, from 0 after a resume."""
 
     base_dataloader: SeededMethods
@@ -110,20 +187,20 @@ class _Position:
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.iteration:
             self.base_dataloader.set_epoch(epoch)
-        if accelerate.is_prepared(self):
+        if is_prepared(self):
             super().set_epoch(epoch)  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
-        reading = None
+        iterator_progress = None
         for batch in super().__iter__():  # type: ignore[misc]
-            if reading is None:
-                reading = self.base_dataloader._lazyres_epochs.reading
+            if iterator_progress is None:  # the epoch has begun only now
+                iterator_progress = epochs_of(self.base_dataloader).iterator_progress
             yield batch
-            reading.use_up_start()
-        self.base_dataloader._lazyres_epochs.reading.use_up_start()
+            iterator_progress.use_up_start()  # the training loop wants more than a peek
+        epochs_of(self.base_dataloader).iterator_progress.use_up_start()
 
     def state_dict(self) -> dict[str, Any]:
-        if accelerate.is_dispatcher(self):
+        if is_dispatcher(self):
             raise ValueError(
                 "With dispatch_batches=True, or over a stream, the loader has no position that it "
                 "could go on from. Use a map-style dataset, and dispatch_batches=False."
@@ -134,45 +211,4 @@ class _Position:
         self.base_dataloader.load_state_dict(state)
 
     def _update_state_dict(self) -> None:
-        """Accelerate would ask for a state at every batch."""
-
-
-@functools.cache
-def _with_position(kind: type) -> type:
-    return type(kind.__name__, (_Position, kind), {})
-
-
-def in_place_of_stock(rebuilding: accelerate.Rebuilding) -> Any:
-    original, stock = rebuilding.original, rebuilding.stock
-    indices = private.index_sampler(stock)
-    layers = accelerate.layers_of(indices)
-    dealer = dealer_of(private.index_sampler(original))
-    if layers.shard is not None and getattr(dealer, "num_replicas", 1) > 1:
-        # The user's sampler has divided the data. Dividing it again would lose most of it.
-        layers.shard.num_processes = 1
-        layers.shard.process_index = 0
-
-    is_seeded = original._lazyres_epochs is not None
-    is_stream = isinstance(original.dataset, data.IterableDataset)
-    if hasattr(stock, "state_dict") and (is_stream or not is_seeded):
-        return _with_options(stock, concurrent_for(original))
-
-    loader = copy.copy(original)
-    private.forget_iterator(loader)
-    # Through `vars`, since the stock class forbids assigning these.
-    vars(loader).update(_lazyres_original=original, dataset=stock.dataset)
-    if original.batch_sampler is not None:
-        vars(loader).update(batch_sampler=stock.batch_sampler, batch_size=stock.batch_size)
-    elif layers != accelerate.Layers():
-        vars(loader).update(sampler=indices)
-    if is_seeded:
-        carry_seed(loader, layers, rebuilding.wrapper)
-    return loader
-
-
-def _with_options(stateful: Any, concurrent: Any) -> Any:
-    """The user has asked for torchdata's loader, and only that can resume without a seed."""
-    if concurrent is not None:
-        vars(stateful).update(dataset=concurrent)
-        stateful.load_state_dict({})  # drops the iterator that it has made already
-    return stateful
+        """Do nothing, where Accelerate would ask for a state at every batch."""

@@ -22,6 +22,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
 from lazyres._os.memory import page_wiped_on_fork
 from lazyres._os.private.multiprocessing import call_at_exit
+from lazyres._stored import stored
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -294,6 +295,7 @@ def _cached_in_scope(find_scope: Callable[[], Scope], make: Callable[P, T]) -> C
     return get
 
 
+@stored
 def worker_info() -> Any:
     """Return torch's `WorkerInfo` in a worker process. Anywhere else it is None."""
     get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)

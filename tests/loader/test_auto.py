@@ -12,7 +12,7 @@ import lazyres
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.window import ReadAheadMemory
 from tests.support import epoch, in_forked_child, loader
-from tests.support.samples import Function, wait
+from tests.support.samples import Function, after_a_wait, wait
 
 
 def auto(load, size, max_bytes="512MB", **options):
@@ -44,7 +44,8 @@ def test_user_code_never_overlaps():
         for _ in range(index % 4):
             running.append(index)
             time.sleep(0.0001)
-            assert running.pop() == index and not running  # noqa: PT018
+            assert running == [index]
+            running.pop()
             wait()
         return index
 
@@ -54,14 +55,20 @@ def test_user_code_never_overlaps():
 def test_a_finished_batch_is_handed_over_before_more_is_read():
     started = []
     batches = iter(auto(started.append, 1000))
-    next(batches), next(batches)
+    next(batches)
+    next(batches)
     assert started == list(range(8))
 
 
 def test_the_earliest_failure_is_raised_at_its_own_batch():
+    later_has_failed = threading.Event()
+
     def load(index):
         with lazyres.waiting():
-            time.sleep(0.05 * (index == 5))
+            if index == 5:
+                assert later_has_failed.wait(30)
+        if index == 6:
+            later_has_failed.set()
         if index in (5, 6):
             raise ValueError(index)
         return index
@@ -77,7 +84,8 @@ def peak_in_flight():
     flying, peaks = set(), []
 
     def load(index):
-        flying.add(index), peaks.append(len(flying))
+        flying.add(index)
+        peaks.append(len(flying))
         with lazyres.waiting():
             time.sleep(0.3)
         flying.remove(index)
@@ -118,7 +126,7 @@ def test_max_bytes_bounds_what_is_read_ahead(large):
 
 
 def test_a_sample_larger_than_max_bytes_is_loaded_all_the_same():
-    assert epoch(auto(lambda i: wait() or bytes([i]) * 1000, 9, 10)) == [
+    assert epoch(auto(lambda i: after_a_wait(bytes([i]) * 1000), 9, 10)) == [
         bytes([i]) * 1000 for i in range(9)
     ]
 

@@ -30,7 +30,16 @@ from tests.support import (
     posix_only,
     run_script,
 )
-from tests.support.samples import Function, Noisy, batch, draws, library_threads, seed_all, wait
+from tests.support.samples import (
+    Function,
+    Noisy,
+    after_a_wait,
+    batch,
+    draws,
+    library_threads,
+    seed_all,
+    wait,
+)
 from tests.support.streams import Numbers
 
 
@@ -105,7 +114,16 @@ def test_draws_repeat_with_another_global_bit_generator():
 
 def test_the_default_is_auto_and_one_sample_at_a_time_stays_on_the_callers_thread():
     assert lazyres.Concurrent([]).concurrency == "auto"
-    assert set(batch(lambda _: wait() or threading.get_ident(), 4, 1)) == {threading.get_ident()}
+    assert set(batch(lambda _: after_a_wait(threading.get_ident()), 4, 1)) == {
+        threading.get_ident()
+    }
+
+
+def test_a_change_of_concurrency_holds_from_the_next_batch():
+    dataset = lazyres.Concurrent(Function(lambda _: after_a_wait(threading.get_ident())), 4)
+    assert len(set(dataset.__getitems__(range(4)))) > 1
+    dataset.concurrency = 1
+    assert set(dataset.__getitems__(range(4))) == {threading.get_ident()}
 
 
 def test_earliest_failure_is_raised_and_nothing_is_left_running():
@@ -153,7 +171,7 @@ def test_thread_bound_handles_are_reused_and_closed_with_the_dataset():
 
 @needs_fork
 def test_sample_threads_of_the_parent_do_not_hang_forked_workers():
-    dataset = lazyres.Concurrent(Function(lambda index: wait() or index))
+    dataset = lazyres.Concurrent(Function(after_a_wait))
     assert epoch(loader(dataset, workers=0)) == epoch(loader(dataset)) == list(range(24))
 
 

@@ -6,8 +6,6 @@ import lazyres
 from tests.support import QUICKEST, epoch, loader, shown, stop
 from tests.support.errors import ERRORS, Failing, Plain, Rich, Stopping, made_at_run_time
 
-# How to make the error, the class that must arrive, and attributes that must arrive with it.
-
 
 class Catching(Dataset):
     def __init__(self, inner):

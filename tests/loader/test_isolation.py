@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import lazyres
-from lazyres._loader import request as prefetcher
+from lazyres._loader import runner
 from tests.support import (
     THREADS,
     epoch,
@@ -102,7 +102,7 @@ def test_a_failure_throws_nothing_into_the_other_samples(concurrency):
 
 
 def test_a_break_does_not_sit_out_a_wait_that_never_ends(monkeypatch, concurrency):
-    monkeypatch.setattr(prefetcher, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(runner, "PATIENCE_SECONDS", 0.1)
     release, stuck, before = threading.Event(), [], set(library_threads())
 
     def load(index):

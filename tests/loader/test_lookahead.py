@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import random
 import signal
@@ -8,14 +9,14 @@ import time
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, get_worker_info
 
 import lazyres
 from lazyres._loader.request import Lookahead
 from tests.support import WINDOWS, epoch, eventually, loader
-from tests.support.samples import Function, Noisy, library_threads, seed_all, wait
+from tests.support.samples import Function, Noisy, after_a_wait, library_threads, seed_all, wait
 
 
 def ours(dataset, concurrency=8, **options):
@@ -124,21 +125,37 @@ def test_random_collate_does_not_depend_on_concurrency():
 
 
 @given(st.lists(st.integers(0, 6), max_size=30), st.integers(1, 4), st.integers(1, 9))
+@example([1, 6] * 15, 2, 9)  # reading ahead for the first worker gives the second many samples
 def test_each_worker_hears_of_its_own_batches_in_time_and_within_a_bound(sizes, workers, ahead):
     batches = [[number] * size for number, size in enumerate(sizes)]
-    heard = [[] for _ in range(workers)]
-    for number, task in enumerate(Lookahead(batches, True, workers, ahead)):
-        mine = heard[number % workers]
-        mine += task.prefetch
-        assert mine.pop(0) == task == batches[number]
-        weight = sum(len(batch) or 1 for batch in mine)
-        assert weight < ahead + 6
-        assert weight >= ahead or mine == batches[number + workers :: workers]
+    # The sampler is read in order, so the worker with the smallest batches decides how far.
+    smallest = max(min(sizes, default=1), 1)
+    most_batches = math.ceil(ahead / smallest)
+    announced = [[] for _ in range(workers)]
+
+    requests = list(Lookahead(batches, True, workers, ahead))
+    assert requests == batches
+    for number, request in enumerate(requests):
+        pending = announced[number % workers]
+        assert request.starts_epoch == (number < workers)
+        if not request.starts_epoch:
+            assert pending.pop(0) == request
+        pending += request.prefetch
+
+        later = batches[number + workers :: workers]
+        assert pending == later[: len(pending)]
+        assert len(pending) <= most_batches
+        assert sum(len(batch) or 1 for batch in pending) >= ahead or pending == later
 
 
 def test_endless_sampler_is_read_within_a_bound_and_a_break_ends_the_threads():
     started, before = [], set(library_threads())
-    dataset = Function(lambda index: started.append(index) or wait())
+
+    def load(index):
+        started.append(index)
+        wait()
+
+    dataset = Function(load)
     for _ in ours(dataset, workers=0, batch_size=2, sampler=iter(int, 1)):
         break
     assert 8 <= len(started) <= 2 + 1024
@@ -147,7 +164,7 @@ def test_endless_sampler_is_read_within_a_bound_and_a_break_ends_the_threads():
 
 
 def test_persistent_workers_start_afresh_after_a_break():
-    batches = ours(Function(lambda index: wait() or index), batch_size=1, persistent_workers=True)
+    batches = ours(Function(after_a_wait), batch_size=1, persistent_workers=True)
     for _ in range(2):
         assert next(iter(batches)) == [0]
         assert epoch(batches) == list(range(24))
@@ -171,14 +188,14 @@ def test_samplers_error_comes_after_the_batches_before_it():
 
 
 def test_two_iterators_over_one_dataset_do_not_mix():
-    batches = ours(Function(lambda index: wait() or index), workers=0, batch_size=1)
+    batches = ours(Function(after_a_wait), workers=0, batch_size=1)
     assert list(zip(batches, batches, strict=True)) == [([i], [i]) for i in range(24)]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_error_comes_at_its_own_batch_and_later_batches_go_on(workers):
     batches = iter(
-        ours(Function(lambda i: wait() or i // (i != 5), 8), workers=workers, batch_size=2)
+        ours(Function(lambda i: after_a_wait(i) // (i != 5), 8), workers=workers, batch_size=2)
     )
     assert [next(batches), next(batches)] == [[0, 1], [2, 3]]
     with pytest.raises(ZeroDivisionError):

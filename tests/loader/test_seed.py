@@ -3,6 +3,7 @@ import io
 import itertools
 import json
 import pickle
+import pickletools
 import random
 from pathlib import Path
 
@@ -133,7 +134,8 @@ def test_draws_do_not_depend_on_the_start_method_or_persistence(start_method):
     plain = seeded(shuffle=True)
     other = seeded(None, "auto", 2, shuffle=True, method=start_method, persistent_workers=True)
     assert [epoch(other), epoch(other)] == [epoch(plain), epoch(plain)]
-    other.set_epoch(0), plain.set_epoch(0)
+    other.set_epoch(0)
+    plain.set_epoch(0)
     next(iter(other))
     other.load_state_dict(other.state_dict())
     assert epoch(other) == epoch(plain)[4:]
@@ -413,6 +415,18 @@ def test_only_a_seed_adds_the_methods_also_to_a_subclass_a_copy_and_a_rebuilt_lo
     rebuilt = type(batches)(Augmented(), 4, True, collate_fn=list)
     copies = pickle.loads(pickle.dumps(batches)), copy.deepcopy(batches), rebuilt
     assert [epoch(each) for each in copies] == [epoch(batches)] * 3
+
+
+def test_a_pickled_loader_names_no_module_that_may_move():
+    batches = seeded(Function(int), "auto", shuffle=True, max_failures=1)
+    iterator = iter(batches)
+    next(iterator)
+    pickled = pickle.dumps(batches, protocol=2)
+    modules = {
+        line.split()[0] for op, line, _ in pickletools.genops(pickled) if op.name == "GLOBAL"
+    }
+    assert {name for name in modules if name.startswith("lazyres.")} == {"lazyres._stored"}
+    assert pickle.loads(pickled).state_dict() == batches.state_dict()
 
 
 def test_a_state_from_another_random_split_is_refused():

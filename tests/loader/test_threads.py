@@ -12,17 +12,13 @@ import lazyres
 from tests.support import as_list, available, epoch, eventually, loader, shown
 from tests.support.errors import Failing, Rich, Stopping
 from tests.support.fields import Handle
-from tests.support.samples import Function, Noisy, library_threads, wait
+from tests.support.samples import Function, Noisy, after_a_wait, library_threads
 from tests.support.streams import Numbers
 
 
 def threaded(dataset, workers=3, **options):
     options = {"batch_size": 2, "collate_fn": as_list, **options}
     return lazyres.DataLoader(dataset, num_workers=workers, worker_type="thread", **options)
-
-
-def after_a_wait(index):
-    return wait() or index
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -56,7 +52,7 @@ def test_prefetch_is_bounded_and_threads_end_when_the_iterator_is_dropped():
     batches = iter(threaded(Function(loaded.append, 1000), prefetch_factor=2))
     next(batches)
     eventually(lambda: len(loaded) == 14)
-    time.sleep(0.1)
+    time.sleep(0.1)  # time for the threads to go past the bound, if they would
     assert len(loaded) == 14
     del batches
     eventually(lambda: set(library_threads()) <= before)
@@ -72,7 +68,13 @@ def test_timeout_is_honoured():
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no in_order")
 def test_out_of_order_delivery_does_not_wait_for_a_slow_batch():
     release = threading.Event()
-    dataset = Function(lambda index: index or (release.wait(60) and 0), 2)
+
+    def load(index):
+        if index == 0:
+            release.wait(60)
+        return index
+
+    dataset = Function(load, 2)
     batches = iter(threaded(dataset, batch_size=1, in_order=False))
     assert next(batches) == [1]
     release.set()
@@ -95,7 +97,7 @@ def test_stream_is_read_once_by_one_thread():
 
 def test_concurrent_threads_leave_the_training_loops_generators_alone():
     before = random.getstate()
-    epoch(threaded(lazyres.Concurrent(Function(lambda index: wait()))))
+    epoch(threaded(lazyres.Concurrent(Function(after_a_wait))))
     assert random.getstate() == before
     assert [index for index, _ in epoch(threaded(lazyres.Concurrent(Noisy())))] == list(range(24))
 
@@ -119,7 +121,7 @@ def test_arguments_that_make_no_sense_are_refused():
         lazyres.DataLoader([1], worker_type="threads")
 
 
-def test_daemonic_process_gets_threads_and_is_told_once():
+def test_daemonic_process_loads_without_workers_and_is_told_once():
     def task():
         handler = logging.Handler()
         handler.emit = lambda record: said.append(record.getMessage())

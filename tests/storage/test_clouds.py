@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres._loader.runner import is_bad_sample
+from lazyres._loader.failures import is_bad_sample
 from testbed.clouds import Azure, Google, Hub
 from tests.storage.servers import owner_of
 from tests.support import ROOT, epoch, eventually, loader, shown

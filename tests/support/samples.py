@@ -17,6 +17,11 @@ def wait():
         time.sleep(jitter.random() / 500)
 
 
+def after_a_wait(value):
+    wait()
+    return value
+
+
 def draws():
     return random.random(), random.gauss(0, 1), np.random.randn(), torch.rand(()).item()
 

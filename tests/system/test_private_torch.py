@@ -32,7 +32,7 @@ def test_the_loaders_private_names_are_where_they_were(holder):
 
 
 def test_our_iterator_pins_a_batch_as_torchs_own_does(monkeypatch):
-    class Once(private.LoaderIterator):
+    class Once(private.CustomIterator):
         def next_batch(self):
             return self.fetcher_factory()().fetch([0])
 

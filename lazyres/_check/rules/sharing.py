@@ -113,9 +113,9 @@ def _fix(evidence: Evidence) -> Advice:
 
 
 def _keeps_copies(dataset: object) -> bool:
-    from lazyres._loader.concurrent import Concurrent
+    from lazyres._loader.concurrent import Concurrent, options_of
 
-    return isinstance(dataset, Concurrent) and not dataset._lazyres_reseed
+    return isinstance(dataset, Concurrent) and not options_of(dataset).reseed
 
 
 _EDGES = {"class": ", kept on the class", "variable": ", which the dataset's code names"}

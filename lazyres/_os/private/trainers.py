@@ -1,6 +1,6 @@
-"""Lightning's loops, which offer a loader no hooks. This does not import it.
+"""The private parts of Accelerate and Lightning, which offer a loader no hooks.
 
-Where Accelerate builds a stock loader in the place of a user's. This does not import it.
+Neither is imported here. Each is found in `sys.modules`, or on the stack of the code that it calls.
 """
 
 import copy
@@ -14,70 +14,84 @@ from typing import Any
 
 from torch.utils import data
 
-_MODULE = "accelerate.data_loader"
-_BUILDERS = "prepare_data_loader", "skip_first_batches"
+from lazyres._stored import stored
+
+_ACCELERATE_MODULE = "accelerate.data_loader"
+#: The functions in that module that rebuild a loader.
+_ACCELERATE_BUILDERS = ("prepare_data_loader", "skip_first_batches")
+
+
+def _callers() -> Iterator[tuple[str, FrameType]]:
+    """Yield each frame of this thread's stack with the name of its module, innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        yield str(frame.f_globals.get("__name__")), frame
+
+
+# Accelerate
 
 
 @dataclasses.dataclass
-class Rebuilding:
+class AccelerateRebuild:
     """One call of `prepare` or `skip_first_batches`."""
 
     #: The loader that was passed, or the one inside it if it was prepared already.
     original: Any
     #: The stock loader that Accelerate has made of it.
     stock: Any
-    #: Accelerate's object around that, which the user gets. None if they get the loader itself.
+    #: Accelerate's object around `stock`, which the user gets. None if they get the loader itself.
     wrapper: Any
 
 
-def intercept(replace: Callable[[Rebuilding], Any]) -> None:
-    """From now on Accelerate uses what `replace` returns, in the place of each stock loader."""
-    module: Any = sys.modules.get(_MODULE)
+def intercept_accelerate(replace: Callable[[AccelerateRebuild], Any]) -> None:
+    """Make Accelerate use what `replace` returns, in the place of each loader that it builds."""
+    module: Any = sys.modules.get(_ACCELERATE_MODULE)
     if getattr(module, "DataLoader", None) is not data.DataLoader:
-        return  # it is not imported, or this has been done
+        return  # Accelerate is not imported, or it is intercepted already
 
     def make_loader(*args: Any, **kwargs: Any) -> Any:
         stock = data.DataLoader(*args, **kwargs)
-        if sys._getframe(1).f_code.co_name in _BUILDERS:
-            return replace(Rebuilding(_original(), stock, None))
-        return stock
+        if sys._getframe(1).f_code.co_name not in _ACCELERATE_BUILDERS:
+            return stock  # for a wrapper, and so `init_wrapper` replaces it
+        return replace(AccelerateRebuild(_loader_passed_to_accelerate(), stock, wrapper=None))
 
-    init = module.DataLoaderAdapter.__init__
+    original_init = module.DataLoaderAdapter.__init__
 
-    @functools.wraps(init)
+    @functools.wraps(original_init)
     def init_wrapper(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        init(wrapper, *args, **kwargs)
-        wrapper.base_dataloader = replace(Rebuilding(_original(), wrapper.base_dataloader, wrapper))
+        original_init(wrapper, *args, **kwargs)
+        original = _loader_passed_to_accelerate()
+        rebuild = AccelerateRebuild(original, wrapper.base_dataloader, wrapper)
+        wrapper.base_dataloader = replace(rebuild)
 
     module.DataLoader = make_loader
     module.DataLoaderAdapter.__init__ = init_wrapper
 
 
-def _original() -> Any:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") == _MODULE and frame.f_code.co_name in _BUILDERS:
+def _loader_passed_to_accelerate() -> Any:
+    for module, frame in _callers():
+        if module == _ACCELERATE_MODULE and frame.f_code.co_name in _ACCELERATE_BUILDERS:
             loader = frame.f_locals["dataloader"]
             return getattr(loader, "base_dataloader", loader)
     return None
 
 
-def change_class(wrapper: Any, kind: type) -> None:
-    """Its own `__class__` is a property, which shows the class of the loader inside."""
+def change_wrapper_class(wrapper: object, kind: type) -> None:
+    """A wrapper's own `__class__` is a property, which shows the class of the loader inside."""
     vars(object)["__class__"].__set__(wrapper, kind)
 
 
-def is_prepared(wrapper: Any) -> bool:
-    """False for the one that only skips batches of a stream."""
-    return not isinstance(wrapper, sys.modules[_MODULE].SkipDataLoader)
+def is_prepared(wrapper: object) -> bool:
+    """False for the wrapper that only skips the first batches of a stream."""
+    return not isinstance(wrapper, sys.modules[_ACCELERATE_MODULE].SkipDataLoader)
 
 
-def is_dispatcher(wrapper: Any) -> bool:
-    """Whether rank 0 reads all batches, and sends the others theirs."""
-    return isinstance(wrapper, sys.modules[_MODULE].DataLoaderDispatcher)
+def is_dispatcher(wrapper: object) -> bool:
+    """Whether rank 0 reads all batches, and sends the other ranks theirs."""
+    return isinstance(wrapper, sys.modules[_ACCELERATE_MODULE].DataLoaderDispatcher)
 
 
 @dataclasses.dataclass
-class Layers:
+class SamplerWrappers:
     """What Accelerate has put around a batch sampler."""
 
     skipped_batches: int | None = None
@@ -85,19 +99,33 @@ class Layers:
     shard: Any = None
 
 
-def layers_of(sampler: Any) -> Layers:
-    module = sys.modules[_MODULE]
-    layers = Layers()
+def wrappers_around(sampler: Any) -> SamplerWrappers:
+    module = sys.modules[_ACCELERATE_MODULE]
+    wrappers = SamplerWrappers()
     while isinstance(sampler, module.SkipBatchSampler):
-        layers.skipped_batches = (layers.skipped_batches or 0) + sampler.skip_batches
+        wrappers.skipped_batches = (wrappers.skipped_batches or 0) + sampler.skip_batches
         sampler = sampler.batch_sampler
     if isinstance(sampler, module.BatchSamplerShard):
-        layers.shard = sampler
-    return layers
+        wrappers.shard = sampler
+    return wrappers
+
+
+@stored
+def select_batches(
+    shard: Any, are_indivisible: bool, batches: Iterator[list[Any]]
+) -> Iterator[list[Any]]:
+    """Yield what `shard` picks from these batches. It may not cut or fill indivisible ones."""
+    shard = copy.copy(shard)
+    if are_indivisible:
+        shard.batch_size = None
+    shard.batch_sampler = _GivenBatches(batches, shard.batch_size)
+    yield from shard
 
 
 @dataclasses.dataclass
-class _Batches:
+class _GivenBatches:
+    """As much of a batch sampler as a `BatchSamplerShard` uses."""
+
     batches: Iterator[list[Any]]
     batch_size: int | None
 
@@ -105,22 +133,11 @@ class _Batches:
         return self.batches
 
 
-def select(shard: Any, are_whole: bool, batches: Iterator[list[Any]]) -> Iterator[list[Any]]:
-    """What `shard` picks from these batches. With `are_whole` it may not cut or fill them."""
-    shard = copy.copy(shard)
-    if are_whole:
-        shard.batch_size = None
-    shard.batch_sampler = _Batches(batches, shard.batch_size)
-    yield from shard
-
-
-def _callers() -> Iterator[tuple[str, FrameType]]:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        yield str(frame.f_globals.get("__name__")), frame
+# Lightning and Fabric
 
 
 def loader_being_rebuilt() -> Any:
-    """The user's loader, if Lightning or Fabric is calling its class to put in a sampler."""
+    """Return the user's loader, if Lightning or Fabric is calling its class to put in a sampler."""
     for module, frame in _callers():
         is_rebuilding = frame.f_code.co_name == "_reinstantiate_wrapped_cls"
         if is_rebuilding and module.endswith("fabric.utilities.data"):
@@ -129,20 +146,22 @@ def loader_being_rebuilt() -> Any:
 
 
 def is_called_by_fabric() -> bool:
-    return any(
-        module.endswith("fabric.wrappers") and frame.f_code.co_name == "__iter__"
-        for module, frame in _callers()
-    )
-
-
-def calling_loop() -> "FitLoop | None":
-    """The loop that is asking its training loader for an iterator or a state, or else None."""
-    is_its_loader = False
+    """Whether Fabric's wrapper of a loader is asking for an iterator."""
     for module, frame in _callers():
-        is_its_loader |= module.endswith(".utilities.combined_loader")
-        if is_its_loader and module.endswith(".loops.fit_loop"):
+        if module.endswith("fabric.wrappers") and frame.f_code.co_name == "__iter__":
+            return True
+    return False
+
+
+def calling_fit_loop() -> "FitLoop | None":
+    """Return the loop that is asking its training loader for an iterator or a state, if any."""
+    is_through_its_loaders = False  # and not from a callback that uses a loader of its own
+    for module, frame in _callers():
+        if module.endswith(".utilities.combined_loader"):
+            is_through_its_loaders = True
+        elif is_through_its_loaders and module.endswith(".loops.fit_loop"):
             loop = frame.f_locals["self"]
-            return FitLoop(loop) if loop.trainer.training else None  # and not validating
+            return FitLoop(loop) if loop.trainer.training else None  # it also runs validation
     return None
 
 
@@ -158,39 +177,40 @@ class FitLoop:
         return int(self._loop.epoch_progress.current.processed)
 
     @property
+    def _batch_counts(self) -> Any:
+        """How many of this epoch's batches are ready, started, processed and completed."""
+        return self._loop.epoch_loop.batch_progress.current
+
+    @property
     def is_at_first_batch(self) -> bool:
-        return not self._loop.epoch_loop.batch_progress.current.ready
+        return not self._batch_counts.ready
 
     @property
     def is_in_step(self) -> bool:
-        counts = self._loop.epoch_loop.batch_progress.current
-        return bool(counts.ready > counts.processed)
+        return bool(self._batch_counts.ready > self._batch_counts.processed)
 
     @property
     def reads_ahead(self) -> bool:
-        """It does so to see the end coming, if its loaders have no length."""
+        """Whether it fetches a batch early, to see the end of loaders that have no length."""
         fetcher = self._loop._data_fetcher
         return fetcher.length is None and bool(getattr(fetcher, "prefetch_batches", 0))
 
-    def unloaded_state(self, loader: Any) -> Any:
-        """The loader's state from the checkpoint, if Lightning has left it out. Only once.
+    def take_unloaded_state(self, loader: object) -> Any:
+        """Return the loader's state from the checkpoint, once, if Lightning has not loaded it.
 
         `estimated_stepping_batches` sets the loaders up before the checkpoint's loops are restored,
         and after that nothing loads their states.
         """
         loop = self._loop
-        loop.trainer._checkpoint_connector.restore_loops()  # does nothing if that is over
-        states = loop._combined_loader_states_to_load
-        stateful = [
-            each
-            for each in loop._combined_loader.flattened
-            if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
-        ]
+        loop.trainer._checkpoint_connector.restore_loops()  # does nothing if they are restored
+        states = list(loop._combined_loader_states_to_load)
+        stateful = [each for each in loop._combined_loader.flattened if _is_stateful(each)]
         if not loop.restarting or len(states) != len(stateful) or loader not in stateful:
             return None
         place = stateful.index(loader)
         state = states[place]
-        loop._combined_loader_states_to_load = [*states[:place], None, *states[place + 1 :]]
+        states[place] = None
+        loop._combined_loader_states_to_load = states
         return state
 
     def count_epoch_as_started(self) -> None:
@@ -205,27 +225,31 @@ class FitLoop:
             progress.increment_started()
 
     def suspend_counting(self) -> None:
-        """Until `resume_counting`, only a batch that was marked as the last ends the epoch.
+        """Until `resume_counting`, let only a batch that was marked as the last end the epoch.
 
         A job that stopped in the middle of an epoch and goes on with twice the ranks has had as
-        many batches as an epoch now holds. Lightning would not ask for another.
+        many batches as an epoch then holds. Lightning would not ask for another.
         """
         epoch_loop = self._loop.epoch_loop
-        is_last = functools.partial(getattr, epoch_loop.batch_progress, "is_last_batch")
-        epoch_loop._num_ready_batches_reached = is_last
+        is_last_batch = functools.partial(getattr, epoch_loop.batch_progress, "is_last_batch")
+        epoch_loop._num_ready_batches_reached = is_last_batch
 
     def resume_counting(self) -> None:
         vars(self._loop.epoch_loop).pop("_num_ready_batches_reached", None)
 
-    def set_batches_done(self, loader: Any, done: int) -> None:
+    def set_batches_done(self, loader: object, done: int) -> None:
         """Correct a resumed epoch's count, which is wrong after a change of batch size or ranks."""
         fetcher = self._loop._data_fetcher
         combined = self._loop._combined_loader
         if loader not in combined.flattened:
             return
         limit = combined.limits[combined.flattened.index(loader)]
-        # Of several loaders, one decides how long the epoch is.
-        if fetcher.length == limit and 0 <= done < limit:
-            counts = self._loop.epoch_loop.batch_progress.current
+        decides_epochs_length = fetcher.length == limit  # of several loaders, only one does
+        if decides_epochs_length and 0 <= done < limit:
+            counts = self._batch_counts
             counts.ready = counts.started = counts.processed = counts.completed = done
             fetcher.fetched = done
+
+
+def _is_stateful(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
