@@ -21,6 +21,7 @@ from lazyres._adopt.handles import is_reopened_by_hand, recipe_for, recognise, s
 from lazyres._adopt.placeholders import ComputedValue, NoOpenResource, note_positions, resources_of
 from lazyres._adopt.planner import Edits, Planner
 from lazyres._adopt.recipes.base import Refusal, attribute_for_field, explain
+from lazyres._fields.closing import with_wrapped
 from lazyres._fields.field import Field
 from lazyres._fields.per_worker import PerWorker, field_of
 from lazyres._fields.resource import LazyResource
@@ -156,9 +157,7 @@ def adopt(dataset: T, /, **fields: Field) -> T:
     process keeps the handles that it has. A handle that cannot be reopened exactly is a
     `ResourceError` that shows the field to declare, and then nothing is changed.
     """
-    target: Any = dataset
-    while hasattr(type(target), "_lazyres_inner"):
-        target = target._lazyres_inner
+    target = with_wrapped(dataset)[-1]
     kind = type(target)
     if issubclass(kind, type):
         raise TypeError(

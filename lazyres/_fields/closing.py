@@ -32,7 +32,7 @@ def close(owner: object, *names: str) -> None:
     stays. A sample of `Concurrent`, or a thread worker, releases nothing that another is using.
     """
     fields: list[_OwnedField] = []
-    for layer in _with_wrapped(owner):
+    for layer in with_wrapped(owner):
         fields += _owned_fields(layer)
     if names:
         _require_known(owner, names, fields)
@@ -133,7 +133,7 @@ def stats(owner: object) -> dict[str, FieldStats]:
         assert lazyres.stats(dataset)["file"].builds == 1
     """
     result: dict[str, FieldStats] = {}
-    innermost = _with_wrapped(owner)[-1]
+    innermost = with_wrapped(owner)[-1]
     for owned in _owned_fields(innermost):
         if owned.name in result:  # a subclass has overridden this field
             continue
@@ -147,10 +147,22 @@ def stats(owner: object) -> dict[str, FieldStats]:
     return result
 
 
-def _with_wrapped(owner: Any) -> list[Any]:
-    """The owner, then what it wraps: `close` and `stats` see through `Concurrent`."""
-    wraps = hasattr(type(owner), "_lazyres_inner")
-    return [owner, *_with_wrapped(owner._lazyres_inner)] if wraps else [owner]
+class DatasetWrapper:
+    """A dataset that `close`, `stats` and `adopt` see through, as `Concurrent` is."""
+
+    __slots__ = ()
+
+    dataset: Any
+
+
+def with_wrapped(owner: Any) -> list[Any]:
+    """Return the owner and then whatever it wraps, from the outside in."""
+    # `isinstance` would read `__class__`, which a user's proxy may compute.
+    if issubclass(type(owner), DatasetWrapper):
+        return [owner, *with_wrapped(owner.dataset)]
+    if issubclass(type(owner), StandIn):
+        return [owner, owner._lazyres_inner]
+    return [owner]
 
 
 class _OwnedField(NamedTuple):

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
+from lazyres._fields.closing import DatasetWrapper
 from lazyres._fields.resource import resource
 from lazyres._loader.failures import FailedSamples, checked_max_failures
 from lazyres._loader.isolation.turns import Isolation
@@ -67,7 +68,7 @@ class WarningsGiven:
 
 
 @public
-class Concurrent(Dataset[T_co]):
+class Concurrent(Dataset[T_co], DatasetWrapper):
     """Wraps a map-style dataset so that many of its samples wait at once.
 
     It is for a loader that a framework builds. `lazyres.DataLoader` takes the same options itself.
@@ -266,10 +267,6 @@ class Concurrent(Dataset[T_co]):
                 "dataset, and use a larger batch_size or lazyres.DataLoader, which overlaps "
                 "across batches.",
             )
-
-    @property
-    def _lazyres_inner(self) -> Any:
-        return self.dataset
 
     def __getattr__(self, name: str) -> Any:
         # `dataset` is missing while a pickle loads. Protocols such as `__getstate__` stay ours.
