@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lazyres._fields.factory import renew_shared
 from lazyres._fields.field import Field, fields_of
 from lazyres._fields.state import FieldState, FieldValue, release_values, run_finalizer
-from lazyres._objects.bases import StandIn
+from lazyres._objects.bases import StandIn, owner_of
 from lazyres._runtime.sample import current_sample, other_samples
 from lazyres._runtime.scopes import (
     Scope,
@@ -161,7 +161,7 @@ def with_wrapped(owner: Any) -> list[Any]:
     if issubclass(type(owner), DatasetWrapper):
         return [owner, *with_wrapped(owner.dataset)]
     if issubclass(type(owner), StandIn):
-        return [owner, owner._lazyres_inner]
+        return [owner, owner_of(owner)]
     return [owner]
 
 
@@ -178,8 +178,8 @@ def _owned_fields(owner: object) -> Iterator[_OwnedField]:
         yield _OwnedField(name, field, owner)
     for name, value in _visible_attributes(owner).items():
         if issubclass(type(value), StandIn):
-            for _, field in fields_of(type(value._lazyres_inner)):
-                yield _OwnedField(name, field, value._lazyres_inner)
+            for _, field in fields_of(type(owner_of(value))):
+                yield _OwnedField(name, field, owner_of(value))
 
 
 def _visible_attributes(owner: object) -> dict[str, Any]:

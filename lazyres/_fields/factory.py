@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from lazyres._fields.inherited import release_inherited_handles
 from lazyres._fields.state import FieldValue, explicit_close
+from lazyres._objects.bytecode import inner_functions
 from lazyres._runtime.errors import ResourceError, add_note, raise_faithfully
 from lazyres._runtime.scopes import (
     ManagedValue,
@@ -173,9 +174,8 @@ def captured_by(function: FunctionType) -> dict[str, Any]:
 
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+    for inner in inner_functions(code):
+        yield from _names_in(inner)
 
 
 @contextlib.contextmanager

@@ -21,11 +21,11 @@ from lazyres._fields.factory import Opener, captured_by
 from lazyres._fields.field import LOADING_METHODS, Field, is_loading
 from lazyres._fields.state import Input, assignment_key
 from lazyres._objects import bytecode
+from lazyres._objects.walk import instance_dict
 
 # Inputs of these types are compared by value, and all others by identity.
 _COMPARED_TYPES = (str, bytes, int, float, tuple, list, dict, os.PathLike)
 _LOG_FUNCTION = re.compile(r"print|.*log.*\.(debug|info|warning)", re.IGNORECASE)
-_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")  # the second from Python 3.14
 _STATEMENT_ENDS = ("POP_TOP", "STORE_", "RETURN_", "YIELD_")
 # An expression such as `self.a.b["c"]` is followed through this many instructions.
 _MAX_INSTRUCTIONS = 15
@@ -100,7 +100,7 @@ class _InputSearch:
         """Visit the code behind the attribute `name` of the owner's class."""
         if issubclass(type(member), Field):
             # Assigning to that other field changes its value too.
-            get = _attributes_of(self._owner).get
+            get = instance_dict(self._owner).get
             key = assignment_key(name)
             self._read[id(self._owner), key] = (get, key, get(key))
             self.visit_function(member.factory, name)
@@ -165,7 +165,7 @@ class _InputSearch:
                 break
             value = get(step.key)
             found[id(holder), step.key] = (get, step.key, value)
-            attributes = _attributes_of(value)
+            attributes = instance_dict(value)
             if "_val" in attributes:  # OmegaConf keeps each setting in a node, and changes that
                 found[id(value), "_val"] = (attributes.get, "_val", attributes["_val"])
             holder = value
@@ -185,7 +185,7 @@ class _InputSearch:
         if type(member) is MemberDescriptorType:
             return self._slot_getter(holder)
         if type(member) is functools.cached_property:
-            return _attributes_of(holder).get
+            return instance_dict(holder).get
         if not hasattr(type(member), "__get__"):
             return _plain_attribute_getter(holder, step.key, has_default=member is not None)
         if holder is self._owner:
@@ -205,7 +205,7 @@ class _InputSearch:
 def _plain_attribute_getter(holder: object, key: str, has_default: bool) -> _Getter | None:
     """Return the getter of an attribute that has no descriptor. Its class may have a default."""
     kind = type(holder)
-    attributes = _attributes_of(holder)
+    attributes = instance_dict(holder)
     if key in attributes:
         return attributes.get
     if has_default:
@@ -228,14 +228,6 @@ def _dict_getter(entries: dict[Any, Any]) -> _Getter:
 def _class_members(kind: type, name: str) -> Iterator[Any]:
     """Yield what the class and each of its bases define under this name."""
     return (vars(base)[name] for base in kind.__mro__ if name in vars(base))
-
-
-def _attributes_of(holder: object) -> dict[str, Any]:
-    try:
-        attributes: dict[str, Any] = object.__getattribute__(holder, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes
 
 
 class _Step(NamedTuple):
@@ -276,9 +268,8 @@ def _expressions_in(code: CodeType) -> list[_Expression]:
             expression = _read_expression(variable, iter(following))
             expressions.append(expression)
             in_log_call = _is_log_call(expression, instructions[position:])
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            expressions += _expressions_in(constant)
+    for inner in bytecode.inner_functions(code):
+        expressions += _expressions_in(inner)
     return expressions
 
 
@@ -286,9 +277,7 @@ def _variable_loaded_by(instruction: bytecode.Instruction) -> str | None:
     operation = instruction.opname
     if "LOAD_FAST" not in operation and operation not in ("LOAD_DEREF", "LOAD_GLOBAL"):
         return None
-    names = instruction.argval
-    # From Python 3.13 one instruction may name two variables. The second ends up on top.
-    return str(names[-1] if isinstance(names, tuple) else names)
+    return bytecode.variables_of(instruction)[-1]  # of two, the second ends up on top
 
 
 def _read_expression(variable: str, following: Iterator[bytecode.Instruction]) -> _Expression:
@@ -297,9 +286,9 @@ def _read_expression(variable: str, following: Iterator[bytecode.Instruction]) -
         if instruction.opname == "STORE_ATTR":
             steps.append(_Step(instruction.argval, is_attribute=True))
             return _Expression(variable, tuple(steps), is_written=True)
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if instruction.opname in bytecode.ATTRIBUTE_LOADS:
             steps.append(_Step(instruction.argval, is_attribute=True))
-        elif instruction.opname not in _CONSTANT_LOADS:
+        elif instruction.opname not in bytecode.CONSTANT_LOADS:
             break
         elif len(steps) > 1 and steps[-1] == _GET:  # `self.a.get("b")` counts as `self.a["b"]`
             steps[-1] = _Step(instruction.argval, is_attribute=False)

@@ -153,6 +153,21 @@ def test_close_releases_the_named_fields_and_the_next_use_rebuilds():
         lazyres.close(owner, "hendle")
 
 
+def test_close_and_stats_see_through_concurrent():
+    class Data(Owner):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, i):
+            return self.handle
+
+    dataset = lazyres.Concurrent(Data())
+    handle = dataset[0]
+    assert lazyres.stats(dataset)["handle"].is_open
+    lazyres.close(dataset, "handle")
+    assert handle.closed == 1
+
+
 def test_failing_close_is_raised_after_the_other_values_are_closed():
     class Faulty(Owner):
         bad = lazyres.LazyResource(lambda self: 0, close=lambda value: 1 / value)
