@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import sysconfig
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
@@ -38,8 +39,24 @@ _MAX_DECORATORS = 8
 
 
 def cached_per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    """Cache a function of a class. The cache is bounded, since it keeps its classes alive."""
-    return functools.lru_cache(4096)(function)
+    """Cache a function of a class for as long as that class lives.
+
+    `functools.cache` would keep alive the subclass that `adopt` makes for each object.
+    """
+    results: dict[int, T] = {}
+
+    @functools.wraps(function)
+    def cached(kind: type) -> T:
+        try:
+            return results[id(kind)]
+        except KeyError:
+            pass
+        result = function(kind)
+        results[id(kind)] = result
+        weakref.finalize(kind, results.pop, id(kind), None).atexit = False
+        return result
+
+    return cached
 
 
 def package_of(namespace: dict[str, Any]) -> str:

@@ -154,6 +154,8 @@ def children(node: Node, pick_items: ItemPicker | None = None) -> Iterator[Node]
 def _parts(node: Node, pick_items: ItemPicker) -> Iterable[tuple[object, object, Edge]]:
     value = node.value
     kind = type(value)
+    if kind is dict or kind is list or kind is tuple:  # most objects are these, and have only items
+        return [(item, key, "item") for key, item in pick_items(value)]
     if issubclass(kind, type):
         return _parts_of_class(value)
     if kind is types.FunctionType or kind is CACHED_FUNCTION:
