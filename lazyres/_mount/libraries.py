@@ -8,7 +8,6 @@ import sys
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from lazyres._formats.hdf5.fields import open_h5py
 from lazyres._mount.calls import isfile, refuse_writing
 from lazyres._mount.folder import MountedPath
 from lazyres._mount.patching import BuiltinPatch, Function, Patcher, Patches, diverted
@@ -54,12 +53,14 @@ def _patch_h5py(h5py: ModuleType) -> Patches:
     parameters = list(inspect.signature(original).parameters)[2:]  # after `self` and `name`
 
     def open_mounted(mounted: MountedPath, self: Any, *args: Any, **options: Any) -> None:
+        from lazyres._formats.hdf5.objects import RemoteH5File  # which imports h5py
+
         options.update(zip(parameters, args, strict=False))
         if options.pop("mode", "r") != "r":
             refuse_writing(mounted)
         for name in _LOCAL_H5PY_OPTIONS:
             options.pop(name, None)
-        opened = open_h5py(mounted.file(), **options)
+        opened = RemoteH5File(mounted.file(), **options)
         # `__init__` cannot return `opened`, so `self` takes its state, and keeps it alive.
         vars(self).update(vars(opened))
         self._lazyres_origin = _H5Origin(opened, os.fsdecode(mounted.given))

@@ -117,6 +117,8 @@ class DirectReader:
         self._is_remote = is_remote
         self._label = label
         self._dtype = layout.dtype
+        self._ndim = len(layout.shape)
+        self._row_count = layout.shape[0]
         self._grid = chunk_grid(layout.shape, layout.chunk_shape)
         self._chunk_bytes = layout.chunk_bytes
         self._offset_of = layout.index["offset"].item
@@ -124,7 +126,7 @@ class DirectReader:
         #: The strides of a chunk, in bytes.
         self._strides = [
             layout.dtype.itemsize * math.prod(layout.chunk_shape[axis + 1 :])
-            for axis in range(len(layout.shape))
+            for axis in range(self._ndim)
         ]
         self.row_shape = layout.shape[1:]
         #: The bytes that one row has in one chunk.
@@ -149,30 +151,30 @@ class DirectReader:
         #: caller for whom a call of `read` is too slow may read such a row itself.
         self.contiguous_rows = 0
         self.first_offset: int = self._offset_of(0)
-        is_one_chunk = self._rows_per_chunk >= layout.shape[0]
+        is_one_chunk = self._rows_per_chunk >= self._row_count
         if is_one_chunk and self.row_shape and self.first_offset != UNWRITTEN:
-            self.contiguous_rows = layout.shape[0]
+            self.contiguous_rows = self._row_count
 
     def read(self, file: File, index: object) -> Any:
         """A fresh array or a NumPy scalar, or None if `select` does not understand the index."""
-        shape = self._layout.shape
         # Whole rows are the common case, and parsing their index would cost more than the read.
-        first = first_if_whole_rows(index, len(shape)) if type(index) is tuple else index
-        if isinstance(first, _INTEGERS) and 0 <= first < shape[0]:
+        first = first_if_whole_rows(index, self._ndim) if type(index) is tuple else index
+        if isinstance(first, _INTEGERS) and 0 <= first < self._row_count:
             if self._rows_per_chunk:
                 return self._read_row(file, int(first))
             if self._joins_tiles:
                 return self._read_tiled_row(file, int(first))
         elif type(first) is slice and self._rows_per_chunk:
-            numbers = range(shape[0])[first]
-            # If remote rows take several requests, those must be sent side by side.
-            is_serial = not self._is_remote or len(numbers) <= self._rows_at_once(numbers.start)
-            if numbers and numbers.step == 1 and is_serial:
-                rows = np.empty((len(numbers), *self.row_shape), self._dtype)
+            numbers = range(self._row_count)[first]
+            count = len(numbers)
+            # Several requests must be sent side by side, which only `_read_selection` does.
+            needs_several_requests = self._is_remote and count > self._rows_at_once(numbers.start)
+            if count and numbers.step == 1 and not needs_several_requests:
+                rows = np.empty((count, *self.row_shape), self._dtype)
                 self._fill_rows(file, numbers.start, rows)
                 return rows
 
-        selection = select(index, shape)
+        selection = select(index, self._layout.shape)
         if selection is None:
             return None
         return self._read_selection(file, selection)
@@ -181,9 +183,9 @@ class DirectReader:
 
     def _read_row(self, file: File, number: int) -> Any:
         row = np.empty(self.row_shape, self._dtype)
-        chunk, row_in_chunk = divmod(number, self._rows_per_chunk)
-        # This is `_fill_from_chunk`, written out because one more call would show in a local read.
-        offset = self._offset_of(chunk)
+        # This does the work of `_fill_from_chunk` itself, as each call shows in a local read.
+        offset = self._offset_of(number // self._rows_per_chunk)
+        row_in_chunk = number % self._rows_per_chunk
         if offset == UNWRITTEN:
             row[...] = self._layout.fill
         else:
@@ -197,8 +199,9 @@ class DirectReader:
         row_of_chunks, row_in_chunk = divmod(number, self._layout.chunk_shape[0])
         first_chunk = row_of_chunks * self._tiles_per_row
         tiles = np.empty((self._tiles_per_row, *tile_shape), self._dtype)
-        for chunk, tile in enumerate(tiles, first_chunk):
-            self._fill_from_chunk(file, chunk, row_in_chunk, tile)
+        offsets = self._layout.index["offset"][first_chunk : first_chunk + self._tiles_per_row]
+        for offset, tile in zip(offsets.tolist(), tiles, strict=True):
+            self._fill_from_chunk(file, offset, row_in_chunk, tile)
 
         # For a row of two axes, (grid 0, grid 1, tile 0, tile 1) is reordered to (grid 0, tile 0,
         # grid 1, tile 1). Then each pair merges into one axis, which may reach beyond the row.
@@ -222,11 +225,12 @@ class DirectReader:
         while done < len(target):
             chunk, row_in_chunk = divmod(first + done, self._rows_per_chunk)
             count = self._rows_at_once(row_in_chunk) or 1
-            self._fill_from_chunk(file, chunk, row_in_chunk, target[done : done + count])
+            rows = target[done : done + count]
+            self._fill_from_chunk(file, self._offset_of(chunk), row_in_chunk, rows)
             done += count
 
-    def _fill_from_chunk(self, file: File, chunk: int, row_in_chunk: int, target: Array) -> None:
-        offset = self._offset_of(chunk)
+    def _fill_from_chunk(self, file: File, offset: int, row_in_chunk: int, target: Array) -> None:
+        """Fill `target` from the chunk at `offset`, starting at one of its rows."""
         if offset == UNWRITTEN:
             target[...] = self._layout.fill
         else:

@@ -118,9 +118,11 @@ def open_h5_file(
     if location.cache is None and is_local(path_or_url):
         yield from _open_local_h5_file(local_path(path_or_url), h5py_kwargs)
         return
+    from lazyres._formats.hdf5.objects import RemoteH5File
+
     with open_file(location) as file:
         file.require_version()
-        with open_h5py(file, **h5py_kwargs) as h5:
+        with RemoteH5File(file, **h5py_kwargs) as h5:
             yield h5
 
 
@@ -140,13 +142,6 @@ def _open_local_h5_file(
                 file.require_version()
             add_guards(h5, path)
         yield h5
-
-
-def open_h5py(file: File, **h5py_kwargs: object) -> h5py.File:
-    """Open a read-only `h5py.File` whose reads overlap. It works for as long as `file` is open."""
-    from lazyres._formats.hdf5.objects import RemoteH5File
-
-    return RemoteH5File(file, **h5py_kwargs)
 
 
 def _refuse_writing(mode: object) -> None:

@@ -278,10 +278,8 @@ def _read_whole_header(
     header = _parse_header_prefix(first_read)
     if header is None:
         return
-    first_part = (
-        address,
-        address + header.prefix_bytes + header.message_bytes + header.frame_bytes,
-    )
+    first_part_bytes = header.prefix_bytes + header.message_bytes + header.frame_bytes
+    first_part = (address, address + first_part_bytes)
     pending = [first_part]
     seen: set[Range] = set()
     while pending:

@@ -293,6 +293,8 @@ def add_guards(file: h5py.File, path: str) -> None:
 class _FileGuard:
     """The checks that all objects of one open file share."""
 
+    _when_opened: os.stat_result
+
     def __init__(self, file: h5py.File, path: str) -> None:
         self._path = path
         #: By the dataset's file and name.
@@ -302,7 +304,7 @@ class _FileGuard:
         # this program also has the file open for writing, HDF5 shares that handle and its changes.
         if file.driver == "sec2" and file.mode == "r" and sys.platform != "win32":
             self._descriptor = file.id.get_vfd_handle()
-            self._when_opened: os.stat_result = os.fstat(self._descriptor)
+            self._when_opened = os.fstat(self._descriptor)
 
     def require_unchanged(self) -> None:
         if self._descriptor is None:

@@ -217,8 +217,9 @@ class RemoteGroup(h5py.Group, _RemoteObject):  # type: ignore[misc]
 
 
 class RemoteH5File(h5py.File, RemoteGroup, ReopeningFile):  # type: ignore[misc]
-    """A file that HDF5 keeps open only while it is among the latest, or one of its objects lives.
+    """A read-only `h5py.File` whose reads overlap. It works for as long as `file` is open.
 
+    HDF5 keeps it open only while it is among the latest files, or one of its objects lives.
     Otherwise it is opened again when its `id` is next needed.
     """
 

@@ -11,8 +11,8 @@ import pytest
 
 import lazyres
 from lazyres._formats.hdf5 import calls, objects
-from lazyres._formats.hdf5.fields import open_h5py
 from lazyres._formats.hdf5.file_object import FileObject
+from lazyres._formats.hdf5.objects import RemoteH5File
 from lazyres._os.private.data_libraries import holds_global_lock
 from lazyres._storage import blocks
 from lazyres._storage.backend import Version
@@ -73,7 +73,7 @@ def expected(path):
 def test_a_miss_at_every_read_changes_no_answer(tmp_path, memory_of, libver, user_block):
     path = write_tree(tmp_path / "a.h5", 1, libver, userblock_size=user_block)
     memory_of(0)
-    with open_h5py(InMemory(path)) as file:
+    with RemoteH5File(InMemory(path)) as file:
         assert isinstance(file, h5py.File)
         assert surveys(file) == expected(path)
         with h5py.File(path) as local:
@@ -93,7 +93,7 @@ def test_hdf5_never_misses_a_later_part_of_an_object_header(tmp_path, memory_of,
 
     memory_of(0)
     monkeypatch.setattr(FileObject, "read", noting)
-    survey(open_h5py(remote), 0)
+    survey(RemoteH5File(remote), 0)
     assert begun.count(b"OHDR") > ended.count(b"OHDR")
     assert begun.count(b"OCHK") == ended.count(b"OCHK") > 0
 
@@ -125,7 +125,7 @@ def test_an_outage_is_an_error_and_spoils_no_later_answer(
     memory_of(0)
     if in_place:  # from each call's second attempt on
         monkeypatch.setattr(calls, "_COSTLY_SECONDS", -1)
-    file, draws, failures = open_h5py(remote := InMemory(path)), random.Random(0), 0
+    file, draws, failures = RemoteH5File(remote := InMemory(path)), random.Random(0), 0
     with h5py.File(path) as local:
         for ask in QUESTIONS:
             for i in range(SAMPLES):
@@ -153,7 +153,7 @@ def test_an_outage_does_not_leave_a_referenced_object_without_a_name(tmp_path, m
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file.attrs["first"] = file.create_group("a/b").create_dataset("x", data=1).ref
     memory_of(0)
-    file = open_h5py(remote := InMemory(path))
+    file = RemoteH5File(remote := InMemory(path))
     found = file[file.attrs["first"]]
     remote.is_down = lambda: True
     with pytest.raises(ConnectionError):
@@ -169,7 +169,7 @@ def test_misses_leave_no_identifier_and_no_garbage(tmp_path, memory_of):
     before = h5py.h5f.get_obj_count()
     gc.disable()
     try:
-        file = open_h5py(remote)
+        file = RemoteH5File(remote)
         file_object = weakref.ref(file.file_object)
         survey(file, 0)
         del file  # unclosed
@@ -184,7 +184,7 @@ def test_a_visit_calls_back_once_outside_h5py_and_can_end_early(tmp_path, memory
         for i in range(400):
             file[f"{i:03}/x"] = i
     memory_of(0)
-    seen, file = [], open_h5py(remote := InMemory(path))
+    seen, file = [], RemoteH5File(remote := InMemory(path))
 
     def note(name, member):
         seen.append((name, holds_global_lock()))
@@ -199,7 +199,7 @@ def test_a_visit_calls_back_once_outside_h5py_and_can_end_early(tmp_path, memory
 def test_a_call_with_many_misses_is_not_quadratic(tmp_path, memory_of, monkeypatch):
     path = write(tmp_path / "a.h5", data := numbers(300, 200), chunks=(1, 200), compression="lzf")
     memory_of(0)
-    dataset = open_h5py(InMemory(path), rdcc_nbytes=0)["x"]
+    dataset = RemoteH5File(InMemory(path), rdcc_nbytes=0)["x"]
     reads, read = [], calls.H5pyCall.read
     monkeypatch.setattr(calls.H5pyCall, "read", lambda *a: reads.append(1) or read(*a))
     monkeypatch.setattr("time.thread_time", lambda: len(reads) / 1000)  # a millisecond a read
@@ -212,7 +212,7 @@ def test_threads_share_a_file_and_wait_outside_h5py(tmp_path, memory_of, monkeyp
     monkeypatch.setattr(calls, "_COSTLY_SECONDS", 60)
     memory_of(5000)
     path = write(tmp_path / "a.h5", data := numbers(64, 200), chunks=(2, 100), compression="lzf")
-    file = open_h5py(remote := InMemory(path))
+    file = RemoteH5File(remote := InMemory(path))
     with ThreadPoolExecutor(8) as threads:
         assert np.array_equal(np.stack([*threads.map(lambda i: file["x"][i], range(64))]), data)
         assert not remote.in_place
@@ -224,7 +224,7 @@ def test_threads_share_a_file_and_wait_outside_h5py(tmp_path, memory_of, monkeyp
 def test_a_read_inside_a_callback_of_h5py_is_made_in_place(tmp_path, memory_of):
     memory_of(0)
     path, rows = write(tmp_path / "a.h5", data := numbers(4, 200)), []
-    file = open_h5py(InMemory(path))
+    file = RemoteH5File(InMemory(path))
     with h5py.File(path) as local:
         local.visit(lambda name: rows.append(file[name][3]))
     assert_same(rows[0], data[3])
@@ -232,15 +232,15 @@ def test_a_read_inside_a_callback_of_h5py_is_made_in_place(tmp_path, memory_of):
 
 def test_openings_of_one_version_share_blocks(tmp_path):
     remote = InMemory(write_tree(tmp_path / "a.h5", 5))
-    first, reads = survey(open_h5py(remote), 3), remote.reads
-    assert survey(open_h5py(remote), 3) == first
+    first, reads = survey(RemoteH5File(remote), 3), remote.reads
+    assert survey(RemoteH5File(remote), 3) == first
     assert remote.reads == reads
 
 
 def test_idle_files_close_in_hdf5_and_reopen_unnoticed(tmp_path):
     limit, count = 128, 136
     before = h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE)
-    files = [open_h5py(InMemory(write(tmp_path / "a.h5", [i]))) for i in range(count)]
+    files = [RemoteH5File(InMemory(write(tmp_path / "a.h5", [i]))) for i in range(count)]
     kept, numbers_of = files[0]["x"], {file: i for i, file in enumerate(files)}
     assert [file["x"][0] for file in files] == list(range(count))
     assert [numbers_of[file] for file in files] == list(range(count))

@@ -375,12 +375,13 @@ def test_an_array_has_attrs(server, bucket, where):
 def test_objects_that_outlive_their_file_are_harmless_at_fork_and_exit(server, groups, tmp_path):
     script = """
         import ctypes, os, sys
-        from lazyres._formats.hdf5.fields import open_h5py
+        from lazyres._formats.hdf5.objects import RemoteH5File
         from lazyres._storage.location import Location, open_file
 
         opener = open_file(Location.of(sys.argv[1]))
         remote = opener.__enter__()
-        kept = open_h5py(remote)["3/text"], open_h5py(remote)["4"].attrs, open_h5py(remote).id
+        opened = lambda: RemoteH5File(remote)
+        kept = opened()["3/text"], opened()["4"].attrs, opened().id
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))  # as a daemon thread's frame would
         assert (kept[0][()], kept[1]["label"]) == (b"text 3", 4)
         if hasattr(os, "fork") and os.fork():
