@@ -19,7 +19,6 @@ from lazyres._adopt.recipes.base import (
     by_open_name,
     call,
 )
-from lazyres._mount.libraries import mounted_path_of
 from lazyres._os.private import data_libraries as private
 from lazyres._stored import stored
 
@@ -64,6 +63,8 @@ def _path(file: Any, file_id: FileIdentity | None) -> Any:
     """For the text of a fix."""
     if file_id is not None:
         return file_id.path
+    from lazyres._mount.libraries import mounted_path_of  # which imports NumPy
+
     return mounted_path_of(file) or ...
 
 
