@@ -12,8 +12,8 @@ from ._fields.resource import LazyResource as LazyResource
 from ._fields.resource import resource as resource
 from ._formats.clients import filesystem as filesystem
 from ._formats.clients import s3_client as s3_client
-from ._formats.dicts.field import PickleDict as PickleDict
-from ._formats.dicts.field import pickle_dict as pickle_dict
+from ._formats.dicts import pickle_dict as pickle_dict
+from ._formats.dicts.lookups import PickleDict as PickleDict
 from ._formats.hdf5.fields import H5Array as H5Array
 from ._formats.hdf5.fields import h5_array as h5_array
 from ._formats.hdf5.fields import h5_file as h5_file

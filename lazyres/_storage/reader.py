@@ -265,8 +265,15 @@ class _ListingProgress:
 def _may_show_progress() -> bool:
     if multiprocessing.current_process().daemon:
         return False  # a loader's workers would draw over each other
-    # Standard error may be None, closed, or a user's object that tqdm would take for a terminal.
-    return hasattr(sys.stderr, "isatty") and not getattr(sys.stderr, "closed", False)
+    return stderr_is_terminal()
+
+
+def stderr_is_terminal() -> bool:
+    """Ask this before `progress_bar`, so that tqdm is imported only where it will draw."""
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, OSError, ValueError):  # it may be None, a user's object, or closed
+        return False
 
 
 def progress_bar(**options: Any) -> tqdm[NoReturn]:

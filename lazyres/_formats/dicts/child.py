@@ -19,7 +19,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from lazyres._formats.dicts.trust import ChildDied
 from lazyres._os.children import (
     POLL_SECONDS,
     ForkedChild,
@@ -44,6 +43,10 @@ _REPORT_BYTES = 1 << 20
 _TRACEBACK_CHARACTERS = _REPORT_BYTES // 16
 
 _deep_stack_lock = threading.Lock()
+
+
+class ChildDied(Exception):
+    """The converting child ended without a report. The text says how."""
 
 
 def run_in_child(job: Callable[[], None], while_waiting: Callable[[], None]) -> None:

@@ -7,8 +7,8 @@ and 1.0, pickle differently. So the file indexes each key by an *index key*, of 
 - For a *custom* key, which has an `__eq__` of its own, a *fallback hash* of its pickle. A match is
   then confirmed with `==`.
 
-Both are part of the cache file's format. Each starts with a byte that occurs nowhere else in it, so
-that none is the tail of another.
+Both are part of the converted file's format. An index key starts with a byte that occurs nowhere
+else in any index key, so that none is the tail of another.
 """
 
 import io
@@ -23,8 +23,10 @@ import numpy as np
 
 from lazyres._formats.dicts import values
 
-#: The first byte of a stored key that is a `str`, and of one that equals only itself, as NaN does.
-TEXT, UNIQUE = 0xFF, 0xFC
+#: The first byte of a stored key that equals only itself, as NaN does.
+UNIQUE = 0xFC
+# The first byte of a stored `str`, which is stored as its canonical bytes.
+_TEXT = 0xFF
 
 # Decimal("1e999999999") is short, but its digits are not.
 _LARGEST_EXPONENT = 400
@@ -35,7 +37,7 @@ class _NotCanonical(Exception):
 
 
 def canonical(key: Any) -> bytes | None:
-    """The key's canonical bytes, or None for a custom key."""
+    """Return the key's canonical bytes, or None for a custom key."""
     try:
         encode = _ENCODERS.get(type(key)) or _inherited_encoder(type(key))
         if encode is _text:
@@ -45,8 +47,8 @@ def canonical(key: Any) -> bytes | None:
         return None
 
 
-def fallback_hash(key: Any) -> bytes | None:
-    """A custom key's index key. Equal keys usually get the same one, but not always."""
+def fallback_hash(key: object) -> bytes | None:
+    """Return a custom key's index key. Equal keys usually get the same one, but not always."""
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer, 3)
     pickler.fast = True  # no memo, which would tell equal parts from identical ones
@@ -55,28 +57,41 @@ def fallback_hash(key: Any) -> bytes | None:
     except Exception:
         return None
     # A spawned worker knows the main script under another name.
-    return b"\xfd%x" % zlib.crc32(buffer.getvalue().replace(b"__mp_main__", b"__main__"))
+    pickled = buffer.getvalue().replace(b"__mp_main__", b"__main__")
+    return b"\xfd%x" % zlib.crc32(pickled)
 
 
-def dump(key: Any) -> tuple[bytes, bytes, bool]:
-    """The key as it is stored, its index key if it has one, and whether that is canonical."""
+def dump(key: object) -> tuple[bytes, bytes, bool]:
+    """Return the key as it is stored, its index key or b"", and whether it is a custom key.
+
+    This runs for each entry of a conversion, where a named tuple would be too slow.
+    """
     index_key = canonical(key)
-    if index_key:
-        return (index_key if type(key) is str else values.dump(key)), index_key, True
+    if index_key is not None:
+        stored = index_key if type(key) is str else values.dump(key)
+        return stored, index_key, False
     stored = values.dump(key)
-    if values.load(stored) in {key}:
-        return stored, fallback_hash(key) or b"", False
-    return bytes([UNIQUE]) + stored, b"", False
+    equals_its_copy = values.load(stored) in {key}
+    if equals_its_copy:
+        return stored, fallback_hash(key) or b"", True
+    return bytes([UNIQUE]) + stored, b"", True
 
 
 def load(stored: bytes) -> Any:
-    if stored[0] == TEXT:
+    if stored[0] == _TEXT:
         return stored[1:].decode("utf-8", "surrogatepass")
-    return values.load(stored[1:] if stored[0] == UNIQUE else stored)
+    if stored[0] == UNIQUE:
+        return values.load(stored[1:])
+    return values.load(stored)
 
 
-def _encode(key: Any) -> bytes:
-    return (_ENCODERS.get(type(key)) or _inherited_encoder(type(key)))(key)
+# The encoders call the base types' methods, as in `str.encode(key)`, since a key may be of a
+# subclass that overrides them.
+
+
+def _encode_part(key: object) -> bytes:
+    encode = _ENCODERS.get(type(key)) or _inherited_encoder(type(key))
+    return encode(key)
 
 
 def _text(key: str) -> bytes:
@@ -88,18 +103,20 @@ def _bytes(key: bytes) -> bytes:
     return b"x:" + bytes.hex(key).encode()
 
 
-def _integer(key: Any) -> bytes:
+def _integer(key: int) -> bytes:
     return b"%x" % key
 
 
-def _ratio(key: Any) -> bytes:
+def _ratio(key: float | Fraction | Decimal) -> bytes:
     try:
         numerator, denominator = key.as_integer_ratio()
-    except OverflowError:
+    except OverflowError:  # an infinity
         return b"inf" if key > 0 else b"-inf"
     except ValueError:  # NaN
         raise _NotCanonical from None
-    return b"%x" % numerator if denominator == 1 else b"%x/%x" % (numerator, denominator)
+    if denominator == 1:
+        return b"%x" % numerator
+    return b"%x/%x" % (numerator, denominator)
 
 
 def _decimal(key: Decimal) -> bytes:
@@ -108,16 +125,18 @@ def _decimal(key: Decimal) -> bytes:
     return _ratio(key)
 
 
-def _complex(key: Any) -> bytes:
-    return b"%bj%b" % (_ratio(key.real), _ratio(key.imag)) if key.imag else _ratio(key.real)
+def _complex(key: complex) -> bytes:
+    if key.imag == 0:
+        return _ratio(key.real)
+    return b"%bj%b" % (_ratio(key.real), _ratio(key.imag))
 
 
-def _tuple(key: tuple[Any, ...]) -> bytes:
-    return b"(%b)" % b",".join(map(_encode, tuple.__iter__(key)))
+def _tuple(key: tuple[object, ...]) -> bytes:
+    return b"(%b)" % b",".join(map(_encode_part, tuple.__iter__(key)))
 
 
-def _frozenset(key: frozenset[Any]) -> bytes:
-    return b"{%b}" % b",".join(sorted(map(_encode, frozenset.__iter__(key))))
+def _frozenset(key: frozenset[object]) -> bytes:
+    return b"{%b}" % b",".join(sorted(map(_encode_part, frozenset.__iter__(key))))
 
 
 _ENCODERS: dict[type, Callable[[Any], bytes]] = {
@@ -134,8 +153,8 @@ _ENCODERS: dict[type, Callable[[Any], bytes]] = {
 }
 
 
-def _inherited_encoder(kind: Any) -> Callable[[Any], bytes]:
-    """A subclass, such as a named tuple or an IntEnum, is encoded as the base it compares like."""
+def _inherited_encoder(kind: type) -> Callable[[Any], bytes]:
+    """Return the encoder of the base that a subclass, such as an IntEnum, compares like."""
     for base in kind.__mro__:
         if base in _ENCODERS and kind.__eq__ is base.__eq__ and kind.__hash__ is base.__hash__:
             return _ENCODERS[base]

@@ -8,7 +8,6 @@ import pickle
 import signal
 import sys
 import threading
-import time
 import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +16,6 @@ import psutil
 import pytest
 
 import lazyres
-from lazyres._formats.dicts import convert
-from lazyres._formats.dicts.child import run_here
 from lazyres._os import files
 from tests.support import (
     LINUX,
@@ -125,11 +122,16 @@ def test_a_collection_that_closes_an_hdf5_file_does_not_deadlock_the_fork(tmp_pa
     assert run_script(tmp_path, COLLECTED_DURING_THE_FORK, starts, timeout=25) == "1 True\n"
 
 
+def refuse_to_fork():
+    raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+
 def test_conversion_in_this_process_keeps_nothing_and_restores_its_settings(tmp_path, monkeypatch):
     def settings():
         return gc.isenabled(), sys.getrecursionlimit(), threading.stack_size()
 
-    monkeypatch.setattr(convert, "run_in_child", lambda job, _: run_here(job))
+    if LINUX:  # other systems never use a child
+        monkeypatch.setattr(posix, "fork", refuse_to_fork)
     before, depth = settings(), sys.getrecursionlimit() + 100
     nested = b"]" * (depth + 1) + b"a" * depth
     tracemalloc.start()
@@ -225,7 +227,10 @@ def test_killed_conversion_takes_its_child_along_and_the_next_one_cleans_up(tmp_
     victim = context.Process(target=dataset.__getitem__, args=[0])
     victim.start()
     eventually(lambda: logged(log), 90)
-    victim.kill() if how == "kill" else os.kill(victim.pid, signal.SIGINT)
+    if how == "kill":
+        victim.kill()
+    else:
+        os.kill(victim.pid, signal.SIGINT)
     victim.join()
     eventually(lambda: not LINUX or is_gone(logged(log)[0]))
     assert dataset[3] == ("key 3", [3])
@@ -262,7 +267,8 @@ def needs_the_lock():
 def test_lock_held_at_the_fork_does_not_hang_the_conversion(tmp_path, monkeypatch, caplog):
     def fork_while_held(fork=posix.fork):
         LOCK.acquire()
-        if pid := fork():
+        pid = fork()
+        if pid:
             LOCK.release()
         return pid
 
@@ -274,10 +280,7 @@ def test_lock_held_at_the_fork_does_not_hang_the_conversion(tmp_path, monkeypatc
 
 @needs_child
 def test_converts_where_fork_is_refused(tmp_path, monkeypatch, caplog):
-    def refuse():
-        raise OSError(errno.ENOMEM, "Cannot allocate memory")
-
-    monkeypatch.setattr(posix, "fork", refuse)
+    monkeypatch.setattr(posix, "fork", refuse_to_fork)
     assert through_cache(tmp_path, DATA) == DATA
     assert "cannot fork" in caplog.text
 
@@ -295,11 +298,12 @@ def test_progress_shows_on_a_terminal_and_nowhere_else(tmp_path, monkeypatch, ca
     through_cache(tmp_path, DATA)
     assert capfd.readouterr() == ("", "")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    through_cache(tmp_path, {"a": OnLoad(time.sleep, 0.3)})
-    text = capfd.readouterr().err
-    assert text.startswith("\rConverting labels.pkl: reading 0%")
-    assert text.rstrip().endswith("\rConverting labels.pkl: done")
-    assert (text.count("\n"), text[-1]) == (1, "\n")
+    through_cache(tmp_path, {"a": 1})
+    reading, writing, rest = capfd.readouterr().err.split("\n")
+    assert reading.startswith("\rConverting labels.pkl: reading:   0%")
+    assert "\rConverting labels.pkl: reading: 100%" in reading
+    assert "\rConverting labels.pkl: writing: 100%" in writing
+    assert rest == ""
 
 
 def test_classes_of_the_script_and_its_private_path_work_in_spawned_workers(tmp_path):
@@ -369,7 +373,8 @@ def test_under_gevent_other_greenlets_run_meanwhile_and_only_in_the_parent(tmp_p
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
 def test_remote_source_is_downloaded_once_until_its_etag_changes(tmp_path, serve_s3, scheme):
-    (bucket := tmp_path / "bucket").mkdir()
+    bucket = tmp_path / "bucket"
+    bucket.mkdir()
     size = saved(bucket, {**DATA, "filler": bytes(100_000)}).stat().st_size
     server = serve_s3(tmp_path)
     if scheme == "s3":

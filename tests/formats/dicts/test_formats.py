@@ -134,7 +134,8 @@ def test_padding_is_no_further_pickle_and_hides_none(tmp_path, name):
 
 
 def archive_of(open_archive, add):
-    with open_archive(buffer := io.BytesIO()) as archive:
+    buffer = io.BytesIO()
+    with open_archive(buffer) as archive:
         add(archive)
     return buffer.getvalue()
 
@@ -178,7 +179,8 @@ def test_lack_of_descriptors_is_never_blamed_on_the_file_or_the_folder(tmp_path)
 
         seen, kept = set(), []
         # The first build would release inherited files, and the collector earlier tests' garbage.
-        through_cache(tmp_path, {}), gc.disable()
+        through_cache(tmp_path, {})
+        gc.disable()
         resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 20,) * 2)
         with contextlib.suppress(OSError):
             while True:

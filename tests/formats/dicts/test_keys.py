@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyres._formats.dicts import keys
-from lazyres._formats.dicts.table import Table
+from lazyres._formats.dicts.dict_file import DictFile
 from tests.support import run_script
 from tests.support.dicts import Labels, saved, through_cache
 
@@ -143,8 +143,8 @@ KINDS = {
 
 
 def spy(monkeypatch, method):
-    calls, real = [], getattr(Table, method)
-    monkeypatch.setattr(Table, method, lambda *args: calls.append(1) or real(*args))
+    calls, real = [], getattr(DictFile, method)
+    monkeypatch.setattr(DictFile, method, lambda *args: calls.append(1) or real(*args))
     return calls
 
 

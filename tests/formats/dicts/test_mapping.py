@@ -63,6 +63,7 @@ def test_pickles_as_its_path_not_its_contents(tmp_path):
     labels = through_cache(tmp_path, {"a": bytes(100_000)})
     travelling = pickle.dumps(labels.keys())
     assert len(travelling) < 1000
+    assert b"lazyres._formats" not in travelling  # a stored pickle must survive a move of the code
     assert list(pickle.loads(travelling)) == ["a"]
 
 
@@ -132,7 +133,8 @@ def test_plain_dict_needs_no_backend(tmp_path):
             labels = lazyres.pickle_dict(sys.argv[1])
 
         assert "numpy" not in sys.modules
-        print(Holder().labels["b"], {"torch", "boto3", "fsspec", "joblib"} & set(sys.modules))
+        heavy = {"torch", "boto3", "fsspec", "joblib", "tqdm"}
+        print(Holder().labels["b"], set(sys.modules) & heavy)
     """
     assert run_script(tmp_path, source, saved(tmp_path, DATA)) == "[1] set()\n"
 

@@ -162,7 +162,8 @@ def test_the_original_is_not_kept():
     class Row:
         pass
 
-    plain = [[row := Row()], rows(2000)]
+    row = Row()
+    plain = [[row], rows(2000)]
     gone = weakref.ref(row)
     gc.disable()
     try:
@@ -241,7 +242,7 @@ def test_workers_map_the_very_memory_of_their_parent(quick_start_method):
     shared = lazyres.share([b"before"])
     batches = loader(shared, quick_start_method, workers=1, persistent_workers=True)
     assert epoch(batches) == [b"before"]
-    segment, start = shared._rows._arguments[:2]
+    segment, start = shared._rows._segment, shared._rows._start
     later = lazyres.share([b"later"])  # in the same file, whose offset the worker may have moved
     files.pwrite(segment.file.fileno(), b"BEFORE", segment.memory.find(b"before", start))
     assert (epoch(batches), list(later)) == ([b"BEFORE"], [b"later"])
@@ -263,8 +264,10 @@ def test_a_forked_child_and_its_parent_do_not_overwrite_each_other():
         theirs.append(lazyres.share(["the parent's"]))
         os.write(go_on, b"x")
 
-    (back, go_on), theirs = os.pipe(), []
-    (thread := threading.Thread(target=parent)).start()
+    back, go_on = os.pipe()
+    theirs = []
+    thread = threading.Thread(target=parent)
+    thread.start()
     assert in_forked_child(child) == (["before"], ["the child's"])
     thread.join()
     assert theirs == [["the parent's"]]

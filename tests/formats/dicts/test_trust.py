@@ -195,7 +195,8 @@ class KeepsKeys:
         return 1
 
     def __getitem__(self, index):
-        return list(self.names), self.names._mapping._arguments[2]["aws_secret_access_key"]
+        options = self.names._mapping._arguments.storage_options
+        return list(self.names), options["aws_secret_access_key"]
 
 
 def test_kept_view_gives_its_secret_to_workers_and_copies_only(

@@ -12,8 +12,7 @@ import time
 import pytest
 
 import lazyres
-from lazyres._formats.dicts import convert
-from lazyres._formats.dicts.writer import Progress, write_table
+from lazyres._formats.dicts.dict_file import write_dict_file
 from lazyres._os import files
 from tests.support import WINDOWS, epoch, eventually, loader
 from tests.support.dicts import Labels, OnLoad, cached_files, log_pid, logged, saved
@@ -63,7 +62,7 @@ def test_shared_file_is_converted_and_hashed_once_for_all_nodes(tmp_path, become
     for node in "0121":
         become(node)
         assert Labels(path).labels["label"] == "a"
-        monkeypatch.setattr(convert._Conversion, "_hash_some", None)
+        monkeypatch.setattr("lazyres._formats.dicts.convert._SourceContent.hash_some", None)
     assert len(logged(tmp_path / "log")) == 1
 
 
@@ -84,7 +83,7 @@ def convert_as_released(folder, identity, size, version):
     path = folder / "cache" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.lazydict"
     path.touch()
     stamp = hashlib.sha256(f"{size} {size}:{version}".encode()).digest()
-    write_table(path, {"label": "released"}, stamp, Progress(""))
+    write_dict_file(path, {"label": "released"}, stamp, lambda done: None)
 
 
 def convert_file_as_released(path):
@@ -96,7 +95,8 @@ def convert_file_as_released(path):
 
 @pytest.mark.parametrize("was_used", [False, True])
 def test_released_conversion_is_used_while_it_is_current(tmp_path, was_used):
-    convert_file_as_released(path := stage(tmp_path, "a"))
+    path = stage(tmp_path, "a")
+    convert_file_as_released(path)
     if was_used:
         assert Labels(path).labels["label"] == Labels(path).labels["label"] == "released"
     assert Labels(stage(tmp_path, "b")).labels["label"] == "b"
@@ -106,7 +106,8 @@ def test_released_conversion_is_used_while_it_is_current(tmp_path, was_used):
 @pytest.mark.parametrize("protocol", [0, 2, 4])
 def test_released_conversion_of_the_first_of_several_pickles_is_noticed(tmp_path, protocol):
     part = pickle.dumps({"label": "a", "large": bytes(100_000), "rest": [*range(50_000)]}, protocol)
-    convert_file_as_released(path := saved(tmp_path, part * 2))
+    path = saved(tmp_path, part * 2)
+    convert_file_as_released(path)
     with pytest.raises(ValueError, match="goes on after its first pickle"):
         len(Labels(path).labels)
 
@@ -130,7 +131,8 @@ def web_server(path, **headers):
 
 
 def test_released_conversion_of_a_url_is_used(tmp_path):
-    with web_server(path := stage(tmp_path, "a"), ETag='"1"') as url:
+    path = stage(tmp_path, "a")
+    with web_server(path, ETag='"1"') as url:
         convert_as_released(tmp_path, url, path.stat().st_size, '"1"')
         assert Labels(url, tmp_path / "cache").labels["label"] == "released"
 

@@ -1,6 +1,5 @@
 import os
 import struct
-import types
 import uuid
 import zlib
 from fractions import Fraction
@@ -11,11 +10,8 @@ import pytest
 import torch
 
 import lazyres
-from lazyres._formats.dicts import field as mapping
-from lazyres._formats.dicts import table as layout
-from lazyres._formats.dicts import writer
-from lazyres._formats.dicts.table import HEADER_SIZE, LARGE, open_table
-from lazyres._formats.dicts.writer import Progress
+from lazyres._formats.dicts import dict_file, lookups
+from lazyres._formats.dicts.dict_file import HEADER_SIZE, LARGE_RECORD
 from lazyres._os import files
 from tests.support import posix_only
 from tests.support.dicts import Labels, cached_files, saved, through_cache
@@ -33,14 +29,20 @@ VERSION_1 = {
 }
 
 
+def open_as_converted(path, monkeypatch):
+    """A `PickleDict` on a converted file that has no source."""
+    file = dict_file.open_dict_file(path, bytes(32), "no source")
+    monkeypatch.setattr(lookups, "open_converted", lambda *_: file)
+    return lazyres.PickleDict("no source")
+
+
 def test_version_1_file_still_opens(monkeypatch):
     path = Path(__file__).parent / "data" / "version-1.lazydict"
     monkeypatch.setattr(files, "remove", None)  # a failure must not discard the fixture
-    monkeypatch.setattr(mapping, "converted", lambda *_: open_table(path, bytes(32), "fixture"))
-    labels = mapping.PickleDict("fixture")
+    labels = open_as_converted(path, monkeypatch)
     assert list(labels) == [*VERSION_1, labels.key_at(-1)]
     assert [repr(labels[key]) for key in VERSION_1] == list(map(repr, VERSION_1.values()))
-    assert labels._hashes is None  # so the index keys are still the same
+    assert labels._hash_index is None  # so the index keys are still the same
     assert labels[labels.key_at(-1)] == "unique"
     assert (Fraction(3, 4) in labels, "absent" in labels) == (True, False)
 
@@ -105,7 +107,7 @@ def test_damage_at_any_byte_gives_the_truth_or_an_error(tmp_path, damage, unname
     with open(path, "r+b", opener=files.open_descriptor) as file:  # noticing the damage removes it
         for at in range(HEADER_SIZE, len(content)):
             files.pwrite(file.fileno(), damage(content[at : at + 40]), at)
-            labels._hashes = None
+            labels._hash_index = None
             for ask in questions:
                 answer = outcome(lambda ask=ask: ask(labels))
                 assert answer in (ask(data), "damaged"), at
@@ -114,9 +116,9 @@ def test_damage_at_any_byte_gives_the_truth_or_an_error(tmp_path, damage, unname
     assert noticed > len(content) / 2
 
 
-@pytest.mark.parametrize("at", [100, 5000, LARGE + 500])
+@pytest.mark.parametrize("at", [100, 5000, LARGE_RECORD + 500])
 def test_damage_in_a_large_value_is_an_error_and_then_a_rebuild(tmp_path, at):
-    value = np.random.default_rng(0).bytes(LARGE + 1000)
+    value = np.random.default_rng(0).bytes(LARGE_RECORD + 1000)
     dataset = Labels(saved(tmp_path, {"a": value}))
     assert dataset.labels["a"] == value
     (path,) = cached_files(tmp_path)
@@ -142,10 +144,7 @@ def test_offsets_beyond_four_gigabytes(tmp_path, monkeypatch):
     # The records start after a hole, which takes no room on the disk.
     path, data = tmp_path / "table", {f"key {i}": i for i in range(100)}
     path.touch()
-    with monkeypatch.context() as patch:
-        beyond = types.SimpleNamespace(**{**vars(layout), "HEADER_SIZE": (1 << 32) - 1000})
-        patch.setattr(writer, "layout", beyond)
-        writer.write_table(path, data, bytes(32), Progress("table"))
-    monkeypatch.setattr(mapping, "converted", lambda *_: open_table(path, bytes(32), "table"))
-    labels = mapping.PickleDict("table")
+    monkeypatch.setattr(dict_file, "_RECORDS_START", (1 << 32) - 1000)
+    dict_file.write_dict_file(path, data, bytes(32), lambda done: None)
+    labels = open_as_converted(path, monkeypatch)
     assert (dict(labels), labels == data, "absent" in labels) == (data, True, False)
