@@ -267,6 +267,7 @@ def test_progress_leaves_no_thread_and_no_lock_for_a_fork_to_inherit(tmp_path):
         class Data:
             store = lazyres.object_store(".")
 
+        sys.stderr.isatty = lambda: True
         data = Data()
         data.store.list()
         assert "tqdm" not in sys.modules
