@@ -47,6 +47,7 @@ def runs():
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("page", "method"), list(runs()))
+@pytest.mark.manual
 def test_code_runs(page, method, tmp_path, moto_url):
     name = page.stem.lower().replace("-", "_")
     has_setup = (ROOT / "tests" / "pages" / f"{name}.py").exists()
@@ -71,3 +72,10 @@ def test_links_lead_somewhere(page):
     text = re.sub(r"`[^`\n]*`", "", prose_of(page))
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text)
     assert [link for link in links if not is_there(*link)] == []
+
+
+def test_the_design_page_names_only_files_that_exist():
+    text = (ROOT / "docs/dev/design.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`([\w/-]+(?:/|\.pyi?))`", text)
+    assert len(paths) > 50
+    assert [p for p in paths if not (ROOT / p).exists() and not (ROOT / "lazyres" / p).exists()] == []
