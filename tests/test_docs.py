@@ -78,4 +78,6 @@ def test_the_design_page_names_only_files_that_exist():
     text = (ROOT / "docs/dev/design.md").read_text(encoding="utf-8")
     paths = re.findall(r"`([\w/-]+(?:/|\.pyi?))`", text)
     assert len(paths) > 50
-    assert [p for p in paths if not (ROOT / p).exists() and not (ROOT / "lazyres" / p).exists()] == []
+    assert [
+        p for p in paths if not (ROOT / p).exists() and not (ROOT / "lazyres" / p).exists()
+    ] == []

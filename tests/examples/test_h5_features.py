@@ -13,6 +13,8 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.manual
+
 
 @pytest.fixture
 def train(tmp_path):

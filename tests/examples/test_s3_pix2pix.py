@@ -11,6 +11,8 @@ import lazyres
 from tests.support import epoch, loader, not_under_wine
 from tests.support.examples import EXAMPLE, assert_learnt, train
 
+pytestmark = pytest.mark.manual
+
 
 @not_under_wine("moto answers only five requests a second")
 def test_copied_example_learns_from_the_embedded_bucket(tmp_path):

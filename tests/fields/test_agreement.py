@@ -21,6 +21,8 @@ import lazyres
 from lazyres import ResourceError
 from tests.support import THREADS, epoch, loader
 
+pytestmark = pytest.mark.versions
+
 A, B = list(range(4)), list(range(100, 106))
 CLONES = [copy.copy, copy.deepcopy, lambda dataset: pickle.loads(pickle.dumps(dataset))]
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import run_script
 
+pytestmark = pytest.mark.versions
+
 # Each round moves the collection to a later allocation, so some land inside `ContextVar.set`.
 SCRIPT = """
 import contextvars, gc, sys

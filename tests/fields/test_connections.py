@@ -14,6 +14,8 @@ import requests
 import lazyres
 from tests.support import epoch, loader, run_script
 
+pytestmark = pytest.mark.versions
+
 COUNT = 8
 
 

@@ -2,7 +2,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
+
+pytestmark = pytest.mark.versions
 
 # dill keeps every module alive. Python then sets their globals to None, and the script's last.
 SCRIPT = """

@@ -12,6 +12,8 @@ import lazyres
 from tests.support import epoch, in_forked_child, linux_only, loader, needs_fork, run_script
 from tests.support.fields import Owner
 
+pytestmark = pytest.mark.versions
+
 
 class Builds(lazyres.LazyDataset):
     def __init__(self, log):

@@ -12,6 +12,8 @@ import lazyres
 from tests.support import in_forked_child, shown
 from tests.support.fields import Handle
 
+pytestmark = pytest.mark.versions
+
 
 def make(max_open):
     opened = []

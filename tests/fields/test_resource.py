@@ -16,6 +16,8 @@ import lazyres
 from tests.support import eventually, shown
 from tests.support.fields import Handle, Owner
 
+pytestmark = pytest.mark.versions
+
 
 class OwnState(Owner):
     def __getstate__(self):

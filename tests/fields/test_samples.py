@@ -12,6 +12,8 @@ import lazyres
 from tests.support import epoch, eventually, loader
 from tests.support.fields import Handle
 
+pytestmark = pytest.mark.versions
+
 
 def batch(dataset, size):
     return lazyres.Concurrent(dataset, size).__getitems__(list(range(size)))

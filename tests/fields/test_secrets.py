@@ -13,6 +13,8 @@ import pytest
 import lazyres
 from tests.support import PICKLING, epoch, loader, run_script
 
+pytestmark = pytest.mark.versions
+
 SECRET = "made-up-secret"
 KEYS = {"aws_access_key_id": "test", "aws_secret_access_key": SECRET}
 ENDPOINT = "http://127.0.0.1:9"  # never contacted

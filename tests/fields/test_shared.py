@@ -1,8 +1,12 @@
 import gc
 import io
 
+import pytest
+
 import lazyres
 from lazyres._fields.factory import shared
+
+pytestmark = pytest.mark.versions
 
 
 class User:

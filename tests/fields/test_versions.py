@@ -10,6 +10,8 @@ import lazyres
 from lazyres._fields.factory import current_build
 from tests.support import epoch, loader
 
+pytestmark = pytest.mark.versions
+
 
 def version_on_disk(dataset):
     return vars(dataset).get("version", "old")  # so that no field takes it for one of its inputs

@@ -15,6 +15,8 @@ from torch.utils import data
 import lazyres
 from tests.support import PICKLING, QUICKEST, epoch, loader
 
+pytestmark = pytest.mark.versions
+
 SIZE = 24
 
 SOURCE = """

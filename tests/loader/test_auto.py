@@ -14,6 +14,8 @@ from lazyres._runtime.window import ReadAheadMemory
 from tests.support import epoch, in_forked_child, loader
 from tests.support.samples import Function, after_a_wait, wait
 
+pytestmark = pytest.mark.versions
+
 
 def auto(load, size, max_bytes="512MB", **options):
     dataset = lazyres.Concurrent(Function(load, size), "auto", max_bytes=max_bytes)

@@ -6,6 +6,8 @@ import torch
 import lazyres
 from tests.support import epoch, loader, needs_fork, shown
 
+pytestmark = pytest.mark.versions
+
 TENSORS = [
     torch.tensor(7),
     torch.arange(12.0).reshape(3, 4)[1],

@@ -42,6 +42,8 @@ from tests.support.samples import (
 )
 from tests.support.streams import Numbers
 
+pytestmark = pytest.mark.versions
+
 
 def test_waits_overlap_up_to_the_concurrency_and_user_code_never_does():
     barrier, running, waiting, peaks = threading.Barrier(4, timeout=30), [], [], []

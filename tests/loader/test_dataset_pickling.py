@@ -9,6 +9,8 @@ from jupyter_client.manager import start_new_kernel
 import lazyres
 from tests.support import PICKLING, epoch, loader, run_script
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.mark.parametrize("method", sorted({"spawn", PICKLING}))
 def test_classes_of_a_function_go_out_and_their_instances_come_back(method):

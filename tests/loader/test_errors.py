@@ -6,6 +6,8 @@ import lazyres
 from tests.support import QUICKEST, epoch, loader, shown, stop
 from tests.support.errors import ERRORS, Failing, Plain, Rich, Stopping, made_at_run_time
 
+pytestmark = pytest.mark.versions
+
 
 class Catching(Dataset):
     def __init__(self, inner):

@@ -13,6 +13,8 @@ from tests.storage.s3.objects import content, fill
 from tests.support import epoch, loader, shown
 from tests.support.samples import Function, wait
 
+pytestmark = pytest.mark.versions
+
 BAD = {3, 4, 17}
 
 

@@ -29,6 +29,8 @@ from tests.support import (
 )
 from tests.support.samples import Function, batch, library_threads, wait
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.fixture(params=[8, "auto"])
 def concurrency(request):

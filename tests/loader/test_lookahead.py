@@ -18,6 +18,8 @@ from lazyres._loader.request import Lookahead
 from tests.support import WINDOWS, epoch, eventually, loader
 from tests.support.samples import Function, Noisy, after_a_wait, library_threads, seed_all, wait
 
+pytestmark = pytest.mark.versions
+
 
 def ours(dataset, concurrency=8, **options):
     return loader(lazyres.Concurrent(dataset, concurrency), kind=lazyres.DataLoader, **options)

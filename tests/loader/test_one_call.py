@@ -14,6 +14,8 @@ from tests.storage.s3.objects import content, fill
 from tests.support import epoch, loader, needs_fork
 from tests.support.samples import Function, wait
 
+pytestmark = pytest.mark.versions
+
 
 def damaged(index):
     wait()

@@ -15,6 +15,8 @@ import lazyres
 from tests.support import QUICKEST, available, epoch, loader, not_under_wine
 from tests.support.samples import Function, wait
 
+pytestmark = pytest.mark.versions
+
 NAMED = random.Random(1)
 STAND_IN = lazyres.per_worker(lambda: np.random.default_rng(2))
 

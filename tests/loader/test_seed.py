@@ -19,6 +19,8 @@ from tests.support import WINDOWS, epoch, loader
 from tests.support.samples import Function, draws, seed_all, wait
 from tests.support.streams import Numbers
 
+pytestmark = pytest.mark.versions
+
 STORED = Path(__file__).with_name("state-1.json")
 
 

@@ -18,6 +18,8 @@ from torch.utils import data
 import lazyres
 from tests.support import ROOT, WINDOWS, as_list
 
+pytestmark = pytest.mark.versions
+
 SIZE = 40
 
 

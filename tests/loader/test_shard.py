@@ -16,6 +16,8 @@ import lazyres
 from tests.support import QUICKEST, epoch, loader
 from tests.support.streams import Numbers
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.mark.parametrize("workers", [0, 3])
 def test_nothing_is_dropped_or_repeated_across_workers(workers, quick_start_method):

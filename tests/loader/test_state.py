@@ -19,6 +19,8 @@ import lazyres
 from tests.support import epoch, loader, needs_fork, not_under_wine
 from tests.support.samples import wait
 
+pytestmark = pytest.mark.versions
+
 SIZE = 96
 
 

@@ -11,6 +11,8 @@ from tests.storage.s3.objects import content, fill
 from tests.support import THREADS, epoch, loader, posix_only
 from tests.support.samples import Function
 
+pytestmark = pytest.mark.versions
+
 ours = functools.partial(loader, kind=lazyres.DataLoader)
 
 

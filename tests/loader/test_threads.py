@@ -15,6 +15,8 @@ from tests.support.fields import Handle
 from tests.support.samples import Function, Noisy, after_a_wait, library_threads
 from tests.support.streams import Numbers
 
+pytestmark = pytest.mark.versions
+
 
 def threaded(dataset, workers=3, **options):
     options = {"batch_size": 2, "collate_fn": as_list, **options}

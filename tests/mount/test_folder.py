@@ -29,6 +29,8 @@ from tests.mount.datasets import write_files
 from tests.storage.s3.objects import content
 from tests.support import WINDOWS, in_forked_child
 
+pytestmark = pytest.mark.versions
+
 MB = 1 << 20
 
 

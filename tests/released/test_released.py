@@ -18,6 +18,8 @@ from tests.released import datasets
 from tests.released.relocate import STORED_FOLDER, relocated, set_times, stored_inodes
 from tests.support import PICKLING, WINDOWS, available, epoch, loader, needs_fork
 
+pytestmark = pytest.mark.versions
+
 DATA = Path(__file__).parent / "data"
 NUMBERS_A_SAMPLE = {
     "plain-with-fields": 4,

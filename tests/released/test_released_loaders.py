@@ -9,6 +9,8 @@ import pytest
 from tests.released import loaders
 from tests.support import QUICKEST, available
 
+pytestmark = pytest.mark.versions
+
 DATA = Path(__file__).parent / "data" / "fd0c03f"
 MOMENTS = ("mid-epoch", "last batch", "between epochs")
 

@@ -14,6 +14,8 @@ import lazyres
 from tests.support import epoch, eventually, in_forked_child, loader, shown
 from tests.support.remote import KEY, Rows, first_batch, is_rows, row
 
+pytestmark = pytest.mark.versions
+
 
 def server_threads():
     return sum(thread.name == "lazyres-server" for thread in threading.enumerate())

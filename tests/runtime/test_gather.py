@@ -7,6 +7,8 @@ from lazyres._runtime import waits
 from lazyres._runtime.waits import gather
 from tests.support import eventually, in_forked_child
 
+pytestmark = pytest.mark.versions
+
 
 def gather_threads():
     return [thread for thread in threading.enumerate() if thread.name == "lazyres-gather"]

@@ -4,6 +4,8 @@ import pytest
 import lazyres
 from lazyres._runtime.sizes import format_size, parse_size
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.mark.parametrize(
     ("size", "expected"),

@@ -14,6 +14,8 @@ import lazyres
 from tests.support import epoch, eventually, loader
 from tests.support.samples import batch, shorten_watchdog, wait
 
+pytestmark = pytest.mark.versions
+
 #: Twice what the shortened watchdog takes to raise.
 LONG_SECONDS = 2.0
 

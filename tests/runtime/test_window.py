@@ -10,6 +10,8 @@ import pytest
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.window import Window
 
+pytestmark = pytest.mark.versions
+
 
 def simulate(latency, cpu=1e-5, link=1e-6, limit=math.inf, faults=0.0, samples=20_000):
     """The rate, the median window and the share of retries, over the second half of a run.

@@ -20,6 +20,8 @@ from testbed.clouds import Azure, Google, Hub
 from tests.storage.servers import owner_of
 from tests.support import ROOT, epoch, eventually, loader, shown
 
+pytestmark = pytest.mark.versions
+
 DATA = bytes(range(256)) * 40
 OBJECTS = {
     "a": b"plain",

@@ -22,7 +22,7 @@ from testbed import slow_s3
 from tests.storage.s3.objects import ODD_KEYS, content
 from tests.storage.servers import hub, owner_of
 
-pytestmark = pytest.mark.usefixtures("no_backoff")
+pytestmark = [pytest.mark.usefixtures("no_backoff"), pytest.mark.versions]
 
 DATA = content("data")
 OBJECTS = {

@@ -12,6 +12,8 @@ from lazyres._os.processes import start_time
 from tests.support import eventually
 from tests.support.cache import in_another_job
 
+pytestmark = pytest.mark.versions
+
 TEXT_MODE_WOULD_CHANGE = b"a\r\nb\x1ac\n"
 
 

@@ -16,6 +16,8 @@ from botocore.response import StreamingBody
 from lazyres._os.private import botocore as private
 from tests.storage.servers import scripted_server
 
+pytestmark = pytest.mark.versions
+
 
 def client(url="http://127.0.0.1:9", session=None, **options):
     session = session or botocore.session.Session()

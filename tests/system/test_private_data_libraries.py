@@ -20,6 +20,8 @@ from testbed.clouds import Azure
 from tests.storage.servers import scripted_server
 from tests.support import in_forked_child
 
+pytestmark = pytest.mark.versions
+
 # fsspec
 
 

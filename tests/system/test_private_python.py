@@ -9,6 +9,8 @@ import pytest
 from lazyres._objects.bytecode import names_in
 from lazyres._os.private import python
 
+pytestmark = pytest.mark.versions
+
 
 def test_the_global_generator_and_its_memory_are_where_they_were():
     assert python.global_random() is random.random.__self__, "CPython has moved random._inst"

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, dataloader
 from lazyres._os.private import torch as private
 from tests.support import needs_fork, posix_only
 
+pytestmark = pytest.mark.versions
+
 NAMES = {
     "module": "_BaseDataLoaderIter._reset _BaseDataLoaderIter._next_data "
     "_DatasetKind.create_fetcher _MultiProcessingDataLoaderIter _SingleProcessDataLoaderIter "

@@ -5,6 +5,8 @@ import torch
 
 from lazyres._objects.tensors import tensor_bytes, tensor_from_bytes
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.mark.parametrize(
     "tensor",

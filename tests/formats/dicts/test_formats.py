@@ -19,6 +19,8 @@ import lazyres
 from tests.support import in_forked_child, shown
 from tests.support.dicts import SAVERS, Labels, OnLoad, bytes_of, cached_files, saved, through_cache
 
+pytestmark = pytest.mark.versions
+
 DATA = {f"key {i}": {"row": np.arange(5.0) + i, "label": "é" * i} for i in range(30)}
 
 

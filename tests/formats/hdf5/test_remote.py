@@ -15,6 +15,8 @@ import lazyres
 from tests.support import epoch, loader, run_script
 from tests.support.hdf5 import FileRows, Rows, assert_same, numbers, on_s3, write
 
+pytestmark = pytest.mark.versions
+
 NOISE = np.random.default_rng(0).random((64, 8, 128), "f4")
 LAYOUTS = {
     "contiguous": {},

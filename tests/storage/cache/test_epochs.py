@@ -10,6 +10,8 @@ from lazyres._storage.cache.table import RecordTable
 from tests.support import epoch, loader
 from tests.support.cache import content, disk_use, files_of, in_another_job
 
+pytestmark = pytest.mark.versions
+
 
 def test_new_workers_make_no_request_although_the_parent_never_opens_the_field(
     bucket, start_method

@@ -15,6 +15,8 @@ from tests.storage.s3.objects import ByClient, ByFilesystem, ByStore, content, f
 from tests.storage.servers import WORKERS, encode_head, slow_after_three_timeouts
 from tests.support import epoch, loader, shown
 
+pytestmark = pytest.mark.versions
+
 FAULTS = {"503": 0.05, "reset": 0.04, "truncate": 0.04, "stall": 0.02}
 IMPATIENT = {"endpoint_url": lambda self: self.url, "config": Config(read_timeout=0.5)}
 
