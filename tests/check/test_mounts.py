@@ -14,8 +14,6 @@ import pytest
 import torch
 
 import lazyres
-from tests.mount.conftest import data, mount, server  # noqa: F401
-from tests.mount.datasets import All, ByPil, write_files
 from tests.support import WINDOWS, epoch, loader
 from tests.support.check import (
     Holder,
@@ -27,6 +25,8 @@ from tests.support.check import (
     paste,
     under_fork,
 )
+from tests.support.folder_datasets import All, ByPil, write_files
+from tests.support.mount import data, mount, server  # noqa: F401
 
 # ruff: noqa: F811
 

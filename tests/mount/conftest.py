@@ -1,27 +1,9 @@
 import pytest
 
-import lazyres
 from lazyres._storage import retry
-
-
-def mount(server, scheme="s3", **options):
-    if scheme == "http":  # whose listing tells no sizes
-        return lazyres.mount(f"{server.url}/bucket/data", **options)
-    return lazyres.mount("s3://bucket/data", endpoint_url=server.url, **options)
+from tests.support.mount import data, server  # noqa: F401
 
 
 @pytest.fixture
 def no_backoff(monkeypatch):
     monkeypatch.setattr(retry, "_FIRST_DELAY", 0.0001)
-
-
-@pytest.fixture
-def data(tmp_path):
-    """The folder that `server` shows as s3://bucket/data."""
-    (tmp_path / "bucket/data").mkdir(parents=True)
-    return tmp_path / "bucket/data"
-
-
-@pytest.fixture
-def server(data, tmp_path, serve_s3):
-    return serve_s3(tmp_path, indexes=True)

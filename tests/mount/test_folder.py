@@ -24,10 +24,10 @@ from PIL import Image
 
 import lazyres
 from tests.mount.comparison import differences
-from tests.mount.conftest import mount
-from tests.mount.datasets import write_files
 from tests.storage.s3.objects import content
 from tests.support import WINDOWS, in_forked_child
+from tests.support.folder_datasets import write_files
+from tests.support.mount import mount
 
 pytestmark = pytest.mark.versions
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.mount.datasets import write_files
 from tests.support import run_script
+from tests.support.folder_datasets import write_files
 
 
 def test_other_paths_and_uses_of_the_functions_are_as_before(data, tmp_path):

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import lazyres
-from tests.mount.conftest import mount
-from tests.mount.datasets import All, ByPil, write_files
 from tests.support import PICKLING, epoch, loader, needs_fork, run_script
+from tests.support.folder_datasets import All, ByPil, write_files
+from tests.support.mount import mount
 
 
 def test_workers_see_it_and_do_not_list_it_again(data, server, quick_start_method):

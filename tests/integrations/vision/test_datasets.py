@@ -12,9 +12,9 @@ from torchvision import datasets, io
 from torchvision.transforms import v2
 
 import lazyres
-from tests.mount.conftest import data, mount, server  # noqa: F401
-from tests.mount.datasets import ByCv2, ByH5py, write_files
 from tests.support import run_script
+from tests.support.folder_datasets import ByCv2, ByH5py, write_files
+from tests.support.mount import data, mount, server  # noqa: F401
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:.*image decoding and encoding")
