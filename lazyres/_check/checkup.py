@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyres._check import graph
+from lazyres._check.advice import in_paste_order, with_fields_together
 from lazyres._check.events import SAMPLING, EventLog, Flag, Outcome, Step, stack_of
 from lazyres._check.evidence import (
     Evidence,
@@ -31,11 +32,11 @@ from lazyres._check.evidence import (
 )
 from lazyres._check.measures import is_own_generator
 from lazyres._check.pickling import PickleTester
-from lazyres._check.report import CODES, Finding, Report, condensed, listed, with_whole_fixes
+from lazyres._check.report import CODES, Finding, Report, condensed, listed
 from lazyres._check.rules import duplicates, failures, memory, mismatch, sharing, unpicklable
 from lazyres._check.samples import draw_indices
 from lazyres._check.trial import INSIDE_CHECK, is_under_gevent, run_forked, run_trials
-from lazyres._objects.pickling import Script, can_find
+from lazyres._objects.pickling import Script
 from lazyres._objects.walk import Node
 from lazyres._os.children import TimeIsUp
 from lazyres._os.private.multiprocessing import is_worker_starting
@@ -54,14 +55,14 @@ _INSPECTION_RULES: dict[Rule, Step] = {
 # The rules that run in the caller, after the trials.
 _TRIAL_RULES: list[Rule] = [
     duplicates.find_duplicate_samples,
-    memory.find_growing,
-    memory.find_in_fields,
+    memory.find_growth,
+    memory.find_large_field,
     sharing.find_repeated_randomness,
     mismatch.find_sample_mismatch,
     mismatch.find_stale_epoch,
     failures.find_unsafe_host,
-    failures.find_unseen_mount,
     failures.find_worker_error,
+    failures.find_unpicklable_sample,
     failures.find_worker_hang,
 ]
 
@@ -191,15 +192,15 @@ def _gather_and_judge(evidence: Evidence, ignored: list[str], folder: Path) -> R
     elif evidence.starts_no_processes:
         notes.append("Processes cannot start here, so this loader reads without workers.")
     findings = [finding for finding in inspected if finding.code not in ignored]
-    findings = condensed(with_whole_fixes(findings))
+    findings = condensed(in_paste_order(with_fields_together(findings)))
 
     may_read = evidence.methods and not is_under_gevent()
-    fixes = mismatch.worth_trying(findings) if may_read else []
+    fixes = mismatch.fixes_to_try(findings) if may_read else []
     notes += _drop_pointless_methods(evidence, inspected, ignored, folder)
     if evidence.methods or (fixes and evidence.forks):
         evidence.trials = run_trials(evidence, folder, evidence.methods, evidence.plan, fixes)
-    findings = [mismatch.withheld(finding, evidence.trials) for finding in findings]
-    later = list(sharing.find_touched(evidence))
+    findings = [mismatch.without_harmful_fix(finding, evidence.trials) for finding in findings]
+    later = list(sharing.find_used_descriptor(evidence))
     if later:  # whatever else went wrong under fork has the shared descriptor as its cause
         evidence.trials.workers["fork"] = []
     notes += _retry_doubtful_sample(evidence, folder)
@@ -211,13 +212,13 @@ def _gather_and_judge(evidence: Evidence, ignored: list[str], folder: Path) -> R
         if finding.code not in ignored and (finding.code, finding.path) not in known:
             findings.append(finding)
     if "duplicate-samples" not in ignored:
-        findings_on_ranks, notes_on_ranks = duplicates.compare(evidence)
+        findings_on_ranks, notes_on_ranks = duplicates.compare_ranks(evidence)
         findings += findings_on_ranks
         notes += notes_on_ranks
     notes += _notes_on_gaps(evidence)
     if not evidence.forks:
         notes += _notes_without_fork(evidence, fixes)
-    return Report(condensed(findings), notes, list(evidence.trials.workers))
+    return Report(condensed(in_paste_order(findings)), notes, list(evidence.trials.workers))
 
 
 def _inspect(evidence: Evidence, folder: Path) -> list[Finding]:
@@ -245,8 +246,6 @@ def _inspect_in_caller(evidence: Evidence, log: EventLog) -> Outcome:
             _log_inspection(evidence, log)
     except TimeIsUp as late:
         return dataclasses.replace(log.read(), stack=stack_of(late.thread))
-    finally:  # this process lives on, and its modules may change
-        can_find.cache_clear()
     log.add(Flag.FINISHED)
     return log.read()
 
@@ -290,9 +289,8 @@ def _take_inventory(evidence: Evidence) -> Inventory:
         most_tensors=memory.most_tensors(evidence),
         can_be_sent=not tester.failed or tester.can_send_by_value(sent),
         assigned=[field.path for field, held in fields if held.user_assigned],
-        epoch_setters=mismatch.setters(nodes),
+        epoch_setters=mismatch.epoch_setters(nodes),
         knows_workers=any(map(duplicates.knows_workers, nodes)),
-        mounted=failures.paths_read(nodes),
         has_handles=any(handle.shared for handle in handles if handle),
     )
 
@@ -345,7 +343,7 @@ def _drop_pointless_methods(
 
 def _retry_doubtful_sample(evidence: Evidence, folder: Path) -> list[str]:
     """Read a slow sample more often, if it seems to differ in a worker. Returns the notes."""
-    doubt = mismatch.doubt(evidence.trials)
+    doubt = mismatch.doubtful_sample(evidence.trials)
     if doubt is None:
         return []
     method, index = doubt
@@ -378,8 +376,7 @@ def _notes_on_gaps(evidence: Evidence) -> Iterator[str]:
         yield "Samples were not compared: reading them without workers failed."
     elif trials.expected and trials.as_caller and not trials.as_caller.last(SampleReading):
         yield f"The field {inventory.assigned[0]} was not compared with the value that it replaced."
-    yield from memory.doubts(evidence)
-    yield from failures.doubts(evidence)
+    yield from memory.notes_on_growth(evidence)
     if evidence.loader is None and inventory.epoch_setters:
         yield f"{inventory.epoch_setters[0]}.set_epoch would never reach persistent workers."
     if evidence.loader is None and tried_pickling:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lazyres._check import advice, graph
-from lazyres._check.advice import Advice
+from lazyres._check.report import Advice
 from lazyres._objects import code
 from lazyres._objects.code import packages_of
 from lazyres._objects.walk import Node, container_type, values
@@ -152,7 +152,7 @@ def find_holder(use: DescriptorUse, nodes: list[Node]) -> DescriptorHolder:
     # With several candidates, a fix could replace the wrong one.
     if len({holder.anchor() for holder in holders}) != 1:
         return DescriptorHolder(use)
-    fix = advice.per_worker(holders[0], advice.UNKNOWN)
+    fix = advice.per_worker_fix(holders[0])
     return DescriptorHolder(use, holders[0].path, fix, is_number=bool(by_number))
 
 

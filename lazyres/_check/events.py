@@ -62,8 +62,6 @@ class Flag(enum.Enum):
     GUESSED_INDICES = enum.auto()
     #: No sampler has said what an index is, so whole numbers were tried.
     WHOLE_NUMBERS = enum.auto()
-    #: A worker's samples read from a store or a mount.
-    READ_OBJECTS = enum.auto()
 
 
 class Frame(NamedTuple):

@@ -5,27 +5,22 @@ dataset is checked.
 """
 
 import dataclasses
-import inspect
 import math
 import multiprocessing
 import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lazyres._check.advice import Advice, Fix, no_fix
 from lazyres._check.events import CaughtError, Outcome
 from lazyres._check.measures import Fingerprint
 from lazyres._check.pickling import PickleTester
-from lazyres._check.report import Finding
+from lazyres._check.report import Advice, Finding
 from lazyres._objects.pickling import Script
-from lazyres._objects.walk import ATOMS, Node
+from lazyres._objects.walk import Node
 from lazyres._os import gevent
 
 #: By the `repr` of an index, its sample in each pass.
 Reads = dict[str, list[Fingerprint]]
-
-# The arguments of a loader that a fix passes on in another form, or that follow from the others.
-_DERIVED = ("dataset", "batch_size", "sampler", "batch_sampler", "multiprocessing_context")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +73,6 @@ class Inventory:
     epoch_setters: list[str] = dataclasses.field(default_factory=list)
     #: Whether any code of the dataset's asks which worker it is in.
     knows_workers: bool = False
-    #: The attributes with paths in a mount that a sample's code names, each with that mount's root.
-    mounted: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     #: Becomes `ReadPlan.drawn`.
     drawn: bytes = b""
     #: Whether the dataset holds a handle that forked workers would share.
@@ -220,17 +213,6 @@ def is_lazyres_loader(loader: Any) -> bool:
     return _worker_type(loader) is not None
 
 
-def has_stock_class(loader: Any) -> bool:
-    """Whether `lazyres.DataLoader` can take its place without losing what a subclass adds."""
-    return loader is None or type(loader).__module__.partition(".")[0] in ("torch", "lazyres")
-
-
-def seed_of(loader: Any) -> int | None:
-    from lazyres._loader import seeded
-
-    return seeded.seed_of(loader)
-
-
 def start_method_of(loader: Any) -> str:
     if loader.multiprocessing_context is not None:
         return str(loader.multiprocessing_context.get_start_method())
@@ -257,71 +239,6 @@ def concurrent_options(loader: Any) -> dict[str, Any] | None:
     return {"concurrency": loader.concurrency or 1, "max_failures": loader.max_failures}
 
 
-def loader_fix(fix: Fix, loader: Any, **changes: object) -> Advice:
-    """A fix that makes the same loader with some changed arguments. None leaves an argument out."""
-    advice = fix(arguments=_format_arguments(loader, **changes))
-    if has_stock_class(loader):
-        return advice
-    return no_fix(f"This would do, but it drops what {type(loader).__name__} adds:", advice)
-
-
-def with_spawn(loader: Any) -> Advice:
-    return loader_fix(Fix.SPAWN, loader, multiprocessing_context="spawn")
-
-
-def without_processes(loader: Any) -> Advice:
-    """The advice where processes start, but fail. `check` cannot tell whether threads are safe."""
-    arguments = _format_arguments(loader, worker_type="thread", multiprocessing_context=None)
-    return no_fix(
-        'Load with num_workers=0, where concurrency="auto" still overlaps remote reads. Parallel '
-        "threads give right samples only if the dataset is thread-safe: no sample may change "
-        "the dataset or its transforms, seek in a shared file, or seed a generator. If it is:",
-        f"loader = lazyres.DataLoader({arguments})",
-    )
-
-
 def _worker_type(loader: Any) -> str | None:
     """The option that only `lazyres.DataLoader` has, also where a framework has wrapped it."""
     return getattr(loader, "worker_type", None)
-
-
-def _format_arguments(loader: Any, **changes: object) -> str:
-    given = {} if loader is None else _arguments_of(loader)
-    given.setdefault("num_workers", "2")
-    for name, value in changes.items():
-        if value is None:
-            given.pop(name, None)
-        else:
-            given[name] = repr(value)
-    return ", ".join(["dataset", *(f"{name}={source}" for name, source in given.items())])
-
-
-def _arguments_of(loader: Any) -> dict[str, str]:
-    """By name, the source code of each argument that is needed to make the loader again."""
-    from torch.utils import data
-
-    from lazyres._loader.loader import DataLoader
-
-    if loader.batch_size is None and loader.batch_sampler is not None:
-        given = {"batch_sampler": "loader.batch_sampler"}
-    else:
-        given = {"batch_size": repr(loader.batch_size)}
-        is_stream = isinstance(loader.dataset, data.IterableDataset)
-        if not is_stream and type(loader.sampler) is not data.SequentialSampler:
-            given["sampler"] = "loader.sampler"
-    if loader.multiprocessing_context is not None:
-        given["multiprocessing_context"] = repr(start_method_of(loader))
-    if seed_of(loader) is not None:
-        given["seed"] = repr(seed_of(loader))
-    # What a loader stores for an argument that was left out, where that is not the default itself.
-    implied = {
-        "collate_fn": (data.default_collate, data.default_convert),
-        "prefetch_factor": (2,),
-        "max_bytes": (DataLoader.max_bytes,),
-    }
-    for kind in (data.DataLoader, DataLoader):
-        for name, parameter in inspect.signature(kind.__init__).parameters.items():
-            value = vars(loader).get(name, parameter.default)
-            if name not in _DERIVED and value not in (parameter.default, *implied.get(name, ())):
-                given[name] = repr(value) if type(value) in ATOMS else f"loader.{name}"
-    return given

@@ -144,6 +144,16 @@ def fingerprint(sample: object) -> Fingerprint:
     return Fingerprinter().parts(sample)
 
 
+def parts_of(samples: list[Fingerprint]) -> list[str]:
+    return sorted({part for sample in samples for part in sample})
+
+
+def column(samples: list[Fingerprint], part: str, in_any_order: bool = False) -> list[str]:
+    """The digest of one part of each sample. It is empty where a sample lacks that part."""
+    digests = [sample.get(part, "") for sample in samples]
+    return sorted(digests) if in_any_order else digests
+
+
 def _split(sample: object) -> dict[str, object]:
     """The items of a short container, by their subscripts. Empty for what stays one part."""
     if not isinstance(sample, dict | list | tuple) or len(sample) > _MOST_PARTS:

@@ -32,7 +32,6 @@ from lazyres._objects.pickling import Reduced, Script
 from lazyres._objects.walk import Node
 from lazyres._os.children import ForkedChild
 from lazyres._os.private.multiprocessing import run_exit_calls
-from lazyres._runtime.sample import Traffic, traffic
 from lazyres._runtime.scopes import current_process
 
 #: The last step of `run_workers`, once all workers have been started.
@@ -133,7 +132,7 @@ def read_after_fix(fix: str, loader: Any, dataset: Any, plan: ReadPlan, log: Eve
     descriptors.forbid_writes(log.path.parent)
     # What the fix replaces must not be freed here: a temporary file would delete itself.
     before = {id(node.value): node.value for node in _all_objects(dataset)}
-    module_globals = advice.home(dataset)
+    module_globals = advice.scope_of_fixes(dataset)
     given = {"dataset": dataset, "lazyres": lazyres, "loader": loader}
     shadowed = {name: module_globals[name] for name in given if name in module_globals}
     module_globals.update(given)
@@ -228,11 +227,7 @@ def _read_in_worker(plan: ReadPlan, log: EventLog, watches_descriptors: bool) ->
         if plan.worker_init_fn is not None:
             log.add(Step("running worker_init_fn"))
             plan.worker_init_fn(worker.id)
-        counts = Traffic()
-        traffic.set(counts)
         reader.run()
-        if counts.requests or counts.cache_hits:
-            log.add(Flag.READ_OBJECTS)
     finally:  # an error may be only the effect of a shared descriptor
         if watch:
             watch.note_moved_files()

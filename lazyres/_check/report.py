@@ -1,15 +1,17 @@
 """`Finding` and `Report`, and how they look in a terminal."""
 
-import collections
 import dataclasses
 import json
 import re
 import textwrap
 from collections.abc import Iterable
+from typing import NewType
 
-from lazyres._check.advice import Advice, Fix, with_fields_together
 from lazyres._runtime.errors import ResourceError
 from lazyres._stored import public
+
+#: The text of a fix. Only `advice.py` makes one.
+Advice = NewType("Advice", str)
 
 CODES = (
     "shared-handle",
@@ -26,7 +28,7 @@ CODES = (
 #: How many findings to keep whose paths differ only in an index, as those of a ConcatDataset do.
 ALIKE = 3
 
-_WIDTH = 96
+_LINE_WIDTH = 96
 
 
 @public
@@ -47,7 +49,7 @@ class Finding:
     fix: str
 
     def __str__(self) -> str:
-        return _entry([self])
+        return _format_problem([self])
 
 
 @public
@@ -64,7 +66,6 @@ class Report:
 
     findings: list[Finding]
     notes: list[str] = dataclasses.field(default_factory=list)
-    #: The start methods under which workers ran.
     start_methods: list[str] = dataclasses.field(default_factory=list)
 
     @property
@@ -84,73 +85,60 @@ class Report:
         problems: dict[tuple[str, str], list[Finding]] = {}
         for finding in self.findings:
             problems.setdefault((finding.path, finding.fix), []).append(finding)
-        count = {0: "no problems", 1: "1 problem"}.get(len(problems), f"{len(problems)} problems")
-        ran = f"Workers ran under {listed(self.start_methods)}." if self.start_methods else ""
-        parts = [f"lazyres check: {count}. {ran or 'No workers ran.'}"]
-        parts += map(_entry, problems.values())
+        count = "1 problem" if len(problems) == 1 else f"{len(problems) or 'no'} problems"
+        ran = "No workers ran."
+        if self.start_methods:
+            ran = f"Workers ran under {listed(self.start_methods)}."
+        paragraphs = [f"lazyres check: {count}. {ran}", *map(_format_problem, problems.values())]
         if self.notes:
-            parts.append("\n".join(_wrapped(f"Note: {note}", "") for note in self.notes))
-        return "\n\n".join(parts)
+            paragraphs.append("\n".join(_wrap(f"Note: {note}", "") for note in self.notes))
+        return "\n\n".join(paragraphs)
 
     __repr__ = __str__  # what a notebook shows
 
 
+def finding(code: str, path: str, message: str, fix: Advice) -> Finding:
+    """Make a rule's finding. The type of `fix` ensures that it comes from `advice.py`."""
+    return Finding(code, path, message, fix)
+
+
+def condensed(findings: Iterable[Finding]) -> list[Finding]:
+    """Sort findings in the order of `CODES`, and keep only a few of those that are alike."""
+    groups: dict[tuple[str, str, str], list[Finding]] = {}
+    for each in sorted(dict.fromkeys(findings), key=lambda each: CODES.index(each.code)):
+        without_indices = re.sub(r"\[.*?\]", "[]", each.path)
+        groups.setdefault((each.code, without_indices, each.message), []).append(each)
+    kept = []
+    for group in groups.values():
+        kept += group[:ALIKE]
+        if len(group) > ALIKE:
+            message = f"{kept[-1].message}\nThere are more like it, such as {group[-1].path}."
+            kept[-1] = dataclasses.replace(kept[-1], message=message)
+    return kept
+
+
 def listed(words: Iterable[str]) -> str:
+    """Join words as in "a, b and c"."""
     *others, last = words
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def finding(code: str, path: str, message: str, fix: Advice) -> Finding:
-    """The only way for a rule to make one, so that its fix is one of those in `advice`."""
-    return Finding(code, path, message, fix)
-
-
-def _place_in_report(finding: Finding) -> tuple[int, int, int]:
-    """`adopt` refuses a dataset until all its other handles are safe, so their fixes come first."""
-    code, fix = CODES.index(finding.code), Fix.of(finding.fix)
-    if fix in (Fix.GLOBAL, Fix.STAND_IN):
-        return code, 0, 0
-    if fix is Fix.FIELD:
-        return code, 1, -finding.path.count(".")  # helper objects before their holder
-    return code, 2 if fix in (Fix.ADOPT, Fix.SEND_LAMBDAS) else 1, 0
-
-
-def with_whole_fixes(findings: list[Finding]) -> list[Finding]:
-    together = with_fields_together([each.fix for each in findings])
-    return [dataclasses.replace(each, fix=together.get(each.fix, each.fix)) for each in findings]
-
-
-def condensed(findings: Iterable[Finding]) -> list[Finding]:
-    """The findings in the order of `CODES`, with only the first few of those that are alike."""
-    unique = sorted(dict.fromkeys(findings), key=_place_in_report)
-    groups = collections.defaultdict(list)
-    for each in unique:
-        without_indices = re.sub(r"\[.*?\]", "[]", each.path)
-        groups[each.code, without_indices, each.message].append(each)
-    kept = []
-    for group in groups.values():
-        if len(group) > ALIKE:
-            last = group[ALIKE - 1]
-            more = f"{last.message}\nThere are more like it, such as {group[-1].path}."
-            group[ALIKE - 1 :] = [dataclasses.replace(last, message=more)]
-        kept += group
-    return kept
-
-
-def _entry(findings: list[Finding]) -> str:
+def _format_problem(findings: list[Finding]) -> str:
+    """Format findings that have one path and one fix."""
     first = findings[0]
-    lines = [f"{first.path}  [{', '.join(dict.fromkeys(f.code for f in findings))}]"]
-    for finding in findings:
-        lines += [_wrapped(line, "  ") for line in finding.message.splitlines()]
+    codes = dict.fromkeys(each.code for each in findings)
+    lines = [f"{first.path}  [{', '.join(codes)}]"]
+    for each in findings:
+        lines += [_wrap(line, "  ") for line in each.message.splitlines()]
     return "\n".join([*lines, "  Fix:", textwrap.indent(first.fix, "    ")])
 
 
-def _wrapped(line: str, indent: str) -> str:
+def _wrap(line: str, indent: str) -> str:
     if line.startswith(" "):  # a line of a stack, or an error's own text
         return indent + line
     return textwrap.fill(
         line,
-        _WIDTH,
+        _LINE_WIDTH,
         initial_indent=indent,
         subsequent_indent="  ",
         break_long_words=False,

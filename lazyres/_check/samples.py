@@ -208,7 +208,7 @@ class SampleReader(abc.ABC):
         if self.worker and not self.reading.unpicklable_sample:
             failed = PickleTester(None).send(objects)
             if failed:
-                self.reading.unpicklable_sample = name, failed.failure
+                self.reading.unpicklable_sample = name, failed.error
 
     def _find_generators(self) -> None:
         if self.worker:

@@ -38,9 +38,8 @@ from lazyres._check.events import (
 )
 from lazyres._check.evidence import Evidence, ReadPlan, TrialResults
 from lazyres._check.measures import seed_globals
-from lazyres._check.pickling import is_definition
 from lazyres._check.samples import draw_indices
-from lazyres._objects.pickling import Reduced, Script, WorkerPickler
+from lazyres._objects.pickling import ByValuePickler, Reduced, Script, is_definition
 from lazyres._os import children, gevent
 from lazyres._os.children import KILL_SECONDS, POLL_SECONDS, Child
 from lazyres._os.private.multiprocessing import (
@@ -425,7 +424,7 @@ class _Sender:
         self._written: dict[tuple[int, int], tuple[Any, int]] = {}
 
     def dump(self, value: object, file: IO[bytes]) -> None:
-        _Pickler(file, self).dump(value)
+        _CopyPickler(file, self).dump(value)
 
     def reduce_storage(self, storage: Any) -> tuple[Any, ...]:
         address = storage.data_ptr()
@@ -439,18 +438,20 @@ class _Sender:
         return _load_storage, (self._path, offset, size)
 
 
-class _Pickler(WorkerPickler):
-    def __init__(self, file: Any, sender: _Sender) -> None:
-        super().__init__(file, prefer_main=False)
+class _CopyPickler(ByValuePickler):
+    def __init__(self, file: IO[bytes], sender: _Sender) -> None:
+        super().__init__(file, for_worker=True)
         self._sender = sender
 
     def reducer_override(self, value: Any) -> Any:
-        script = self._sender.script
         if type(value) is sys.modules["torch"].UntypedStorage and value.device.type == "cpu":
             return self._sender.reduce_storage(value) if value.nbytes() else NotImplemented
-        is_named = is_definition(value) and "<" not in value.__qualname__
-        if is_named and value.__module__ == "__main__" and script.is_guarded:
-            return super().reducer_override(value) if script.obstacle(value) else NotImplemented
+        # The child imports a guarded script. It must then look up by name what a loader's worker
+        # would, or the check could not show that a name is missing there.
+        script = self._sender.script
+        is_of_main = is_definition(value) and value.__module__ == "__main__"
+        if is_of_main and script.is_guarded and not script.must_send(value):
+            return NotImplemented
         return super().reducer_override(value)
 
 

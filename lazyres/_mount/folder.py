@@ -30,7 +30,6 @@ from lazyres._storage.file import File, RemoteFile
 from lazyres._storage.location import Location, mounted_roots, open_reader
 from lazyres._storage.object_file import SMALL
 from lazyres._storage.reader import Reader
-from lazyres._storage.urls import without_secrets
 
 #: A mount's root is named with this and a hash. The name has no word of the URL, because code that
 #: turns "images" into "labels", or looks for "train", goes through the whole path.
@@ -41,7 +40,6 @@ ROOT_PARENT = "C:\\" if sys.platform == "win32" else "/"
 UNSENT_OPTIONS = "A spawned worker cannot read the mount of"
 _ROOT_NAME_LENGTH = len(ROOT_PREFIX) + 16
 _MAX_REMEMBERED_VERSIONS = 10_000
-_OPTIONS_WITHOUT_SECRETS = ("anon", "anonymous", "profile", "region_name", "requester_pays")
 
 #: This process's mounts, by their roots. Only this package adds to the table.
 mounts = cast("dict[str, Mount]", mounted_roots)
@@ -158,22 +156,6 @@ class Mount:
         if len(self._versions) >= _MAX_REMEMBERED_VERSIONS:
             self._versions.clear()
         return self._versions.setdefault(path, version)
-
-    def shown_arguments(self) -> tuple[str, dict[str, object]]:
-        """The URL and options of an equal `object_store`, with `...` for what may be a secret."""
-        location = self._location
-        assert isinstance(location, Location)
-        shown: dict[str, object] = {}
-        for name, value in location.options.items():
-            if name == "endpoint_url" and isinstance(value, str):
-                shown[name] = without_secrets(value)
-            else:
-                shown[name] = value if name in _OPTIONS_WITHOUT_SECRETS else ...
-        if not location.hedge:
-            shown["hedge"] = False
-        if location.cache is not None:
-            shown.update(cache=location.cache.size, cache_dir=location.cache.folder)
-        return without_secrets(location.url), shown
 
     def __reduce__(self) -> NoReturn:
         # An entry of `os.scandir` leads to its mount, whose options may hold secrets.

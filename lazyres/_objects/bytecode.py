@@ -88,6 +88,12 @@ def loops(code: CodeType) -> list[range]:
     return [range(jump.argval, jump.offset) for jump in jumps if jump.argval < jump.offset]
 
 
+def assigned_names(code: CodeType) -> set[str]:
+    """Return the attributes and the globals that code assigns to, outside its inner functions."""
+    stores = ("STORE_ATTR", "STORE_GLOBAL")
+    return {each.argval for each in instructions(code) if each.opname in stores}
+
+
 class CodeNames(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]

@@ -28,6 +28,7 @@ from tests.support.check import (
     example_in,
     example_with_threads,
     needs_forking_check,
+    pasted_into,
     says_none_is_known,
     under_fork,
 )
@@ -56,7 +57,8 @@ ROWS = [f"row {i}" for i in range(6)]
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """The user's files, in the current folder."""
-    (folder := tmp_path / "files").mkdir()
+    folder = tmp_path / "files"
+    folder.mkdir()
     monkeypatch.chdir(folder)
     text = "".join(f"{row}\n" for row in ROWS)
     (folder / "rows.txt").write_text(text)
@@ -95,7 +97,12 @@ def cannot_be_sent(user):
 
 def is_shared(read):
     """The symptom that a forked child gets the very object that this process has."""
-    return lambda user: id(own := read(user)) == in_forked_child(lambda: id(read(user))) and own
+
+    def symptom(user):
+        own = read(user)
+        return id(own) == in_forked_child(lambda: id(read(user)))
+
+    return symptom
 
 
 def is_copied(user):
@@ -360,7 +367,8 @@ def test_fix_clears_its_finding_and_symptom_writes_no_file_and_changes_no_sample
     # Once another test has imported multiprocessing.managers, a dict's keys pickle as a list.
     monkeypatch.delitem(ForkingPickler._extra_reducers, type({}.keys()), raising=False)
     proof = PROOFS[name]
-    user, files = module(proof.source, HEADER), files_in(folder)
+    user = module(proof.source, HEADER)
+    files = files_in(folder)
     original = in_one_process(user.dataset)
     report = checked(user, **proof.options)
     (fix,) = {finding.fix for finding in report.findings}
@@ -417,7 +425,8 @@ def test_fixes_that_are_found_without_fork_let_a_spawned_worker_read(
     cures = (Fix.ADOPT, Fix.FIELD, Fix.STAND_IN, Fix.SEND_LAMBDAS, Fix.KEEP_ITEMS, Fix.DETACH)
     proofs = [p for name, p in PROOFS.items() if p.fix in cures and name not in WRITABLE]
     users = [module(proof.source, HEADER) for proof in proofs]
-    dataset, files = torch.utils.data.ConcatDataset(u.dataset for u in users), files_in(folder)
+    dataset = torch.utils.data.ConcatDataset(user.dataset for user in users)
+    files = files_in(folder)
     original = in_one_process(dataset)
     for proof, user in zip(proofs, users, strict=True):
         (fix,) = {finding.fix for finding in lazyres.check(user.dataset).findings}
@@ -432,7 +441,8 @@ REOPENED = [name for name, proof in PROOFS.items() if proof.fix is Fix.FIELD]
 
 @pytest.mark.parametrize("name", [name for name in REOPENED if name not in ("lock", "module")])
 def test_lines_in_a_refusal_of_adopt_run_as_printed_and_change_no_sample(name, module, folder):
-    user, files = module(PROOFS[name].source, HEADER), files_in(folder)
+    user = module(PROOFS[name].source, HEADER)
+    files = files_in(folder)
     original = in_one_process(user.dataset)
     with pytest.raises(lazyres.ResourceError) as refusal:
         lazyres.adopt(user.dataset)
@@ -558,7 +568,8 @@ FLIPS = """
 )
 @needs_forking_check
 def test_reseed_is_one_fix_for_all_generators_and_leaves_them_independent(made, module, folder):
-    user, files = module(FLIPS.format(made), HEADER), files_in(folder)
+    user = module(FLIPS.format(made), HEADER)
+    files = files_in(folder)
 
     def samples():
         return epoch(getattr(user, "loader", None) or loader(user.dataset))
@@ -690,25 +701,23 @@ def test_lines_for_a_library_that_does_not_see_a_mount_give_the_folders_samples(
     module, folder, serve_s3
 ):
     source = """
-        import contextlib, sqlite3
+        import subprocess
 
         def read(path):
-            with contextlib.closing(sqlite3.connect(path)) as db:
-                return db.execute("select text from rows").fetchall()
-        #TOP
+            return subprocess.check_output(["cat", path], text=True).splitlines()
+
         class Rows(Six):
             def __getitem__(self, i):
-                path = f"{self.root}/rows.db"
-                #BLOCK
-                return sample[i][0]
+                path = f"{self.root}/rows.txt"
+                #FIX
+                return sample[i]
     """
-    files, server = files_in(folder), serve_s3(folder.parent)
+    files = files_in(folder)
+    server = serve_s3(folder.parent)
     root = lazyres.mount("s3://files", endpoint_url=server.url, cache="1MB")
-    broken = module(source.replace("#BLOCK", "sample = read(path)"), HEADER)
+    broken = module(pasted_into(source, "sample = read(path)", indent=8), HEADER)
     (finding,) = under_fork(broken.Rows(root=root)).findings
-    top, block = example_in(finding.fix).replace("\nwith", "\0with").split("\0")
-    source = source.replace("#TOP", textwrap.indent(f"\n{top}", " " * 8))
-    user = module(source.replace("#BLOCK", textwrap.indent(f"\n{block}", " " * 16)), HEADER)
+    user = module(pasted_into(source, example_in(finding.fix), indent=8), HEADER)
     assert under_fork(user.Rows(root=root)) == lazyres.Report([], [], ["fork"])
     assert epoch(loader(user.Rows(root=root), "forkserver", 1)) == ROWS
     assert files_in(folder) == files

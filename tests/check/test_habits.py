@@ -61,7 +61,7 @@ def test_shuffle_before_a_split_by_hand_must_be_alike_in_all_workers():
 
 
 def test_shares_that_are_padded_to_one_length_pass():
-    padded = reading(lambda self: split([*range(9), *[0] * bool(get_worker_info())]))
+    padded = reading(lambda self: split([*range(9), 0] if get_worker_info() else range(9)))
     assert check(padded).findings == []
 
 
@@ -85,8 +85,12 @@ def test_map_style_dataset_that_reads_in_order_is_found():
 
 
 def test_worker_init_fn_that_gives_all_workers_one_seed_is_found():
+    def seed_and_draw(self, index):
+        np.random.seed(index)
+        return np.random.rand()
+
     noisy = reading(lambda self, i: np.random.rand())
-    seeds_itself = reading(lambda self, i: np.random.seed(i) or np.random.rand())
+    seeds_itself = reading(seed_and_draw)
     alike = {"worker_init_fn": lambda number: np.random.seed(42)}
     assert found(check(noisy, **alike)) == [("repeated-randomness", "loader.worker_init_fn")]
     assert check(seeds_itself, **alike).findings == []
@@ -113,7 +117,8 @@ def test_file_that_worker_init_fn_reopens_is_not_shared(data_file, always):
 
 
 def test_fix_that_would_make_a_streams_header_a_sample_is_withheld(tmp_path):
-    (path := tmp_path / "rows.csv").write_text("".join(f"{i}\n" for i in ["header", *range(999)]))
+    path = tmp_path / "rows.csv"
+    path.write_text("".join(f"{i}\n" for i in ["header", *range(999)]))
     with path.open() as file:
         file.readline()
         (finding,) = check(reading(lambda self: self.file, file=file)).findings

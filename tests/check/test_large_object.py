@@ -1,3 +1,5 @@
+"""`large-object`: what counts as large, how it is named, and where `share` is advised."""
+
 import random
 import re
 from pathlib import Path
@@ -138,7 +140,7 @@ def test_memmap_is_large_and_its_fix_clears_it(tmp_path):
     report = lazyres.check(dataset)
     assert found(report) == [("large-object", "dataset.rows")]
     assert "300.0 MB" in report.findings[0].message
-    assert report.start_methods == ["fork"] * LINUX
+    assert report.start_methods == (["fork"] if LINUX else [])
     paste(report.findings[0].fix, dataset=dataset)
     assert inspect_only(dataset).ok
 

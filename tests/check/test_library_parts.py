@@ -48,7 +48,8 @@ def compressed_tar(folder):
 def test_librarys_object_is_one_problem_under_the_users_name(make, tmp_path):
     dataset = Holder(it=make(tmp_path))
     problems = {(f.path, f.fix.splitlines()[-1]) for f in inspect_only(dataset).findings}
-    getattr(dataset.it, "close", int)()
+    if hasattr(dataset.it, "close"):
+        dataset.it.close()
     fix = "lazyres.adopt(dataset, it=lazyres.LazyResource(lambda self: ...))"
     assert problems == {("dataset.it", fix)}
 

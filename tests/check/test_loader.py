@@ -191,9 +191,10 @@ EPOCHS = {
 def test_set_epoch_is_a_finding_exactly_where_persistent_workers_miss_it(name):
     make, path = EPOCHS[name]
     method = "fork" if name == "private tensor" else QUICKEST  # pickling would share the tensor
-    batches = loader(dataset := make(), method, workers=1, persistent_workers=True)
+    dataset = make()
+    batches = loader(dataset, method, workers=1, persistent_workers=True)
     report = lazyres.check(batches, start_methods=[])
-    assert found(report) == [("sample-mismatch", path)] * bool(path)
+    assert found(report) == ([("sample-mismatch", path)] if path else [])
     epoch(batches)
     dataset.set_epoch(1)
     assert (epoch(batches) != [dataset[i] for i in range(20)]) == bool(path)

@@ -6,7 +6,6 @@ import subprocess
 import threading
 import zipfile
 
-import cv2
 import h5py
 import netCDF4
 import numpy as np
@@ -42,7 +41,6 @@ def test_healthy_dataset_has_no_findings_with_the_stock_loader_and_pickling(data
     dataset = All(mount(server, cache="9MB"))
     report = lazyres.check(dataset, start_methods=["fork", "forkserver"], samples=2)
     assert (report.findings, report.start_methods) == ([], ["fork", "forkserver"])
-    assert not [note for note in report.notes if "mount" in note]
     assert server.stats()["list"] == 1
     assert under_fork(lazyres.Concurrent(dataset), samples=2) == lazyres.Report([], [], ["fork"])
 
@@ -51,18 +49,27 @@ def test_healthy_dataset_has_no_findings_with_the_stock_loader_and_pickling(data
     "read",
     [
         netCDF4.Dataset,
-        sqlite3.connect,  # whose error names no file
         lambda path: torch.load(path, mmap=True),
-        lambda path: subprocess.run(["cat", path]).returncode,  # which only complains
+        lambda path: subprocess.run(["cat", path], check=True),
     ],
+    ids=["netCDF4", "torch.load", "subprocess"],
 )
 def test_library_that_does_not_see_the_folder_is_one_finding(data, server, read):
     torch.save(torch.ones(2), data / "a file")
     root = mount(server, aws_access_key_id="key", aws_secret_access_key="hush-hush")
     (finding,) = forked(Reader(read, paths=[f"{root}/a file"]), samples=1).findings
-    assert "does not see the mount of s3://bucket/data" in finding.message
-    assert "store.path(" in finding.fix
-    assert "aws_secret_access_key=..." in finding.fix
+    assert finding.code == "worker-error"
+    assert "opens files in C, and does not see the mount of s3://bucket/data" in finding.message
+    assert "an open file or the bytes" in finding.fix
+    assert "hush-hush" not in str(finding)
+
+
+def test_error_that_names_no_file_is_an_ordinary_finding(data):
+    (data / "a.db").touch()
+    dataset = Reader(sqlite3.connect, paths=[f"{lazyres.mount(data)}/a.db"])
+    (finding,) = forked(dataset, samples=1).findings
+    assert finding.code == "worker-error"
+    assert "unable to open database file" in finding.message
 
 
 def reads_then_misses(path):
@@ -84,17 +91,8 @@ def test_without_fork_a_worker_has_the_mount_and_a_library_that_misses_it_is_fou
 def test_file_that_is_really_missing_is_no_librarys_fault(data, read):
     (data / "a").touch()
     (finding,) = forked(Reader(read, paths=[f"{lazyres.mount(data)}/a.nc"]), samples=1).findings
-    assert (finding.code, "store.path" in finding.fix) == ("worker-error", False)
-
-
-def test_library_that_says_nothing_gets_a_note(data):
-    (data / "a.avi").touch()
-    dataset = Reader(
-        lambda p: cv2.VideoCapture(p).read()[1], paths=[f"{lazyres.mount(data)}/a.avi"]
-    )
-    (note,) = forked(dataset, samples=1).notes
-    assert note.startswith("dataset.paths leads into a mount, but no sample opened a file")
-    assert forked(Holder(root=lazyres.mount(data)), samples=1).notes == []  # it has read its data
+    assert finding.code == "worker-error"
+    assert "does not see the mount" not in finding.message
 
 
 @needs_forking_check
@@ -111,7 +109,8 @@ def test_mount_that_spawned_workers_cannot_read_is_a_finding(data):
 
 class Opened(Holder):
     def __getitem__(self, index):
-        self.file.seek(index), self.text.seek(0)
+        self.file.seek(index)
+        self.text.seek(0)
         rows = int(self.npz["x"][index]), int(self.h5["x"][index])
         return self.file.read(2), self.text.read(), self.zip.namelist(), rows
 
@@ -123,9 +122,11 @@ def test_files_that_the_dataset_keeps_open_are_safe_under_fork_and_get_fields(da
     with h5py.File(data / "a.h5", "w") as file:
         file["x"] = np.arange(4)
     root = mount(server)
-    path, text = f"{root}/a.npz", open(f"{root}/a.txt")  # noqa: SIM115
+    path = f"{root}/a.npz"
+    text = open(f"{root}/a.txt")  # noqa: SIM115
     dataset = Opened(length=2, text=text, zip=zipfile.ZipFile(path), npz=np.load(path))
-    dataset.file, dataset.h5 = open(path, "rb"), h5py.File(f"{root}/a.h5")  # noqa: SIM115
+    dataset.file = open(path, "rb")  # noqa: SIM115
+    dataset.h5 = h5py.File(f"{root}/a.h5")
     report = inspect_only(dataset)
     assert server.stats()["bytes"] < 2_000_000
     names = ("file", "h5", "npz", "text", "zip")

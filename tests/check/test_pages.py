@@ -43,7 +43,8 @@ def test_datasets_of_the_examples_have_no_findings(tmp_path):
         file["features"] = np.eye(4)
     (tmp_path / "a.pkl").write_bytes(pickle.dumps({i: (i, i) for i in range(4)}))
     for number in range(2):
-        (folder := tmp_path / "pairs" / str(number)).mkdir(parents=True)
+        folder = tmp_path / "pairs" / str(number)
+        folder.mkdir(parents=True)
         for name in ("input.png", "target.png"):
             PIL.Image.effect_noise((16, 16), 50).save(folder / name)
     features = example("h5_features")["RegionFeatures"](tmp_path / "a.h5", tmp_path / "a.pkl")

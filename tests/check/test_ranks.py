@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 import lazyres
-from lazyres._check.rules import duplicates as repeated_on_ranks
+from lazyres._check.rules import duplicates
 from tests.released.loaders import in_two_ranks
 from tests.support import loader
 from tests.support.check import Stream, found, needs_forking_check
@@ -45,7 +45,7 @@ def check_streams(rank):
     for name, items in (repeated_streams() | divided_streams(rank)).items():
         reports[name] = lazyres.check(loader(Stream(items), "fork"))
     if rank == 0:
-        repeated_on_ranks._WAIT_SECONDS = 0.2
+        duplicates._WAIT_SECONDS = 0.2  # `timeout` would shorten this too, but also the trials
         reports["alone"] = lazyres.check(loader(Stream(repeated_streams()["by worker"]), "fork"))
     return reports
 

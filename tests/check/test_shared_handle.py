@@ -1,3 +1,5 @@
+"""`shared-handle`: handles are found by their type or by their use, and are left untouched."""
+
 import io
 import os
 import socket
@@ -274,7 +276,9 @@ class Reopens(Holder):
         return self.path
 
     def __setstate__(self, path):
-        self.path, self.length, self.env = path, 4, lmdb.open(path, readonly=True, lock=False)
+        self.path = path
+        self.length = 4
+        self.env = lmdb.open(path, readonly=True, lock=False)
 
     def __getitem__(self, index):
         return self.env.stat()["entries"]

@@ -1,3 +1,5 @@
+"""`unpicklable`: the attribute at fault is named, and its fix clears the finding."""
+
 import collections
 import dataclasses
 import functools
@@ -108,7 +110,7 @@ def test_only_the_deepest_attribute_is_named(build, path):
 
 def test_object_that_fails_to_load_is_named_unless_that_would_be_in_the_caller(either_way):
     report = inspect_only(Holder(a=[FailsToLoad()]))
-    assert found(report) == [("unpicklable", "dataset.a[0]")] * either_way
+    assert found(report) == ([("unpicklable", "dataset.a[0]")] if either_way else [])
     assert ("not unpickled" in str(report)) != either_way
 
 
@@ -170,7 +172,7 @@ def test_class_that_only_a_real_worker_misses_is_one_finding(module, either_way)
 def test_no_worker_is_started_to_repeat_a_pickling_failure(either_way):
     report = lazyres.check(Holder(lock=threading.Lock()))
     assert found(report) == [("unpicklable", "dataset.lock")]
-    assert report.start_methods == ["fork"] * either_way
+    assert report.start_methods == (["fork"] if either_way else [])
     assert ("spawn and forkserver:" if either_way else "spawn:") in report.notes[0]
 
 

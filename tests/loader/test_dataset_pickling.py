@@ -1,3 +1,5 @@
+"""`lazyres.DataLoader` sends spawned workers the classes that they cannot import."""
+
 import collections
 import multiprocessing
 import os
@@ -75,6 +77,13 @@ def test_classes_under_a_scripts_main_guard_are_sent(tmp_path):
     guarded = SOURCE.replace("\n", "\n    ")
     script = f"import typing, lazyres\nif __name__ == '__main__':{guarded}"
     assert run_script(tmp_path, script) == EXPECTED
+
+
+def test_classes_of_a_packages_main_module_are_sent(tmp_path):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train" / "__main__.py").write_text(f"import typing, lazyres{SOURCE}")
+    as_with_dash_m = "import runpy; runpy.run_module('train', run_name='__main__', alter_sys=True)"
+    assert run_script(tmp_path, as_with_dash_m) == EXPECTED
 
 
 def test_globals_of_a_class_that_the_worker_imports_are_not_pickled(tmp_path):

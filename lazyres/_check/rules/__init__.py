@@ -1,1 +1,1 @@
-"""One module for each code of a finding. Its `find` is a `Rule`."""
+"""The rules of `check`. Each `find_` function is a `Rule`: it turns the evidence into findings."""

@@ -1,38 +1,38 @@
-"""A fix is tried on the dataset before it is printed, and withheld if the samples then differ.
-
-The line that reopens a handle does not know of a `row_factory` that was set on it afterwards, and
-a shared list cannot be added to another.
-
-`sample-mismatch`: a `set_epoch` that persistent workers never see.
-
-It is judged by its code. To call it would change the caller's epoch, where that is shared.
-
-`sample-mismatch`: a deterministic sample that differs in a worker, or under `Concurrent`.
+"""`sample-mismatch`: a sample that differs in a worker, under `Concurrent`, or in a later epoch.
 
 No number of equal reads proves that a sample is deterministic, since an augmentation may be rare.
 But augmentation does not care where it runs. So the test is how unlikely it is that all the odd
-reads happened in workers by chance.
+reads, those unlike the reference's, happened in workers by chance.
+
+The same comparison judges the fixes that have been tried.
 """
 
 import dataclasses
 import math
 import mmap
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from lazyres._adopt.recipes.base import lazy_field
-from lazyres._check import evidence as loaders
 from lazyres._check import graph
-from lazyres._check.advice import Fix, has_blank, no_fix
+from lazyres._check.advice import Fix, has_blank, loader_fix, no_fix
 from lazyres._check.events import Outcome
 from lazyres._check.evidence import Evidence, Reads, SampleReading, TrialResults
+from lazyres._check.measures import column, parts_of
 from lazyres._check.report import Finding, finding, listed
-from lazyres._objects import code
-from lazyres._objects.code import packages_of
+from lazyres._objects.code import ENTRY_METHODS, attributes_named, is_subclass, packages_of
 from lazyres._objects.walk import ATOMS, Node
 
-_CHANCE = 1e-7
+# By the `repr` of an index, whether each read of one part of its sample was odd.
+_OddReads = dict[str, list[bool]]
+
+# A difference counts if chance would cause it less often than this.
+_SIGNIFICANCE = 1e-7
+# So many different items do not turn up in one order by chance.
+_TELLING_RUN = 8
+# The other fixes reopen a file exactly, change only the loader, or are meant to change the samples.
+_FIXES_TO_TRY = (Fix.FIELD, Fix.STAND_IN, Fix.GLOBAL, Fix.SHARE, Fix.KEEP_ITEMS)
+_MOST_FIXES_TRIED = 8  # each takes a process
 
 _WORKER_FIX = no_fix(
     "Make the sample depend on the index and the dataset's attributes alone. Spawned workers do "
@@ -50,207 +50,248 @@ _FIELD_FIX = no_fix(
     "file, the same options, and whatever was set or read afterwards."
 )
 
-# For each part of a sample and each index: was each read odd, that is, unlike the reference's?
-_Odd = dict[str, dict[str, list[bool]]]
-
 
 def find_sample_mismatch(evidence: Evidence) -> Iterator[Finding]:
-    if harm := field_difference(evidence.trials):
-        first, *others = paths = evidence.inventory.assigned
+    difference = field_difference(evidence.trials)
+    if difference:
+        fields = evidence.inventory.assigned
         message = (
-            f"This process still uses the value that the field {' or '.join(paths[:3])} replaced. "
-            f"With the value that the field builds in workers, {harm}."
+            f"This process still uses the value that the field {' or '.join(fields[:3])} replaced. "
+            f"With the value that the field builds in workers, {difference}."
         )
-        yield finding("sample-mismatch", "dataset" if others else first, message, _FIELD_FIX)
+        path = fields[0] if len(fields) == 1 else "dataset"
+        yield finding("sample-mismatch", path, message, _FIELD_FIX)
     yield from _mismatches(evidence.trials)
     yield from _mismatches(evidence.retrial)
 
 
 def field_difference(trials: TrialResults) -> str | None:
-    own = trials.as_caller.last(SampleReading) if trials.as_caller else None
-    return difference(own, trials.reference) if own and trials.reference else None
-
-
-def difference(expected: SampleReading, outcome: Outcome) -> str | None:
-    """How another process's samples differ, as a clause. Both read without workers."""
-    if (reading := outcome.last(SampleReading)) is None:
-        if failure := outcome.failure:
-            return f"reading fails with {str(failure).splitlines()[0].strip():.120}"
+    """Say how the samples change when fields take the place of the caller's own values."""
+    as_caller = trials.as_caller.last(SampleReading) if trials.as_caller else None
+    if as_caller is None or trials.reference is None:
         return None
+    return _difference(as_caller, trials.reference)
+
+
+def doubtful_sample(trials: TrialResults) -> tuple[str, str] | None:
+    """Return a start method and an index that look wrong, on too few reads to be sure."""
+    expected = trials.expected
+    if expected is None or any(_mismatches(trials)):
+        return None
+    seeded = _seeded_parts(trials)
+    for method, readings in trials.readings().items():
+        for reading in readings:
+            for odd_reads in _odd_reads_by_part(expected, reading.samples, seeded).values():
+                for index, odd in odd_reads.items():
+                    if all(odd):
+                        return method, index
+    return None
+
+
+def fixes_to_try(findings: list[Finding]) -> list[str]:
+    """Return the fixes that could change the samples, and so are tried before they are printed.
+
+    The line that reopens a handle does not know of a `row_factory` that was set on it afterwards,
+    and a shared list cannot be added to another.
+    """
+    fixes = dict.fromkeys(each.fix for each in findings)
+    risky = [fix for fix in fixes if Fix.of(fix) in _FIXES_TO_TRY and not has_blank(fix)]
+    return risky[:_MOST_FIXES_TRIED]
+
+
+def without_harmful_fix(found: Finding, trials: TrialResults) -> Finding:
+    """Return the finding, with its fix in comments if that changed the samples in its trial."""
+    outcome = trials.fixed.get(found.fix)
+    if outcome is None or trials.expected is None:
+        return found
+    difference = _difference(trials.expected, outcome)
+    if difference is None:
+        return found
+    prose = f"The usual one was tried on a copy of this dataset, and then {difference}. Adapt it:"
+    return dataclasses.replace(found, fix=no_fix(prose, found.fix))
+
+
+def _difference(expected: SampleReading, outcome: Outcome) -> str | None:
+    """Say in a clause how another process's samples differ. Both have read without workers."""
+    reading = outcome.last(SampleReading)
+    if reading is None:
+        if outcome.failure is None:
+            return None
+        first_line = str(outcome.failure).splitlines()[0].strip()
+        return f"reading fails with {first_line:.120}"
     if expected.streams and reading.streams:
-        found = _in_streams(expected, reading)
+        what = _differing_item(expected, reading)
     elif reading.samples.keys() != expected.samples.keys():
-        found = "len(dataset)"
+        what = "len(dataset)"
     else:
-        found = _mismatch(expected, [reading.samples], set())
-    return found and f"{found} differs"
+        what = _differing_sample(expected, [reading.samples], set())
+    return f"{what} differs" if what else None
 
 
-def _in_streams(expected: SampleReading, reading: SampleReading) -> str | None:
-    """A part that repeats in both passes of each process, and differs between the two."""
-    ours, theirs = expected.streams[0], reading.streams[0]
-    for part in sorted({part for item in ours + theirs for part in item}):
-        passes = [zip(*each.streams, strict=False) for each in (expected, reading)]
-        if all(first.get(part) == second.get(part) for pairs in passes for first, second in pairs):
+def _differing_item(expected: SampleReading, reading: SampleReading) -> str | None:
+    """Name a part of a stream's item that differs between two processes, and is not random."""
+    for part in parts_of(expected.streams[0] + reading.streams[0]):
+        ours = column(expected.streams[0], part)
+        theirs = column(reading.streams[0], part)
+        if _repeats_in_second_pass(expected, part) and _repeats_in_second_pass(reading, part):
             for number, (own, other) in enumerate(zip(ours, theirs, strict=False)):
-                if own.get(part) != other.get(part):
+                if own != other:
                     return f"item {number}{part}"
-        # A stream over one open file goes on in its second pass, so nothing repeats. But if its
-        # header was skipped and now is not, the same items come later.
-        start, later = ([item.get(part) for item in stream] for stream in (ours[:8], theirs))
-        if len(set(start)) == 8 and any(later[n : n + 8] == start for n in range(1, len(later))):
+        # A stream over one open file goes on in its second pass, so nothing repeats. But if one
+        # process skips the file's header and the other does not, the same items come later there.
+        start = ours[:_TELLING_RUN]
+        later_runs = (theirs[shift : shift + _TELLING_RUN] for shift in range(1, len(theirs)))
+        if len(set(start)) == _TELLING_RUN and start in later_runs:
             return f"item 0{part}"
     return None
 
 
+def _repeats_in_second_pass(reading: SampleReading, part: str) -> bool:
+    pairs = zip(*reading.streams, strict=False)
+    return all(first.get(part) == second.get(part) for first, second in pairs)
+
+
 def _mismatches(trials: TrialResults) -> Iterator[Finding]:
-    if not (expected := trials.expected):
+    expected = trials.expected
+    if expected is None:
         return
-    wrong = {
-        method: found
-        for method, readings in trials.readings().items()
-        if (found := _mismatch(expected, [r.samples for r in readings], _seeded(trials)))
-    }
-    if wrong:
+    seeded = _seeded_parts(trials)
+    by_method = {}
+    for method, readings in trials.readings().items():
+        sample = _differing_sample(expected, [reading.samples for reading in readings], seeded)
+        if sample:
+            by_method[method] = sample
+    if by_method:
         message = (
-            f"{next(iter(wrong.values()))} is the same at every read without workers, but differs "
-            f"in a worker under {listed(wrong)}."
+            f"{next(iter(by_method.values()))} is the same at every read without workers, but "
+            f"differs in a worker under {listed(by_method)}."
         )
         yield finding("sample-mismatch", "dataset", message, _WORKER_FIX)
-    if expected.overlapped and (found := _mismatch(expected, [expected.overlapped], set())):
-        message = f"{found} is the same at every read on its own, but differs under Concurrent."
+    sample = _differing_sample(expected, [expected.overlapped], set())
+    if sample:
+        message = f"{sample} is the same at every read on its own, but differs under Concurrent."
         yield finding("sample-mismatch", "dataset", message, _CONCURRENT_FIX)
 
 
-def doubt(trials: TrialResults) -> tuple[str, str] | None:
-    """A start method and an index that look wrong, on too few reads to be sure."""
-    if (expected := trials.expected) and not any(_mismatches(trials)):
-        for method, readings in trials.readings().items():
-            for reading in readings:
-                for by_index in _odd_reads(expected, reading.samples, _seeded(trials)).values():
-                    for index, odd in by_index.items():
-                        if all(odd):
-                            return method, index
-    return None
+def _seeded_parts(trials: TrialResults) -> set[str]:
+    parts: set[str] = set()
+    for readings in trials.readings().values():
+        for reading in readings:
+            parts |= reading.seeded
+    return parts
 
 
-def _seeded(trials: TrialResults) -> set[str]:
-    return {part for each in trials.readings().values() for r in each for part in r.seeded}
-
-
-def _mismatch(expected: SampleReading, processes: list[Reads], seeded: set[str]) -> str | None:
+def _differing_sample(
+    expected: SampleReading, processes: list[Reads], ignored_parts: set[str]
+) -> str | None:
+    """Name a part of a sample whose odd reads in these processes chance cannot explain."""
+    by_part: dict[str, list[tuple[str, list[bool]]]] = {}
+    for reads in processes:
+        for part, odd_reads in _odd_reads_by_part(expected, reads, ignored_parts).items():
+            by_part.setdefault(part, []).extend(odd_reads.items())
     passes = len(expected.drew)
-    each = [_odd_reads(expected, reads, seeded) for reads in processes]
-    for part in sorted({part for odd in each for part in odd}):
-        tables = [odd[part] for odd in each if part in odd]
-        # One sample that is always wrong in one worker, or many that are wrong now and then.
-        for table in tables:
-            for index, odd in table.items():
-                if _chance(odd, passes) < _CHANCE:
-                    return f"dataset[{index}]{part}"
-        pooled = [read for table in tables for odd in table.values() for read in odd]
-        if _chance(pooled, passes * len(expected.samples)) < _CHANCE:
-            index = next(index for table in tables for index, odd in table.items() if any(odd))
+    for part, samples in sorted(by_part.items()):
+        # One sample may be wrong at every read in one worker.
+        for index, odd in samples:
+            if _chance(odd, passes) < _SIGNIFICANCE:
+                return f"dataset[{index}]{part}"
+        # Or many samples may be wrong now and then.
+        pooled = [is_odd for _, odd in samples for is_odd in odd]
+        if _chance(pooled, passes * len(expected.samples)) < _SIGNIFICANCE:
+            index = next(index for index, odd in samples if any(odd))
             return f"dataset[{index}]{part}"
     return None
 
 
-def _odd_reads(expected: SampleReading, reads: Reads, seeded: set[str]) -> _Odd:
+def _odd_reads_by_part(
+    expected: SampleReading, reads: Reads, ignored_parts: set[str]
+) -> dict[str, _OddReads]:
+    """Compare the parts that are the same in all of the reference's passes."""
     if expected.drew and expected.drew[0] and not any(expected.drew[1:]):
-        return {}  # random once in each process, and then cached
-    if reads.keys() != expected.samples.keys():  # the length itself differs
-        reads = {index: reads[index] for index in reads.keys() & expected.samples.keys()}
-    parts = {part for every in (*expected.samples.values(), *reads.values()) for part in every[0]}
-    return {
-        part: {
-            index: [read.get(part) != expected.samples[index][0].get(part) for read in every]
-            for index, every in reads.items()
-        }
-        for part in parts - seeded
-        if all(len({read.get(part) for read in every}) == 1 for every in expected.samples.values())
-    }
+        return {}  # the samples are random once in each process, and then cached
+    reference = expected.samples
+    # If the dataset's length differs, so do the indices.
+    reads = {index: passes for index, passes in reads.items() if index in reference}
+    first_reads = [passes[0] for passes in (*reference.values(), *reads.values())]
+    by_part: dict[str, _OddReads] = {}
+    for part in set(parts_of(first_reads)) - ignored_parts:
+        if all(len(set(column(passes, part))) == 1 for passes in reference.values()):
+            by_part[part] = {}
+            for index, passes in reads.items():
+                right = reference[index][0].get(part)
+                by_part[part][index] = [read.get(part) != right for read in passes]
+    return by_part
 
 
 def _chance(odd: list[bool], reference_reads: int) -> float:
-    """The chance that no odd read falls to the reference, if all are alike (Fisher's test)."""
+    """Fisher's test: the chance that no odd read falls to the reference, if all are alike."""
     count = sum(odd)
     return math.comb(len(odd), count) / math.comb(len(odd) + reference_reads, count)
 
 
-_MESSAGE = (
-    "Its set_epoch changes only this process's copy. Persistent workers keep the one that they "
-    "started with, so every epoch is like the first."
-)
-
-
 def find_stale_epoch(evidence: Evidence) -> Iterator[Finding]:
-    loader, setters = evidence.loader, evidence.inventory.epoch_setters
-    keeps_workers = loader is not None and loader.persistent_workers
+    """Find a `set_epoch` that persistent workers never see."""
+    setters = evidence.inventory.epoch_setters
+    keeps_workers = evidence.loader is not None and evidence.loader.persistent_workers
     if setters and keeps_workers and not evidence.starts_no_processes:
-        fix = loaders.loader_fix(Fix.NEW_WORKERS, loader, persistent_workers=False)
-        yield finding("sample-mismatch", setters[0], _MESSAGE, fix)
+        message = (
+            "Its set_epoch changes only this process's copy. Persistent workers keep the one that "
+            "they started with, so every epoch is like the first."
+        )
+        fix = loader_fix(Fix.NEW_WORKERS, evidence.loader, persistent_workers=False)
+        yield finding("sample-mismatch", setters[0], message, fix)
 
 
-def setters(nodes: list[Node]) -> list[str]:
-    """The paths of the objects whose `set_epoch` changes what their other methods read."""
+def epoch_setters(nodes: list[Node]) -> list[str]:
+    """Return the paths of the objects whose `set_epoch` changes what their other methods read.
+
+    This goes by their code. A call would change the caller's epoch, where that is in shared memory.
+    """
     from torch.utils.data import IterableDataset, Sampler
 
-    # A sampler runs in the main process, unless a stream reads it.
     is_stream = isinstance(nodes[0].value, IterableDataset)
-    return [
-        node.path
-        for node in nodes
-        if hasattr(type(node.value), "set_epoch")
-        and (is_stream or not issubclass(type(node.value), Sampler))
-        and not any(map(_sets_epoch_in_workers, node.lineage()))
-        and _is_stale(node.value)
-    ]
+    paths = []
+    for node in nodes:
+        kind = type(node.value)
+        if not hasattr(kind, "set_epoch"):
+            continue
+        if issubclass(kind, Sampler) and not is_stream:  # it runs in the main process
+            continue
+        if not any(map(_sets_epoch_in_workers, node.lineage())) and _keeps_epoch_private(
+            node.value
+        ):
+            paths.append(node.path)
+    return paths
 
 
 def _sets_epoch_in_workers(node: Node) -> bool:
-    """As a `__getitem__` does that is given the epoch with its index."""
-    return "set_epoch" in code.attributes_named(type(node.value), code.ENTRY_METHODS)
+    """True of a dataset whose `__getitem__` gets the epoch with the index, and sets it."""
+    return "set_epoch" in attributes_named(type(node.value), ENTRY_METHODS)
 
 
-def _is_stale(value: Any) -> bool:
-    kind, held = type(value), graph.attributes(value)
-    named = code.attributes_named(kind, ["set_epoch"])
-    # A helper may be entered through any method.
-    entries = (
-        code.ENTRY_METHODS if any(hasattr(kind, name) for name in code.ENTRY_METHODS) else dir(kind)
-    )
-    read = code.attributes_named(kind, set(entries) - {"set_epoch", "__init__"})
-    used = [held.get(name) for name in named & read if not callable(getattr(kind, name, None))]
-    if any(map(_is_shared_memory, used)):
+def _keeps_epoch_private(value: object) -> bool:
+    """Whether `set_epoch` and a worker's methods have an attribute in common that is not shared."""
+    kind = type(value)
+    entries = set(ENTRY_METHODS)
+    if not any(hasattr(kind, name) for name in entries):  # a helper may be entered by any method
+        entries = set(dir(kind)) - {"set_epoch", "__init__"}
+    in_setter = attributes_named(kind, ["set_epoch"])
+    in_both = in_setter & attributes_named(kind, entries)
+    attributes = graph.attributes(value)
+    common = [attributes.get(name) for name in in_both if not callable(getattr(kind, name, None))]
+    if any(map(_is_shared_memory, common)):
         return False
-    if "set_epoch" in named:  # it passes the epoch on, to objects that are judged for themselves
-        return any(type(item) in ATOMS for item in used)
-    return bool(used)
+    if "set_epoch" in in_setter:  # it passes the epoch on, to objects that are judged themselves
+        return any(type(attribute) in ATOMS for attribute in common)
+    return bool(common)
 
 
 def _is_shared_memory(value: Any) -> bool:
-    if issubclass(type(value), sys.modules["torch"].Tensor):
+    kind = type(value)
+    if is_subclass(kind, "torch", "Tensor"):
         return bool(value.is_shared())
-    if issubclass(type(value), sys.modules["numpy"].ndarray):
+    if is_subclass(kind, "numpy", "ndarray"):
         return value.base is not None and _is_shared_memory(value.base)
-    is_map = type(value) in (mmap.mmap, memoryview)
-    return is_map or not {"multiprocessing", "_ctypes"}.isdisjoint(packages_of(type(value)))
-
-
-# The others reopen a file exactly, change only the loader, or are meant to change the samples.
-_REPLACING = (Fix.FIELD, Fix.STAND_IN, Fix.GLOBAL, Fix.SHARE, Fix.KEEP_ITEMS)
-_MOST = 8  # each takes a process
-
-
-def worth_trying(findings: list[Finding]) -> list[str]:
-    fixes = dict.fromkeys(finding.fix for finding in findings)
-    return [fix for fix in fixes if Fix.of(fix) in _REPLACING and not has_blank(fix)][:_MOST]
-
-
-def withheld(finding: Finding, trials: TrialResults) -> Finding:
-    """The finding, with its fix in comments if that has done harm."""
-    outcome = trials.fixed.get(finding.fix)
-    if outcome and trials.expected and (harm := difference(trials.expected, outcome)):
-        advice = f"The usual one was tried on a copy of this dataset, and then {harm}. Adapt it:"
-        return dataclasses.replace(finding, fix=no_fix(advice, finding.fix))
-    return finding
+    if kind in (mmap.mmap, memoryview):
+        return True
+    return not {"multiprocessing", "_ctypes"}.isdisjoint(packages_of(kind))

@@ -1,7 +1,4 @@
-"""`unpicklable`: the deepest attribute that fails to dump or to load.
-
-Why one object does not pickle, in plain words, and what to do about it.
-"""
+"""`unpicklable`: the deepest attribute that fails to dump or to load, why, and what to do."""
 
 import copyreg
 import inspect
@@ -11,27 +8,30 @@ import sys
 import threading
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazyres._adopt.methods import own_state
 from lazyres._adopt.recipes.base import HandleInfo
-from lazyres._check import advice as replacing
-from lazyres._check import events as stacks
-from lazyres._check import evidence as loaders
-from lazyres._check import graph
-from lazyres._check.advice import Advice, Fix, no_fix
+from lazyres._check import advice, graph
+from lazyres._check.advice import Fix, no_fix
+from lazyres._check.events import CaughtError, culprit, user_frames
 from lazyres._check.evidence import Evidence
-from lazyres._check.graph import handle_of, holds_handle
-from lazyres._check.pickling import NotImportable, PickleFailure, PickleTester, kept_alive
-from lazyres._check.report import ALIKE, Finding, finding
-from lazyres._check.rules import sharing as shared_handle
-from lazyres._objects import code
+from lazyres._check.pickling import ById, NotImportable, PickleFailure, PickleTester, kept_alive
+from lazyres._check.report import ALIKE, Advice, Finding, finding
+from lazyres._objects.code import is_library
+from lazyres._objects.pickling import LONGEST_SEARCHED, is_definition
 from lazyres._objects.walk import Node, container_type
 from lazyres._os.private.python import can_subclass
 
 _WORKERS = "spawn and forkserver workers"
-_SHORT = 256
-_REBUILT = {
+# A path that is this long is taken for a linked list, or the like.
+_MAX_DEPTH = 40
+# Each takes several pickles to find.
+_MOST_FINDINGS = 50
+# These replace the whole object that the user has made, whichever part of it fails.
+_REPLACING = (Fix.ADOPT, Fix.FIELD, Fix.STAND_IN, Fix.GLOBAL)
+# The source code that makes a new one of each type.
+_CONSTRUCTORS = {
     type(threading.Lock()): "threading.Lock()",
     type(threading.RLock()): "threading.RLock()",
     threading.Condition: "threading.Condition()",
@@ -40,91 +40,229 @@ _REBUILT = {
 }
 
 
-def explain(node: Node, failed: PickleFailure, evidence: Evidence) -> tuple[str, Advice]:
-    """The message and the fix."""
-    if handle := handle_of(node.value):
-        cause = f"It cannot be pickled for {_WORKERS}"
-        remedy = shared_handle.fix_for(node, handle)
-    else:
-        cause, remedy = (
-            _definition(node, failed, evidence)
-            or _getattr(node)
-            or _known(node, failed)
-            or _other(node, failed)
-        )
-    if failed.failure.kind == NotImportable.__name__:
-        return f"{cause}.", remedy
-    return f"{cause}:\n{failed.failure}", remedy
+class _Explanation(NamedTuple):
+    #: A sentence without its full stop.
+    cause: str
+    fix: Advice
 
 
-def _definition(node: Node, failed: PickleFailure, evidence: Evidence) -> tuple[str, Advice] | None:
-    """A function or a class that workers cannot import, or an instance of such a class."""
-    thing, failure = node.value, failed.failure
-    if type(thing) is not types.FunctionType:
-        thing = thing if issubclass(type(thing), type) else type(thing)
-        is_unfound = failure.kind in (NotImportable.__name__, "PicklingError")
-        if thing.__module__ == "builtins" or thing.__qualname__ not in failure.text:
-            return None
-        if not is_unfound and "local object" not in failure.text:
-            return None
-    name = thing.__name__
+def find_unpicklable(evidence: Evidence) -> Iterator[Finding]:
+    yield from _find_below(Node(evidence.dataset), evidence)
+    yield from _find_below(Node(evidence.plan.collate_fn, "loader.collate_fn"), evidence)
+    yield from _find_below(evidence.worker_init_fn, evidence)
+
+
+def _find_below(root: Node, evidence: Evidence) -> Iterator[Finding]:
+    failure_of_root = evidence.tester.send(root.value)
+    if failure_of_root is None:
+        return
+    blamed = _blame(root, failure_of_root, evidence.tester, trusted={})
+    for node, failure in itertools.islice(blamed, _MOST_FINDINGS):
+        steps = node.lineage()
+        if len(steps) >= _MAX_DEPTH:
+            # A chain that is too long for pickle fails at every link. Name its first.
+            kinds = {type(step.value) for step in steps[_MAX_DEPTH // 2 :]}
+            first = next(step for step in steps if type(step.value) in kinds)
+            yield finding("unpicklable", first.path, *_message_and_fix(first, failure, evidence))
+            return
+        kind = type(node.value)
+        if _fault_of_getattr(kind):
+            # A config object with a bad `__getattr__` often nests others. Name the outermost.
+            node = next(step for step in steps if type(step.value) is kind)
+        elif not failure.at_dump and graph.holds_handle(node):
+            # The object reopens its handle as it is loaded. lmdb refuses that in this process,
+            # which has the file open already, so only a real worker can tell whether it loads.
+            continue
+        yield _finding(node, failure, evidence)
+
+
+def _blame(
+    node: Node, failure: PickleFailure, tester: PickleTester, trusted: ById
+) -> Iterator[tuple[Node, PickleFailure]]:
+    """Yield the parts of `node` that fail on their own, then `node` if it still fails without them.
+
+    `trusted` holds the objects above, to which a cycle may lead back, and those already blamed.
+    """
+    value = node.value
+    depth = len(node.lineage())
+    trusted[id(value)] = value
+    has_failing_part = False
+    if depth < _MAX_DEPTH and not graph.handle_of(value):
+        failing_items = 0
+        for part, failure_of_part in _failing_parts(node, tester, trusted):
+            has_failing_part = True
+            yield from _blame(part, failure_of_part, tester, trusted)
+            if part.edge == "item":
+                failing_items += 1
+            if failing_items > ALIKE:
+                return
+    # `failure` may have come from an object that has been blamed since, here or on another path.
+    if has_failing_part or len(trusted) > depth:
+        del trusted[id(value)]
+        own_failure = tester.send(value, trusted)
+        trusted[id(value)] = value
+        if own_failure is None:
+            return
+        failure = own_failure
+    yield node, failure
+
+
+def _failing_parts(
+    node: Node, tester: PickleTester, trusted: ById
+) -> Iterator[tuple[Node, PickleFailure]]:
+    for group in _groups_of_parts(node, tester):
+        if len(group) > 1 and tester.send([part.value for part in group], trusted) is None:
+            continue
+        for part in group:
+            failure = tester.send(part.value, trusted)
+            if failure:
+                yield part, failure
+
+
+def _groups_of_parts(node: Node, tester: PickleTester) -> Iterator[list[Node]]:
+    """Yield what pickle would take from an object, in groups that can be tested at once."""
+    value = node.value
+    if is_definition(value) or issubclass(type(value), types.ModuleType):
+        return  # these travel by name
+    if type(value) is threading.Condition:
+        return  # its `acquire` and `release` are only its lock again
+    if container_type(value):
+        for chunk in tester.chunks_to_test(value):
+            yield [Node(item, key, "item", node) for key, item in chunk]
+    if type(value).__name__ == "ndarray" and value.dtype.hasobject and value.ndim == 1:
+        yield [Node(item, index, "item", node) for index, item in enumerate(value)]
+    yield [
+        Node(attribute, name, "attribute", node)
+        for name, attribute in _pickled_attributes(value).items()
+        if name == "__self__" or not graph.is_private(value, name)
+    ]
+
+
+def _pickled_attributes(value: Any) -> dict[str, object]:
+    """Return the attributes that travel, which the class's own `__getstate__` may have chosen."""
+    attributes = graph.attributes(value)
+    try:
+        reduce = copyreg.dispatch_table.get(type(value))
+        recipe: Any = reduce(value) if reduce else value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        state = own_state(recipe[2]) if len(recipe) > 2 else None
+        states = state if type(state) is tuple else [state]  # `__slots__` give a tuple of dicts
+        pieces = [*recipe[1], *states]
+    except Exception:
+        return {}  # the object itself is at fault
+    piece_ids = set(map(id, pieces))
+    pickled = {name: item for name, item in attributes.items() if id(item) in piece_ids}
+    for piece in pieces:
+        if type(piece) is dict:
+            for name, item in piece.items():
+                if type(name) is str and (name in attributes or type(state) is dict):
+                    pickled[name] = item
+    return pickled
+
+
+def _finding(node: Node, failure: PickleFailure, evidence: Evidence) -> Finding:
+    """Make a finding whose path is that of the object which its fix replaces."""
+    message, fix = _message_and_fix(node, failure, evidence)
+    whole = graph.made_by_user(node)
+    if whole is node or Fix.of(fix) not in _REPLACING:
+        return finding("unpicklable", node.path, message, fix)
+    message = f"The {type(whole.value).__name__} has a part, {node.path}. {message}"
+    return finding("unpicklable", whole.path, message, fix)
+
+
+def _message_and_fix(node: Node, failure: PickleFailure, evidence: Evidence) -> tuple[str, Advice]:
+    cause, fix = (
+        _explain_handle(node)
+        or _explain_definition(node, failure.error, evidence)
+        or _explain_getattr(node)
+        or _explain_known_type(node, failure.error)
+        or _explain_other(node, failure)
+    )
+    if failure.error.kind == NotImportable.__name__:  # the error would add nothing to the cause
+        return f"{cause}.", fix
+    return f"{cause}:\n{failure.error}", fix
+
+
+def _explain_handle(node: Node) -> _Explanation | None:
+    handle = graph.handle_of(node.value)
+    if handle is None:
+        return None
+    return _Explanation(f"It cannot be pickled for {_WORKERS}", advice.handle_fix(node, handle))
+
+
+def _explain_definition(node: Node, error: CaughtError, evidence: Evidence) -> _Explanation | None:
+    """Explain a function or a class that workers cannot import, or an instance of such a class."""
+    definition = node.value if is_definition(node.value) else type(node.value)
+    if type(definition) is not types.FunctionType and not _is_about_class(error, definition):
+        return None
+    name = definition.__name__
     if name == "<lambda>":
         cause = "It is a lambda, which has no name"
-    elif failure.kind == NotImportable.__name__:
-        cause = failure.text
-    elif "<locals>" in thing.__qualname__:
+    elif error.kind == NotImportable.__name__:
+        cause = error.text
+    elif "<locals>" in definition.__qualname__:
         cause = f"{name} is defined inside a function"
     else:
-        cause = f"{thing.__module__}.{thing.__qualname__} is missing or has been defined anew"
-    if not evidence.tester.can_send_by_value(thing):
-        remedy = no_fix(
+        cause = (
+            f"{definition.__module__}.{definition.__qualname__} is missing or has been defined anew"
+        )
+    if not evidence.tester.can_send_by_value(definition):
+        fix = no_fix(
             f"Define {name} at the top level of a module that workers can import through sys.path, "
             "and keep what it needs in attributes or arguments."
         )
     elif _is_sent_by_adopt(node):
-        remedy = Fix.SEND_LAMBDAS()
+        fix = Fix.SEND_LAMBDAS()
     else:
-        remedy = loaders.loader_fix(Fix.SEND_DEFINITIONS, evidence.loader)
-    return f"{cause}, so {_WORKERS} cannot import it", remedy
+        fix = advice.loader_fix(Fix.SEND_DEFINITIONS, evidence.loader)
+    return _Explanation(f"{cause}, so {_WORKERS} cannot import it", fix)
+
+
+def _is_about_class(error: CaughtError, kind: type) -> bool:
+    """Whether the error says that this class was not found by its name."""
+    if kind.__module__ == "builtins" or kind.__qualname__ not in error.text:
+        return False
+    return error.kind in (NotImportable.__name__, "PicklingError") or "local object" in error.text
 
 
 def _is_sent_by_adopt(node: Node) -> bool:
-    """`adopt` looks for them near the top of a dataset, and only at the start of a long list."""
+    """Whether this is a lambda or a local function in a place where `adopt` looks for them."""
     root, *steps = node.lineage()
     if root.key != "dataset" or not steps or not can_subclass(type(root.value)):
         return False
-    holders = [step.parent.value for step in steps if step.edge == "item" and step.parent]
-    is_lambda = type(node.value) is types.FunctionType and "<" in node.value.__qualname__
-    return is_lambda and all(len(holder) <= _SHORT for holder in holders)
+    if type(node.value) is not types.FunctionType or "<" not in node.value.__qualname__:
+        return False
+    containers = [step.parent.value for step in steps if step.edge == "item" and step.parent]
+    return all(len(container) <= LONGEST_SEARCHED for container in containers)
 
 
-def _getattr(node: Node) -> tuple[str, Advice] | None:
+def _explain_getattr(node: Node) -> _Explanation | None:
     kind = type(node.value)
-    if (behaviour := answer_to_dunder(kind)) is None:
+    fault = _fault_of_getattr(kind)
+    if fault is None:
         return None
     cause = (
-        f"{kind.__name__}.__getattr__ {behaviour} when pickle asks for a method that is missing, "
+        f"{kind.__name__}.__getattr__ {fault} when pickle asks for a method that is missing, "
         "such as __setstate__"
     )
-    if code.is_library(kind.__module__) and holds_handle(node):  # such as a temporary file
-        return cause, replacing.per_worker(node, replacing.UNKNOWN)
-    if name := replacing.class_name(
-        next(b for b in kind.__mro__ if "__getattr__" in vars(b)), node
-    ):
-        return cause, Fix.GETATTR(kind=name)
-    return cause, no_fix("Make it raise AttributeError for names that start and end with __.")
+    if is_library(kind.__module__) and graph.holds_handle(node):  # such as a temporary file
+        return _Explanation(cause, advice.per_worker_fix(node))
+    base = next(base for base in kind.__mro__ if "__getattr__" in vars(base))
+    name = advice.class_name(base, node)
+    if name:
+        return _Explanation(cause, Fix.GETATTR(kind=name))
+    fix = no_fix("Make it raise AttributeError for names that start and end with __.")
+    return _Explanation(cause, fix)
 
 
-def answer_to_dunder(kind: Any) -> str | None:
-    """What `__getattr__` does on a blank instance, which is what pickle has while it loads.
-
-    None if it behaves, or if there is no `__getattr__`.
-    """
+def _fault_of_getattr(kind: Any) -> str | None:
+    """Say what `__getattr__` does wrong on a blank instance, which pickle has while it loads."""
     if inspect.getattr_static(kind, "__getattr__", None) is None:
         return None
+    # The class's own `__new__` is the user's code, and may need arguments.
+    constructors = (base.__new__ for base in kind.__mro__)
+    new = next(each for each in constructors if isinstance(each, types.BuiltinFunctionType))
     try:
-        base = next(b for b in kind.__mro__ if isinstance(b.__new__, types.BuiltinFunctionType))
-        blank = base.__new__(kind)
+        blank = new(kind)
     except TypeError:
         return None
     kept_alive.append(blank)
@@ -139,144 +277,46 @@ def answer_to_dunder(kind: Any) -> str | None:
     return "returns None" if answer is None else f"returns a {type(answer).__name__}"
 
 
-def _known(node: Node, failed: PickleFailure) -> tuple[str, Advice] | None:
-    value, kind, target = node.value, type(node.value), replacing.target(node)
+def _explain_known_type(node: Node, error: CaughtError) -> _Explanation | None:
+    value = node.value
+    kind = type(value)
     cause = f"It is a {kind.__name__} object, which cannot be pickled for {_WORKERS}"
-    made = _REBUILT.get(kind)
-    if kind is types.ModuleType:
-        made = f"importlib.import_module({value.__name__!r})"
-    if made and not (kind is threading.Event and value.is_set()):
-        return cause, replacing.per_worker(node, HandleInfo(kind.__name__, made))
+    source = _source_of_equal(value)
+    if source:
+        return _Explanation(cause, advice.per_worker_fix(node, HandleInfo(kind.__name__, source)))
+    target = advice.assignment_target(node)
     if kind.__name__ in ("dict_keys", "dict_values", "dict_items") and target:
-        return cause, Fix.KEEP_ITEMS(target=target)
+        return _Explanation(cause, Fix.KEEP_ITEMS(target=target))
     if kind is types.GeneratorType:
-        return cause, no_fix("Keep a list of its items, or make the generator in __iter__.")
+        fix = no_fix("Keep a list of its items, or make the generator in __iter__.")
+        return _Explanation(cause, fix)
     if issubclass(kind, sys.modules["torch"].Tensor) and value.requires_grad and target:
         cause = f"It is part of an autograd graph, which cannot be sent to {_WORKERS}"
-        return cause, Fix.DETACH(target=target)
-    if "fork context" in failed.failure.text:
+        return _Explanation(cause, Fix.DETACH(target=target))
+    if "fork context" in error.text:
         cause = f"It holds a lock that was made for fork, which {_WORKERS} cannot use"
-        advice = "Make it from this context, which serves every start method:"
-        return cause, no_fix(advice, 'multiprocessing.get_context("spawn")')
+        prose = "Make it from this context, which serves every start method:"
+        return _Explanation(cause, no_fix(prose, 'multiprocessing.get_context("spawn")'))
     return None
 
 
-def _other(node: Node, failed: PickleFailure) -> tuple[str, Advice]:
+def _source_of_equal(value: Any) -> str | None:
+    """Return code that makes an object which is as good as this one, if such code is known."""
+    if type(value) is types.ModuleType:
+        return f"importlib.import_module({value.__name__!r})"
+    if type(value) is threading.Event and value.is_set():
+        return None
+    return _CONSTRUCTORS.get(type(value))
+
+
+def _explain_other(node: Node, failure: PickleFailure) -> _Explanation:
     name = type(node.value).__name__
-    does = "cannot be pickled for" if failed.at_dump else "pickles, but then fails to load in"
-    cause = f"This {name} {does} {_WORKERS}"
-    if (line := stacks.culprit(failed.failure.frames)) and stacks.user_frames([line]):
-        cause += f" ({line.function}, line {line.line} of {line.file})"
-    if node.parent is None:
-        advice = f"Repair the pickling of {name} until this works:"
-        return cause, no_fix(advice, f"pickle.loads(pickle.dumps({node.path}))")
-    return cause, replacing.per_worker(node, replacing.UNKNOWN)
-
-
-_DEPTH = 40
-_FINDINGS = 50
-_REPLACING = (Fix.ADOPT, Fix.FIELD, Fix.STAND_IN, Fix.GLOBAL)
-
-_Trusted = dict[int, Any]
-
-
-def find_unpicklable(evidence: Evidence) -> Iterator[Finding]:
-    yield from _find_below(Node(evidence.dataset), evidence)
-    yield from _find_below(Node(evidence.plan.collate_fn, "loader.collate_fn"), evidence)
-    yield from _find_below(evidence.worker_init_fn, evidence)
-
-
-def _find_below(root: Node, evidence: Evidence) -> Iterator[Finding]:
-    tester = evidence.tester
-    if failed := tester.send(root.value):
-        for node, cause in itertools.islice(_blame(root, failed, tester, {}), _FINDINGS):
-            if len(steps := node.lineage()) >= _DEPTH:
-                # A chain that is too long for pickle fails at every step. Name its first.
-                kinds = {type(step.value) for step in steps[_DEPTH // 2 :]}
-                first = next(step for step in steps if type(step.value) in kinds)
-                yield finding("unpicklable", first.path, *explain(first, cause, evidence))
-                return
-            # A config object with a bad `__getattr__` often nests others. Name the outermost.
-            if answer_to_dunder(kind := type(node.value)):
-                node = next(step for step in steps if type(step.value) is kind)
-            elif not cause.at_dump and graph.holds_handle(node):
-                # It reopens the handle as it is loaded, which lmdb refuses here, where that is open
-                # already. Only a real worker can tell whether such an object loads.
-                continue
-            yield _finding(node, cause, evidence)
-
-
-def _finding(node: Node, cause: PickleFailure, evidence: Evidence) -> Finding:
-    """Its path is that of the object which the fix replaces."""
-    message, fix = explain(node, cause, evidence)
-    whole = graph.made_by_user(node)
-    if whole is node or Fix.of(fix) not in _REPLACING:
-        return finding("unpicklable", node.path, message, fix)
-    part = f"The {type(whole.value).__name__} has a part, {node.path}."
-    return finding("unpicklable", whole.path, f"{part} {message}", fix)
-
-
-def _blame(
-    node: Node, failed: PickleFailure, tester: PickleTester, trusted: _Trusted
-) -> Iterator[tuple[Node, PickleFailure]]:
-    """The parts of `node` that fail on their own, then `node` if it still fails without them.
-
-    `trusted` holds the objects above, to which a cycle may lead back, and those already blamed.
-    """
-    value, blamed, items = node.value, False, 0
-    trusted[id(value)] = value
-    if not handle_of(value) and len(node.lineage()) < _DEPTH:
-        for run in _parts(node, tester):
-            if len(run) > 1 and not tester.send([part.value for part in run], trusted):
-                continue
-            for part in run:
-                if cause := tester.send(part.value, trusted):
-                    blamed, items = True, items + (part.edge == "item")
-                    yield from _blame(part, cause, tester, trusted)
-                    if items > ALIKE:
-                        return
-    if blamed or len(trusted) > len(node.lineage()):
-        del trusted[id(value)]
-        still = tester.send(value, trusted)
-        trusted[id(value)] = value
-        if still is None:
-            return
-        failed = still
-    yield node, failed
-
-
-def _parts(node: Node, tester: PickleTester) -> Iterator[list[Node]]:
-    """What pickle would take from an object, in runs that can be tested at once."""
-    value = node.value
-    if issubclass(type(value), type | types.FunctionType | types.ModuleType):
-        return  # these travel by name
-    if type(value) is threading.Condition:
-        return  # its `acquire` and `release` are only its lock again
-    if container_type(value):
-        for chunk in tester.untested_items(value):
-            yield [Node(item, key, "item", node) for key, item in chunk]
-    if type(value).__name__ == "ndarray" and value.dtype.hasobject and value.ndim == 1:
-        yield [Node(item, index, "item", node) for index, item in enumerate(value)]
-    yield [
-        Node(item, name, "attribute", node)
-        for name, item in _state(value).items()
-        if not graph.is_private(value, name) or name == "__self__"
-    ]
-
-
-def _state(value: Any) -> dict[str, Any]:
-    """The attributes that travel, which the class's own `__getstate__` may have chosen."""
-    stored = graph.attributes(value)
-    try:
-        reduce = copyreg.dispatch_table.get(type(value))
-        recipe: Any = reduce(value) if reduce else value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        arguments, state = recipe[1], own_state(recipe[2]) if len(recipe) > 2 else None
-        pieces = [*arguments, *(state if type(state) is tuple else [state])]
-    except Exception:
-        return {}  # the object's own fault
-    chosen = {id(piece) for piece in pieces}
-    travelling = {name: item for name, item in stored.items() if id(item) in chosen}
-    for name, item in itertools.chain(*(p.items() for p in pieces if type(p) is dict)):
-        if type(name) is str and (name in stored or type(state) is dict):
-            travelling[name] = item
-    return travelling
+    fails = "cannot be pickled for" if failure.at_dump else "pickles, but then fails to load in"
+    cause = f"This {name} {fails} {_WORKERS}"
+    frame = culprit(failure.error.frames)
+    if frame and user_frames([frame]):
+        cause += f" ({frame.function}, line {frame.line} of {frame.file})"
+    if node.parent:
+        return _Explanation(cause, advice.per_worker_fix(node))
+    prose = f"Repair the pickling of {name} until this works:"
+    return _Explanation(cause, no_fix(prose, f"pickle.loads(pickle.dumps({node.path}))"))
