@@ -15,7 +15,6 @@ from botocore.exceptions import ClientError
 import lazyres
 from testbed import gunicorn
 from testbed.minio import free_port
-from tests.storage.s3.objects import ByClient, content, fill
 from tests.support import (
     LINUX,
     WINDOWS,
@@ -26,6 +25,7 @@ from tests.support import (
     posix_only,
     run_script,
 )
+from tests.support.buckets import ByClient, content, fill
 
 
 class SharedClient(torch.utils.data.Dataset):

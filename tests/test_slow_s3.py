@@ -10,7 +10,7 @@ from botocore.config import Config
 from botocore.exceptions import ClientError, FlexibleChecksumError
 
 from testbed import slow_s3
-from tests.storage.s3.objects import content, fill
+from tests.support.buckets import content, fill
 
 PAST, FUTURE = datetime.datetime(2000, 1, 1), datetime.datetime(2200, 1, 1)
 

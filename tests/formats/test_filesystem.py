@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 import lazyres
-from tests.storage.s3.objects import ByFilesystem, content, fill
+from tests.support.buckets import ByFilesystem, content, fill
 
 SIZE = 20_000
 DATA = content("0000", SIZE)

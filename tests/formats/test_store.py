@@ -7,9 +7,9 @@ import fsspec
 import pytest
 
 import lazyres
-from tests.storage.s3.objects import ByFilesystem, ByStore, content, fill
-from tests.storage.servers import WORKERS, owner_of
 from tests.support import epoch, loader, needs_fork
+from tests.support.buckets import ByFilesystem, ByStore, content, fill
+from tests.support.servers import WORKERS, owner_of
 
 
 def test_folder_markers_are_no_objects_and_a_store_does_not_travel(moto_url, moto_bucket):

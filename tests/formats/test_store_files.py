@@ -15,9 +15,9 @@ import pytest
 
 import lazyres
 from lazyres._storage import object_file
-from tests.storage.s3.objects import ByStore, content, fill
-from tests.storage.servers import owner_of
 from tests.support import epoch, loader, needs_fork
+from tests.support.buckets import ByStore, content, fill
+from tests.support.servers import owner_of
 
 MB = 1 << 20
 BIG = content("big", 20 * MB)

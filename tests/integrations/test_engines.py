@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from testbed.minio import free_port
-from tests.storage.s3.objects import content, fill
 from tests.support import ROOT
+from tests.support.buckets import content, fill
 from tests.support.examples import assert_learnt, train
 
 pytestmark = pytest.mark.timeout(300)

@@ -10,8 +10,8 @@ import venv
 import h5py
 import pytest
 
-from tests.storage.s3.objects import content, fill
 from tests.support import ROOT
+from tests.support.buckets import content, fill
 
 pytestmark = pytest.mark.timeout(1200)
 

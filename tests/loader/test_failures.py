@@ -9,8 +9,8 @@ import torch
 from torch.utils import data
 
 import lazyres
-from tests.storage.s3.objects import content, fill
 from tests.support import epoch, loader, shown
+from tests.support.buckets import content, fill
 from tests.support.samples import Function, wait
 
 pytestmark = pytest.mark.versions

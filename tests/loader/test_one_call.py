@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 import lazyres
-from tests.storage.s3.objects import content, fill
 from tests.support import epoch, loader, needs_fork
+from tests.support.buckets import content, fill
 from tests.support.samples import Function, wait
 
 pytestmark = pytest.mark.versions

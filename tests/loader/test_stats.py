@@ -7,8 +7,8 @@ from torch.utils.data import IterableDataset
 
 import lazyres
 from testbed.thin_link import thin_link
-from tests.storage.s3.objects import content, fill
 from tests.support import THREADS, epoch, loader, posix_only
+from tests.support.buckets import content, fill
 from tests.support.samples import Function
 
 pytestmark = pytest.mark.versions

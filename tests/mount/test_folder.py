@@ -24,8 +24,8 @@ from PIL import Image
 
 import lazyres
 from tests.mount.comparison import differences
-from tests.storage.s3.objects import content
 from tests.support import WINDOWS, in_forked_child
+from tests.support.buckets import content
 from tests.support.folder_datasets import write_files
 from tests.support.mount import mount
 

@@ -16,8 +16,8 @@ from cryptography.hazmat.primitives import serialization
 import lazyres
 from lazyres._remote.sockets import new_server_identity
 from lazyres._storage.served import ServedFolder
-from tests.remote.relay import Relay
 from tests.support import eventually, in_forked_child, needs_fork
+from tests.support.relay import Relay
 from tests.support.remote import (
     KEY,
     Rows,

@@ -10,8 +10,8 @@ import pytest
 import lazyres
 from lazyres._remote import connections
 from lazyres._storage.served import ServedFolder
-from tests.remote.relay import Relay, hang_up
 from tests.support import eventually
+from tests.support.relay import Relay, hang_up
 from tests.support.remote import KEY, Rows
 
 

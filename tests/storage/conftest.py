@@ -5,7 +5,7 @@ import pytest
 from lazyres._runtime.sample import Traffic, traffic
 from lazyres._storage import retry
 from testbed.tls import write_certificates
-from tests.storage.servers import scripted_server
+from tests.support.servers import scripted_server
 
 
 @pytest.fixture

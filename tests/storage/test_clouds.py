@@ -17,8 +17,8 @@ import pytest
 import lazyres
 from lazyres._loader.failures import is_bad_sample
 from testbed.clouds import Azure, Google, Hub
-from tests.storage.servers import owner_of
 from tests.support import ROOT, epoch, eventually, loader, shown
+from tests.support.servers import owner_of
 
 pytestmark = pytest.mark.versions
 

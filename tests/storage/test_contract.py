@@ -19,8 +19,8 @@ from lazyres._storage.backend import Backend
 from lazyres._storage.location import Location, open_file, open_reader
 from lazyres._storage.served import ServedFolder
 from testbed import slow_s3
-from tests.storage.s3.objects import ODD_KEYS, content
-from tests.storage.servers import hub, owner_of
+from tests.support.buckets import ODD_KEYS, content
+from tests.support.servers import hub, owner_of
 
 pytestmark = [pytest.mark.usefixtures("no_backoff"), pytest.mark.versions]
 

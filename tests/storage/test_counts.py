@@ -6,8 +6,8 @@ import pytest
 
 import lazyres
 from lazyres._runtime.sample import Traffic
-from tests.storage.servers import owner_of
 from tests.support import eventually
+from tests.support.servers import owner_of
 
 DATA = bytes(range(250)) * 20
 

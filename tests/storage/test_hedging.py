@@ -17,8 +17,8 @@ import lazyres
 from lazyres._storage import retry
 from lazyres._storage.backend import Backend
 from lazyres._storage.http import pool
-from tests.storage.s3.objects import content
-from tests.storage.servers import owner_of, scripted_server
+from tests.support.buckets import content
+from tests.support.servers import owner_of, scripted_server
 
 WARM = 50  # requests, which earn two hedges
 

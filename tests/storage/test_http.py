@@ -25,9 +25,9 @@ from lazyres._storage.backend import Backend
 from lazyres._storage.http.pool import Origin
 from lazyres._storage.location import Location, open_file
 from testbed.minio import free_port
-from tests.storage.s3.objects import content, fill
-from tests.storage.servers import hub, owner_of, slow_after_three_timeouts
 from tests.support import in_forked_child, shown
+from tests.support.buckets import content, fill
+from tests.support.servers import hub, owner_of, slow_after_three_timeouts
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

@@ -18,9 +18,9 @@ from lazyres._runtime.waits import gather
 from lazyres._storage import assembly, retry
 from lazyres._storage.backend import Backend
 from lazyres._storage.location import Location, open_file
-from tests.storage.s3.objects import content
-from tests.storage.servers import Request, encode_head, owner_of
 from tests.support import eventually, posix_only
+from tests.support.buckets import content
+from tests.support.servers import Request, encode_head, owner_of
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

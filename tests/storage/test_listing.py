@@ -19,8 +19,8 @@ from lazyres._storage import reader as listing
 from lazyres._storage.backend import Version
 from lazyres._storage.location import Location, open_reader
 from testbed import s3_store
-from tests.storage.servers import owner_of, scripted_server
 from tests.support import run_script
+from tests.support.servers import owner_of, scripted_server
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

@@ -13,9 +13,9 @@ from lazyres._os import files
 from lazyres._os.confined import open_file_below
 from lazyres._storage.folder import FolderBackend
 from lazyres._storage.location import Location, open_file
-from tests.storage.servers import WORKERS, owner_of
 from tests.support import WINDOWS, epoch, eventually, loader, posix_only
 from tests.support.hdf5 import write
+from tests.support.servers import WORKERS, owner_of
 
 
 @posix_only("symbolic links")

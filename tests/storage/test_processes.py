@@ -12,8 +12,8 @@ import pytest
 
 import lazyres
 from lazyres._os import files
-from tests.storage.s3.objects import fill
 from tests.support import ROOT, epoch, eventually, in_forked_child, loader, posix_only, run_script
+from tests.support.buckets import fill
 from tests.support.hdf5 import FileRows, Rows, write
 
 REPLACES_HDF5S_FILE = posix_only("to replace a file that HDF5 has open")

@@ -10,7 +10,7 @@ import pytest
 
 import lazyres
 from testbed.clouds import Hub
-from tests.storage.servers import owner_of
+from tests.support.servers import owner_of
 
 SECRET = "made-up-secret"
 HEADERS = {"headers": {"X-Key": SECRET}}

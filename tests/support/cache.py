@@ -16,7 +16,7 @@ import cloudpickle
 import lazyres
 from lazyres._os.files import disk_space
 from lazyres._os.private.multiprocessing import passed_to_children
-from tests.storage.servers import owner_of
+from tests.support.servers import owner_of
 
 _CONTEXT = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 _times = itertools.count(1)

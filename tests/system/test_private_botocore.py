@@ -14,7 +14,7 @@ from botocore.httpsession import URLLib3Session
 from botocore.response import StreamingBody
 
 from lazyres._os.private import botocore as private
-from tests.storage.servers import scripted_server
+from tests.support.servers import scripted_server
 
 pytestmark = pytest.mark.versions
 

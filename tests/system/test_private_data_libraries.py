@@ -17,8 +17,8 @@ import pytest
 
 from lazyres._os.private import data_libraries
 from testbed.clouds import Azure
-from tests.storage.servers import scripted_server
 from tests.support import in_forked_child
+from tests.support.servers import scripted_server
 
 pytestmark = pytest.mark.versions
 

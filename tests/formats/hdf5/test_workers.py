@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 import lazyres
-from tests.storage.servers import WORKERS, owner_of
 from tests.support import epoch, loader, needs_fork, posix_only, run_script
 from tests.support.hdf5 import FileRows, Rows, assert_same, numbers, write
+from tests.support.servers import WORKERS, owner_of
 
 DATA = numbers(64, 16)
 

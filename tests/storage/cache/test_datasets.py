@@ -11,9 +11,9 @@ import pytest
 
 import lazyres
 from testbed.clouds import Azure, Google, Hub
-from tests.storage.servers import owner_of
 from tests.support import QUICKEST, epoch, loader, run_script
 from tests.support.cache import files_of, once
+from tests.support.servers import owner_of
 
 
 def test_a_new_dataset_sees_a_change_and_an_old_one_still_makes_no_request(bucket):

@@ -18,7 +18,6 @@ import lazyres
 from lazyres._cli import main
 from lazyres._os.files import pwrite, remove
 from lazyres._storage.cache import table
-from tests.storage.servers import WORKERS
 from tests.support import WINDOWS, epoch, eventually, loader, needs_fork, posix_only
 from tests.support.cache import (
     content,
@@ -30,6 +29,7 @@ from tests.support.cache import (
     read_for_ever,
     start_job,
 )
+from tests.support.servers import WORKERS
 
 
 def flip(path, draws):

@@ -17,8 +17,8 @@ from lazyres._os.files import pread
 from lazyres._storage.backend import Backend, Part, Version
 from lazyres._storage.cache import table
 from lazyres._storage.location import Location, reader_for
-from tests.storage.servers import owner_of
 from tests.support.cache import content, files_of, in_another_job
+from tests.support.servers import owner_of
 
 #: What `read_all` left in an empty folder. Never write it again: a new format gets a new folder.
 STORED = Path(__file__).parent / "reads-1"

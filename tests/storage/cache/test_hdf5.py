@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import lazyres
-from tests.storage.servers import WORKERS
 from tests.support import epoch, loader
 from tests.support.cache import disk_use, files_of, in_another_job
+from tests.support.servers import WORKERS
 
 ROWS = np.random.default_rng(0).integers(1 << 20, size=(320, 128), dtype="i4")  # of 512 bytes
 LAYOUTS = {

@@ -16,9 +16,9 @@ import pytest
 import lazyres
 from lazyres._storage import retry
 from lazyres._storage.s3.backend import RequestTemplate
-from tests.storage.servers import hub, owner_of
 from tests.support import epoch, in_forked_child, loader, run_script
 from tests.support.cache import content, disk_use, files_of, in_another_job, once
+from tests.support.servers import hub, owner_of
 
 
 def test_a_subprocess_is_another_job_and_confirms_without_the_bodies(bucket, tmp_path):

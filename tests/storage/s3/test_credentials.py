@@ -8,8 +8,8 @@ import pytest
 from botocore.exceptions import ClientError
 
 import lazyres
-from tests.storage.s3.objects import ByClient, ByStore
 from tests.support import epoch, loader
+from tests.support.buckets import ByClient, ByStore
 
 
 @pytest.fixture

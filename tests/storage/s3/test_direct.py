@@ -23,9 +23,9 @@ from hypothesis import strategies as st
 import lazyres
 from lazyres._storage.s3.backend import RequestTemplate
 from testbed import minio
-from tests.storage.s3.objects import ODD_KEYS, ByClient, ByStore, content, fill
-from tests.storage.servers import WORKERS, owner_of
 from tests.support import epoch, loader, run_script, shown
+from tests.support.buckets import ODD_KEYS, ByClient, ByStore, content, fill
+from tests.support.servers import WORKERS, owner_of
 
 KEYS = [key for key in ODD_KEYS if "//" not in key]  # MinIO refuses empty path segments
 

@@ -11,9 +11,9 @@ from botocore.config import Config
 import lazyres
 from lazyres._storage import retry
 from testbed.minio import free_port
-from tests.storage.s3.objects import ByClient, ByFilesystem, ByStore, content, fill
-from tests.storage.servers import WORKERS, encode_head, slow_after_three_timeouts
 from tests.support import epoch, loader, shown
+from tests.support.buckets import ByClient, ByFilesystem, ByStore, content, fill
+from tests.support.servers import WORKERS, encode_head, slow_after_three_timeouts
 
 pytestmark = pytest.mark.versions
 

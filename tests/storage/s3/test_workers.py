@@ -11,9 +11,9 @@ from botocore.exceptions import ClientError
 from torch.utils.data import Dataset
 
 import lazyres
-from tests.storage.s3.objects import ODD_KEYS, ByClient, ByFilesystem, ByStore, content
-from tests.storage.servers import WORKERS
 from tests.support import epoch, loader, shown
+from tests.support.buckets import ODD_KEYS, ByClient, ByFilesystem, ByStore, content
+from tests.support.servers import WORKERS
 
 
 class Everything(lazyres.LazyDataset):
