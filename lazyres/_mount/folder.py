@@ -79,7 +79,7 @@ class Mount:
         """A mount whose root is the same in every process and run."""
         mount = cls("", "", location)
         backend = mount.worker_reader.backend
-        identity = source_identity(backend, location.options).text
+        identity = source_identity(backend, location.url, location.options).text
         mount.name = backend.name.rstrip("/")
         mount.root = _root_for(identity)
         if not is_same_for_all_accounts(location.url):

@@ -42,13 +42,9 @@ class Backend(abc.ABC):
 
     #: The root on its endpoint, for cache keys. It may hold a secret: hash it, never show it.
     identity: str
-    #: False where the options may name a host or an account that `identity` lacks.
-    identity_is_complete = False
     #: Whether `identity` is a path, at which each machine may have other data.
     is_on_disk = False
-    #: Whatever else on this machine decides the data, such as the real path of an archive.
-    local_inputs: tuple[str, ...] = ()
-    #: Of a path that is cached. Nodes that share a cache folder may each have a copy at that path.
+    #: Set if the root is a cached path. Nodes that share a cache may each have a copy at that path.
     inode: int | None = None
     #: Credentials that the backend has found by itself, as in a file. Never show them.
     login = ""

@@ -36,7 +36,6 @@ _MAX_READ_BYTES = 1 << 30
 
 
 class FolderBackend(TreeBackend):
-    identity_is_complete = True
     is_on_disk = True
 
     def __init__(self, url: str) -> None:

@@ -36,7 +36,6 @@ from lazyres._storage.backend import (
     leads_out,
     missing,
 )
-from lazyres._storage.cache.jobs import job_process
 from lazyres._storage.folder import NOT_A_FILE
 from lazyres._storage.http.backend import linked_names
 from lazyres._storage.http.pool import Origin
@@ -47,7 +46,7 @@ from lazyres._storage.retry import (
     RetryState,
     Transient,
 )
-from lazyres._storage.urls import is_local, is_web, local_path, without_secrets
+from lazyres._storage.urls import is_web, without_secrets
 
 # For each protocol, its client's package and the extra that installs the package.
 _CLIENTS = {
@@ -88,9 +87,7 @@ _VAGUE_ERRORS = {"gcsfs.HttpError", "httpx.TransportError", "httpx2.TransportErr
 @contextlib.contextmanager
 def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Iterator[Backend]:
     with open_filesystem(url, options) as (fs, path):
-        backend = FsspecBackend(fs, path, url, is_folder)
-        backend.local_inputs = _local_inputs(url, options)
-        yield backend
+        yield FsspecBackend(fs, path, url, is_folder)
 
 
 @contextlib.contextmanager
@@ -131,19 +128,6 @@ def prepare_clients(url: str) -> None:
         if kind.__module__.startswith("gcsfs.") and _GRPC_SWITCH not in os.environ:
             plain = require("gcsfs.core", "gs").GCSFileSystem
             fsspec.register_implementation(protocol, plain, clobber=True)
-
-
-def _local_inputs(url: str, options: Mapping[str, object]) -> tuple[str, ...]:
-    inputs = []
-    # "zip://::data.zip" is another archive in each working directory, and on each machine.
-    for place in (url.rpartition("::")[2], options.get("fo"), options.get("path")):
-        if isinstance(place, str | os.PathLike) and is_local(place):
-            path = local_path(place)
-            if os.path.exists(path):
-                inputs.append(os.path.realpath(path))
-    if "memory://" in url:  # each program has its own
-        inputs.append(job_process())
-    return tuple(inputs)
 
 
 class FsspecBackend(TreeBackend):

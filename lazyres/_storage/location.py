@@ -115,7 +115,7 @@ def reader_for(backend: Backend, location: Location) -> Iterator[Reader]:
         yield Reader(backend)
         return
 
-    identity, is_everywhere = source_identity(backend, location.options)
+    identity, is_everywhere = source_identity(backend, location.url, location.options)
     if backend.inode is not None:
         identity += f" {backend.inode}"
     field_id = f"{job_process()} {cache.since}"

@@ -35,7 +35,8 @@ def test_options_are_storage_options_and_keywords_which_win(tmp_path, serve_s3):
     for arguments in ways:
         owner = owner_of(lazyres.object_store("s3://bucket/data", **arguments))
         assert list(owner.value) == keys
-        assert sorted(os.listdir(lazyres.mount("s3://bucket/data", **arguments))) == keys
+        root = lazyres.mount("s3://bucket/data", **arguments)  # which replaces `os.listdir`
+        assert sorted(os.listdir(root)) == keys
 
 
 def test_listing_goes_past_a_thousand_keys(tmp_path, serve_s3):

@@ -19,7 +19,8 @@ from typing import NamedTuple
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from lazyres._storage.backend import Backend
-from lazyres._storage.urls import from_s3fs_names, is_s3
+from lazyres._storage.cache.jobs import job_process
+from lazyres._storage.urls import from_s3fs_names, is_local, is_s3, local_path
 
 # The names of options that say who asks, and not what for.
 _CREDENTIAL_NAME = re.compile(r"token|secret|pass|auth|cookie|credential|key$", re.IGNORECASE)
@@ -49,30 +50,39 @@ class SourceIdentity(NamedTuple):
     is_everywhere: bool
 
 
-def source_identity(backend: Backend, options: Mapping[str, object]) -> SourceIdentity:
-    """Identify the source of a backend that was opened with these options, whoever asks."""
-    root = _URL_SIGNATURE.sub("", backend.identity)
-    root = _URL_PASSWORD.sub(r"\1@", root)
+def source_identity(backend: Backend, url: str, options: Mapping[str, object]) -> SourceIdentity:
+    """Identify the source of a backend that was opened with this URL and options, whoever asks."""
+    text = _URL_SIGNATURE.sub("", backend.identity)
+    text = _URL_PASSWORD.sub(r"\1@", text)
+    is_everywhere = not backend.is_on_disk and not _ON_THIS_MACHINE.search(text)
+    if backend.is_on_disk or is_s3(url):
+        return SourceIdentity(text, is_everywhere)
 
-    text = root
-    if not backend.identity_is_complete:
-        text += json.dumps(_describe_source_option(options), sort_keys=True)
-    text = " ".join([text, *backend.local_inputs])
-
-    is_local = backend.is_on_disk or backend.local_inputs or _ON_THIS_MACHINE.search(root)
-    return SourceIdentity(text, is_everywhere=not is_local)
+    # The options may name a host or an account, which the URL then lacks.
+    text += json.dumps(_describe_source_option(options), sort_keys=True)
+    # "zip://::data.zip" is another archive in each working directory, and on each machine.
+    for place in (url.rpartition("::")[2], options.get("fo"), options.get("path")):
+        if isinstance(place, str | os.PathLike) and is_local(place):
+            path = local_path(place)
+            if os.path.exists(path):
+                text += f" {os.path.realpath(path)}"
+                is_everywhere = False
+    if "memory://" in url:  # each program has its own
+        text += f" {job_process()}"
+    return SourceIdentity(text, is_everywhere)
 
 
 def _describe_source_option(value: object) -> object:
     """Describe an option as JSON that is equal in every process. `{}` stands for nothing.
 
-    Credentials are left out, because a new token must find the old entries.
+    Credentials and hedging are left out: a new token, say, must find the old entries.
     """
     if isinstance(value, Mapping):
         described = {}
         for name, item in value.items():
             description = _describe_source_option(item)
-            if description != {} and not _CREDENTIAL_NAME.search(str(name)):
+            is_ignored = _CREDENTIAL_NAME.search(str(name)) or "hedge" in str(name).lower()
+            if description != {} and not is_ignored:
                 described[str(name)] = description
         return described
     if isinstance(value, list | tuple):

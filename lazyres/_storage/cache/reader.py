@@ -373,7 +373,6 @@ class DiskBackend(Backend):
     `changed` starts with the ctime, which no program can set.
     """
 
-    identity_is_complete = True
     is_on_disk = True
 
 

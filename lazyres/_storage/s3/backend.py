@@ -80,7 +80,6 @@ def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Itera
 class S3Backend(Backend):
     """Errors keep botocore's classes, except for a missing key and a changed object."""
 
-    identity_is_complete = True
     counts_bytes = True
     pages_at_once = 32
 
