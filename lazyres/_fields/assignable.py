@@ -16,8 +16,9 @@ from typing import Any, Literal
 
 from lazyres._fields.closing import close
 from lazyres._fields.factory import default_close
-from lazyres._fields.field import Field, is_loading, require_no_workers, running_methods
+from lazyres._fields.field import Field, is_loading, running_methods
 from lazyres._fields.inputs import inputs_of
+from lazyres._fields.running_workers import require_no_workers
 from lazyres._fields.state import (
     AssignedData,
     AssignedHandle,
@@ -34,10 +35,10 @@ from lazyres._fields.values import (
     ConnectionWatch,
     holds_connection,
     is_bulk_data,
-    is_client,
-    is_mapped,
     may_hold_connection,
 )
+from lazyres._objects.code import is_subclass
+from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.scopes import Scope, current_thread, current_worker, in_thread_worker
 from lazyres._runtime.waits import notice_built
@@ -126,7 +127,7 @@ class Assignable(Field):
 
     def _is_rebuilt(self, data: object) -> bool:
         """Whether workers build their own in the place of this first value from `__init__`."""
-        return is_mapped(data)
+        return is_subclass(type(data), "numpy", "memmap")
 
     def stand_in(self, owner: object, value: object) -> None:
         """Let `value` serve the caller in the place of a built one. Workers and copies build."""
@@ -174,7 +175,13 @@ class Assignable(Field):
         """Give `scope` what was assigned in another thread or process, or to a copy's original."""
         assignment = state.assignment
         if isinstance(assignment, AssignedHandle):
-            raise assignment.error(self.label(owner), self.name)
+            raise ResourceError(
+                f"{self.label(owner)} was assigned a {assignment.type_name}, which is or holds "
+                "something open, so it cannot reach a worker, another thread or a copy. Let the "
+                "field build it: assign the attributes that its factory reads, such as a path, or "
+                f"override the field in a subclass. `del dataset.{self.name}` undoes the "
+                "assignment."
+            )
         if isinstance(assignment, AssignedData):
             held = FieldValue(assignment.value, None, scope, user_assigned=True)
             held.inputs = ((state.owner_dict.get, assignment_key(state.key), assignment),)
@@ -232,7 +239,9 @@ class _HandleFinder(pickle.Pickler):
         # A lambda, a local class or a path is no handle, and large data need not be gone through.
         if issubclass(kind, type | FunctionType | PurePath) or is_bulk_data(value):
             return tuple, ()
-        if hasattr(kind, "close") or hasattr(kind, "__exit__") or is_client(value):
+        # An fsspec filesystem pickles and has no `close`, but a fork must not share it.
+        is_filesystem = is_subclass(kind, "fsspec", "AbstractFileSystem")
+        if is_filesystem or hasattr(kind, "close") or hasattr(kind, "__exit__"):
             raise TypeError(f"a {kind.__name__} is a handle")
         # The real reduction would make pickle look its class up by name, which fails for a local
         # class. Only its parts matter, so they become the state of an empty tuple.

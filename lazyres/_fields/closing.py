@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -31,9 +32,7 @@ def close(owner: object, *names: str) -> None:
     The next use builds new ones, from the files as they are then. Data that was assigned to a field
     stays. A sample of `Concurrent`, or a thread worker, releases nothing that another is using.
     """
-    fields: list[_OwnedField] = []
-    for layer in with_wrapped(owner):
-        fields += _owned_fields(layer)
+    fields = [owned for layer in with_wrapped(owner) for owned in _owned_fields(layer)]
     if names:
         _require_known(owner, names, fields)
         fields = [owned for owned in fields if owned.name in names]
@@ -47,9 +46,8 @@ def close(owner: object, *names: str) -> None:
                     with entry.lock:  # a running build may have read the old files, so await it
                         state.invalidate()
                         taken[scope] += entry.take()
-    for values in taken.values():
-        for held in values:
-            held.user_assigned = False  # or its cleanup would be skipped
+    for held in itertools.chain(*taken.values()):
+        held.user_assigned = False  # or its cleanup would be skipped
     release_taken(taken)
 
 

@@ -9,12 +9,10 @@ import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Iterator
 from contextvars import ContextVar
-from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 from lazyres._fields.inherited import release_inherited_handles
 from lazyres._fields.state import FieldValue, explicit_close
-from lazyres._objects.bytecode import inner_functions
 from lazyres._runtime.errors import ResourceError, add_note, raise_faithfully
 from lazyres._runtime.scopes import (
     ManagedValue,
@@ -159,23 +157,6 @@ def require_signature(function: object, *parameters: str, role: str = "A factory
         raise TypeError(
             f"{role} is called with ({listed}), which {name} cannot take. {advice}"
         ) from None
-
-
-def captured_by(function: FunctionType) -> dict[str, Any]:
-    """Return the globals and the closure's variables that a function names."""
-    code = function.__code__
-    module = function.__globals__
-    captured = {name: module[name] for name in _names_in(code) if name in module}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable is not assigned yet
-            captured[name] = cell.cell_contents
-    return captured
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in inner_functions(code):
-        yield from _names_in(inner)
 
 
 @contextlib.contextmanager

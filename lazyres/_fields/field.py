@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from lazyres._fields.factory import BuildContext, Opener, run_factory
-from lazyres._fields.running_workers import is_in_workers
+from lazyres._fields.running_workers import require_no_workers
 from lazyres._fields.secrets import function_for_pickle
 from lazyres._fields.state import (
     AssignedData,
@@ -132,7 +132,7 @@ class Field(FieldBase, _Descriptor):
         return state
 
     def find_state(self, owner: object) -> FieldState | None:
-        """Return the owner's state, unless it has none but the original's or the parent's."""
+        """Return the owner's own state. One that came with a shallow copy or a fork is not."""
         owner_dict = storage_of(owner)
         state = owner_dict.get(self.name)
         if type(state) is not FieldState or state.field is not self:
@@ -166,6 +166,7 @@ class Field(FieldBase, _Descriptor):
         return [] if state is None else [state]
 
     def states_to_close(self, owner: object) -> list[FieldState]:
+        """Return the states that `close` empties. An adopted attribute overrides this."""
         return self.states(owner)
 
     def is_open(self, state: FieldState) -> bool:
@@ -286,16 +287,6 @@ def _workers_may_have_other_files(
         return True
     last = state.last_versions
     return any(last[place] != versions[place] for place in last.keys() & versions.keys())
-
-
-def require_no_workers(owner: object, what_happened: str) -> None:
-    """Refuse a change that a loader's running workers would not get."""
-    if is_in_workers(owner):
-        raise ResourceError(
-            f"{what_happened}, but a loader's workers are running with their own copy of the "
-            "dataset, and would go on with the old value. Delete that loader and its iterator "
-            "first, or leave out persistent_workers and make the change between epochs."
-        )
 
 
 def is_loading(owner: object = None) -> bool:

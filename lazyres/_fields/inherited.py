@@ -10,7 +10,6 @@ A child leaves the values of its parent's fields alone, with two exceptions:
 
 import contextlib
 import itertools
-import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -19,7 +18,7 @@ from typing import Any
 from lazyres._objects.code import is_subclass
 from lazyres._objects.walk import Node, container_type, is_skipped, stored_attributes, values, walk
 from lazyres._os.memory import make_private, mapped_files
-from lazyres._runtime.scopes import current_process
+from lazyres._runtime.scopes import current_process, logger
 
 # Handles sit near the top of a value. These bounds keep a huge table from being walked, which
 # would also copy its pages into the child.
@@ -129,7 +128,7 @@ def close_inherited(environment: Any, path: str | None = None) -> None:
     if _make_reader_table_private(path) or not readers:
         environment.close()
     else:
-        logging.getLogger("lazyres").warning(
+        logger.warning(
             "This process cannot safely close its parent's lmdb at %s, so lmdb may refuse to open "
             "it again. Call lazyres.close(dataset) before workers start, or spawn them.",
             path,

@@ -17,10 +17,11 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from lazyres._fields.factory import Opener, captured_by
+from lazyres._fields.factory import Opener
 from lazyres._fields.field import LOADING_METHODS, Field, is_loading
 from lazyres._fields.state import Input, assignment_key
 from lazyres._objects import bytecode
+from lazyres._objects.code import captured_by
 from lazyres._objects.walk import instance_dict
 
 # Inputs of these types are compared by value, and all others by identity.
@@ -65,9 +66,7 @@ def changed_by_sample(owner: object, inputs: Iterable[Input]) -> bool:
     search = _InputSearch(owner)
     for name in LOADING_METHODS:
         search.visit_member(getattr(type(owner), name, None), name)
-    assigned: set[object] = set()
-    for function in search.functions:
-        assigned.update(_keys_assigned_in(function.__code__))
+    assigned = {key for method in search.functions for key in _keys_assigned_in(method.__code__)}
     return not have_changed((get, key, value) for get, key, value in inputs if key not in assigned)
 
 
@@ -259,11 +258,11 @@ def _expressions_in(code: CodeType) -> list[_Expression]:
     expressions = []
     in_log_call = False
     for position, instruction in enumerate(instructions):
+        operation = instruction.opname
         if in_log_call:
-            in_log_call = instruction.opname != "POP_TOP"  # which ends the statement
-            continue
-        variable = _variable_loaded_by(instruction)
-        if variable is not None:
+            in_log_call = operation != "POP_TOP"  # which ends the statement
+        elif "LOAD_FAST" in operation or operation in ("LOAD_DEREF", "LOAD_GLOBAL"):
+            variable = bytecode.variables_of(instruction)[-1]  # of two, the second ends up on top
             following = instructions[position + 1 : position + 1 + _MAX_INSTRUCTIONS]
             expression = _read_expression(variable, iter(following))
             expressions.append(expression)
@@ -271,13 +270,6 @@ def _expressions_in(code: CodeType) -> list[_Expression]:
     for inner in bytecode.inner_functions(code):
         expressions += _expressions_in(inner)
     return expressions
-
-
-def _variable_loaded_by(instruction: bytecode.Instruction) -> str | None:
-    operation = instruction.opname
-    if "LOAD_FAST" not in operation and operation not in ("LOAD_DEREF", "LOAD_GLOBAL"):
-        return None
-    return bytecode.variables_of(instruction)[-1]  # of two, the second ends up on top
 
 
 def _read_expression(variable: str, following: Iterator[bytecode.Instruction]) -> _Expression:

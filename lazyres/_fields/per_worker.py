@@ -13,7 +13,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from lazyres._fields.factory import Opener, require_signature
 from lazyres._fields.field import Field, is_loading
@@ -31,8 +31,9 @@ T = TypeVar("T")
 _stand_ins: weakref.WeakValueDictionary[str, PerWorker] = weakref.WeakValueDictionary()
 # The tokens of the stand-ins whose fields are being pickled.
 _being_pickled: ContextVar[tuple[str, ...]] = ContextVar("lazyres_being_pickled", default=())
-# The `with` blocks on stand-ins that this code is in, the innermost last.
-_open_blocks: ContextVar[tuple[_OpenBlock, ...]] = ContextVar("lazyres_open_blocks", default=())
+# The `with` blocks that this code is in, the innermost last. Each has the stand-in and the value
+# that was entered: after a `lazyres.close` in the block, the field has another.
+_open_blocks: ContextVar[tuple[tuple[PerWorker, Any], ...]] = ContextVar("lazyres_with", default=())
 
 
 @overload
@@ -109,12 +110,6 @@ class _Owner:
         )
 
 
-class _OpenBlock(NamedTuple):
-    stand_in: PerWorker
-    #: The value that was entered. After a `lazyres.close` in the block, the field has another.
-    value: Any
-
-
 def _forward(operation: Callable[..., Any]) -> Any:
     """Return a method that applies `operation` to the stand-in's value."""
 
@@ -182,15 +177,16 @@ class PerWorker(StandIn, ReachesWorkers):
         if not isinstance(value, contextlib.AbstractContextManager):
             raise TypeError(f"The value of {self!r}, a {type(value).__name__}, has no `with`.")
         result = value.__enter__()
-        _open_blocks.set((*_open_blocks.get(), _OpenBlock(self, value)))
+        _open_blocks.set((*_open_blocks.get(), (self, value)))
         return result
 
     def __exit__(self, *error: Any) -> Any:
         blocks = _open_blocks.get()
         for position in reversed(range(len(blocks))):
-            if blocks[position].stand_in is self:
+            stand_in, value = blocks[position]
+            if stand_in is self:
                 _open_blocks.set(blocks[:position] + blocks[position + 1 :])
-                return blocks[position].value.__exit__(*error)
+                return value.__exit__(*error)
         return self._lazyres_inner.value.__exit__(*error)  # it was entered in another context
 
     def __repr__(self) -> str:

@@ -14,9 +14,10 @@ from lazyres._fields.assignable import Assignable
 from lazyres._fields.assignable import Per as Per
 from lazyres._fields.closing import release_after, release_taken
 from lazyres._fields.factory import Opener, require_signature
-from lazyres._fields.field import is_loading, require_no_workers
+from lazyres._fields.field import is_loading
 from lazyres._fields.inherited import process_wide_types
 from lazyres._fields.inputs import changed_by_sample, have_changed, inputs_of
+from lazyres._fields.running_workers import require_no_workers
 from lazyres._fields.state import (
     AssignedData,
     ExpectedLength,
@@ -28,10 +29,10 @@ from lazyres._fields.state import (
 )
 from lazyres._fields.values import holds_connection
 from lazyres._runtime.errors import ResourceError
-from lazyres._runtime.held_locks import waiting_if_safe
+from lazyres._runtime.held_locks import must_keep_turn
 from lazyres._runtime.sample import context_sample, current_sample, other_samples
 from lazyres._runtime.scopes import Scope, cache_epoch, current_thread, current_worker
-from lazyres._runtime.waits import no_yield
+from lazyres._runtime.waits import no_yield, waiting
 from lazyres._stored import public
 
 if TYPE_CHECKING:
@@ -119,8 +120,8 @@ class LazyResource(Assignable, Generic[T]):
                     self._follow_inputs(owner, state, scope, latest)
                     break
         held = entry.current
-        if held is None or (scope is state.process and state.cache_epoch < 0):  # or not cached
-            held = self._obtain(owner, state, scope)
+        if held is None or (scope is state.process and state.cache_epoch < 0):
+            held = self._obtain(owner, state, scope)  # which also caches it for the quick read
         if held.watch is None or current_sample() is None or scope is not current_worker():
             return held.value
         if held.watch.may_share():
@@ -171,9 +172,7 @@ class LazyResource(Assignable, Generic[T]):
             held = self._fill(owner, state, scope)
             is_process_wide = type(held.value) in process_wide and not held.user_assigned
             if is_process_wide and common.current is None:
-                scope.hand_over(held, state.process)
-                state.entry(scope).current = None
-                common.current = held
+                state.hand_over(held, scope, state.process)
             return held
 
     def _fill(self, owner: object, state: FieldState, scope: Scope) -> FieldValue:
@@ -193,7 +192,8 @@ class LazyResource(Assignable, Generic[T]):
             if held is None:
                 held = self._build_now(owner, state, scope, argument)
                 if _is_samples_connection(owner, scope, held):
-                    _give_to_samples_thread(state, scope, held)
+                    state.is_per_sample = True  # samples use the field as if it had per="thread"
+                    state.hand_over(held, scope, current_thread())
                     return held
                 entry.current = held
             if scope is state.process:
@@ -213,15 +213,14 @@ class LazyResource(Assignable, Generic[T]):
             raise ResourceError(f"The factory of {label} reads its own field.")
         if have_changed(state.last_inputs) and not changed_by_sample(owner, state.last_inputs):
             require_no_workers(owner, f"An attribute that {label} is built from has changed")
-        is_sole_user = None
-        if scope is not current_worker():  # a thread runs one sample at a time
-            is_sole_user = functools.partial(_is_current_thread, scope)
+        # A thread's own value has one user, since a thread runs one sample at a time.
+        is_sole_user = None if scope is current_worker() else lambda: current_thread() is scope
         entry.is_building = True
         try:
             held = self._build(owner, scope, label, argument, is_sole_user=is_sole_user)
         finally:
             entry.is_building = False
-        self._require_expected_length(owner, state, held)
+        state.require_expected_length(label, held.value)
         self._observe(owner, held)
         state.last_inputs = held.inputs
         return held
@@ -246,7 +245,8 @@ class LazyResource(Assignable, Generic[T]):
         """
         entry = state.entry(scope)
         try:
-            with waiting_if_safe(), build.lock:
+            wait = no_yield() if must_keep_turn() else waiting()
+            with wait, build.lock:
                 if build.held is None:
                     build.held = self._build(owner, scope, self.label(owner), build.argument)
                     build.held.inputs = build.inputs
@@ -262,17 +262,8 @@ class LazyResource(Assignable, Generic[T]):
                 # Another sample has closed the field meanwhile, perhaps to point it at the next
                 # shard. This sample must still get the file that it asked for.
                 release_after([current_sample(), *other_samples()], [build.held])
-        self._require_expected_length(owner, state, build.held)
+        state.require_expected_length(self.label(owner), build.held.value)
         return build.held
-
-    def _require_expected_length(self, owner: object, state: FieldState, held: FieldValue) -> None:
-        assignment = state.assignment
-        if isinstance(assignment, ExpectedLength):
-            assignment.require(self.label(owner), held.value)
-
-
-def _is_current_thread(scope: Scope) -> bool:
-    return current_thread() is scope
 
 
 def _is_samples_connection(owner: object, scope: Scope, held: FieldValue) -> bool:
@@ -280,14 +271,6 @@ def _is_samples_connection(owner: object, scope: Scope, held: FieldValue) -> boo
     if held.watch is None or current_sample() is None or scope is not current_worker():
         return False
     return holds_connection(held.value, id(owner))
-
-
-def _give_to_samples_thread(state: FieldState, scope: Scope, held: FieldValue) -> None:
-    """From here on, samples use the field as if it had per="thread"."""
-    state.is_per_sample = True
-    thread = current_thread()
-    scope.hand_over(held, thread)
-    state.entry(thread).current = held
 
 
 class _Decorator(Protocol):

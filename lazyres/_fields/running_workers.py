@@ -1,4 +1,4 @@
-"""Finding out whether the running workers of any loader have a copy of a field's owner."""
+"""Refusing a change to a field's owner while the running workers of any loader have a copy."""
 
 import functools
 import gc
@@ -6,7 +6,8 @@ import sys
 import types
 
 from lazyres._objects.bases import DatasetCarrier, FieldBase
-from lazyres._objects.walk import Node, length, referents, values, walk
+from lazyres._objects.walk import Node, attributes, length, referents, values, walk
+from lazyres._runtime.errors import ResourceError
 
 # Besides other datasets, these can lie on the way from a loader to a dataset.
 _LINK_CLASSES = (dict, list, tuple, functools.partial, types.FunctionType)
@@ -15,11 +16,16 @@ _DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
 _MAX_ITEMS = 256
 
 
-def is_in_workers(owner: object) -> bool:
+def require_no_workers(owner: object, what_happened: str) -> None:
     if id(owner) not in _ids_in_workers():
-        return False
+        return
     gc.collect()  # a loader that is garbage ends its workers now
-    return id(owner) in _ids_in_workers()
+    if id(owner) in _ids_in_workers():
+        raise ResourceError(
+            f"{what_happened}, but a loader's workers are running with their own copy of the "
+            "dataset, and would go on with the old value. Delete that loader and its iterator "
+            "first, or leave out persistent_workers and make the change between epochs."
+        )
 
 
 def _ids_in_workers() -> set[int]:
@@ -42,8 +48,9 @@ def _links(node: Node) -> list[Node]:
     holder = node.value
     if length(holder) <= _MAX_ITEMS or _is_dataset_like(type(next(values(holder)))):
         parts = referents(holder, longest=sys.maxsize, rows=0)
-        return [Node(part) for part in parts if _may_lead_to_dataset(type(part))]
-    return []
+    else:  # a dataset that derives from `list` may keep another dataset beside its rows
+        parts = list(attributes(holder).values())
+    return [Node(part) for part in parts if _may_lead_to_dataset(type(part))]
 
 
 def _may_lead_to_dataset(kind: type) -> bool:

@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType, SimpleNamespace
 from typing import Any, NoReturn, TypeVar, cast
 
-from lazyres._fields.factory import Opener, captured_by
+from lazyres._fields.factory import Opener
 from lazyres._objects.bytecode import named_constants
+from lazyres._objects.code import captured_by
 from lazyres._os.private.multiprocessing import is_pickling_for_worker
 from lazyres._runtime.errors import ResourceError, warn_once
 from lazyres._stored import stored
@@ -111,8 +112,7 @@ def _is_secret_option(name: object, value: object) -> bool:
     if isinstance(value, str):
         return value not in _LOGIN_METHODS
     # A field's `lambda self: ...` says where the secret is found, and is not the secret.
-    is_function = hasattr(value, "__code__")
-    return not is_function
+    return not hasattr(value, "__code__")
 
 
 def _url_without_secrets(text: str, left_out: list[str]) -> str:
@@ -201,14 +201,10 @@ def _named_parts(name: str, value: Any) -> Iterable[tuple[object, object]]:
         return list(vars(value).items())
     if kind is functools.partial:
         return [*value.keywords.items(), ("", value.args), ("", value.func)]
-    if kind is FunctionType and _is_pickled_by_value(value):
+    # cloudpickle stores a lambda, a local function and one of the main script by value.
+    if kind is FunctionType and ("<" in value.__qualname__ or value.__module__ == "__main__"):
         return _parts_of_function(value)
     return ()
-
-
-def _is_pickled_by_value(function: FunctionType) -> bool:
-    is_lambda_or_local = "<" in function.__qualname__
-    return is_lambda_or_local or function.__module__ == "__main__"
 
 
 def _parts_of_function(function: FunctionType) -> list[tuple[object, object]]:

@@ -178,6 +178,21 @@ class FieldState(ValueKeeper):
                 scope.dependents.add(self)
         return entry
 
+    def hand_over(self, held: FieldValue, scope: Scope, successor: Scope) -> None:
+        """Make a value that was built in `scope` the current one of `successor` instead."""
+        scope.hand_over(held, successor)
+        self.entry(scope).current = None
+        self.entry(successor).current = held
+
+    def require_expected_length(self, label: str, built: object) -> None:
+        expected = self.assignment
+        if isinstance(expected, ExpectedLength) and length_of(built) not in (0, expected.length):
+            raise ResourceError(
+                f"{label} has {expected.length} rows as the dataset made it, but its field builds "
+                f"{length_of(built)}, so workers would read other samples. Make the field select "
+                "the same rows, or split the dataset with a Subset."
+            )
+
     def all_entries(self) -> list[tuple[Scope, ScopeEntry]]:
         return list(self.entries.copy().items())
 
@@ -307,14 +322,6 @@ class AssignedHandle:
 
     type_name: str
 
-    def error(self, label: str, name: str) -> ResourceError:
-        return ResourceError(
-            f"{label} was assigned a {self.type_name}, which is or holds something open, so it "
-            "cannot reach a worker, another thread or a copy. Let the field build it: assign the "
-            "attributes that its factory reads, such as a path, or override the field in a "
-            f"subclass. `del dataset.{name}` undoes the assignment."
-        )
-
 
 @stored
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -325,15 +332,6 @@ class ExpectedLength:
     """
 
     length: int
-
-    def require(self, label: str, built: object) -> None:
-        length = length_of(built)
-        if length not in (0, self.length):
-            raise ResourceError(
-                f"{label} has {self.length} rows as the dataset made it, but its field builds "
-                f"{length}, so workers would read other samples. Make the field select the same "
-                "rows, or split the dataset with a Subset."
-            )
 
 
 Assignment = AssignedData | AssignedHandle | ExpectedLength

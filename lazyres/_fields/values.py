@@ -98,15 +98,6 @@ def is_bulk_data(value: Any) -> bool:
     return any(is_subclass(kind, module, name) for module, name in _TABLE_CLASSES)
 
 
-def is_mapped(value: object) -> bool:
-    return is_subclass(type(value), "numpy", "memmap")
-
-
-def is_client(value: object) -> bool:
-    """Whether this is a client that pickles and has no `close`, but that a fork must not share."""
-    return is_subclass(type(value), "fsspec", "AbstractFileSystem")
-
-
 class ConnectionWatch:
     """Notices a connection that is opened inside a value which samples already share.
 
@@ -180,10 +171,8 @@ def _sharing_of(kind: type) -> _Sharing:
         return _Sharing.CONNECTION
     if _is_shareable(kind):
         return _Sharing.SHAREABLE
-    for base in kind.__mro__:
-        if any(map(_may_connect, vars(base).values())):
-            return _Sharing.CONNECTION
-    return _Sharing.HOLDER
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return _Sharing.CONNECTION if any(map(_may_connect, members)) else _Sharing.HOLDER
 
 
 def _is_shareable(kind: type) -> bool:

@@ -24,7 +24,7 @@ import time
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from lazyres._os.private.multiprocessing import (
     call_at_exit,
@@ -35,8 +35,8 @@ from lazyres._os.private.multiprocessing import (
 from lazyres._runtime.scopes import in_thread_worker, logger, process_local
 from lazyres._stored import stored
 
-# Keys in `passed_to_children()`. The first has the time of this process's latest log, or of its
-# parent's latest as that started this process.
+# Keys in `passed_to_children()`. Under the first is the time of this process's latest log. A worker
+# starts with its parent's time there.
 _LATEST_LOG_KEY = f"{__name__} latest"
 _GLOBAL_OWNERS_KEY = f"{__name__} global owners"
 
@@ -143,8 +143,7 @@ def built_at(owner: object, log: VersionLog | None) -> int:
     if log is not None and log.created_at():
         return log.created_at()
     now = time.perf_counter_ns()
-    has_lost_log = log is None and type(owner).__dictoffset__ != 0
-    if has_lost_log:
+    if log is None and type(owner).__dictoffset__:  # the owner has lost its log
         return now
     # The owner has only slots, or is a global of a spawned worker. The latest log is no older.
     latest: int = passed_to_children().get(_LATEST_LOG_KEY, now)
@@ -203,14 +202,8 @@ class NewWithVersionLogs:
         return __new__
 
 
-class _SourceLine(NamedTuple):
-    """Where a stand-in was made."""
-
-    file: str
-    line: int
-    #: Among the stand-ins that a loop makes on this line.
-    number: int
-
+#: The file and the line that made a stand-in, and its number among those of a loop on that line.
+_SourceLine = tuple[str, int, int]
 
 _stand_ins_on_line: collections.Counter[tuple[str, int]] = collections.Counter()
 _global_owners: weakref.WeakValueDictionary[_SourceLine, Any] = weakref.WeakValueDictionary()
@@ -230,7 +223,7 @@ def share_versions(owner: object, caller: FrameType) -> None:
     file = os.path.abspath(caller.f_code.co_filename)
     line = caller.f_lineno
     _stand_ins_on_line[file, line] += 1
-    source_line = _SourceLine(file, line, _stand_ins_on_line[file, line])
+    source_line = (file, line, _stand_ins_on_line[file, line])
     _global_owners[source_line] = owner
     vars(owner).update(_parents_attributes.pop(source_line, {}))
     passed_to_children()[_GLOBAL_OWNERS_KEY] = _GlobalOwners()

@@ -7,11 +7,11 @@ import sys
 import sysconfig
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from lazyres._objects.bases import FieldBase
-from lazyres._objects.bytecode import names_in
+from lazyres._objects.bytecode import inner_functions, names_in
 from lazyres._os.private.python import CACHED_FUNCTION
 
 T = TypeVar("T")
@@ -150,10 +150,8 @@ def methods_reached(kind: type, entries: Iterable[str]) -> list[FunctionType]:
 
 def attributes_named(kind: type, entries: Iterable[str]) -> set[str]:
     """Return the attributes that the `methods_reached` from these entries name."""
-    found: set[str] = set()
-    for function in methods_reached(kind, entries):
-        found |= names_in(function.__code__).attributes
-    return found
+    functions = methods_reached(kind, entries)
+    return {name for function in functions for name in names_in(function.__code__).attributes}
 
 
 def functions_in(member: Any) -> Iterator[FunctionType]:
@@ -199,12 +197,30 @@ def variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
 def closure_and_defaults(function: FunctionType) -> dict[str, Any]:
     """Return the values that a function carries with it, by name."""
     code = function.__code__
-    found = {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable is not assigned yet
-            found[name] = cell.cell_contents
+    found = _closure(function)
     # Defaults belong to the last parameters.
     parameters = code.co_varnames[: code.co_argcount]
     found.update(zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False))
     found.update(function.__kwdefaults__ or {})
+    return found
+
+
+def captured_by(function: FunctionType) -> dict[str, Any]:
+    """Return the globals that a function may name in any way, and its closure's variables."""
+    module = function.__globals__
+    named = {name: module[name] for name in _co_names(function.__code__) if name in module}
+    return named | _closure(function)
+
+
+def _co_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in inner_functions(code):
+        yield from _co_names(inner)
+
+
+def _closure(function: FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable is not assigned yet
+            found[name] = cell.cell_contents
     return found

@@ -162,7 +162,8 @@ class CodeUsage:
                 names.remove(callee)  # that call has come only as far as its own frame shows
             earlier_lines += lines
             earlier_names += names
-            later_names += _names_in_lines(_lines_after(function, offset))
+            pending = [line for line in _lines(function) if line.instructions[-1].offset > offset]
+            later_names += _names_in_lines(pending)
             callee = function.co_name
 
         mentioned = self.names_from(earlier_names)
@@ -199,13 +200,9 @@ def _names_in_with_block(function: CodeType, start: int, line_number: int) -> fr
 
 def _role(name: str, runs: list[list[_Use]]) -> Role:
     """Tell a name's role from its uses. Each run has the uses that follow from one entry point."""
-    actions = set()
-    is_set_first = False
-    for run in runs:
-        run_actions = [use.action for use in run if use.name == name]
-        actions.update(run_actions)
-        if run_actions[:1] == ["store"]:
-            is_set_first = True
+    actions_by_run = [[use.action for use in run if use.name == name] for run in runs]
+    is_set_first = any(actions[:1] == ["store"] for actions in actions_by_run)
+    actions = set(itertools.chain(*actions_by_run))
     if not actions & {"update", "extreme"}:
         return Role.SCRATCH if is_set_first else Role.CACHE
     # A dict of counters must set each new key to 0 first, so there a first store tells nothing.
@@ -254,11 +251,6 @@ def _lines_up_to(function: CodeType, offset: int) -> list[_Line]:
     *whole, last = (line for line in _lines(function) if line.instructions[0].offset <= offset)
     begun = [instruction for instruction in last.instructions if instruction.offset <= offset]
     return [*whole, _line(last.number, begun)]
-
-
-def _lines_after(function: CodeType, offset: int) -> list[_Line]:
-    """Return the lines that have not ended by this offset."""
-    return [line for line in _lines(function) if line.instructions[-1].offset > offset]
 
 
 def _names_in(instructions: list[Instruction]) -> list[str]:

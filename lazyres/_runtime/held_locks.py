@@ -7,9 +7,7 @@ that the calling functions name. A lock that it misses is left to the watchdog.
 
 import inspect
 import sys
-from contextlib import AbstractContextManager
 from types import CodeType, FrameType
-from typing import NamedTuple
 
 from lazyres._objects.bases import ValueKeeper
 from lazyres._objects.code import package_of
@@ -18,31 +16,19 @@ from lazyres._os import gevent
 from lazyres._os.private.python import is_taken
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.sample import current_sample
-from lazyres._runtime.waits import no_yield, waiting
 
 # Enough attributes in a row for `self.shared.lock`.
 _MAX_DEPTH = 2
 
-
-class _CallSite(NamedTuple):
-    #: Kept alive, so that no other code gets its id.
-    code: CodeType
-    holds_lock: bool
-
-
-# By the id of the code and the offset of the call. The search is slow, and a function that holds a
-# lock during some call does so each time.
-_call_sites: dict[tuple[int, int], _CallSite] = {}
-
-
-def waiting_if_safe() -> AbstractContextManager[None]:
-    """Let the other samples run during the block, unless this one holds a lock."""
-    return no_yield() if must_keep_turn() else waiting()
+# Whether a lock is held, by the id of the calling code and the offset of the call. The search is
+# slow, and a function that holds a lock during some call does so each time. The code is kept alive
+# here, so that no other code gets its id.
+_call_sites: dict[tuple[int, int], tuple[bool, CodeType]] = {}
 
 
 def must_keep_turn() -> bool:
     """Whether a wait could deadlock the samples, in a call whose caller expects no wait."""
-    # The watchdog cannot report a deadlock between greenlets, so a missed lock would hang for good.
+    # gevent replaces the locks of `threading` with its own, which `is_taken` does not know.
     if gevent.is_patched("threading"):
         return True
     sample = current_sample()
@@ -52,8 +38,9 @@ def must_keep_turn() -> bool:
     while frame is not None:
         key = (id(frame.f_code), frame.f_lasti)
         if key not in _call_sites:
-            _call_sites[key] = _CallSite(frame.f_code, _holds_lock(frame))
-        if _call_sites[key].holds_lock:
+            _call_sites[key] = (_holds_lock(frame), frame.f_code)
+        holds_lock, _ = _call_sites[key]
+        if holds_lock:
             return True
         frame = frame.f_back
     return False

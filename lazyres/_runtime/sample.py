@@ -61,7 +61,7 @@ class Sample:
     #: The sample's thread blocks on this queue until it is given the turn.
     wakeup: queue.SimpleQueue[Sample | None]
     observer: SampleObserver | None = None
-    #: What is put back after a wait.
+    #: The random generators and global settings that are put back after a wait.
     rng_state: object = None
     settings: OwnSettings | None = None
     #: For the window: when the last wait began, if any, and how many samples were in flight then.
@@ -135,7 +135,7 @@ class TurnScheduler(Protocol):
     closed: bool
     rng: RngState
     isolation: DatasetIsolation | None
-    #: See `after_batch`. A sample may add one without holding the turn.
+    #: These run before the next batch is handed over. A sample may add one without the turn.
     chores: set[Callable[[], None]]
 
     def begin_wait(self, sample: Sample, caller: FrameType) -> None:
@@ -181,7 +181,8 @@ class DatasetIsolation(Protocol):
 
     def end_batch(self) -> None: ...
 
-    def run(self, sample: Sample, read: Callable[[Any], T], index: Any) -> T: ...
+    def run(self, sample: Sample, read: Callable[[Any], T], index: Any) -> T:
+        """Return `read(index)`, with the sample's own values put back after each of its waits."""
 
 
 class SampleObserver(Protocol):

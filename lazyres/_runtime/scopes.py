@@ -104,7 +104,7 @@ class Scope:
         #: These are told when the scope ends. `process.lock` guards the set.
         self.dependents: weakref.WeakSet[KeyedByScope] = weakref.WeakSet()
         #: The results of the functions under `process_local` and `worker_local`.
-        self.shared: dict[Hashable, Any] = {}
+        self._locals: dict[Hashable, Any] = {}
         self._values: weakref.WeakValueDictionary[int, ManagedValue[Any]] = (
             weakref.WeakValueDictionary()
         )
@@ -209,7 +209,7 @@ def current_worker() -> Scope:
     """Return the scope of the thread worker that this code runs for, or else of the process."""
     process = current_process()
     worker = _thread_worker.get()
-    if worker is not None and worker.process is process:
+    if worker is not None and worker.process is process:  # a fork's child is no thread worker
         return worker
     return process
 
@@ -285,7 +285,7 @@ def worker_local(make: Callable[P, T]) -> Callable[P, T]:
 def _cached_in_scope(find_scope: Callable[[], Scope], make: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(make)
     def get(*args: P.args, **kwargs: P.kwargs) -> T:
-        values: dict[Hashable, T] = find_scope().shared
+        values: dict[Hashable, T] = find_scope()._locals
         # Some are called for each request, and a tuple is slow to make and to hash.
         key = (make, args, *kwargs.items()) if args or kwargs else make
         if key in values:

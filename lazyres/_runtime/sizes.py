@@ -13,7 +13,7 @@ _SMALLEST_CACHE = 16_000
 def parse_size(size: object, name: str) -> int:
     """Return the bytes that the argument `name` stands for. A GB is 10**9, and a GiB 2**30."""
     count = _bytes_in(size)
-    if count is None or not 1 <= count < math.inf:
+    if not 1 <= count < math.inf:
         raise ValueError(
             f"{name}={size!r} is not a size. Give a positive number of bytes, or text such as "
             '"20GB", "20 gb", "1.5T" or "512MiB".'
@@ -21,14 +21,13 @@ def parse_size(size: object, name: str) -> int:
     return round(count)
 
 
-def _bytes_in(size: object) -> float | None:
+def _bytes_in(size: object) -> float:
+    """Return 0 for anything that is no size."""
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
         return float(size)
-    if not isinstance(size, str):
-        return None
-    match = _SIZE.fullmatch(size.strip().upper())
+    match = _SIZE.fullmatch(size.strip().upper()) if isinstance(size, str) else None
     if match is None:
-        return None
+        return 0
     base = 1024.0 if match["binary"] else 1000.0
     power = _PREFIXES.index(match["prefix"]) + 1 if match["prefix"] else 0
     return float(match["number"]) * base**power

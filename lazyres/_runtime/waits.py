@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 # A sleeping sample looks this often whether it has been cancelled.
 _CANCEL_POLL_SECONDS = 0.05
-# The threads of `gather` in one process. With 32 samples that also read, that makes 256 reads.
+# The threads of `gather` in one process. Its callers read too, so 32 samples make 256 reads.
 _MAX_THREADS = 224
 # Long enough to keep those threads from one batch to the next.
 _IDLE_SECONDS = 2.0
@@ -244,13 +244,12 @@ class _GatherThreads:
         try:
             inbox = self._idle.pop()
         except IndexError:
-            self._start_thread(task)
+            if self._room.acquire(blocking=False):
+                self._start_thread(task)
         else:
             inbox.put(task)
 
     def _start_thread(self, task: Callable[[], None]) -> None:
-        if not self._room.acquire(blocking=False):
-            return
         inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         inbox.put(task)
         thread = threading.Thread(

@@ -17,6 +17,11 @@ from lazyres._runtime.sample import Sample
 # Of one core. A blocked process still uses a little, for heartbeats and for the watchdog itself.
 _IDLE_CPU_SHARE = 0.01
 
+_STALL = (
+    "One sample is holding up the others. If its call is only slow, and is safe in several threads "
+    "at once, put it in `waiting()`. If it waits for something that another sample holds, it will "
+    "never end."
+)
 _LOCK_CURE = (
     "Take and release a lock inside one wait, as in `with lazyres.waiting(), lock:`. Replace a "
     "cached_property with a lazy field. Opening a remote HDF5 field is a wait, and so is each call "
@@ -48,7 +53,8 @@ class Watchdog:
             return
         self._polls = 0
         if self._cpu is None:
-            _log_stall(holder)
+            # Only once for each stack, since every sample of a dataset may make the same slow call.
+            warn_once(f"{_STALL} {_LOCK_CURE} {_describe_stack(holder)}")
             self._cpu = _CpuMeter()
         elif self._cpu.seconds_used() > _IDLE_CPU_SHARE * self.STALL_SECONDS:
             self._idle_seconds = 0.0
@@ -61,15 +67,6 @@ class Watchdog:
                 "ready to go on. If its call is only slow, put it in `waiting()`. "
                 f"{_LOCK_CURE} {_describe_stack(holder)}"
             )
-
-
-def _log_stall(holder: Sample) -> None:
-    # Only once for each stack, since every sample of a dataset may make the same slow call.
-    warn_once(
-        "One sample is holding up the others. If its call is only slow, and is safe in several "
-        "threads at once, put it in `waiting()`. If it waits for something that another sample "
-        f"holds, it will never end. {_LOCK_CURE} {_describe_stack(holder)}"
-    )
 
 
 def _describe_stack(sample: Sample) -> str:
