@@ -46,17 +46,17 @@ class _UsageError(Exception):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    options = _make_parser().parse_args(argv)
+    options = vars(_make_parser().parse_args(argv))
+    command = options.pop("command")
+    run: Callable[..., int] = options.pop("run")
     try:
-        status: int = options.run(options)
+        return run(**options)
     except _UsageError as error:
-        print(f"lazyres {options.command}: {error}", file=sys.stderr)
-        return _EXIT_COULD_NOT_RUN
+        print(f"lazyres {command}: {error}", file=sys.stderr)
     except (Exception, SystemExit):  # a target that calls sys.exit(0) has not passed the check
         traceback.print_exc()
-        print(f"lazyres {options.command}: could not run {options.target}", file=sys.stderr)
-        return _EXIT_COULD_NOT_RUN
-    return status
+        print(f"lazyres {command}: could not run {options['target']}", file=sys.stderr)
+    return _EXIT_COULD_NOT_RUN
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -73,7 +73,7 @@ def _make_parser() -> argparse.ArgumentParser:
         epilog="Exits with 0 when clean, 1 with findings, and 2 when it could not run.",
         argument_default=argparse.SUPPRESS,  # the defaults are those of lazyres.check
     )
-    check.set_defaults(run=_run_check, json=False)
+    check.set_defaults(run=_run_check)
     check.add_argument("target", metavar="TARGET", help=_TARGET)
     check.add_argument("--json", action="store_true", help="print only the report, as JSON")
     check.add_argument(
@@ -119,11 +119,6 @@ def _make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _given_options(options: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """Those of the named options that the command line has set."""
-    return {name: value for name, value in vars(options).items() if name in names}
-
-
 @contextlib.contextmanager
 def _as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
     try:
@@ -135,11 +130,10 @@ def _as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
 # lazyres check
 
 
-def _run_check(options: argparse.Namespace) -> int:
-    output = _reserve_stdout() if options.json else sys.stdout
-    settings = _given_options(options, "start_methods", "num_workers", "samples", "timeout")
-    report = lazyres.check(_load_target(options.target), **settings)
-    text = report.to_json() if options.json else str(report)
+def _run_check(target: str, json: bool = False, **settings: Any) -> int:
+    output = _reserve_stdout() if json else sys.stdout
+    report = lazyres.check(_load_target(target), **settings)
+    text = report.to_json() if json else str(report)
     # On Windows, a pipe's encoding lacks most characters.
     encoding = output.encoding or "utf-8"
     printable = text.encode(encoding, "backslashreplace").decode(encoding)
@@ -158,7 +152,7 @@ def _reserve_stdout() -> TextIO:
 # lazyres serve
 
 
-def _run_serve(options: argparse.Namespace) -> int:
+def _run_serve(target: str, **settings: Any) -> int:
     key = os.environ.get("LAZYRES_AUTHKEY")
     if not key:  # `serve` would say so too, but only after a factory has spent minutes on loading
         raise _UsageError(
@@ -167,13 +161,11 @@ def _run_serve(options: argparse.Namespace) -> int:
         )
     # Imported before the target's folder joins `sys.path`, where its files may hide other modules.
     serve = lazyres.serve
-    names = ("address", "max_calls", "max_connections", "max_request_bytes")
-    settings = _given_options(options, *names)
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, signal.default_int_handler)
 
     with contextlib.suppress(KeyboardInterrupt):
-        served = _object_to_serve(options.target)
+        served = _object_to_serve(target)
         with _as_usage_error(OSError, ValueError):
             server = serve(served, authkey=key, **settings)
         with server:
@@ -196,7 +188,7 @@ def _object_to_serve(target: str) -> object:
     raise _UsageError(f"{target} is not a folder or an HDF5 file. Give one, or {_TARGET}.")
 
 
-# The TARGET of both
+# Loading the TARGET of check and serve
 
 
 def _load_target(target: str) -> Any:
@@ -261,24 +253,24 @@ class _CacheItem(NamedTuple):
     remove: Callable[[], object]
 
 
-def _run_cache(options: argparse.Namespace) -> int:
+def _run_cache(target: str | None, clear: bool) -> int:
     with _as_usage_error(OSError):
-        folder = named_folder(options.target)
+        folder = named_folder(target)
         items = []
         if folder.exists():  # `cache_folder` would create it
-            folder = cache_folder(options.target)
+            folder = cache_folder(target)
             items = [*_cached_reads(folder), *_cache_files(folder)]
         items.sort(key=lambda item: item.size, reverse=True)
         for item in items:
             print(f"{format_size(item.size):>9}  {item.kind:14}  {item.last_use:16}  {item.name}")
-        if options.clear and items:
-            _clear(folder, items)
+        if clear and items:
+            for item in items:
+                item.remove()
+            for name in filter(_DICT_RECORD.fullmatch, os.listdir(folder)):
+                _remove_file(folder / name)
 
     total = format_size(sum(item.size for item in items))
-    if options.clear:
-        print(f"Removed {total} from {folder}")
-    else:
-        print(f"{total:>9}  in {folder}")
+    print(f"Removed {total} from {folder}" if clear else f"{total:>9}  in {folder}")
     return _EXIT_CLEAN
 
 
@@ -298,23 +290,12 @@ def _cache_files(folder: Path) -> Iterator[_CacheItem]:
     """Yield an item for each converted dict and chunk index."""
     for path in folder.iterdir():
         for kind, pattern in _CACHE_FILE_KINDS.items():
-            if not pattern.fullmatch(path.name):
-                continue
-            try:
-                status = path.stat()
-            except FileNotFoundError:  # a running job has removed it
-                continue
-            last_use = _format_time(max(status.st_atime, status.st_mtime))
-            remove = functools.partial(_remove_file, path)
-            yield _CacheItem(files.disk_space(status), kind, last_use, path.name, remove)
-
-
-def _clear(folder: Path, items: list[_CacheItem]) -> None:
-    for item in items:
-        item.remove()
-    for name in os.listdir(folder):
-        if _DICT_RECORD.fullmatch(name):
-            _remove_file(folder / name)
+            if pattern.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):  # a running job may have removed it
+                    status = path.stat()
+                    last_use = _format_time(max(status.st_atime, status.st_mtime))
+                    remove = functools.partial(_remove_file, path)
+                    yield _CacheItem(files.disk_space(status), kind, last_use, path.name, remove)
 
 
 def _remove_file(path: Path) -> None:
@@ -324,6 +305,4 @@ def _remove_file(path: Path) -> None:
 
 
 def _format_time(seconds: float) -> str:
-    if not seconds:
-        return ""
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else ""

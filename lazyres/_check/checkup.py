@@ -114,12 +114,13 @@ def check(
     importlib.import_module("psutil")
 
     script = Script.of_caller()
+    is_batched = loader is not None and loader.batch_sampler is not None
     plan = ReadPlan(
         int(num_workers),
         int(samples),
         worker_init_fn,
         collate_fn=None if loader is None else loader.collate_fn,
-        batch_size=_batch_size(loader),
+        batch_size=(loader.batch_size or 1) if is_batched else None,
         by_value=is_lazyres_loader(loader),
         concurrent_options=concurrent_options(loader),
         watches_descriptors="shared-handle" not in ignored,
@@ -171,12 +172,6 @@ def _default_methods(loader: Any) -> list[str]:
     return [] if starts_no_processes(loader) else [start_method_of(loader)]
 
 
-def _batch_size(loader: Any) -> int | None:
-    if loader is None or loader.batch_sampler is None:
-        return None
-    return loader.batch_size or 1
-
-
 def _gather_and_judge(evidence: Evidence, ignored: list[str], folder: Path) -> Report:
     notes = []
     inspected = _inspect(evidence, folder)
@@ -200,15 +195,15 @@ def _gather_and_judge(evidence: Evidence, ignored: list[str], folder: Path) -> R
     if evidence.methods or (fixes and evidence.forks):
         evidence.trials = run_trials(evidence, folder, evidence.methods, evidence.plan, fixes)
     findings = [mismatch.without_harmful_fix(finding, evidence.trials) for finding in findings]
-    later = list(sharing.find_used_descriptor(evidence))
-    if later:  # whatever else went wrong under fork has the shared descriptor as its cause
+    from_trials = list(sharing.find_used_descriptor(evidence))
+    if from_trials:  # whatever else went wrong under fork has the shared descriptor as its cause
         evidence.trials.workers["fork"] = []
     notes += _retry_doubtful_sample(evidence, folder)
 
     for rule in _TRIAL_RULES:
-        later += rule(evidence)
+        from_trials += rule(evidence)
     known = {(finding.code, finding.path) for finding in findings if finding.path != "dataset"}
-    for finding in later:
+    for finding in from_trials:
         if finding.code not in ignored and (finding.code, finding.path) not in known:
             findings.append(finding)
     if "duplicate-samples" not in ignored:

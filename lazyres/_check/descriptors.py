@@ -6,7 +6,7 @@ this code, which needs Linux's /proc. Other systems import it for its types.
 
 import contextlib
 import os
-import selectors
+import select
 import socket
 import stat
 import sys
@@ -18,12 +18,12 @@ from typing import NamedTuple
 
 from lazyres._check import advice, graph
 from lazyres._check.report import Advice
-from lazyres._objects import code
-from lazyres._objects.code import packages_of
+from lazyres._objects.code import own_bases, packages_of
 from lazyres._objects.walk import Node, container_type, values
 
 _ACCESS_MODE = os.O_WRONLY | os.O_RDWR
 _NONBLOCKING = getattr(os, "O_NONBLOCK", 0)  # Windows has none
+_NOT_ON_WINDOWS = "Only a forked child inherits descriptors, and Windows has no fork."
 _READ_METHODS = ("__getitem__", "read", "fetch")
 # The compiled classes of these packages read from memory, not from files.
 _IN_MEMORY = {"builtins", "collections", "array", "mmap", "_io", "re", "numpy", "torch", "pandas"}
@@ -76,11 +76,6 @@ def forbid_writes(logs: Path) -> None:
                 _reopen(number, os.O_RDONLY)
 
 
-class _WatchedFile(NamedTuple):
-    position: int
-    size: int
-
-
 class DescriptorWatch:
     """Notices when this process moves an inherited file's position, or sends on a socket.
 
@@ -90,14 +85,15 @@ class DescriptorWatch:
 
     def __init__(self) -> None:
         self.uses: list[DescriptorUse] = []
-        self._files: dict[int, _WatchedFile] = {}
+        #: By descriptor, the position and the size of each inherited file.
+        self._files: dict[int, tuple[int, int]] = {}
         for number, flags in _open_files():
             with contextlib.suppress(OSError):
                 if not flags & (os.O_WRONLY | os.O_APPEND):
                     # The worker may close the file, and get its number for a file of its own. So
                     # the inherited one is marked with O_NONBLOCK, which has no effect on a file.
                     position = _reopen(number, flags | _NONBLOCKING)
-                    self._files[number] = _WatchedFile(position, os.fstat(number).st_size)
+                    self._files[number] = position, os.fstat(number).st_size
         far_ends = _divert_sockets(include_unnamed=False)
         if far_ends:
             threading.Thread(target=self._listen, args=(far_ends,), daemon=True).start()
@@ -107,7 +103,7 @@ class DescriptorWatch:
             with contextlib.suppress(OSError):
                 has_moved = os.lseek(number, 0, os.SEEK_CUR) != position
                 # A file that has grown is a log, and no source of samples.
-                if has_moved and _is_nonblocking(number) and os.fstat(number).st_size == size:
+                if has_moved and _is_inherited(number) and os.fstat(number).st_size == size:
                     self.uses.append(DescriptorUse(number, _path_of(number), is_socket=False))
                     del self._files[number]
 
@@ -119,19 +115,20 @@ class DescriptorWatch:
         """
         for number, (position, size) in self._files.items():
             with contextlib.suppress(OSError):
-                if _is_nonblocking(number) and _flags(number) & _ACCESS_MODE == os.O_RDONLY:
-                    shifted = os.lseek(number, position + 1, os.SEEK_SET)
-                    self._files[number] = _WatchedFile(shifted, size)
+                if _is_inherited(number) and _flags(number) & _ACCESS_MODE == os.O_RDONLY:
+                    self._files[number] = os.lseek(number, position + 1, os.SEEK_SET), size
 
     def _listen(self, far_ends: dict[socket.socket, DescriptorUse]) -> None:
-        selector = selectors.DefaultSelector()
+        if sys.platform == "win32":
+            raise OSError(_NOT_ON_WINDOWS)
+        poll = select.poll()  # an epoll would itself be a descriptor that the worker has opened
         by_number = {far_end.fileno(): far_end for far_end in far_ends}
         for number in by_number:
-            selector.register(number, selectors.EVENT_READ)
+            poll.register(number, select.POLLIN)
         while True:
-            for ready, _ in selector.select():
-                selector.unregister(ready.fd)
-                with by_number[ready.fd] as far_end:  # closing it ends the wait for an answer
+            for number, _ in poll.poll():
+                poll.unregister(number)
+                with by_number[number] as far_end:  # closing it ends the wait for an answer
                     if far_end.recv(1):
                         self.uses.append(far_ends[far_end])
 
@@ -174,13 +171,11 @@ def _names_file(node: Node, use: DescriptorUse) -> bool:
 def _is_compiled_reader(value: object) -> bool:
     kind = type(value)
     packages = packages_of(kind)[:-1] or ["builtins"]  # the last is that of `object`
-    if code.own_bases(kind) or not _IN_MEMORY.isdisjoint(packages):
+    if own_bases(kind) or not _IN_MEMORY.isdisjoint(packages):
         return False
-    for base in kind.__mro__:
-        methods = [vars(base)[name] for name in _READ_METHODS if name in vars(base)]
-        if any(type(method) is not types.FunctionType for method in methods):
-            return True
-    return False
+    namespaces = map(vars, kind.__mro__)
+    methods = [names[name] for names in namespaces for name in _READ_METHODS if name in names]
+    return any(type(method) is not types.FunctionType for method in methods)
 
 
 def _open_numbers() -> list[int]:
@@ -204,15 +199,18 @@ def _divert_sockets(include_unnamed: bool) -> dict[socket.socket, DescriptorUse]
 
     An unnamed socket is from `socketpair`, as multiprocessing's pipes are, and meant to be shared.
     """
+    if sys.platform == "win32":
+        raise OSError(_NOT_ON_WINDOWS)
     far_ends = {}
     for number in _open_numbers():
         with contextlib.suppress(OSError):
             if not stat.S_ISSOCK(os.fstat(number).st_mode):
                 continue
-            is_blocking = not _is_nonblocking(number)
+            is_blocking = os.get_blocking(number)
             with socket.socket(fileno=os.dup(number)) as original:
-                # With a default timeout set, wrapping it has just changed this for the caller too.
-                original.setblocking(is_blocking)
+                # With a default timeout, or in a patched `socket` module, the wrapper has just made
+                # the socket non-blocking for the caller too.
+                os.set_blocking(number, is_blocking)
                 peer = original.getpeername()
                 is_stream = original.type == socket.SOCK_STREAM
             if is_stream and (peer or include_unnamed):
@@ -242,13 +240,14 @@ def _path_of(number: int) -> str:
     return os.readlink(f"/proc/self/fd/{number}")
 
 
-def _is_nonblocking(number: int) -> bool:
+def _is_inherited(number: int) -> bool:
+    """Whether a watched descriptor still has the mark that `DescriptorWatch` gave it."""
     return bool(_flags(number) & _NONBLOCKING)
 
 
 def _flags(number: int) -> int:
     if sys.platform == "win32":
-        raise OSError("Windows has no fcntl.")
+        raise OSError(_NOT_ON_WINDOWS)
     import fcntl
 
     return fcntl.fcntl(number, fcntl.F_GETFL)

@@ -5,7 +5,7 @@ caches of functions, and tells a library's private parts from what the user has 
 """
 
 import contextlib
-import functools
+import dataclasses
 import gc
 import itertools
 import operator
@@ -26,7 +26,7 @@ from lazyres._os.children import callers_stdio
 from lazyres._os.private.python import CACHED_FUNCTION
 from lazyres._runtime.scopes import current_process
 
-#: So many take a second or two.
+#: A search of this many objects takes a second or two.
 MOST_OBJECTS = 200_000
 # A wrapper keeps its handle near its top.
 _OBJECTS_NEAR_TOP = 200
@@ -50,24 +50,21 @@ def reachable(
         max_items: How many of a container's first items count. By default, some of each type do.
         built: Whether the values that fields have built in this process count.
     """
-    search = _Search(is_leaf, max_items, built)
-    return walk.walk(root, search.expand, max_objects=max_objects)
+    return walk.walk(root, _Search(is_leaf, max_items, built).expand, max_objects=max_objects)
 
 
+@dataclasses.dataclass
 class _Search:
-    def __init__(
-        self, is_leaf: Callable[[Any], object], max_items: int | None, built: bool
-    ) -> None:
-        self._is_leaf = is_leaf
-        self._built = built
-        self._pick_items: walk.ItemPicker = _some_items_of_each_type
-        if max_items:
-            self._pick_items = functools.partial(_first_items, max_items)
-        #: The classes and methods that have been gone through.
-        self._seen_code: dict[int, object] = {}
+    """The arguments of one call of `reachable`, and how it goes from an object to its parts."""
+
+    is_leaf: Callable[[Any], object]
+    max_items: int | None
+    built: bool
+    #: The classes and methods that have been gone through.
+    seen_code: dict[int, object] = dataclasses.field(default_factory=dict)
 
     def expand(self, node: Node) -> Iterator[Node]:
-        if self._is_leaf(node.value):
+        if self.is_leaf(node.value):
             return
         for child in self._parts(node):
             is_wanted = _is_stand_in(child.value) or not is_opaque(type(child.value))
@@ -75,7 +72,7 @@ class _Search:
                 yield child
 
     def _parts(self, node: Node) -> Iterator[Node]:
-        if self._built:
+        if self.built:
             for built, held in field_values(node):
                 if held.process is current_process():
                     yield built
@@ -99,29 +96,26 @@ class _Search:
                     yield child
             elif child.edge != "code":
                 yield child
-            elif id(child.value) not in self._seen_code:
-                self._seen_code[id(child.value)] = child.value
+            elif id(child.value) not in self.seen_code:
+                self.seen_code[id(child.value)] = child.value
                 for named in self._children_without_code(child):
                     # A decorated method's `__wrapped__` is among the class's methods itself.
                     if named.edge != "attribute":
                         yield Node(named.value, named.key, named.edge, node)
 
-
-def _first_items(count: int, container: object) -> Iterable[tuple[Any, Any]]:
-    return itertools.islice(items(container), count)
-
-
-def _some_items_of_each_type(container: object) -> Iterable[tuple[Any, Any]]:
-    if length(container) <= _ITEMS_OF_A_TYPE:
-        return list(items(container))
-    found: list[tuple[Any, Any]] = []
-    # These passes run in C, so ten million items take a fraction of a second.
-    kinds = set(map(type, values(container))) - ATOMS
-    for kind in sorted(kinds, key=type.__repr__):
-        has_kind = map(operator.is_, map(type, values(container)), itertools.repeat(kind))
-        count = None if code.is_dataset(kind) else _ITEMS_OF_A_TYPE
-        found += itertools.islice(itertools.compress(items(container), has_kind), count)
-    return found
+    def _pick_items(self, container: object) -> Iterable[tuple[Any, Any]]:
+        if self.max_items:
+            return itertools.islice(items(container), self.max_items)
+        if length(container) <= _ITEMS_OF_A_TYPE:
+            return list(items(container))
+        found: list[tuple[Any, Any]] = []
+        # These passes run in C, so ten million items take a fraction of a second.
+        kinds = set(map(type, values(container))) - ATOMS
+        for kind in sorted(kinds, key=type.__repr__):
+            has_kind = map(operator.is_, map(type, values(container)), itertools.repeat(kind))
+            count = None if code.is_dataset(kind) else _ITEMS_OF_A_TYPE
+            found += itertools.islice(itertools.compress(items(container), has_kind), count)
+        return found
 
 
 def _cached_results(function: Any) -> Iterator[object]:
@@ -200,10 +194,8 @@ def holds_handle(node: Node) -> bool:
 
 def is_private(holder: object, name: str) -> bool:
     """Whether this is a private attribute of a library's object, which the user has not set."""
-    if not name.startswith("_"):
-        return False
     kind = type(holder)
-    return not code.own_bases(kind) and not _holds_users_parts(kind)
+    return name.startswith("_") and not code.own_bases(kind) and not _holds_users_parts(kind)
 
 
 def _holds_users_parts(kind: type) -> bool:
@@ -243,16 +235,8 @@ def _is_set_by_library(attribute: Node) -> bool:
     own_bases = code.own_bases(type(root.value)) if root.edge == "root" else []
     own_packages = set(map(code.package_of_class, own_bases))
     for base in kind.__mro__:
-        if _names_attribute(base, attribute.key):
+        methods = itertools.chain.from_iterable(map(code.functions_in, vars(base).values()))
+        if any(attribute.key in names_in(method.__code__).attributes for method in methods):
             is_users = code.package_of_class(base) in own_packages
             return code.is_library(base.__module__) and not is_users
-    return False
-
-
-def _names_attribute(kind: type, name: str) -> bool:
-    """Whether a method of this very class names the attribute, its `__init__` included."""
-    for member in vars(kind).values():
-        for function in code.functions_in(member):
-            if name in names_in(function.__code__).attributes:
-                return True
     return False

@@ -140,8 +140,6 @@ class SizeEstimator:
                 references = sys.getrefcount(part)
                 size = self.size_of(Node(part, key, "item", node), budget, depth - 1)
                 # One item stands for `stride` others, unless those are the very same object.
-                if references > _UNSHARED_REFERENCES:
-                    total += size * max(1, stride / references)
-                else:
-                    total += size * stride
+                is_repeated = references > _UNSHARED_REFERENCES
+                total += size * (max(1, stride / references) if is_repeated else stride)
         return total

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import itertools
 import math
 import os
@@ -23,6 +24,7 @@ from lazyres._check.measures import Fingerprint, Fingerprinter, Footprint, finge
 from lazyres._check.memory_use import large_field_values
 from lazyres._check.pickling import PickleTester
 from lazyres._loader.shard import observe_streams
+from lazyres._objects import walk
 from lazyres._objects.walk import Node, container_type
 
 if TYPE_CHECKING:
@@ -35,8 +37,9 @@ _PASSES = 16
 # shows duplicates even when each worker shuffles.
 _STREAM_FACTOR = 32
 # The search for generators runs in each pass, and so must be short.
-_NEARBY_OBJECTS = 2000
-_NEARBY_WIDTH = 32
+_NEAR_OBJECTS = 2000
+_NEAR_WIDTH = 32
+# The longest that a worker reads on to see whether its memory keeps growing.
 _GROWTH_SECONDS = 5.0
 # A sampler may be endless, and a dataset too long to shuffle.
 _MOST_DRAWN = 4096
@@ -72,23 +75,27 @@ def draw_indices(dataset: object, sampler: Any, batch_sampler: Any) -> bytes:
     return pickle.dumps(DrawnIndices(first, [*first, *rest]))
 
 
+@dataclasses.dataclass
 class SampleReader(abc.ABC):
-    """Reads what the plan asks for, and logs a `SampleReading`. A reference has no `worker`."""
+    """Reads what the plan asks for, and logs a `SampleReading`."""
 
-    def __init__(
-        self, dataset: Any, plan: ReadPlan, log: EventLog, worker: WorkerInfo | None = None
-    ) -> None:
-        self.dataset = dataset
-        self.plan = plan
-        self.log = log
-        self.worker = worker
-        #: Only a forked worker is given one.
-        self.watch: DescriptorWatch | None = None
+    dataset: Any
+    plan: ReadPlan
+    log: EventLog
+    #: None in a process that reads without workers, to be compared with them.
+    worker: WorkerInfo | None = None
+    #: Whether to prefer a map-style dataset's `__getitems__`, as a loader does.
+    in_batches: bool = True
+    #: Only a forked worker is given one.
+    watch: DescriptorWatch | None = None
+
+    def __post_init__(self) -> None:
         self.reading = SampleReading()
         self._generators: list[Node] = []
         self._footprint_after_first: Footprint | None = None
         # One worker is enough to show what each of them keeps.
-        self._measures_memory = worker is not None and worker.id == 0 and not plan.only_index
+        is_first_worker = self.worker is not None and self.worker.id == 0
+        self._measures_memory = is_first_worker and not self.plan.only_index
 
     def run(self) -> None:
         self._find_generators()
@@ -101,9 +108,7 @@ class SampleReader(abc.ABC):
         """The objects near the top of the dataset and of `collate_fn`."""
         nodes: list[Node] = []
         for root in (Node(self.dataset), Node(self.plan.collate_fn, "loader.collate_fn")):
-            nodes += graph.reachable(
-                root, _NEARBY_OBJECTS, measures.is_own_generator, _NEARBY_WIDTH
-            )
+            nodes += graph.reachable(root, _NEAR_OBJECTS, measures.is_own_generator, _NEAR_WIDTH)
         return nodes
 
     def follow_growth(self) -> None:
@@ -120,12 +125,13 @@ class SampleReader(abc.ABC):
             return
         self.log.add(Step("loading more samples"))
         containers = [node for node in self.nearby_objects() if container_type(node.value)]
-        lengths = [_length(node) for node in containers]
+        lengths = [walk.length(node.value) for node in containers]
         has_time = measures.time_limit(_GROWTH_SECONDS, self.plan.deadline)
         growth = measures.measure_growth(self._further_samples(length), length, has_time)
         if growth is None:
             return
-        added = {n.path: _length(n) - old for n, old in zip(containers, lengths, strict=True)}
+        before = zip(containers, lengths, strict=True)
+        added = {node.path: walk.length(node.value) - old for node, old in before}
         grown = [path for path, items in added.items() if items >= growth.samples / 4]
         self.log.add(growth._replace(path=max(grown, key=added.__getitem__, default="dataset")))
 
@@ -146,7 +152,7 @@ class SampleReader(abc.ABC):
         """What the loader would give to `collate_fn` first."""
 
     def _passes(self) -> Iterator[int]:
-        """Number two passes, and more while they are cheap, and seed the generators for each."""
+        """Seed the generators for each pass, and yield its number. Slow samples get only two."""
         until = math.inf
         for number in range(_PASSES):
             if number >= 2 and time.monotonic() > until:
@@ -228,24 +234,17 @@ class SampleReader(abc.ABC):
 
 
 class IndexReader(SampleReader):
-    """Reads a map-style dataset. Unless `in_batches` is false, it prefers `__getitems__`."""
+    """Reads a map-style dataset."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        plan: ReadPlan,
-        log: EventLog,
-        worker: WorkerInfo | None = None,
-        in_batches: bool = True,
-    ) -> None:
+    def __post_init__(self) -> None:
         from lazyres._loader.concurrent import Concurrent
 
-        super().__init__(dataset, plan, log, worker)
-        self._in_batches = in_batches
-        self._concurrent: Any = None
-        if worker and plan.concurrent_options:
-            self._concurrent = Concurrent(dataset, **plan.concurrent_options)
+        super().__post_init__()
+        plan = self.plan
         self._drawn: DrawnIndices | None = pickle.loads(plan.drawn) if plan.drawn else None
+        self._concurrent: Any = None
+        if self.worker and plan.concurrent_options:
+            self._concurrent = Concurrent(self.dataset, **plan.concurrent_options)
         #: The indices to read, each by its `repr`.
         self._indices: dict[str, Any] = {}
 
@@ -264,13 +263,12 @@ class IndexReader(SampleReader):
         seed = _WorkerSeed(self.worker) if self.worker else None
         for number in self._passes():
             self._read_pass(is_first=number == 0)
+        getitems = self._getitems()
         if self._drawn:
             self._collate()
-        else:
-            getitems = self._getitems()
-            if getitems and self._indices:
-                self.log.add(Step("loading a batch"))
-                getitems(list(self._indices.values()))
+        elif getitems and self._indices:
+            self.log.add(Step("loading a batch"))
+            getitems(list(self._indices.values()))
         if seed and seed.was_read:
             self._find_seeded_parts(seed)
 
@@ -324,7 +322,7 @@ class IndexReader(SampleReader):
         if self._concurrent is not None:
             return getattr(self._concurrent, "__getitems__", None)
         is_unbatched = self.plan.collate_fn and self.plan.batch_size is None
-        if is_unbatched or not self._in_batches:
+        if is_unbatched or not self.in_batches:
             return None
         return getattr(self.dataset, "__getitems__", None)
 
@@ -427,11 +425,6 @@ class _WorkerSeed:
     def _read(self) -> int:
         self.was_read = True
         return self.value
-
-
-def _length(container: Node) -> int:
-    """A container's length, without running a subclass's `__len__`."""
-    return int(container_type(container.value).__len__(container.value))
 
 
 def _loading_item(number: int) -> Step:

@@ -17,6 +17,7 @@ import re
 import stat
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeAlias
 
@@ -53,15 +54,21 @@ def is_linked_folder(entry: os.DirEntry[str]) -> bool:
 @contextlib.contextmanager
 def open_file_below(root: Path, path: Path | None) -> Iterator[int | None]:
     """Give the descriptor of the regular file at `path`, or None if there is no such file."""
-    with contextlib.ExitStack() as on_exit:
-        yield _open_file(root, path, on_exit)
+    with ExitStack() as on_exit:
+        if sys.platform == "win32":
+            yield _open_and_confirm(root, path, on_exit)
+        else:
+            yield _descend(root, path, stat.S_IFREG, on_exit)
 
 
 @contextlib.contextmanager
 def open_folder_below(root: Path, path: Path | None) -> Iterator[OpenFolder | None]:
     """Give the folder at `path`, for `os.listdir` and `status_in`, or None if there is none."""
-    with contextlib.ExitStack() as on_exit:
-        yield _open_folder(root, path, on_exit)
+    with ExitStack() as on_exit:
+        if sys.platform == "win32":
+            yield _confirm_folder(root, path)
+        else:
+            yield _descend(root, path, stat.S_IFDIR, on_exit)
 
 
 @contextlib.contextmanager
@@ -93,7 +100,7 @@ if sys.platform == "win32":
         is_junction = status.st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT
         return is_junction or stat.S_ISLNK(status.st_mode)
 
-    def _open_file(root: Path, path: Path | None, on_exit: contextlib.ExitStack) -> int | None:
+    def _open_and_confirm(root: Path, path: Path | None, on_exit: ExitStack) -> int | None:
         root.stat()  # raises if the root has gone
         with _suppress_not_found():
             if path is not None and stat.S_ISREG(path.stat().st_mode):
@@ -103,9 +110,7 @@ if sys.platform == "win32":
                     return descriptor
         return None
 
-    def _open_folder(
-        root: Path, path: Path | None, on_exit: contextlib.ExitStack
-    ) -> OpenFolder | None:
+    def _confirm_folder(root: Path, path: Path | None) -> Path | None:
         root.stat()
         with _suppress_not_found():
             if path is not None and stat.S_ISDIR(path.stat().st_mode) and path.resolve() == path:
@@ -131,17 +136,7 @@ else:
     def is_link(status: os.stat_result) -> bool:
         return stat.S_ISLNK(status.st_mode)
 
-    def _open_file(root: Path, path: Path | None, on_exit: contextlib.ExitStack) -> int | None:
-        return _descend(root, path, stat.S_IFREG, on_exit)
-
-    def _open_folder(
-        root: Path, path: Path | None, on_exit: contextlib.ExitStack
-    ) -> OpenFolder | None:
-        return _descend(root, path, stat.S_IFDIR, on_exit)
-
-    def _descend(
-        root: Path, path: Path | None, file_type: int, on_exit: contextlib.ExitStack
-    ) -> int | None:
+    def _descend(root: Path, path: Path | None, file_type: int, on_exit: ExitStack) -> int | None:
         """Open each name from `root` to `path`. Returns the last descriptor, if of `file_type`."""
         descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
         on_exit.callback(os.close, descriptor)

@@ -35,7 +35,6 @@ class NoAnswer(Exception):
     """An attempt's connection failed. Another attempt may succeed."""
 
     def __init__(self, reason: OSError) -> None:
-        super().__init__(reason)
         self.reason = reason
 
 
@@ -185,9 +184,7 @@ class Client:
             channel.close()
 
     def _connect(self, call: _Call) -> Channel:
-        seconds = _CONNECT_SECONDS
-        if call.max_silence is not None:
-            seconds = min(seconds, call.max_silence)
+        seconds = min(_CONNECT_SECONDS, call.max_silence or _CONNECT_SECONDS)
         deadline = min(call.deadline, time.monotonic() + seconds)
         sock = connect(self._endpoint, deadline)
         try:

@@ -152,9 +152,7 @@ class KeptReplies:
                 self._drop_reply(oldest)
 
     def reply_to(self, log: CallLog, number: int) -> Buffer | None:
-        if number != log.last_started:
-            return None
-        return self._replies.get(log)
+        return self._replies.get(log) if number == log.last_started else None
 
     def clear(self) -> None:
         with self._lock:

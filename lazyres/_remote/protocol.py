@@ -75,6 +75,7 @@ class Channel:
         self.socket = sock
         self.reader = io.BufferedReader(stream)
         self.send = stream.send
+        self.close = sock.close
         #: The server's nonce, by which both sides know this connection.
         self.id = server_hello[-_NONCE_BYTES:]
         #: For the client: the largest request that the server takes.
@@ -84,9 +85,6 @@ class Channel:
     def new_call_id(self) -> bytes:
         self._calls += 1
         return CALL_ID.pack(self.id, self._calls)
-
-    def close(self) -> None:
-        self.socket.close()
 
 
 def resolve_key(authkey: str | bytes | None) -> bytes:
@@ -251,6 +249,7 @@ class RemoteTypeError(RemoteError, TypeError):
     pass
 
 
+# By the name of the builtin that each is also caught as.
 _REMOTE_CLASSES: dict[str, type[RemoteError]] = {
     "KeyError": RemoteKeyError,
     "IndexError": RemoteIndexError,

@@ -21,7 +21,7 @@ import socket
 import sys
 import tempfile
 import weakref
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,10 +101,10 @@ def register_rref(rref: RRef) -> RRefHandle:
     """Make `rref` reachable through this process's relay, which the first call starts."""
     require_torch_rpc()
     with current_process().lock:  # two threads that race must not start two relays
-        relay = _start_relay()
+        path, key = _start_relay()
     number = secrets.randbits(63)
     _rrefs_by_number()[number] = rref
-    return RRefHandle(relay.path, relay.key, number, f"RPC worker {rref.owner_name()!r}")
+    return RRefHandle(path, key, number, f"RPC worker {rref.owner_name()!r}")
 
 
 # The worker's side
@@ -162,28 +162,21 @@ def _rrefs_by_handle() -> weakref.WeakKeyDictionary[RRefHandle, ManagedValue[RRe
     return weakref.WeakKeyDictionary()
 
 
-class _RelayAddress(NamedTuple):
-    path: str
-    key: bytes
-
-
 @process_local
-def _start_relay() -> _RelayAddress:
+def _start_relay() -> tuple[str, bytes]:
+    """Start this process's relay, once, and return its socket's path and its key."""
     parent = tempfile.gettempdir()
     if len(os.fsencode(parent)) > _MAX_TMPDIR_BYTES:
         parent = "/tmp"
     folder = tempfile.mkdtemp(prefix="lazyres-relay-", dir=parent)  # only this user can enter it
-    address = _RelayAddress(os.path.join(folder, "socket"), secrets.token_bytes(32))
+    path = os.path.join(folder, "socket")
+    key = secrets.token_bytes(32)
     listener = socket.socket(AF_UNIX, socket.SOCK_STREAM)
-    listener.bind(address.path)
+    listener.bind(path)
     listener.listen(socket.SOMAXCONN)
     # The relay only passes calls on. How many the peer runs at once is set there, in torch.
     server = Server(
-        _Forwarder(),
-        listener,
-        address.key,
-        max_calls=PARALLEL_CALLS,
-        max_request_bytes=MAX_MESSAGE_BYTES,
+        _Forwarder(), listener, key, max_calls=PARALLEL_CALLS, max_request_bytes=MAX_MESSAGE_BYTES
     )
 
     def stop() -> None:
@@ -193,7 +186,7 @@ def _start_relay() -> _RelayAddress:
     # Unlike atexit, this runs in a rank that multiprocessing forked, and in no child of that rank.
     # The priority puts it after the fields' own cleanup, which may still make calls.
     call_at_exit(stop, priority=-1)
-    return address
+    return path, key
 
 
 class _Forwarder:

@@ -54,7 +54,7 @@ MAX_LAG_SECONDS = 5.0
 _MIN_BYTES_PER_SECOND = 4096
 # How long `close` waits for calls in progress. A thread that is stuck cannot be made to end.
 _CLOSE_SECONDS = 2.0
-# How often a wait that `close` or Ctrl-C cannot interrupt looks up.
+# A wait that `close` or Ctrl-C cannot interrupt is made in steps of this length.
 _POLL_SECONDS = 0.2
 
 # The only private names that are served. They only read, so they may run again if a reply is lost.
@@ -325,7 +325,7 @@ class Server:
     def _run(
         self, request: _Request, sock: DeadlineSocket, log: CallLog | None = None
     ) -> list[Buffer]:
-        """Run the call once it is among the `max_calls`. With a `log`, its reply is kept."""
+        """Run the call when fewer than `max_calls` are running. With a `log`, its reply is kept."""
         must_queue = self._permits.empty()
         try:
             self._permits.get(timeout=request.time_left())
@@ -358,12 +358,6 @@ class Server:
         except BaseException as error:  # SystemExit too, or the client would get no reply
             return [_failure_reply(error)]
 
-    def _close_inherited_sockets(self) -> None:
-        """A forked child's copies would keep the port and the connections of a dead server."""
-        self._listener.close()
-        for sock in self._admission.sockets():
-            sock.close()
-
 
 def _parse_request(call_id: bytes, message: object) -> _Request:
     connection_id, number = CALL_ID.unpack(call_id)
@@ -393,8 +387,11 @@ def _failure_reply(error: BaseException) -> bytes:
 
 
 def _after_fork_in_child() -> None:
+    """Close the child's copies, which would keep the port and the connections of a dead server."""
     for server in list(_running_servers):
-        server._close_inherited_sockets()
+        server._listener.close()
+        for sock in server._admission.sockets():
+            sock.close()
     _running_servers.clear()
 
 

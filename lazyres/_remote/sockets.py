@@ -77,13 +77,11 @@ def connect(endpoint: Endpoint, deadline: float) -> DeadlineSocket:
     if isinstance(endpoint, str):
         return _connect_to(AF_UNIX, endpoint, deadline, addresses_left=1)
     *others, last = socket.getaddrinfo(*endpoint, type=socket.SOCK_STREAM)
-    addresses_left = len(others) + 1
-    for family, _, _, _, address in others:
+    for tried, (family, _, _, _, address) in enumerate(others):
         with contextlib.suppress(OSError):
-            return _connect_to(family, address, deadline, addresses_left)
-        addresses_left -= 1
+            return _connect_to(family, address, deadline, addresses_left=len(others) + 1 - tried)
     family, _, _, _, address = last
-    return _connect_to(family, address, deadline, addresses_left)
+    return _connect_to(family, address, deadline, addresses_left=1)
 
 
 def _connect_to(
@@ -121,7 +119,8 @@ class DeadlineSocket:
         self._seconds_per_byte = 0.0
         self._max_lag = 0.0
         self._is_interrupted = False
-        self._set_timeout(_STEP_SECONDS)
+        self._timeout = _STEP_SECONDS
+        sock.settimeout(_STEP_SECONDS)
         if not self.is_unix:
             # The peer may have reset the connection already. The first read will report that.
             with contextlib.suppress(OSError):
@@ -200,10 +199,6 @@ class DeadlineSocket:
     def __del__(self) -> None:
         self._socket.close()  # as when a forked child drops its parent's connections
 
-    def _set_timeout(self, seconds: float) -> None:
-        self._timeout = seconds
-        self._socket.settimeout(seconds)
-
     def _until_deadline(
         self, operation: Callable[[bytearray | memoryview], int], buffer: bytearray | memoryview
     ) -> int:
@@ -218,7 +213,8 @@ class DeadlineSocket:
                 raise TimeoutError("timed out")
             timeout = min(time_left, _STEP_SECONDS)
             if timeout != self._timeout:
-                self._set_timeout(timeout)
+                self._timeout = timeout
+                self._socket.settimeout(timeout)
             try:
                 return operation(buffer)
             except TimeoutError as error:

@@ -132,10 +132,8 @@ def _wait_unless_stuck(child: ForkedChild, while_waiting: Callable[[], None]) ->
         while_waiting()
         time.sleep(POLL_SECONDS)
         times = _cpu_times_if_asleep(child.pid)
-        if times and times == earlier_times:
-            polls_asleep += 1
-        else:
-            polls_asleep = 0
+        has_not_run = times is not None and times == earlier_times
+        polls_asleep = polls_asleep + 1 if has_not_run else 0
         earlier_times = times
     return False
 

@@ -234,11 +234,8 @@ def _offsets_of_pointers(holder: object, address: int) -> list[int]:
     """The offsets at which the C struct of `holder` has a pointer to `address`."""
     pointer_size = ctypes.sizeof(ctypes.c_void_p)
     last_offset = type(holder).__basicsize__ - pointer_size
-    offsets = []
-    for offset in range(object.__basicsize__, last_offset + 1, pointer_size):
-        if ctypes.c_void_p.from_address(id(holder) + offset).value == address:
-            offsets.append(offset)
-    return offsets
+    offsets = range(object.__basicsize__, last_offset + 1, pointer_size)
+    return [at for at in offsets if ctypes.c_void_p.from_address(id(holder) + at).value == address]
 
 
 # NumPy

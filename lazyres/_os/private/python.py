@@ -97,15 +97,11 @@ def result_goes_to_with(package: str) -> bool:
         following = _next_two_operations(frame.f_code, frame.f_lasti)
         if following[:1] != ["RETURN_VALUE"]:
             is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
-            return not is_generator and _enters_with(following)
+            enters_with = following[:1] in (["SETUP_WITH"], ["BEFORE_WITH"])
+            enters_with_from_3_14 = following == ["COPY", "LOAD_SPECIAL"]
+            return not is_generator and (enters_with or enters_with_from_3_14)
         frame = frame.f_back
     return False
-
-
-def _enters_with(operations: list[str]) -> bool:
-    if operations == ["COPY", "LOAD_SPECIAL"]:  # from Python 3.14
-        return True
-    return operations[:1] in (["SETUP_WITH"], ["BEFORE_WITH"])
 
 
 @functools.lru_cache(256)
@@ -122,9 +118,7 @@ def can_subclass(kind: type) -> bool:
 def buffer_size(file: "io.BufferedReader[Any]") -> int | None:
     """Return the size of a reader's buffer, or None if this Python does not show it."""
     probe = io.BufferedReader(io.BytesIO(), 123)
-    if _size_beyond_struct(probe) != 123:
-        return None
-    return _size_beyond_struct(file)
+    return _size_beyond_struct(file) if _size_beyond_struct(probe) == 123 else None
 
 
 def _size_beyond_struct(value: object) -> int:
