@@ -42,7 +42,7 @@ def _source(folder: str) -> CachedSource:
 def _fill(folder: str) -> None:
     source = _source(folder)
     for name in map(str, range(ENTRIES)):
-        source.add_head(name, Head.of(Version(len(name), "tag"), True, 0, name.encode()))
+        source.add_heads({name: Head.of(Version(len(name), "tag"), True, 0, name.encode())})
 
 
 def _read_all(folder: str) -> tuple[float, float]:

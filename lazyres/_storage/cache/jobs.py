@@ -18,9 +18,12 @@ import json
 import os
 import re
 import socket
+import tempfile
 import time
 import zlib
 from typing import NamedTuple
+
+from xxhash import xxh3_64_hexdigest
 
 from lazyres._os.files import append, open_descriptor
 from lazyres._os.private.multiprocessing import passed_to_children
@@ -67,12 +70,19 @@ def job_process() -> str:
     return _job()["process"]
 
 
-def job_token() -> str:
-    """A random text that is the same in all processes of this job."""
-    return _job()["token"]
+def is_first_in_job(topic: str) -> bool:
+    """Whether no process of this job has asked about `topic` yet. An empty file remembers it."""
+    digest = xxh3_64_hexdigest((_job()["token"] + topic).encode(errors="surrogatepass"))
+    path = os.path.join(tempfile.gettempdir(), f"lazyres-warned-{digest}")
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
 
 
 def _job() -> dict[str, str]:
+    """The job's main "process", and a random "token". All its processes get the same."""
     job: dict[str, str] | None = passed_to_children().get(__name__)
     if job is None:
         new_job = {"process": this_process(), "token": os.urandom(8).hex()}
@@ -105,15 +115,13 @@ class CacheUser(NamedTuple):
     #: When the dataset was built, by `time.perf_counter_ns`, which a machine's processes share.
     built_at: int
 
-    def new_token(self) -> str:
-        return f"{job_token()}/{self.account}/{time.perf_counter_ns()}"
-
-    def has_account_of(self, mark: JobMark) -> bool:
-        return f"/{self.account}/" in mark.token
+    @property
+    def token_prefix(self) -> str:
+        return f"{_job()['token']}/{self.account}/"
 
     def owns(self, mark: JobMark) -> bool:
         """Whether this user's job and account added the mark, after the dataset was built."""
-        prefix = f"{job_token()}/{self.account}/"
+        prefix = self.token_prefix
         if not mark.token.startswith(prefix):
             return False
         added_at = mark.token.removeprefix(prefix)
@@ -162,7 +170,7 @@ class JobLog(NamedTuple):
     def trusted_stamps(self, user: CacheUser, from_any_machine: bool) -> list[int]:
         """The stamps of the user's own mark and its account's later ones. Empty without a mark."""
         since_own = itertools.dropwhile(lambda mark: not user.owns(mark), self.marks)
-        marks = [mark for mark in since_own if user.has_account_of(mark)]
+        marks = [mark for mark in since_own if f"/{user.account}/" in mark.token]
         if not from_any_machine:
             machine = _this_machine()
             marks = [mark for mark in marks if mark.process.startswith(machine)]
@@ -173,7 +181,8 @@ def add_mark(path: str, url: str, user: CacheUser) -> JobLog:
     """Append a mark for `user`, and return the log as it then is."""
     log = JobLog.read(path)
     stamp = int.from_bytes(os.urandom(8), "little")
-    mark = JobMark(user.new_token(), stamp, job_process(), int(time.time()))
+    token = f"{user.token_prefix}{time.perf_counter_ns()}"
+    mark = JobMark(token, stamp, job_process(), int(time.time()))
 
     compacted = _json_lines(url, *_marks_to_keep(log.marks))
     if log.size > len(compacted) + _MAX_STALE_BYTES:

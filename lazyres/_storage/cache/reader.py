@@ -184,7 +184,7 @@ class CachedReader(Reader):
         asked_at = time.time()
         version = self._uncached.stat(key)
         head = Head.of(version, self._can_revalidate(key, version, asked_at), stamp)
-        self._source.add_head(key, head)
+        self._source.add_heads({key: head})
         # Another worker may have stored its head first. Pieces belong to a head, so use that one.
         stored = self._source.find_head(key)
         if stored is not None and stored.version == version and self._source.is_trusted(stored):
@@ -206,6 +206,7 @@ class CachedReader(Reader):
         return cached.join(self._fetch_range(key, head, cached.gap_start, cached.gap_stop))
 
     def _fetch_range(self, key: str, head: Head, start: int, stop: int) -> bytes:
+        """Fetch and store a range of the head's version. A tiny range is widened first."""
         size = head.version.size
         first = start
         last = stop
@@ -235,7 +236,7 @@ class CachedReader(Reader):
             self._source.add_object(key, Head.of(found, can_revalidate, stamp, data))
             return data
         head = Head.of(found, can_revalidate, stamp)
-        if self._source.add_head(key, head):
+        if self._source.add_heads({key: head}):
             self._source.add_range(key, head, start, data)
         return data
 
@@ -273,7 +274,7 @@ class CachedReader(Reader):
 
 
 class _CachedRange:
-    """The cached start and end of one range, and the gap between them."""
+    """One range: its cached start, its cached end after `collect_end`, and the gap between."""
 
     def __init__(
         self, source: CachedSource, key: str, head: Head, start: int, stop: int | None
@@ -288,19 +289,17 @@ class _CachedRange:
         self._last_cells: dict[int, tuple[int, list[Piece]]] = {}
         self._start_bytes = io.BytesIO()
         self._end_parts: list[memoryview] = []  # the last comes first
-        self._collect_start()
 
-    def is_complete(self) -> bool:
-        return self.gap_start >= self.gap_stop
-
-    def _collect_start(self) -> None:
         while self.gap_start < self.gap_stop:
             found = self._load_piece_at(self.gap_start)
             if found is None:
-                return
+                break
             piece_start, data = found
             part = data[self.gap_start - piece_start : self.gap_stop - piece_start]
             self.gap_start += self._start_bytes.write(part)
+
+    def is_complete(self) -> bool:
+        return self.gap_start >= self.gap_stop
 
     def collect_end(self) -> None:
         while self.gap_start < self.gap_stop:

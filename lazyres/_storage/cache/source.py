@@ -6,12 +6,12 @@ So that a later read of any other range finds them, a piece is named after the a
 it lies in. Cells come in three sizes, and a range uses the smallest that is as long as it is.
 """
 
+import bisect
 import contextlib
 import functools
 import os
 import secrets
 import struct
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -23,7 +23,7 @@ from lazyres._runtime.scopes import logger
 from lazyres._runtime.waits import after_batch
 from lazyres._storage.backend import Version
 from lazyres._storage.cache.budget import BLOCK, DiskBudget, budget_of
-from lazyres._storage.cache.jobs import CacheUser, JobLog, add_mark, job_token
+from lazyres._storage.cache.jobs import CacheUser, JobLog, add_mark, is_first_in_job
 from lazyres._storage.cache.table import IndexSlot, NewRecord, RecordTable
 from lazyres._storage.cache_folder import cache_folder, private_subfolder
 from lazyres._storage.file import ReopenableFile
@@ -43,8 +43,6 @@ _CHECK_SECONDS = 1
 # Objects that are written together take half the CPU time. A group has at most about this much.
 _GROUP_OBJECTS = 64
 _GROUP_BYTES = 4 << 20
-# A full cache starts a source anew once this share of it is replaced or damaged entries.
-_MAX_WASTE = 0.1
 
 
 class Head(NamedTuple):
@@ -75,8 +73,6 @@ class Head(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A cached range of an object."""
-
     start: int
     stop: int
     slot: IndexSlot
@@ -102,8 +98,8 @@ def _with_table(
 class CachedSource:
     """Thread-safe. No method raises for a fault of the cache: it warns, and finds or keeps nothing.
 
-    `identity` names the files, and `url` is for people. A source that `is_everywhere` is the same
-    on all machines, unlike a path, so other machines' revalidations count.
+    The files are named after `identity`, and `lazyres cache` shows `url`. A source that
+    `is_everywhere` is the same on all machines, unlike a path, so their revalidations count too.
     """
 
     def __init__(
@@ -122,6 +118,7 @@ class CachedSource:
 
         # What the last check of the folder found.
         self._folder = ""
+        self._path = ""  # of this source's files, without their suffixes
         self._is_usable = False
         self._next_check = 0.0
 
@@ -133,7 +130,7 @@ class CachedSource:
         self._last_unknown_stamp = 0
 
         self._discarded_bytes = 0
-        #: The waste is summed up again once `_discarded_bytes` is above this.
+        #: Summing up the waste reads the whole index, so it waits until this much is discarded.
         self._next_waste_check = -1
         #: The length of the last record that found no room.
         self._refused_length = 0
@@ -169,8 +166,9 @@ class CachedSource:
         return head.stamp in self.trusted_stamps
 
     @_with_table
-    def add_head(self, table: RecordTable, key: str, head: Head) -> bool:
-        return self._add(table, [self._head_record(table, key, head)])
+    def add_heads(self, table: RecordTable, heads: dict[str, Head]) -> bool:
+        """Store each head under its key. False if one found no room."""
+        return self._add(table, [self._head_record(table, *item) for item in heads.items()])
 
     def add_object(self, key: str, head: Head) -> None:
         """Add a head that has its data: at once, or before a concurrent batch is handed over."""
@@ -184,19 +182,17 @@ class CachedSource:
 
     @_with_table
     def set_stamp(self, table: RecordTable, key: str, head: Head, stamp: int) -> None:
-        if head.slot is None:
-            return
         # Another head may have taken the place by now. The stamp is stored XOR the version's
         # checksum, so that it cannot make that head trusted.
-        _, seed = self._name_and_seed(key)
-        table.overwrite(head.slot.offset, _UINT64.pack(stamp ^ checksum(head.version_text, seed)))
+        if head.slot is not None:
+            _, seed = self._name_and_seed(key)
+            masked_stamp = stamp ^ checksum(head.version_text, seed)
+            table.overwrite(head.slot.offset, _UINT64.pack(masked_stamp))
 
     @_with_table
     def discard(self, table: RecordTable, key: str, head: Head) -> None:
         """Drop a head. Its pieces go as reads meet them: their checksums fit no other version."""
-        if head.slot is None:
-            return
-        was_there = self._discard_slot(table, head.slot)
+        was_there = head.slot is not None and self._discard_slot(table, head.slot)
         if was_there and key == "":  # the source is this one file, so all its pieces are stale
             table.clear()
 
@@ -236,16 +232,13 @@ class CachedSource:
 
     def _write_group(self) -> None:
         self._unwritten_bytes = 0
-        heads = []
+        heads = {}
         with contextlib.suppress(KeyError):  # other threads add and take meanwhile
             for _ in range(len(self._unwritten)):
-                heads.append(self._unwritten.popitem())
+                key, head = self._unwritten.popitem()
+                heads[key] = head
         if heads:
-            self._add_heads(heads)
-
-    @_with_table
-    def _add_heads(self, table: RecordTable, heads: list[tuple[str, Head]]) -> None:
-        self._add(table, [self._head_record(table, key, head) for key, head in heads])
+            self.add_heads(heads)
 
     # Pieces
 
@@ -319,14 +312,13 @@ class CachedSource:
     def has_room(self, table: RecordTable) -> bool:
         """Whether a record like the last one that was refused would be kept now."""
         length = self._refused_length
-        if length == 0:
-            return True
-        budget = self._budget()
-        if not budget.take(length):
-            self._clear_if_wasteful(table)
-            return False
-        budget.finish_write(length)
-        self._refused_length = 0
+        if length > 0:
+            budget = self._budget()
+            if not budget.take(length):
+                self._clear_if_wasteful(table)
+                return False
+            budget.finish_write(length)
+            self._refused_length = 0
         return True
 
     def _budget(self) -> DiskBudget:
@@ -348,23 +340,11 @@ class CachedSource:
         return table.discard(slot)
 
     def _clear_if_wasteful(self, table: RecordTable) -> None:
-        """The data file never shrinks, so only starting anew frees the room of stale records."""
-        if self._discarded_bytes <= self._next_waste_check:
-            return
-        size = table.data_size()
-        self._next_waste_check = self._discarded_bytes + size // 100
-        budget = self._budget()
-        # Records that are being written have no slots yet, but their claims cover them.
-        waste = size - budget.claimed_bytes() - table.live_bytes()
-        if waste > size * _MAX_WASTE:
-            table.clear()
-            budget.scan_again()
+        if self._discarded_bytes > self._next_waste_check:
+            self._next_waste_check = self._discarded_bytes + table.data_size() // 100
+            table.clear_if_wasteful(self._budget())
 
     # The folder
-
-    @property
-    def _path(self) -> str:
-        return os.path.join(self._folder, self._stem)
 
     def _current_table(self) -> RecordTable | None:
         """The open table, or None while the cache cannot be used."""
@@ -383,7 +363,8 @@ class CachedSource:
         """Make whatever the folder lacks. Files may have been deleted, moved or overwritten."""
         self._next_check = time.monotonic() + _CHECK_SECONDS
         try:
-            self._folder = reads_folder(self._root)
+            self._folder = _reads_folder(self._root)
+            self._path = os.path.join(self._folder, self._stem)
             self._is_usable = self._ensure_mark()
             return self._ensure_table() if self._is_usable else None
         except OSError:
@@ -401,16 +382,15 @@ class CachedSource:
             return True
 
         budget = self._budget()
-        is_new = log.size == 0
-        empty_files = 2 * BLOCK
-        if is_new and not budget.take(empty_files):
+        needed = 0 if log.size else 2 * BLOCK  # for a new source's log and index
+        if needed and not budget.take(needed):
             return False
         try:
             log = add_mark(path, self._url, self._user)
             RecordTable(self._path, create=True).ensure_header()
         finally:
-            if is_new:
-                budget.finish_write(empty_files)
+            if needed:
+                budget.finish_write(needed)
         self._update_stamps(log)
         return True
 
@@ -434,7 +414,8 @@ class CachedSource:
             self.stamp = stamps[-1]
 
     def _warn(self, error: OSError) -> None:
-        if not self._has_warned and _is_first_warning_of_job(self._root):
+        # Each epoch's workers would repeat the warning.
+        if not self._has_warned and is_first_in_job(self._root):
             logger.warning(
                 "Reads go on without the cache where its folder %s fails: %s. Free some space "
                 "there, or choose another cache_dir.",
@@ -444,21 +425,18 @@ class CachedSource:
         self._has_warned = True
 
 
-def reads_folder(root: str) -> str:
+def _reads_folder(root: str) -> str:
     return str(private_subfolder(cache_folder(root), FOLDER))
 
 
 def cell_size_for(length: int) -> int:
     """The smallest cell that is as long as a range, or else the largest."""
-    for size in CELL_SIZES:
-        if length <= size:
-            return size
-    return CELL_SIZES[-1]
+    return CELL_SIZES[bisect.bisect_left(CELL_SIZES, length, hi=len(CELL_SIZES) - 1)]
 
 
 def _open_table(root: str, stem: str) -> contextlib.AbstractContextManager[RecordTable]:
     # Once the folder is deleted, another user may make one in its place. So each open checks it.
-    path = os.path.join(reads_folder(root), stem)
+    path = os.path.join(_reads_folder(root), stem)
     return contextlib.nullcontext(RecordTable(path, create=False))
 
 
@@ -475,14 +453,3 @@ def _piece_in(slot: IndexSlot, cell_start: int) -> Piece:
 
 def _encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
-
-
-def _is_first_warning_of_job(root: str) -> bool:
-    """Each epoch's workers would repeat the warning. An empty temporary file tells them not to."""
-    name = f"lazyres-warned-{checksum(_encode(job_token() + root)):016x}"
-    path = os.path.join(tempfile.gettempdir(), name)
-    try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-    except OSError as error:
-        return not isinstance(error, FileExistsError)
-    return True

@@ -32,16 +32,10 @@ _LENGTH_MASK = (1 << _LENGTH_BITS) - 1
 # Another process locks a slot for as long as one write takes, unless it has been stopped. A writer
 # waits these seconds in turn, and then takes another slot.
 _PAUSES = (0.0005, 0.005, 0.025)
-
-
-class _Level(NamedTuple):
-    #: Its position in the index.
-    start: int
-    #: Its number of buckets, less one.
-    bucket_mask: int
-
-
-_LEVELS = [_Level(_BUCKET_BYTES * (4**n - 4) // 3, 4**n - 1) for n in range(1, 13)]
+# A full cache starts a source anew once this share of it is replaced or damaged records.
+_MAX_WASTE = 0.1
+# For each level: its position in the index, and the mask that picks one of its buckets.
+_LEVELS = [(_BUCKET_BYTES * (4**n - 4) // 3, 4**n - 1) for n in range(1, 13)]
 
 
 class IndexSlot(NamedTuple):
@@ -85,7 +79,7 @@ class RecordTable:
         self._data, self._index = self._descriptors
         self._index_size = 0
         #: The levels that the index reaches into. The largest comes first, as it holds the most.
-        self._levels: list[_Level] = []
+        self._levels: list[tuple[int, int]] = []
         #: The slots that another writer locked for too long. They are not waited for again.
         self._stuck_slots: set[int] = set()
         self._thread_locks = _thread_locks_of(path)
@@ -100,7 +94,7 @@ class RecordTable:
         status = os.fstat(self._index)
         size = status.st_size
         if size != self._index_size:
-            self._levels = [level for level in reversed(_LEVELS) if level.start < size]
+            self._levels = [(start, mask) for start, mask in reversed(_LEVELS) if start < size]
             self._index_size = size
         return size > 0 and status.st_nlink > 0
 
@@ -164,7 +158,16 @@ class RecordTable:
     def data_size(self) -> int:
         return os.fstat(self._data).st_size
 
-    def live_bytes(self) -> int:
+    def clear_if_wasteful(self, budget: DiskBudget) -> None:
+        """The data file never shrinks, so only starting anew frees the room of stale records."""
+        size = self.data_size()
+        # Records that are being written have no slots yet, but their claims cover them.
+        waste = size - budget.claimed_bytes() - self._live_bytes()
+        if waste > size * _MAX_WASTE:
+            self.clear()
+            budget.scan_again()
+
+    def _live_bytes(self) -> int:
         """How much of the data file the index leads to."""
         # A damaged slot may point past the end of the data file, and must not count.
         end_of_data = self.data_size() << _LENGTH_BITS
@@ -250,7 +253,10 @@ class RecordTable:
 
         The slots come last, so a killed process leaves only bytes that nothing leads to.
         """
-        growth = self._growth_for(max(locked))
+        growth = 0  # of the index on disk, in whole blocks
+        last = max(locked)
+        if last >= self._index_size:
+            growth = (last // BLOCK + 1 - math.ceil(self._index_size / BLOCK)) * BLOCK
         if growth and not budget.take(growth):
             return False
         try:
@@ -267,13 +273,6 @@ class RecordTable:
             if growth:
                 budget.finish_write(growth)
         return True
-
-    def _growth_for(self, position: int) -> int:
-        """The disk space that the index gains when the slot at `position` is written."""
-        if position < self._index_size:
-            return 0
-        blocks_needed = position // BLOCK + 1
-        return (blocks_needed - math.ceil(self._index_size / BLOCK)) * BLOCK
 
     def _append(self, parts: list[bytes | memoryview]) -> int:
         """Append to the data file, and return where the parts begin.
