@@ -86,12 +86,12 @@ def _open_binary(mounted: MountedPath) -> ObjectFile:
     return file
 
 
-def open_descriptor(mounted: MountedPath, flags: int, *_: object, **__: object) -> int:
+def open_descriptor(mounted: MountedPath, flags: int, *args: object, **kwargs: object) -> int:
     """As `os.open`. The descriptor is that of a temporary copy."""
     if flags & _WRITE_FLAGS:
         refuse_writing(mounted)
-    mounted.find()  # raises if the path leads nowhere
-    if isdir(mounted):
+    _, listed = mounted.find()
+    if listed is None:
         raise mounted.error(errno.ENOTSUP, "A folder of lazyres.mount has no descriptor")
     if flags & getattr(os, "O_DIRECTORY", 0):
         raise mounted.error(errno.ENOTDIR)

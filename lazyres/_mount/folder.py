@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import pickle
 import posixpath
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, cast
 
 import cloudpickle
@@ -43,17 +44,6 @@ _MAX_REMEMBERED_VERSIONS = 10_000
 
 #: This process's mounts, by their roots. Only this package adds to the table.
 mounts = cast("dict[str, Mount]", mounted_roots)
-
-
-class PackedMount(NamedTuple):
-    """A mount on its way to a spawned worker."""
-
-    root: str
-    name: str
-    #: The pickled `Location`, or the text of the error that reading the mount is to raise.
-    location: bytes | str
-    tree: Tree | None
-    account: str
 
 
 class Mount:
@@ -161,8 +151,11 @@ class Mount:
         # An entry of `os.scandir` leads to its mount, whose options may hold secrets.
         raise TypeError(f"cannot pickle an entry or a file of {self.root}. Keep its path instead.")
 
-    def pack(self) -> PackedMount:
-        """Options without a pickle fail only a read: the new process may never use the mount."""
+    def pack(self) -> Callable[[], Mount]:
+        """A picklable function that makes this mount again, for a spawned worker.
+
+        Options without a pickle fail only a read, since that worker may never use the mount.
+        """
         location: bytes | str
         try:
             location = cloudpickle.dumps(self._location)
@@ -171,15 +164,14 @@ class Mount:
                 f"{UNSENT_OPTIONS} {self.name}, because its options cannot be pickled: {error}. "
                 "Give `mount` plain values, or use forked workers or threads."
             )
-        return PackedMount(self.root, self.name, location, self._tree, self.account)
+        return functools.partial(_unpack, self.root, self.name, location, self._tree, self.account)
 
-    @classmethod
-    def unpack(cls, packed: PackedMount) -> Mount:
-        sent = packed.location
-        location = pickle.loads(sent) if isinstance(sent, bytes) else sent
-        mount = cls(packed.root, packed.name, location, packed.tree)
-        mount.account = packed.account
-        return mount
+
+def _unpack(root: str, name: str, sent: bytes | str, tree: Tree | None, account: str) -> Mount:
+    location = pickle.loads(sent) if isinstance(sent, bytes) else sent
+    mount = Mount(root, name, location, tree)
+    mount.account = account
+    return mount
 
 
 class _MountReader:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyres._mount import calls
-from lazyres._mount.folder import ROOT_PARENT, ROOT_PREFIX, Mount, PackedMount, mounts
+from lazyres._mount.folder import ROOT_PARENT, ROOT_PREFIX, Mount, mounts
 from lazyres._mount.libraries import PATCHERS
 from lazyres._mount.patching import BuiltinPatch, PatchAfterImport, Patches, apply_patches, diverted
 from lazyres._mount.tree import Tree, make_record
@@ -80,13 +80,14 @@ class _MountsForChildren:
     dataset is unpickled, and their options, which may hold secrets, are in no pickle of the user's.
     """
 
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[list[PackedMount]]]:
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object]]:
         return _receive_mounts, ([each.pack() for each in mounts.copy().values()],)
 
 
-def _receive_mounts(packed_mounts: list[PackedMount]) -> _MountsForChildren:
-    for packed in packed_mounts:
-        mounts[packed.root] = Mount.unpack(packed)
+def _receive_mounts(packed: list[Callable[[], Mount]]) -> _MountsForChildren:
+    for unpack in packed:
+        received = unpack()
+        mounts[received.root] = received
     _patch_process()
     return _MountsForChildren()
 

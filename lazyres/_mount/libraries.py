@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from lazyres._mount.calls import isfile, refuse_writing
 from lazyres._mount.folder import MountedPath
@@ -63,22 +63,18 @@ def _patch_h5py(h5py: ModuleType) -> Patches:
         opened = RemoteH5File(mounted.file(), **options)
         # `__init__` cannot return `opened`, so `self` takes its state, and keeps it alive.
         vars(self).update(vars(opened))
-        self._lazyres_origin = _H5Origin(opened, os.fsdecode(mounted.given))
+        self._lazyres_opened = opened
+        self._lazyres_mounted_path = os.fsdecode(mounted.given)
         if type(self) is h5py.File:  # a subclass keeps its methods, and its reads keep the turn
             self.__class__ = type(opened)
 
     return {original: diverted(original, open_mounted, "name", position=1)}
 
 
-class _H5Origin(NamedTuple):
-    opened: object
-    path: str
-
-
 def mounted_path_of(h5_file: object) -> str | None:
     """The path with which an `h5py.File` was opened, if that lies in a mount."""
-    origin: _H5Origin | None = vars(h5_file).get("_lazyres_origin")
-    return None if origin is None else origin.path
+    path: str | None = vars(h5_file).get("_lazyres_mounted_path")
+    return path
 
 
 def _patch_torch_load(serialization: ModuleType) -> Patches:

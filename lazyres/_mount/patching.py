@@ -80,7 +80,7 @@ def apply_patches(patches: Patches) -> None:
     """
     by_id = {id(original): patch for original, patch in patches.items()}
     for holder, namespace in _modules_and_classes():
-        for name, value in list(namespace.items()):
+        for name, value in namespace.copy().items():  # in one step, as other threads may add names
             kind = type(value)
             is_wrapped = kind is staticmethod or kind is classmethod
             function = value.__func__ if is_wrapped else value
@@ -109,13 +109,12 @@ def _patch_defaults(function: FunctionType, by_id: dict[int, Function]) -> None:
     defaults = function.__defaults__
     if defaults and not by_id.keys().isdisjoint(map(id, defaults)):
         function.__defaults__ = tuple(by_id.get(id(value), value) for value in defaults)
-    keyword_defaults = function.__kwdefaults__
-    if keyword_defaults:
-        for name, value in keyword_defaults.items():
-            keyword_defaults[name] = by_id.get(id(value), value)
+    keyword_defaults = function.__kwdefaults__ or {}
+    for name, value in keyword_defaults.items():
+        keyword_defaults[name] = by_id.get(id(value), value)
 
 
-def _modules_and_classes() -> Iterator[tuple[object, Mapping[str, Any]]]:
+def _modules_and_classes() -> Iterator[tuple[object, dict[str, Any]]]:
     """Each module and class with its namespace. `vars` would make a lazy module load."""
     for name, module in sys.modules.copy().items():
         if issubclass(type(module), ModuleType) and name not in _UNPATCHED_MODULES:
@@ -155,9 +154,7 @@ class PatchAfterImport:
 
     def _execute_and_patch(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         execute(module)
-        patcher = self._patchers.get(module.__name__)
-        if patcher is None:  # one loader may serve many modules
-            return
-        patches = patcher(module)
+        patcher = self._patchers.get(module.__name__)  # one loader may serve many modules
+        patches = patcher(module) if patcher else {}
         if patches:
             apply_patches(patches)

@@ -16,7 +16,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from lazyres._formats.share import share
 from lazyres._runtime.waits import gather
@@ -26,6 +26,8 @@ from lazyres._storage.reader import Reader
 #: A name in a folder, and LISTED for a file or None for a subfolder. `os.walk` unpacks one for each
 #: file, so it is a plain tuple.
 Child: TypeAlias = tuple[str, str | None]
+#: The paths and the LISTED texts of records that follow each other.
+_Records: TypeAlias = tuple[list[str], list[str]]
 
 _FILES_PER_PAGE = 128
 # This character sorts right after "/". So "a0" is the first text after all that start with "a/".
@@ -41,23 +43,17 @@ _INVALID_ON_WINDOWS = _INVALID_ON_POSIX + r"|\\|/[^/]:|[. ](?:/|\Z)"
 _INVALID_PATH = re.compile(_INVALID_ON_WINDOWS if _IS_WINDOWS else _INVALID_ON_POSIX)
 
 
-class _Records(NamedTuple):
-    """Records that follow each other, split into their two parts."""
-
-    paths: list[str]
-    listed: list[str]
-
-
 class Tree:
     """The files and folders of one listing. The root's path is empty."""
 
     #: The number and records of the last page that was split. A walk asks for it again and again.
-    _last_page = (-1, _Records([], []))
+    _last_page: tuple[int, _Records] = (-1, ([], []))
 
     def __init__(self, records: list[str]) -> None:
         """`records` must be sorted. The list is emptied."""
         self.listed_at = time.time_ns()
-        self._pages = share(_join_into_pages(records))
+        starts = range(0, len(records), _FILES_PER_PAGE)
+        self._pages = share(["".join(records[at : at + _FILES_PER_PAGE]) for at in starts])
         records.clear()
         # Made before the records are freed, these few strings would pin the memory around them.
         self._first_paths = [page.split("\0", 2)[1] for page in self._pages]
@@ -79,7 +75,8 @@ class Tree:
         return page[start:] if next_record < 0 else page[start:next_record]
 
     def is_folder(self, path: str) -> bool:
-        return bool(self._first_records(f"{path}/", path + _AFTER_SLASH).paths)
+        paths, _ = self._first_records(f"{path}/", path + _AFTER_SLASH)
+        return bool(paths)
 
     def children(self, folder: str) -> Iterator[Child]:
         return itertools.chain.from_iterable(self._runs_of_children(folder))
@@ -111,14 +108,14 @@ class Tree:
             low = bisect.bisect_left(paths, start)
             if low < len(paths):
                 high = bisect.bisect_left(paths, stop)
-                return _Records(paths[low:high], listed[low:high])
-        return _Records([], [])
+                return paths[low:high], listed[low:high]
+        return [], []
 
     def _split_page(self, number: int) -> _Records:
         last_number, records = self._last_page
         if last_number != number:
             parts = self._pages[number].split("\0")
-            records = _Records(paths=parts[1::2], listed=parts[2::2])
+            records = (parts[1::2], parts[2::2])
             self._last_page = (number, records)
         return records
 
@@ -169,10 +166,7 @@ def list_records(reader: Reader) -> list[str]:
 
 def _without_folder_markers(reader: Reader, records: list[str], folders: set[str]) -> list[str]:
     """Some tools mark the folder "a" with an empty object "a". One with data is an error."""
-    markers: set[int] = set()
-    for folder in _with_parents(folders):
-        markers.update(_indices_of(records, folder))
-
+    markers = {index for folder in _with_parents(folders) for index in _indices_of(records, folder)}
     versions = dict(_key_and_version(records[index]) for index in sorted(markers))
     unknown = [key for key, version in versions.items() if version is None]
     asked = gather([functools.partial(reader.stat, key) for key in unknown])
@@ -199,11 +193,6 @@ def _cannot_show(source: str, key: str, reason: str) -> OSError:
         f"A mount of {source} cannot show the object {key!r}, because {reason}. Rename the object, "
         "mount a folder that does not hold it, or read the objects with lazyres.object_store."
     )
-
-
-def _join_into_pages(records: list[str]) -> list[str]:
-    starts = range(0, len(records), _FILES_PER_PAGE)
-    return ["".join(records[start : start + _FILES_PER_PAGE]) for start in starts]
 
 
 def _with_parents(folders: set[str]) -> set[str]:
