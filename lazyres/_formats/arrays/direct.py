@@ -175,9 +175,7 @@ class DirectReader:
                 return rows
 
         selection = select(index, self._layout.shape)
-        if selection is None:
-            return None
-        return self._read_selection(file, selection)
+        return None if selection is None else self._read_selection(file, selection)
 
     # Whole rows, without filters
 
@@ -252,9 +250,7 @@ class DirectReader:
         else:
             self._fill_unfiltered(file, selection, result)
 
-        if not selection.shape:
-            return result.ravel()[0]
-        return result.reshape(selection.shape)
+        return result.reshape(selection.shape) if selection.shape else result.ravel()[0]
 
     def _written_parts(self, selection: Selection, result: Array) -> Iterator[ChunkPart]:
         """Yield the parts that must be read, and give the others the fill value on the way."""

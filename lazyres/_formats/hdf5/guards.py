@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import os
 import sys
 from collections.abc import Iterator
@@ -55,9 +56,8 @@ def find_self_contained(file: h5py.File, name: str, file_name: str, depth: int =
     if depth == _MAX_DEPTH:
         raise OSError(f"{file_name} has a virtual dataset whose sources lead in a circle.")
     plist = dataset.id.get_create_plist()
-    for i in range(plist.get_virtual_count()):
-        if plist.get_virtual_filename(i) != _SAME_FILE:
-            raise OtherFileNeeded.by(file_name)
+    if any(plist.get_virtual_filename(i) != _SAME_FILE for i in range(plist.get_virtual_count())):
+        raise OtherFileNeeded.by(file_name)
     shapes = {}
     for mapping in _virtual_mappings(dataset):
         if mapping.name not in shapes:
@@ -73,11 +73,6 @@ def find_self_contained(file: h5py.File, name: str, file_name: str, depth: int =
 # The mappings of a virtual dataset
 
 
-class _Corners(NamedTuple):
-    first: tuple[int, ...]
-    last: tuple[int, ...]
-
-
 class _VirtualMapping(NamedTuple):
     """A part of the dataset `name` in `file_name`, which fills a part of a virtual dataset."""
 
@@ -91,13 +86,11 @@ class _VirtualMapping(NamedTuple):
         corners = _corners_of(self.in_source)
         if corners is None:
             return
-        fits = len(corners.last) == len(source_shape) and all(
-            position < length for position, length in zip(corners.last, source_shape, strict=True)
-        )
-        if not fits:
+        _, last = corners
+        if len(last) != len(source_shape) or any(map(operator.ge, last, source_shape)):
             raise OSError(
                 f"{self.name!r} in {file_name} has the shape {source_shape}, and a virtual dataset "
-                f"reads it up to {corners.last}."
+                f"reads it up to {last}."
             )
 
 
@@ -117,15 +110,15 @@ def _virtual_mappings(dataset: h5py.Dataset) -> Iterator[_VirtualMapping]:
         yield _VirtualMapping(file_name, name, in_virtual, plist.get_virtual_srcspace(i))
 
 
-def _corners_of(space: h5py.h5s.SpaceID) -> _Corners | None:
-    """The corners of a selection, or None if it takes all there is, or has no end."""
+def _corners_of(space: h5py.h5s.SpaceID) -> list[tuple[int, ...]] | None:
+    """A selection's first and last position, or None if it takes all there is, or has no end."""
     if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
         return None
     if space.is_regular_hyperslab():
         for by_axis in space.get_regular_hyperslab():  # start, stride, count and block
             if h5py.h5s.UNLIMITED in by_axis:
                 return None
-    return _Corners(*space.get_select_bounds())
+    return list(space.get_select_bounds())
 
 
 # The files behind a local dataset
@@ -197,8 +190,7 @@ def _find_dependencies(dataset: h5py.Dataset, label: str, depth: int = 0) -> Ite
     if depth == _MAX_DEPTH:
         raise OSError(f"{label} is a virtual dataset whose sources lead in a circle.")
     yield _Dependency(os.path.abspath(dataset.file.filename))
-    for path in _find_external_storage(dataset, label):
-        yield _Dependency(path)
+    yield from map(_Dependency, _find_external_storage(dataset, label))
 
     sources: dict[tuple[str, str], _VirtualSource] = {}
     for mapping in _virtual_mappings(dataset):
@@ -209,11 +201,9 @@ def _find_dependencies(dataset: h5py.Dataset, label: str, depth: int = 0) -> Ite
         with _blaming_source(label):
             mapping.require_fit(source.shape, mapping.file_name)
         corners = _corners_of(mapping.in_virtual)
+        rows = [corner[0] for corner in corners or ()]
         for path in source.paths:
-            if corners is None:
-                yield _Dependency(path)
-            else:
-                yield _Dependency(path, corners.first[0], corners.last[0])
+            yield _Dependency(path, *rows)
 
 
 def _find_external_storage(dataset: h5py.Dataset, label: str) -> Iterator[str]:
@@ -264,12 +254,8 @@ def _find_source_file(dataset: h5py.Dataset, file_name: str) -> str | None:
     names = [file_name]
     if os.path.isabs(file_name):  # the files may have been moved together
         names.append(os.path.basename(file_name))
-    for name in names:
-        for folder in folders:
-            path = os.path.join(folder, name)
-            if os.path.isfile(path):
-                return path
-    return None
+    paths = (os.path.join(folder, name) for name in names for folder in folders)
+    return next(filter(os.path.isfile, paths), None)
 
 
 @contextlib.contextmanager

@@ -40,11 +40,6 @@ class DatasetInfo(NamedTuple):
     layout: Layout | None
 
 
-class _OpenDataset(NamedTuple):
-    file_object: FileObject
-    dataset: h5py.Dataset
-
-
 class H5pyReader:
     """Reads through the array's own `File`, even a local one, so that all reads see one version.
 
@@ -110,7 +105,13 @@ class LinkedReader:
         except OSError as error:
             _raise_read_error(error, opened.value, self._path)
         finally:
-            self._count_as_open(paths)
+            # HDF5 keeps each source that it has read open until the dataset closes. So a dataset
+            # that has taken half of all arrays' descriptors is closed, until its next read.
+            self._open_paths |= paths
+            if len(self._open_paths) <= MAX_OPEN // 2:
+                self._dataset.set_open_count(len(self._open_paths))
+            else:
+                self.close()
             self._files.require_unchanged(paths)
 
     def with_attrs(self, function: Callable[[h5py.AttributeManager], T]) -> T:
@@ -125,18 +126,11 @@ class LinkedReader:
         self._open_paths = set()
         self._dataset.close()
 
-    def _count_as_open(self, paths: set[str]) -> None:
-        # HDF5 keeps each source that it has read open until the dataset closes. So a dataset that
-        # has taken half of the descriptors for all arrays is closed, and reopens at its next read.
-        self._open_paths |= paths
-        if len(self._open_paths) <= MAX_OPEN // 2:
-            self._dataset.set_open_count(len(self._open_paths))
-        else:
-            self.close()
-
 
 @contextlib.contextmanager
-def _open_on_file(file: ReopenableFile[File], name: str) -> Iterator[_OpenDataset]:
+def _open_on_file(
+    file: ReopenableFile[File], name: str
+) -> Iterator[tuple[FileObject, h5py.Dataset]]:
     opened = file.get()
     file_name = opened.value.name
     file_object = FileObject(opened.value)
@@ -146,7 +140,7 @@ def _open_on_file(file: ReopenableFile[File], name: str) -> Iterator[_OpenDatase
     except (OSError, RuntimeError) as error:
         raise explained(error, file_name) from error.__cause__
     try:
-        yield _OpenDataset(file_object, dataset)
+        yield file_object, dataset
     finally:
         dataset.id.close()  # the file then closes with its last reference, `h5`
 

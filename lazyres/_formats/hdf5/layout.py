@@ -66,8 +66,7 @@ def _is_stored_as_in_memory(dataset: h5py.Dataset) -> bool:
     if dtype.hasobject or dtype.subdtype or dtype.kind not in "biufcSV":
         return False
     # The two differ where HDF5 converts: a float of 24 bits, or a string padded with spaces.
-    type_in_memory = h5py.h5t.py_create(dtype, logical=True)
-    return bool(dataset.id.get_type() == type_in_memory)
+    return bool(dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True))
 
 
 def _chunked_layout(
@@ -153,8 +152,7 @@ def _list_chunks(dataset: h5py.Dataset, file_object: FileObject) -> Array:
         # This runs for each of up to millions of chunks, and `map` is quicker than a loop.
         nonlocal listed_count
         place = tuple(map(operator.floordiv, chunk.chunk_offset, chunk_shape))
-        is_in_grid = all(map(operator.lt, place, grid))
-        if is_in_grid:  # a dataset that has shrunk may keep chunks outside
+        if all(map(operator.lt, place, grid)):  # a shrunk dataset may keep chunks outside its grid
             listed_count += 1
             index[place] = (min(chunk.byte_offset, _MAX_OFFSET), chunk.size, chunk.filter_mask)
 
@@ -179,12 +177,10 @@ def _chunks_overlap(chunks: Array, dataset: h5py.Dataset) -> bool:
     """Whether a chunk begins inside another chunk, or before the end of the superblock."""
     chunks = chunks[chunks["offset"].argsort()]
     starts = chunks["offset"]
-    if dataset.id.get_create_plist().get_nfilters():
-        ends = starts + chunks["size"]
-    else:
-        ends = starts + math.prod(dataset.chunks) * dataset.dtype.itemsize
+    has_filters = dataset.id.get_create_plist().get_nfilters() > 0
+    sizes = chunks["size"] if has_filters else math.prod(dataset.chunks) * dataset.dtype.itemsize
     end_of_superblock = dataset.file.userblock_size + _MIN_SUPERBLOCK_BYTES
-    previous_ends = np.append(end_of_superblock, ends)[:-1]
+    previous_ends = np.append(end_of_superblock, starts + sizes)[:-1]
     return bool((starts < previous_ends).any())
 
 

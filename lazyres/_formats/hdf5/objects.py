@@ -209,8 +209,7 @@ class RemoteGroup(h5py.Group, _RemoteObject):  # type: ignore[misc]
         return self.visit(lambda name: func(name, self[name]))
 
     def visit_links(self, func: Callable[[str | bytes], Any]) -> Any:
-        names = (name for name, _ in _walk_links(self))
-        return _first_result(func, names)
+        return _first_result(func, (name for name, _ in _walk_links(self)))
 
     def visititems_links(self, func: Callable[[str | bytes, Any], Any]) -> Any:
         return self.visit_links(lambda name: func(name, self.get(name, getlink=True)))
@@ -267,7 +266,7 @@ class RemoteH5File(h5py.File, RemoteGroup, ReopeningFile):  # type: ignore[misc]
         super().close()
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self.close()  # h5py's `__exit__` reads `id` first, which could reopen the file
 
     def __hash__(self) -> int:
         return hash(self.file_object.file.version)  # h5py's hash would change at each reopening

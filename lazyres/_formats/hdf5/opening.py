@@ -144,10 +144,9 @@ def _describe_contents(file: h5py.File) -> str:
             else:
                 names.append(f"{prefix}{key}/")
                 groups.append((names[-1], subgroup))
-    listed = ", ".join(names[:_MAX_LISTED_NAMES]) or "nothing"
     if len(names) > _MAX_LISTED_NAMES:
-        return f"It has: {listed}, and more."
-    return f"It has: {listed}."
+        names[-1] = "and more"
+    return f"It has: {', '.join(names) or 'nothing'}."
 
 
 def _open_subgroup(group: h5py.Group, key: str) -> h5py.Group | None:
@@ -200,9 +199,8 @@ def is_about_external_link(error: KeyError) -> bool:
 
 def _is_from_hdf5(error: Exception) -> bool:
     """False for an error of our `File`, which only passed through h5py and names the file."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    raising_module: str = frames[-1].f_globals.get("__name__", "")
-    return raising_module.startswith("h5py.")
+    last_frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    return str(last_frame.f_globals.get("__name__")).startswith("h5py.")
 
 
 def _locked_error(file_name: str) -> BlockingIOError:
