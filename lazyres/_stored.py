@@ -84,7 +84,6 @@ _HOMES = {
     "LoaderProgress": "_loader.position",
     "Position": "_loader.position",
     "Epochs": "_loader.seeded",
-    "LoaderInternals": "_loader.seeded",
     "new_seeded_loader": "_loader.seeded",
     "EpochRecord": "_loader.stats",
     "LoaderSettings": "_loader.stats",

@@ -194,10 +194,7 @@ class Concurrent(Dataset[T_co], DatasetWrapper):
         rng.refresh(is_frequent=True)
         read = functools.partial(self._read_or_replace, seeds[0])
         reseed = self._lazyres_options.reseed
-        results = run_unscheduled(
-            read, [index], seeds, rng, restores_rng=True, covers_fields=reseed
-        )
-        return results[0]
+        return run_unscheduled(read, [index], seeds, rng, covers_fields=reseed)[0]
 
     def _read_or_replace(self, seed: Seed, index: Any) -> Any:
         if not self._lazyres_options.max_failures:
@@ -215,13 +212,12 @@ class Concurrent(Dataset[T_co], DatasetWrapper):
         else:
             getitem = functools.partial(read_sample, self.dataset)
 
-        failed_samples = None
+        reader = DatasetReader(self, getitem, reads_whole_batches)
         if self._lazyres_options.max_failures:
-            failed_samples = self._lazyres_failed_samples
-        unmarked_waits = None
+            reader.failed_samples = self._lazyres_failed_samples
         if not reads_whole_batches and self.concurrency != 1:
-            unmarked_waits = self._lazyres_unmarked_waits
-        return DatasetReader(self, getitem, reads_whole_batches, failed_samples, unmarked_waits)
+            reader.unmarked_waits = self._lazyres_unmarked_waits
+        return reader
 
     @with_faithful_errors
     def _read_whole_batch(self, indices: Sequence[Any]) -> Any:
@@ -301,8 +297,7 @@ def reconfigured(
 
 def abandon_when_collected(concurrent: Concurrent[Any], iterator: object) -> None:
     """End the epoch with `iterator`. Samples in flight would otherwise keep `concurrent` alive."""
-    runner = concurrent._lazyres_read_ahead_runner
-    finalizer = weakref.finalize(iterator, runner.abandon)
+    finalizer = weakref.finalize(iterator, concurrent._lazyres_read_ahead_runner.abandon)
     finalizer.atexit = False
 
 

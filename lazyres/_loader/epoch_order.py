@@ -107,8 +107,7 @@ class EpochOrder:
             request.batch_seed = seed_for(*key, "batch", request.seeds[:1])
             request.collate_seed = seed_for(request.batch_seed)
             request.taken = taken
-            if spares:
-                request.spares = spares
+            request.spares = spares
             yield request
 
     def batches_left(self) -> int | None:
@@ -135,9 +134,8 @@ class EpochOrder:
         first_steps: list[_Step] = []
         if start.taken:
             # Accelerate pads the last training step with samples of the first, so it must see them.
-            from_zero = _SamplerPass(
-                self._batching, self._seed, dataclasses.replace(start, taken=0)
-            )
+            epochs_start = dataclasses.replace(start, taken=0)
+            from_zero = _SamplerPass(self._batching, self._seed, epochs_start)
             first_steps += itertools.islice(from_zero.steps, sharding.batches_per_step)
         taken = start.taken
 

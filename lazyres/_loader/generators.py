@@ -80,10 +80,10 @@ class HeldGenerators:
         """
         self._refreshes += 1
         is_cheap = self._is_small and not is_frequent
-        if self._refreshes >= self._next_search or is_cheap or self._built:
+        is_due = self._refreshes >= self._next_search or is_cheap or bool(self._built)
+        if is_due:
             self._search()
-            return True
-        return False
+        return is_due
 
     def notice(self, built: object) -> None:
         """Note a field's new value. A search can find it only once the field has stored it."""

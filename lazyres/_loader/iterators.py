@@ -155,7 +155,7 @@ class _ThreadDispatcher(CustomIterator):
         self._threads = _WorkerThreads(thread_count, self.fetcher_factory())
         self._stop_threads = weakref.finalize(self, self._threads.stop)
         if loader.worker_init_fn is None:
-            self._threads.start(None)
+            self._threads.start(init=None)
         else:
             self._start_with_init(loader.worker_init_fn)
         self.reset(loader, first_iter=True)

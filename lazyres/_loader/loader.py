@@ -4,7 +4,7 @@ import functools
 import multiprocessing
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch.utils import data
 
@@ -30,9 +30,8 @@ from lazyres._loader.seeded import (
     SeededFetcher,
     SeededMethods,
     add_seed,
-    internals_of,
+    epochs_of,
     seed_of,
-    update_internals,
 )
 from lazyres._loader.stats import EpochRecord, LoaderSettings, LoaderStats
 from lazyres._loader.trainers import iterate_under_lightning, rebuild_for_accelerate
@@ -92,6 +91,11 @@ class DataLoader(data.DataLoader[T_co]):
     max_failures = 0
     max_bytes = parse_size(DEFAULT_MAX_BYTES, "max_bytes")
 
+    #: Of the current or last epoch.
+    _lazyres_record: EpochRecord | None = None
+    #: The loader that a framework has built this one from.
+    _lazyres_original: "DataLoader[Any] | None" = None
+
     if TYPE_CHECKING:  # with a seed, these come from `SeededMethods`
 
         @property
@@ -104,7 +108,7 @@ class DataLoader(data.DataLoader[T_co]):
 
         def __getattr__(self, name):
             # They cannot be methods that raise: Lightning calls them on any loader that has them.
-            if name in _SEEDED_METHODS and internals_of(self).epochs is None:
+            if name in _SEEDED_METHODS and not isinstance(self, SeededMethods):
                 raise AttributeError(
                     f"This loader has no `{name}`, because it has no seed. Make it with seed=0, "
                     "or another number."
@@ -161,13 +165,13 @@ class DataLoader(data.DataLoader[T_co]):
             # imported inside `train_dataloader`.
             for name in _OWN_OPTIONS:
                 vars(self)[name] = getattr(original, name)
-            update_internals(self, original=original)
+            vars(self)["_lazyres_original"] = original
 
         _concurrent_for(self)  # raises now, and not at the first epoch, if the options do not fit
         if seed is None:
             seed = seed_of(self)  # a framework has called the class of a loader with a seed
         if seed is not None:
-            add_seed(self, seed)
+            add_seed(self, seed, self._lazyres_original)
 
     @property
     def multiprocessing_context(self) -> Any:
@@ -182,22 +186,23 @@ class DataLoader(data.DataLoader[T_co]):
 
     def stats(self) -> LoaderStats:
         """Figures of the current or last epoch over all workers, with advice: `print` them."""
-        record = internals_of(self).record or self._new_record()
+        record = self._lazyres_record or self._new_record()
         return record.stats()
 
     def __iter__(self) -> Any:
-        loop = None if internals_of(self).epochs is None else calling_fit_loop()
-        if loop is not None:
-            return iterate_under_lightning(loop, cast(SeededMethods, self), self._start_epoch)
+        if isinstance(self, SeededMethods):
+            loop = calling_fit_loop()
+            if loop is not None:
+                return iterate_under_lightning(loop, self, self._start_epoch)
         return self._start_epoch()
 
     def _start_epoch(self) -> Any:
         record = self._new_record()
         # The user asks for `stats()` on the loader that they made, not on a framework's copy.
-        loader: data.DataLoader[Any] | None = self
+        loader: DataLoader[Any] | None = self
         while loader is not None:
-            update_internals(loader, record=record)
-            loader = internals_of(loader).original
+            vars(loader)["_lazyres_record"] = record
+            loader = loader._lazyres_original
         if not self._can_have_workers():
             forget_iterator(self)  # only an iterator with workers can serve a second epoch
         # With a seed, this goes through `SeededMethods`. torch then calls `_make_iterator`, unless
@@ -208,8 +213,8 @@ class DataLoader(data.DataLoader[T_co]):
         return iterator
 
     def _make_iterator(self) -> RecordingIterator:
-        if internals_of(self).record is None:  # a subclass's `__iter__` has bypassed ours
-            update_internals(self, record=self._new_record())
+        if self._lazyres_record is None:  # a subclass's `__iter__` has bypassed ours
+            self._lazyres_record = self._new_record()
         if self.num_workers == 0:
             return _LoaderProxy(self, 0).inline_iterator()
         if not self._can_have_workers():
@@ -218,7 +223,7 @@ class DataLoader(data.DataLoader[T_co]):
         if self.worker_type != "thread":
             self.check_worker_number_rationality()
             return _LoaderProxy(self, self.num_workers).process_iterator()
-        if internals_of(self).epochs is not None:
+        if isinstance(self, SeededMethods):
             warnings.warn(
                 "Thread workers share the random generators with the training loop, so `seed` "
                 "fixes the order but not the samples' draws. Use processes, or num_workers=0.",
@@ -265,19 +270,19 @@ class _LoaderProxy:
         self._max_failures = 0
         if self._concurrent is not None:
             self._max_failures = options_of(self._concurrent).max_failures
-        internals = internals_of(loader)
-        assert internals.record is not None
-        self._record = internals.record
-        is_stream = isinstance(loader.dataset, data.IterableDataset)
-        #: Set if each sample gets a seed from the loader. A stream's samples do not.
-        self._epochs = None if is_stream else internals.epochs
+        assert loader._lazyres_record is not None
+        self._record = loader._lazyres_record
 
         self.num_workers = workers
         self.dataset: Any = loader.dataset if self._concurrent is None else self._concurrent
         self.collate_fn: Collate = loader.collate_fn
         self.worker_init_fn = loader.worker_init_fn
-        if internals.epochs is not None:
-            self.generator = internals.epochs.workers_generator()
+        #: Set if each sample gets a seed from the loader. A stream's samples do not.
+        self._epochs = None
+        if isinstance(loader, SeededMethods):
+            self.generator = epochs_of(loader).workers_generator()
+            if not isinstance(loader.dataset, data.IterableDataset):
+                self._epochs = epochs_of(loader)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -357,7 +362,7 @@ def _concurrent_for(loader: DataLoader[Any]) -> Concurrent[Any] | None:
             options = options._replace(max_failures=loader.max_failures)
         if loader.max_bytes != type(loader).max_bytes:
             options = options._replace(max_bytes=loader.max_bytes)
-        if internals_of(loader).epochs is not None:  # a seed covers the dataset's generators too
+        if isinstance(loader, SeededMethods):  # a seed covers the dataset's generators too
             options = options._replace(reseed=True)
         concurrency = loader.concurrency or dataset.concurrency
         return reconfigured(dataset, dataset.dataset, concurrency, options)
@@ -396,7 +401,10 @@ def _in_place_of_stock_loader(rebuild: AccelerateRebuild) -> Any:
     original = rebuild.original
     if not isinstance(original, DataLoader):
         return rebuild.stock
-    return rebuild_for_accelerate(rebuild, functools.partial(_concurrent_for, original))
+    loader = rebuild_for_accelerate(rebuild, functools.partial(_concurrent_for, original))
+    if isinstance(loader, DataLoader):
+        loader._lazyres_original = original
+    return loader
 
 
 def _why_processes_fail() -> str | None:

@@ -82,9 +82,7 @@ class LoaderProgress:
             self.peeks_left = 0
 
     def _move_to(self, position: Position) -> None:
-        self.next = position
-        self.saved = position
-        self.previous = position
+        self.next = self.saved = self.previous = position
         self.moves += 1
 
 
@@ -103,7 +101,7 @@ class IteratorProgress:
         if progress.peeks_left:
             progress.peeks_left -= 1
         else:
-            self.use_up_start()
+            self.advance_epoch()
 
     def receive(self, taken: int | None) -> None:
         """The iterator has given a batch, or with None has reached its end."""
@@ -114,15 +112,15 @@ class IteratorProgress:
         if taken is None:
             progress.saved = Position(max(progress.next.epoch, self._start.epoch + 1))
             if not self._is_read_ahead:
-                self.use_up_start()
+                self.advance_epoch()
             return
         before = self._fetched
         self._fetched = dataclasses.replace(before, taken=taken, batches=before.batches + 1)
         progress.saved = before if self._is_read_ahead else self._fetched
         if progress.saved.batches == self._start.batches + 2:  # a second batch is no longer a peek
-            self.use_up_start()
+            self.advance_epoch()
 
-    def use_up_start(self) -> None:
+    def advance_epoch(self) -> None:
         """This iterator is more than a peek, so make the next `iter` start the next epoch."""
         progress = self._progress
         if not self._is_out_of_date() and progress.next.epoch == self._start.epoch:
@@ -136,9 +134,7 @@ class IteratorProgress:
 def to_state(position: Position, seed: int, length: int | None) -> dict[str, Any]:
     """Return the stored form of a position in a dataset of this length."""
     names = _KEYS if position.rank is None else _KEYS_WITH_RANK
-    fields = {"seed": seed, "length": length}
-    for name in names:
-        fields[name] = getattr(position, name)
+    fields = {"seed": seed, "length": length} | {name: getattr(position, name) for name in names}
     return {"format": _FORMAT, "version": _VERSION, **fields, "checksum": _checksum(fields)}
 
 

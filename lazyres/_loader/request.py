@@ -5,10 +5,11 @@ A worker could peek at its queue for the next batches, but that holds only `pref
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -44,27 +45,27 @@ class BatchRequest(list[Any]):
     prefetch: Sequence[BatchRequest] = ()
 
 
+@dataclasses.dataclass
 class Lookahead:
     """A batch sampler whose requests announce later batches to workers that take them in rotation.
 
     Each worker hears of at least `samples_ahead` samples beyond the batch that it is asked for.
     """
 
-    def __init__(self, sampler: Any, is_batched: bool, workers: int, samples_ahead: int) -> None:
-        self._sampler = sampler
-        self._is_batched = is_batched
-        self._workers = workers
-        self._samples_ahead = samples_ahead
+    sampler: Any
+    is_batched: bool
+    workers: int
+    samples_ahead: int
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self.sampler)
 
     def __iter__(self) -> Iterator[BatchRequest]:
         # Not a generator itself: a sampler may draw its order in `iter`, which must not be delayed.
-        return self._requests(_SamplerReader(self._sampler, self._is_batched))
+        return self._requests(_SamplerReader(self.sampler, self.is_batched))
 
     def _requests(self, reader: _SamplerReader) -> Iterator[BatchRequest]:
-        backlogs = [_Backlog() for _ in range(self._workers)]
+        backlogs = [_Backlog() for _ in range(self.workers)]
         rotation = itertools.cycle(backlogs)
 
         def read_until(backlog: _Backlog, samples: int) -> None:
@@ -79,13 +80,13 @@ class Lookahead:
             if not backlog.batches:
                 break
             batch = backlog.popleft()
-            read_until(backlog, self._samples_ahead)
+            read_until(backlog, self.samples_ahead)
 
             # A copy, since an earlier request lists `batch`, and may not be pickled yet.
             request = BatchRequest(batch)
             vars(request).update(vars(batch))
-            request.is_batched = self._is_batched
-            request.starts_epoch = number < self._workers
+            request.is_batched = self.is_batched
+            request.starts_epoch = number < self.workers
             request.prefetch = backlog.take_unannounced()
             reader.apply_oldest_read()
             yield request
@@ -109,7 +110,7 @@ class _Backlog:
     def popleft(self) -> BatchRequest:
         batch = self.batches.popleft()
         self.samples -= len(batch) or 1
-        if self._unannounced and self._unannounced[0] is batch:  # the epoch's first
+        if self._unannounced and self._unannounced[0] is batch:  # the worker's first batch
             del self._unannounced[0]
         return batch
 
@@ -117,14 +118,6 @@ class _Backlog:
         batches = self._unannounced
         self._unannounced = []
         return batches
-
-
-class _ReadEffects(NamedTuple):
-    """What one read from a sampler did, apart from giving a batch."""
-
-    #: The state in which it left the sampler's generator. None if it drew nothing.
-    generator_state: torch.Tensor | None
-    error: Exception | None
 
 
 class _SamplerReader:
@@ -142,7 +135,8 @@ class _SamplerReader:
         generator = getattr(inner_sampler, "generator", None)
         self._generator = generator if isinstance(generator, torch.Generator) else torch.Generator()
         self._state_after_last_read = self._generator.get_state()
-        self._delayed: deque[_ReadEffects] = deque()
+        #: For each read: the generator's state after it if it drew, and its error if it raised.
+        self._delayed: deque[tuple[torch.Tensor | None, Exception | None]] = deque()
 
     def read(self) -> BatchRequest | None:
         """Return the next batch, or None if the sampler has ended or raised."""
@@ -166,7 +160,7 @@ class _SamplerReader:
         self._state_after_last_read = state_after
         self._generator.set_state(visible_state)
         has_drawn = not torch.equal(state_before, state_after)
-        self._delayed.append(_ReadEffects(state_after if has_drawn else None, error))
+        self._delayed.append((state_after if has_drawn else None, error))
         return batch
 
     def _as_request(self, item: Any) -> BatchRequest:
@@ -175,8 +169,8 @@ class _SamplerReader:
         return BatchRequest(item if self._is_batched else [item])
 
     def apply_oldest_read(self) -> None:
-        effects = self._delayed.popleft()
-        if effects.generator_state is not None:
-            self._generator.set_state(effects.generator_state)
-        if effects.error is not None:
-            raise effects.error
+        generator_state, error = self._delayed.popleft()
+        if generator_state is not None:
+            self._generator.set_state(generator_state)
+        if error is not None:
+            raise error

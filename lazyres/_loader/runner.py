@@ -14,6 +14,7 @@ one holds would stay locked in a forked child.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import os
@@ -22,7 +23,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from lazyres._loader.failures import FailedSamples
 from lazyres._loader.request import BatchRequest
@@ -42,25 +43,21 @@ PATIENCE_SECONDS = 5.0
 _EXIT_SECONDS = 3.0
 
 
-class _SubmittedBatch(NamedTuple):
-    batch: Batch
-    #: They keep the `Concurrent` alive, whose end would close the runner and cancel the samples.
-    calls: list[Callable[[], Any]]
-
-
 class BatchRunner:
     """Runs requests on a scheduler. It starts the batches that one announces, and finishes one.
 
     Without `reads_ahead`, as under the stock loader, each request is like an epoch of one batch.
     """
 
+    #: A runner that reads ahead has none until its first epoch starts.
+    _draw_seeds: Callable[[int], list[Seed]] | None
+
     def __init__(self, new_scheduler: Callable[[], Scheduler], reads_ahead: bool) -> None:
         self._new_scheduler = new_scheduler
         self._reads_ahead = reads_ahead
         self._replace_scheduler()
-        self._draw_seeds: Callable[[int], list[Seed]] = self.rng.draw
-        self._is_in_epoch = False
-        self._submitted: deque[_SubmittedBatch] = deque()
+        #: Each unfinished batch, with the reader that keeps its `Concurrent` alive.
+        self._submitted: deque[tuple[Batch, DatasetReader]] = deque()
         #: Held by the thread that lets the samples run.
         self._lock = threading.Lock()
         self.is_in_thread_worker = in_thread_worker()
@@ -70,6 +67,7 @@ class BatchRunner:
     def _replace_scheduler(self) -> None:
         self._scheduler = self._new_scheduler()
         self.rng = cast(GlobalRngState, self._scheduler.rng)
+        self._draw_seeds = None if self._reads_ahead else self.rng.draw
 
     def run(self, request: BatchRequest, reader: DatasetReader) -> Any:
         """Return the request's samples, or what a dataset's own `__getitems__` gives for it."""
@@ -78,7 +76,7 @@ class BatchRunner:
             _read_ahead_runners().end_abandoned()
         if request.starts_epoch:
             self._start_epoch()
-        if not self._is_in_epoch or self._scheduler.closed:
+        if self._draw_seeds is None or self._scheduler.closed:
             raise ResourceError(
                 "This epoch was interrupted, or its dataset closed. Start a new one."
             )
@@ -86,27 +84,26 @@ class BatchRunner:
         read = in_these_modes(reader.read)
         with self._lock:
             if request.starts_epoch:
-                self._submit(request, read, reader.reads_whole_batches)
+                self._submit(request, reader, read)
             for later in request.prefetch:
-                self._submit(later, read, reader.reads_whole_batches)
-            due = self._submitted.popleft()
+                self._submit(later, reader, read)
+            due, _ = self._submitted.popleft()
             if self._reads_ahead and request.seeds is None:
                 # The real generators advance as under the stock loader, or epochs would repeat.
-                self.rng.draw(len(due.calls))
-            results = self._scheduler.finish(due.batch)
+                self.rng.draw(len(due.results))
+            results = self._scheduler.finish(due)
         return results[0] if reader.reads_whole_batches else results
 
-    def _submit(self, request: BatchRequest, read: Callable[..., Any], is_one_call: bool) -> None:
-        spares = request.spares or request
-        indices = [request] if is_one_call else request
-        calls: list[Callable[[], Any]] = [functools.partial(read, i, spares) for i in indices]
-        if request.seeds is None:
+    def _submit(self, batch: BatchRequest, reader: DatasetReader, read: Callable[..., Any]) -> None:
+        spares = batch.spares or batch
+        indices = [batch] if reader.reads_whole_batches else batch
+        calls = [functools.partial(read, index, spares) for index in indices]
+        if batch.seeds is None:
+            assert self._draw_seeds is not None
             seeds = self._draw_seeds(len(calls))
-        elif is_one_call:
-            seeds = [request.batch_seed]
         else:
-            seeds = request.seeds
-        self._submitted.append(_SubmittedBatch(self._scheduler.submit(calls, seeds), calls))
+            seeds = [batch.batch_seed] if reader.reads_whole_batches else batch.seeds
+        self._submitted.append((self._scheduler.submit(calls, seeds), reader))
 
     def _start_epoch(self) -> None:
         self.end_epoch()
@@ -118,9 +115,6 @@ class BatchRunner:
             # the worker reads. In the main process, a second loader would go on to draw the very
             # seeds that the copies give, so there they must branch off.
             self._draw_seeds = self.rng.drawing_ahead(branch=worker_info() is None)
-        else:
-            self._draw_seeds = self.rng.draw
-        self._is_in_epoch = True
 
     def end_epoch(self, limit_seconds: float = math.inf) -> None:
         """Run the samples in flight to their end, and drop all that was read ahead."""
@@ -211,10 +205,7 @@ class _ReadAheadRunners:
             runner.resume()
 
 
-@process_local
-def _read_ahead_runners() -> _ReadAheadRunners:
-    return _ReadAheadRunners()
-
+_read_ahead_runners = process_local(_ReadAheadRunners)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -236,7 +227,7 @@ def run_unscheduled(
     seeds: Sequence[Seed],
     rng: GlobalRngState,
     *,
-    restores_rng: bool,
+    restores_rng: bool = True,
     covers_fields: bool = True,
 ) -> list[Any]:
     """Return `read(index)` for each index, with its seed, where nothing needs to overlap.
@@ -259,37 +250,28 @@ def run_unscheduled(
             rng.restore(callers_state)
 
 
+@dataclasses.dataclass
 class DatasetReader:
     """What a scheduled sample runs: the dataset's own code, with all that surrounds it."""
 
-    def __init__(
-        self,
-        owner: object,
-        getitem: Callable[[Any], Any],
-        reads_whole_batches: bool,
-        failed_samples: FailedSamples | None,
-        unmarked_waits: UnmarkedWaits | None,
-    ) -> None:
-        #: The `Concurrent`, which must live as long as any of its samples.
-        self._owner = owner
-        #: It takes an index, or with `reads_whole_batches` a batch of them.
-        self._getitem = getitem
-        self.reads_whole_batches = reads_whole_batches
-        self._failed_samples = failed_samples
-        self._unmarked_waits = unmarked_waits
+    #: The `Concurrent`. Were it freed, that would close the runner and cancel the samples.
+    owner: object
+    #: It takes an index, or with `reads_whole_batches` a batch of them.
+    getitem: Callable[[Any], Any]
+    reads_whole_batches: bool
+    failed_samples: FailedSamples | None = None
+    unmarked_waits: UnmarkedWaits | None = None
 
     def read(self, index: Any, spares: Sequence[Any]) -> Any:
         """Return the sample, or one of `spares` if it is bad. The caller holds the turn."""
         read: Callable[[Any], Any] = self._read_isolated
-        if self._failed_samples is not None:
+        if self.failed_samples is not None:
             sample = context_sample.get()
             assert sample is not None
-            read = functools.partial(
-                self._failed_samples.read_or_replace, read, spares, sample.seed
-            )
+            read = functools.partial(self.failed_samples.read_or_replace, read, spares, sample.seed)
         try:
-            if self._unmarked_waits is not None and self._unmarked_waits.samples_left > 0:
-                return self._unmarked_waits.time_sample(read, index)
+            if self.unmarked_waits is not None and self.unmarked_waits.samples_left > 0:
+                return self.unmarked_waits.time_sample(read, index)
             return read(index)
         except StopIteration as error:
             message = f"Sample {index!r} raised StopIteration, which would end the epoch early."
@@ -300,8 +282,8 @@ class DatasetReader:
         assert sample is not None
         isolation = sample.scheduler.isolation
         if isolation is None:
-            return self._getitem(index)
-        return isolation.run(sample, self._getitem, index)
+            return self.getitem(index)
+        return isolation.run(sample, self.getitem, index)
 
 
 class UnmarkedWaits:

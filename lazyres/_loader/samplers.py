@@ -123,19 +123,14 @@ def _whole_order_of_subclass(sampler: Any, seed: Seed) -> list[Any] | None:
     except (AssertionError, IndexError):  # it has other attributes that depend on the ranks
         return None
     ranks = sampler.num_replicas
-    padded = itertools.cycle(whole)
     share_length = count_groups(len(whole), ranks, sampler.drop_last)
-    usual_share = itertools.islice(padded, sampler.rank, None, ranks)
-    if share != list(itertools.islice(usual_share, share_length)):
-        return None
-    return whole
+    usual_share = itertools.islice(itertools.cycle(whole), sampler.rank, None, ranks)
+    return whole if share == list(itertools.islice(usual_share, share_length)) else None
 
 
 def count_groups(items: int, size: int, drop_last: bool) -> int:
     """Return how many groups of `size` the items make, with or without a last one that is short."""
-    if drop_last:
-        return items // size
-    return (items + size - 1) // size
+    return items // size if drop_last else (items + size - 1) // size
 
 
 def rotated_by_rank(items: Iterator[Any]) -> Iterator[Any]:
@@ -159,10 +154,7 @@ def layers_of(sampler: Any) -> list[Any]:
 
 def distributed_layer_of(sampler: Any) -> Any:
     """Return the `DistributedSampler`, or the like, that the sampler is or wraps, or else None."""
-    for layer in layers_of(sampler):
-        if hasattr(layer, "num_replicas"):
-            return layer
-    return None
+    return next((layer for layer in layers_of(sampler) if hasattr(layer, "num_replicas")), None)
 
 
 def has_no_repeats(sampler: Any) -> bool:

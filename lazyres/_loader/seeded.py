@@ -4,6 +4,7 @@ Everything random is a function of the seed, the epoch and the index. So a posit
 numbers, and workers have no state to save.
 """
 
+import copy
 import dataclasses
 import functools
 import operator
@@ -31,7 +32,6 @@ from lazyres._loader.request import BatchRequest
 from lazyres._loader.reseed import HeldRngState
 from lazyres._loader.rng import GlobalRngState, Seed, SharedRngState, with_own_draws
 from lazyres._loader.runner import run_unscheduled
-from lazyres._loader.stats import EpochRecord
 from lazyres._loader.transport import Collate, WorkerReport
 from lazyres._os.private.torch import default_device
 from lazyres._os.private.trainers import calling_fit_loop, is_called_by_fabric
@@ -52,10 +52,12 @@ class SeededMethods(data.DataLoader[Any]):
     _lazyres_seed: int
     _lazyres_unseeded_class: type
 
+    _lazyres_epochs: "Epochs"
+
     @property
     def epoch(self) -> int:
         """The number of the epoch that the next `iter` starts, or goes on with."""
-        return epochs_of(self).progress.next.epoch
+        return self._lazyres_epochs.progress.next.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter` start this epoch. A loaded position within it is kept.
@@ -65,7 +67,7 @@ class SeededMethods(data.DataLoader[Any]):
         """
         if not hasattr(epoch, "__index__") or epoch < 0:
             raise ValueError(f"An epoch is a whole number from 0 up, not {epoch!r}.")
-        epochs_of(self).progress.set_epoch(operator.index(epoch))
+        self._lazyres_epochs.progress.set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the training loop received, as plain data.
@@ -73,7 +75,7 @@ class SeededMethods(data.DataLoader[Any]):
         torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
         """
         _refuse_stream(self.dataset)
-        epochs = epochs_of(self)
+        epochs = self._lazyres_epochs
         epochs.require_repeatable_sampler()
         position = epochs.progress.saved
         loop = calling_fit_loop()
@@ -89,13 +91,13 @@ class SeededMethods(data.DataLoader[Any]):
         loader.load_state_dict(torch.load(path)["loader"])
         """
         _refuse_stream(self.dataset)
-        epochs = epochs_of(self)
+        epochs = self._lazyres_epochs
         position = from_state(state, epochs.seed, _length_of(self.dataset))
         check_split(state, self.dataset)
         epochs.progress.load(position)
 
     def __iter__(self) -> Any:
-        epochs = epochs_of(self)
+        epochs = self._lazyres_epochs
         if isinstance(self.dataset, data.IterableDataset):
             epochs.begin_stream(self.dataset)
             if samplers.group_rank() is not None and not self.num_workers:
@@ -160,8 +162,7 @@ class Epochs:
             self._set_sampler_epoch(position.epoch)
         self._sampler_epochs[:] = self._read_sampler_epochs()
 
-        shown_epochs = [epoch for epoch in self._sampler_epochs if epoch is not None]
-        sampler_epoch = shown_epochs[0] if shown_epochs else None
+        sampler_epoch = next((epoch for epoch in self._sampler_epochs if epoch is not None), None)
         position = dataclasses.replace(position, sampler_epoch=sampler_epoch)
         self.order = EpochOrder(self.batching, self.seed, position)
         self._begin_at(self.order.position, self.order.position.rank)
@@ -214,21 +215,21 @@ class Epochs:
         vars(self).update(state)
 
 
+@dataclasses.dataclass
 class SeededBatchSampler:
     """What torch's iterator reads its requests from. With persistent workers, in every epoch."""
 
-    def __init__(self, epochs: Epochs, with_spares: bool) -> None:
-        self._epochs = epochs
-        self._with_spares = with_spares
+    epochs: Epochs
+    with_spares: bool
 
     def __len__(self) -> int:
-        batching = self._epochs.batching
+        batching = self.epochs.batching
         return samplers.count_groups(len(batching.sampler), batching.size or 1, batching.drop_last)
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        order = self._epochs.order
+        order = self.epochs.order
         # Replacements from the epoch's start depend on neither the batch size nor the position.
-        spares = order.first_indices[:_SPARES] if self._with_spares else []
+        spares = order.first_indices[:_SPARES] if self.with_spares else []
         return order.requests(spares)
 
 
@@ -276,41 +277,15 @@ def _run_seeded(
     return run_unscheduled(call, arguments, seeds, rng, restores_rng=worker_info() is None)
 
 
-@stored
-@dataclasses.dataclass(frozen=True)
-class LoaderInternals:
-    """What lazyres keeps on a loader. It is frozen, since a copy of the loader shares it."""
-
-    #: None without a seed.
-    epochs: Epochs | None
-    #: Of the current or last epoch.
-    record: EpochRecord | None
-    #: The loader that a framework has built this one from.
-    original: data.DataLoader[Any] | None
-
-
-def internals_of(loader: data.DataLoader[Any]) -> LoaderInternals:
-    attributes = vars(loader)
-    internals: LoaderInternals | None = attributes.get("_lazyres_internals")
-    if internals is not None:
-        return internals
-    # A new loader has none of these. The pickles of 0.1.0 have an attribute for each.
-    return LoaderInternals(
-        epochs=attributes.get("_lazyres_epochs"),
-        record=attributes.get("_lazyres_record"),
-        original=attributes.get("_lazyres_original"),
-    )
-
-
-def update_internals(loader: data.DataLoader[Any], **changes: Any) -> None:
-    # Through `vars`, because Lightning repeats assignments on the loader that it rebuilds with a
-    # sampler of its own. That loader would get these epochs, and all ranks the same samples.
-    vars(loader)["_lazyres_internals"] = dataclasses.replace(internals_of(loader), **changes)
-
-
 def epochs_of(loader: SeededMethods) -> Epochs:
-    epochs = internals_of(loader).epochs
-    assert epochs is not None
+    return loader._lazyres_epochs
+
+
+def detach_epochs(loader: SeededMethods) -> Epochs:
+    """Give a copy of a loader its own epochs and batching. The two go on sharing their progress."""
+    epochs = copy.copy(loader._lazyres_epochs)
+    epochs.batching = copy.copy(epochs.batching)
+    loader._lazyres_epochs = epochs
     return epochs
 
 
@@ -319,23 +294,24 @@ def seed_of(loader: object) -> int | None:
     return loader._lazyres_seed if isinstance(loader, SeededMethods) else None
 
 
-def add_seed(loader: data.DataLoader[Any], seed: Any) -> None:
-    """Give a new loader its epochs, and move it to a class with `SeededMethods`."""
+def add_seed(loader: data.DataLoader[Any], seed: Any, original: object) -> None:
+    """Give a new loader its epochs, and move it to a class with `SeededMethods`.
+
+    `original` is the loader that Lightning is rebuilding as this one, or None.
+    """
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise ValueError(f"seed must be a whole number, not {seed!r}.")
     seed = operator.index(seed)
     batching = _batching_of(loader)
     progress = LoaderProgress()
-
-    original = internals_of(loader).original
-    original_epochs = None if original is None else internals_of(original).epochs
-    if original_epochs is not None:  # Lightning is rebuilding a loader with a seed
-        progress = original_epochs.progress
-        is_replaced = batching.sampler is not original_epochs.batching.sampler
+    if isinstance(original, SeededMethods):
+        progress = original._lazyres_epochs.progress
+        is_replaced = batching.sampler is not original._lazyres_epochs.batching.sampler
         batching.lacks_seed = is_replaced and type(batching.sampler) is data.DistributedSampler
 
-    vars(loader)["seed"] = seed
-    update_internals(loader, epochs=Epochs(batching, seed, progress))
+    # Through `vars`, because Lightning repeats assignments on the loader that it rebuilds with a
+    # sampler of its own. That loader would get these epochs, and all ranks the same samples.
+    vars(loader).update(seed=seed, _lazyres_epochs=Epochs(batching, seed, progress))
     kind: type = type(loader)
     if isinstance(loader, SeededMethods):
         kind = loader._lazyres_unseeded_class
@@ -361,8 +337,7 @@ def _seeded_class(kind: Any, seed: int) -> Any:
         "_lazyres_seed": seed,
         "_lazyres_unseeded_class": kind,
     }
-    metaclass = type(kind)
-    return metaclass(kind.__name__, (kind, SeededMethods), members)
+    return type(kind)(kind.__name__, (kind, SeededMethods), members)
 
 
 def _reduce_seeded_loader(loader: Any, protocol: int) -> tuple[Any, ...]:

@@ -142,9 +142,8 @@ def _is_distributed() -> bool:
     if dist is not None and dist.is_available() and dist.is_initialized():
         return bool(dist.get_world_size() > 1)
     # A spawned worker has no process group, but has the marker or the launcher's environment.
-    if _DistributedMarker.was_received:
-        return True
-    return os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")
+    is_launched = os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")
+    return _DistributedMarker.was_received or is_launched
 
 
 # Noticing that a loader's workers have different items, whose shares would overlap.
@@ -156,9 +155,7 @@ class _ShardCalls:
     observer: StreamObserver | None = None
 
 
-@process_local
-def _shard_calls() -> _ShardCalls:
-    return _ShardCalls()
+_shard_calls = process_local(_ShardCalls)
 
 
 def observe_streams(observer: StreamObserver | None) -> None:
@@ -250,7 +247,7 @@ def _compared_start(stream: Iterator[T], comparison: _Comparison) -> Iterator[T]
         yield item
 
 
-def _names_of(item: Any) -> list[_Name]:
+def _names_of(item: Any) -> Sequence[_Name]:
     """Return what tells a stream's item from the others. Its arrays and floats may be augmented."""
     if is_subclass(type(item), "torch", "Tensor") and item.ndim == 0:  # as from torch.randperm
         item = item.item()
@@ -259,9 +256,8 @@ def _names_of(item: Any) -> list[_Name]:
         return [name]
     names = [_as_name(part) for part in _parts(item).values()]
     texts = [name for name in names if isinstance(name, str)]
-    if texts:
-        return [*sorted(texts)]
-    return [*sorted(name for name in names if isinstance(name, int))]
+    integers = [name for name in names if isinstance(name, int)]
+    return sorted(texts) or sorted(integers)
 
 
 # Ordering a list by its content.

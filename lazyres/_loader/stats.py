@@ -44,7 +44,6 @@ class LoaderStats:
 
     samples: int
     seconds: float
-    #: The seconds for which the training loop waited for a batch.
     waited: float
     requests: int
     bytes: int

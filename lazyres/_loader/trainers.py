@@ -17,7 +17,7 @@ from torch.utils import data
 from lazyres._loader.concurrent import Concurrent
 from lazyres._loader.epoch_order import BatchSharding
 from lazyres._loader.samplers import distributed_layer_of
-from lazyres._loader.seeded import SeededMethods, epochs_of, internals_of, update_internals
+from lazyres._loader.seeded import SeededMethods, detach_epochs, epochs_of
 from lazyres._os.private.torch import forget_iterator, index_sampler
 from lazyres._os.private.trainers import (
     AccelerateRebuild,
@@ -82,13 +82,13 @@ def _loaders_epoch(loop: FitLoop, loader: SeededMethods, start_epoch: StartEpoch
         epochs.is_read_ahead = False
     iterator_progress = epochs.iterator_progress
     if not loop.reads_ahead:
-        iterator_progress.use_up_start()
+        iterator_progress.advance_epoch()
     if epochs.progress.saved.is_mid_epoch:
         left = epochs.order.batches_left()
         if left is not None:
             loop.set_batches_done(loader, len(loader) - left)
     yield from batches
-    iterator_progress.use_up_start()
+    iterator_progress.advance_epoch()
 
 
 # Accelerate
@@ -110,7 +110,7 @@ def rebuild_for_accelerate(
         wrappers.shard.num_processes = 1
         wrappers.shard.process_index = 0
 
-    is_seeded = internals_of(original).epochs is not None
+    is_seeded = isinstance(original, SeededMethods)
     is_stream = isinstance(original.dataset, data.IterableDataset)
     if hasattr(stock, "state_dict") and (is_stream or not is_seeded):
         # The user has asked for torchdata's loader, and only that one can resume here.
@@ -122,7 +122,6 @@ def rebuild_for_accelerate(
 
     loader = copy.copy(original)
     forget_iterator(loader)
-    update_internals(loader, original=original)
     # Through `vars`, since the stock class forbids assigning these.
     vars(loader).update(dataset=stock.dataset)
     if original.batch_sampler is not None:
@@ -130,28 +129,23 @@ def rebuild_for_accelerate(
     elif wrappers != SamplerWrappers():
         vars(loader).update(sampler=index_sampler(stock))
     if is_seeded:
-        _give_own_epochs(loader, wrappers)
+        _divide_and_skip(loader, wrappers)
         if rebuild.wrapper is not None:
             _give_position(rebuild.wrapper, loader)
     return loader
 
 
-def _give_own_epochs(loader: SeededMethods, wrappers: SamplerWrappers) -> None:
-    """Make a copy of the user's loader divide and skip the seed's batches as Accelerate asks.
-
-    The two loaders go on sharing their progress.
-    """
-    epochs = copy.copy(epochs_of(loader))
-    epochs.batching = copy.copy(epochs.batching)
-    update_internals(loader, epochs=epochs)
-    epochs.batching.skipped_batches = wrappers.skipped_batches
+def _divide_and_skip(loader: SeededMethods, wrappers: SamplerWrappers) -> None:
+    """Make a copy of the user's loader divide and skip the seed's batches as Accelerate asks."""
+    batching = detach_epochs(loader).batching
+    batching.skipped_batches = wrappers.skipped_batches
     shard = wrappers.shard
     if shard is not None:
         # With `batch_size=None` and a BatchSampler as the sampler, each index is a whole batch.
         are_indivisible = loader.batch_sampler is None
         select = functools.partial(select_batches, shard, are_indivisible)
         batches_per_step = 1 if shard.split_batches else shard.num_processes
-        epochs.batching.sharding = BatchSharding(select, batches_per_step)
+        batching.sharding = BatchSharding(select, batches_per_step)
 
 
 def _give_position(wrapper: Any, loader: SeededMethods) -> None:
@@ -196,8 +190,8 @@ class _PositionMethods:
             if iterator_progress is None:  # the epoch has begun only now
                 iterator_progress = epochs_of(self.base_dataloader).iterator_progress
             yield batch
-            iterator_progress.use_up_start()  # the training loop wants more than a peek
-        epochs_of(self.base_dataloader).iterator_progress.use_up_start()
+            iterator_progress.advance_epoch()  # the training loop wants more than a peek
+        epochs_of(self.base_dataloader).iterator_progress.advance_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         if is_dispatcher(self):

@@ -52,12 +52,27 @@ _CODE_CLASSES = (
 )
 
 
+class _Location(enum.Enum):
+    """Where the search has met an object."""
+
+    ROOT = "It is what samples are read from, whatever its class."
+    ATTRIBUTE = "It is an attribute of a holder, or an entry of a holder's dict of few entries."
+    ITEM = "It is in a list or another container."
+    VARIABLE = "It is a global or a closure variable, which other code may use too."
+    LIBRARY = "It is inside another library's object."
+
+
 class NamedObject(NamedTuple):
+    """An object that the search has met."""
+
     value: Any
     #: The attribute or variable through which the user's code reaches the value.
     name: str
     #: The class of the object that has this attribute.
     owner: type
+    location: _Location
+    #: How many objects of other libraries it lies in.
+    library_depth: int = 0
 
 
 @dataclasses.dataclass
@@ -101,34 +116,10 @@ class _ReportingParts(list[Any]):
 
 def find_state(dataset: object) -> DatasetState:
     search = _StateSearch()
-    root = _Visit(dataset, "", type(dataset), _Location.ROOT)
+    root = NamedObject(dataset, "", type(dataset), _Location.ROOT)
     for _ in walk(root, search.look_at):
         pass
     return search.found
-
-
-class _Location(enum.Enum):
-    """Where the search has met an object."""
-
-    ROOT = "It is what samples are read from, whatever its class."
-    ATTRIBUTE = "It is an attribute of a holder, or an entry of a holder's dict of few entries."
-    ITEM = "It is in a list or another container."
-    VARIABLE = "It is a global or a closure variable, which other code may use too."
-    LIBRARY = "It is inside another library's object."
-
-
-class _Visit(NamedTuple):
-    """The fields of a `NamedObject`, and where it was met."""
-
-    value: Any
-    name: str
-    owner: type
-    location: _Location
-    #: How many objects of other libraries it lies in.
-    library_depth: int = 0
-
-    def named(self) -> NamedObject:
-        return NamedObject(self.value, self.name, self.owner)
 
 
 class _StateSearch:
@@ -139,10 +130,10 @@ class _StateSearch:
         #: How many holders are neither datasets nor transforms.
         self._records = 0
 
-    def look_at(self, visit: _Visit) -> Iterator[_Visit]:
+    def look_at(self, visit: NamedObject) -> Iterator[NamedObject]:
         kind = type(visit.value)
         if _has_position(kind) and visit.location is not _Location.ROOT:
-            self.found.files.append(visit.named())
+            self.found.files.append(visit)
         elif is_leaf(kind):
             return
         elif container_type(visit.value):
@@ -151,11 +142,11 @@ class _StateSearch:
             yield from self._look_at_code(visit)
         elif is_lazyres_object(kind):
             for value in _shared_field_values(visit.value):
-                yield _Visit(value, visit.name, visit.owner, visit.location)
+                yield NamedObject(value, visit.name, visit.owner, visit.location)
         else:
             yield from self._look_at_instance(visit)
 
-    def _look_at_container(self, visit: _Visit) -> Iterator[_Visit]:
+    def _look_at_container(self, visit: NamedObject) -> Iterator[NamedObject]:
         container, name, owner, location, library_depth = visit
         is_attribute = location is _Location.ATTRIBUTE
         if is_attribute or location is _Location.ROOT:
@@ -164,13 +155,13 @@ class _StateSearch:
             if _is_row(next(values(container))):
                 return
         elif is_attribute and isinstance(container, dict):
-            self.found.dicts.append(visit.named())
+            self.found.dicts.append(visit)
             if length(container) <= _FEW_ENTRIES:
                 location = _Location.ATTRIBUTE
         for item in list(values(container)):
-            yield _Visit(item, name, owner, location, library_depth)
+            yield NamedObject(item, name, owner, location, library_depth)
 
-    def _look_at_code(self, visit: _Visit) -> Iterator[_Visit]:
+    def _look_at_code(self, visit: NamedObject) -> Iterator[NamedObject]:
         value = visit.value
         if type(value) is types.FunctionType and not code.is_library(value.__module__):
             self.found.functions.add(value.__code__)
@@ -178,9 +169,9 @@ class _StateSearch:
         for child in children(Node(value, visit.name)):
             # The user's code reaches the object behind a bound method by the method's name.
             name = visit.name if child.key == "__self__" else child.name
-            yield _Visit(child.value, name, visit.owner, location)
+            yield NamedObject(child.value, name, visit.owner, location)
 
-    def _look_at_instance(self, visit: _Visit) -> Iterator[_Visit]:
+    def _look_at_instance(self, visit: NamedObject) -> Iterator[NamedObject]:
         members = attributes(visit.value)
         is_dataset = visit.location is _Location.ROOT or _is_dataset(type(visit.value))
         # An object with a lock was written for threads, as a `ZipFile` or a client is.
@@ -191,16 +182,16 @@ class _StateSearch:
         elif visit.library_depth < _LIBRARY_DEPTH:
             depth = visit.library_depth + 1
             for member in members.values():
-                yield _Visit(member, visit.name, visit.owner, _Location.LIBRARY, depth)
+                yield NamedObject(member, visit.name, visit.owner, _Location.LIBRARY, depth)
 
-    def _look_at_holder(self, visit: _Visit, members: dict[str, Any]) -> Iterator[_Visit]:
+    def _look_at_holder(self, visit: NamedObject, members: dict[str, Any]) -> Iterator[NamedObject]:
         holder = visit.value
         kind = type(holder)
         if not callable(holder) and not _is_dataset(kind):
             self._records += 1
             if self._records > _MOST_RECORDS:
                 return
-        self.found.holders.append(visit.named())
+        self.found.holders.append(visit)
         self.found.functions.update(_method_code(kind))
         if ConcatDataset in kind.__mro__ and _are_many_parts(members.get("datasets")):
             self.found.concatenations.append(holder)
@@ -209,10 +200,10 @@ class _StateSearch:
             if name in _MODULE_INTERNALS or (name == "_buffers" and not member):
                 continue
             if name == "_modules":  # a module's submodules, which no sample replaces
-                yield _Visit(member, visit.name, kind, _Location.ITEM)
+                yield NamedObject(member, visit.name, kind, _Location.ITEM)
             else:
-                yield _Visit(member, name, kind, _Location.ATTRIBUTE)
-        yield _Visit(kind, "__class__", kind, _Location.ATTRIBUTE)
+                yield NamedObject(member, name, kind, _Location.ATTRIBUTE)
+        yield NamedObject(kind, "__class__", kind, _Location.ATTRIBUTE)
 
 
 def _shared_field_values(ours: Any) -> list[object]:
@@ -228,7 +219,7 @@ def _shared_field_values(ours: Any) -> list[object]:
     return [state for state in stored if issubclass(type(state), ValueKeeper)]
 
 
-def _is_holder(visit: _Visit) -> bool:
+def _is_holder(visit: NamedObject) -> bool:
     """Whether an object that is no dataset has attributes that the user's samples may set."""
     if visit.location is _Location.LIBRARY:
         return False

@@ -13,7 +13,7 @@ import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator
 from types import FrameType, MemberDescriptorType
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -28,6 +28,8 @@ from lazyres._objects.walk import instance_dict, slots_of
 #: The slots and watched dicts that exist, by the id of what they stand for. The parts of a
 #: `ConcatDataset` often share a transform, and must agree on what it last held.
 SlotRegistry = WeakValueDictionary[Hashable, Any]
+#: A slot that has changed, and its old value.
+SlotChange = tuple["Slot", Any]
 
 # The value of an attribute or an entry that does not exist.
 _MISSING: Any = object()
@@ -35,11 +37,6 @@ _MISSING: Any = object()
 _BUFFER_CLASSES = (list, set, collections.deque, bytearray, np.ndarray, torch.Tensor)
 
 _flatten = itertools.chain.from_iterable
-
-
-class SlotChange(NamedTuple):
-    slot: Slot
-    old: Any
 
 
 class DatasetSlots:
@@ -94,7 +91,7 @@ class DatasetSlots:
         for slot in itertools.chain(self.polled, also):
             value = slot.read()
             if not slot.holds(value):
-                changes.append(SlotChange(slot, slot.current))
+                changes.append((slot, slot.current))
                 slot.current = value
         if not self._entries_are_unchanged():
             for watched in self._dicts:
@@ -133,7 +130,7 @@ class DatasetSlots:
                 slot = watched.slots.get(key)
             if slot is not None:
                 slot.current = new
-                yield SlotChange(slot, old)
+                yield slot, old
             elif not is_leaf(type(new)):
                 self.is_stale = True  # the training loop may have set another transform
             if watched.name is not None and len(watched.entries) > SMALL_DICT:
@@ -143,36 +140,22 @@ class DatasetSlots:
         for holder in self._holders:
             entries = instance_dict(holder)
             if type(holder).__dictoffset__ and type(entries) is dict:
-                yield self._watched_dict(entries, type(holder), name=None)
-        for entries, name, owner in state.dicts:
-            yield self._watched_dict(entries, owner, name)
-
-    def _watched_dict(self, entries: dict[Any, Any], owner: type, name: str | None) -> _WatchedDict:
-        watched: _WatchedDict | None = self._registry.get(id(entries))
-        if watched is None:
-            watched = _WatchedDict(entries, owner, name)
-            self._registry[id(entries)] = watched
-        return watched
+                yield self._registry.setdefault(id(entries), _WatchedDict(entries, type(holder)))
+        for small in state.dicts:
+            watched = _WatchedDict(small.value, small.owner, small.name)
+            yield self._registry.setdefault(id(small.value), watched)
 
     def _member_slots(self) -> Iterator[Slot]:
         for holder in self._holders:
             for name, descriptor in slots_of(type(holder)).items():
-                slot = self._registry.get((id(holder), name))
-                if slot is None:
-                    role = _role_of_attribute(name, type(holder), self.usage)
-                    slot = _MemberSlot(holder, descriptor, role)
-                    self._registry[id(holder), name] = slot
-                yield slot
+                role = _role_of_attribute(name, type(holder), self.usage)
+                slot = _MemberSlot(holder, descriptor, role)
+                yield self._registry.setdefault((id(holder), name), slot)
 
     def _position_slots(self) -> Iterator[Slot]:
         for file in self._files:
-            if _is_log(file.value):
-                continue
-            slot = self._registry.get(id(file.value))
-            if slot is None:
-                slot = PositionSlot(file)
-                self._registry[id(file.value)] = slot
-            yield slot
+            if not _is_log(file.value):
+                yield self._registry.setdefault(id(file.value), PositionSlot(file))
 
     def _find_buffers(self) -> dict[str, str]:
         buffers = {}
@@ -290,7 +273,7 @@ class _WatchedDict:
     Most keys never change, so a key gets a slot only once a sample has changed it.
     """
 
-    def __init__(self, entries: dict[Any, Any], owner: type, name: str | None) -> None:
+    def __init__(self, entries: dict[Any, Any], owner: type, name: str | None = None) -> None:
         self.entries = entries
         self.owner = owner
         self.name = name

@@ -24,6 +24,7 @@ from typing import Any, TypeVar
 from lazyres._loader.generators import find_generators, is_leaf
 from lazyres._loader.isolation.search import find_state
 from lazyres._loader.isolation.slots import DatasetSlots, PositionSlot, Slot, SlotRegistry
+from lazyres._objects.code import package_of
 from lazyres._objects.usage import Past, Role
 from lazyres._runtime.sample import Sample
 
@@ -168,8 +169,7 @@ class _IsolatedSample:
             )
             return False
         self.view = {slot: slot.current for slot in self._slots_to_view()}
-        is_users_block = not caller.f_globals.get("__name__", "").startswith("lazyres.")
-        if is_users_block:
+        if package_of(caller.f_globals) != "lazyres":  # a `waiting()` block of the user's
             used = self._state_used_in_block(caller)
             if used is not None:
                 isolation.count_kept_turn(
