@@ -21,8 +21,7 @@ from transformers import Trainer as TransformersTrainer
 from transformers import TrainingArguments
 
 import lazyres
-from tests.integrations.resuming import Damaged
-from tests.integrations.test_resuming import BATCH_SIZE, EPOCHS, KILLED_AT, SAVED_AT, STEPS
+from tests.integrations.resuming import BATCH_SIZE, EPOCHS, KILLED_AT, SAVED_AT, STEPS, Damaged
 
 
 class Run:

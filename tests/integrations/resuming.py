@@ -21,6 +21,10 @@ import lazyres
 RANK = int(os.environ.get("RANK", 0))
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
+# For killed.py. STEPS is each rank's in an epoch, so the checkpoint and the kill are in epoch 1.
+EPOCHS, STEPS, BATCH_SIZE = 3, 6, 2
+SAVED_AT, KILLED_AT = 8, 11
+
 
 class Draws(lazyres.LazyDataset):
     def __init__(self, size=24):

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 from testbed.minio import free_port
+from tests.integrations.resuming import BATCH_SIZE, EPOCHS, SAVED_AT, STEPS
 from tests.support import ROOT, eventually
 from tests.support.examples import EXAMPLE
 
@@ -25,10 +26,6 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-
-# For killed.py. STEPS is each rank's in an epoch, so the checkpoint and the kill are in epoch 1.
-EPOCHS, STEPS, BATCH_SIZE = 3, 6, 2
-SAVED_AT, KILLED_AT = 8, 11
 
 
 def run(engines, ranks, folder, **variables):
