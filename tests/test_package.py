@@ -8,8 +8,8 @@ import textwrap
 import pytest
 
 import lazyres
-from lazyres._os import require
 from tests.support import ROOT, not_under_wine, run_script
+from tests.support.servers import owner_of
 
 
 def test_import_and_declarations_load_no_heavy_library(tmp_path):
@@ -49,10 +49,11 @@ def test_a_docstring_has_an_example_and_names_the_arguments(name):
         assert [arg for arg in inspect.signature(value).parameters if arg not in text] == []
 
 
-def test_missing_extra_says_what_to_install(monkeypatch):
+def test_missing_extra_says_what_to_install(monkeypatch, tmp_path):
+    owner = owner_of(lazyres.h5_file(tmp_path / "rows.h5"))
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match=r"lazyres\[hdf5\]"):
-        require("h5py", "hdf5")
+        owner.value.keys()
 
 
 TYPED = """

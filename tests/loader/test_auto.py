@@ -1,18 +1,14 @@
-import collections
 import threading
 import time
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch.utils.data import DataLoader
 
 import lazyres
-from lazyres._runtime.sample import traffic
-from lazyres._runtime.window import ReadAheadMemory
 from tests.support import epoch, in_forked_child, loader
 from tests.support.samples import Function, after_a_wait, wait
+from tests.support.servers import owner_of
 
 pytestmark = pytest.mark.versions
 
@@ -108,14 +104,18 @@ def test_the_window_grows_with_latency_up_to_256_and_within_the_descriptor_limit
 
 
 @pytest.mark.parametrize("large", ["fetched", "decoded"])
-def test_max_bytes_bounds_what_is_read_ahead(large):
+def test_max_bytes_bounds_what_is_read_ahead(large, tmp_path):
+    (tmp_path / "object").write_bytes(bytes(10**6))
+    owner = owner_of(lazyres.object_store(tmp_path))
+    store = owner.value
     started = []
 
     def load(index):
         started.append(index)
         with lazyres.waiting():
             time.sleep(0.3 if index == 20 else 0.001)
-            traffic.get().bytes += 10**6 * (large == "fetched")
+            if large == "fetched":
+                store.read("object")
         if large == "fetched":
             ended.append(index)
             return None
@@ -131,39 +131,6 @@ def test_a_sample_larger_than_max_bytes_is_loaded_all_the_same():
     assert epoch(auto(lambda i: after_a_wait(bytes([i]) * 1000), 9, 10)) == [
         bytes([i]) * 1000 for i in range(9)
     ]
-
-
-Pair = collections.namedtuple("Pair", "image label")
-
-
-class Graph:
-    def __init__(self):
-        self.edges = np.zeros(10**6, "u1")
-
-
-@pytest.mark.parametrize(
-    "sample",
-    [
-        bytes(10**6),
-        Pair(Image.new("RGBA", (500, 500)), 3),
-        {"frames": [torch.zeros(2500) for _ in range(100)], "name": "x"},
-        (Graph(), None),
-        np.zeros(10**6, "u1")[:9],
-        torch.zeros(10**6, dtype=torch.uint8)[:9],
-        {**dict.fromkeys(range(40)), "views": [{"image": [np.zeros(10**6, "u1")]}]},
-    ],
-    ids=["bytes", "image", "tensors", "object", "crop", "tensor crop", "deep"],
-)
-def test_samples_are_weighed_whatever_their_form(sample):
-    assert ReadAheadMemory(1).measure(sample) == pytest.approx(10**6, rel=0.01)
-
-
-def test_an_array_that_the_dataset_keeps_counts_once_and_an_odd_sample_not_at_all():
-    class Odd:
-        nbytes = property(lambda self: self.absent)
-
-    memory, kept = ReadAheadMemory(1), np.zeros((1000, 1000), "u1")
-    assert [memory.measure(sample) for sample in (kept[0], kept[1], Odd())] == [10**6, 1000, 0]
 
 
 def test_bad_arguments_name_what_is_accepted():

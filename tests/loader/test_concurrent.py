@@ -1,5 +1,4 @@
 import contextlib
-import contextvars
 import copy
 import gc
 import os
@@ -18,8 +17,6 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import lazyres
-from lazyres._runtime.sample import Cancelled
-from lazyres._runtime.waits import cancellable_sleep
 from tests.support import (
     ROOT,
     WINDOWS,
@@ -187,33 +184,6 @@ def test_concat_subset_and_nesting_overlap_too():
 
     parts = [Subset(Function(load), [5, 6]), lazyres.Concurrent(Function(load, 2))]
     assert epoch(loader(lazyres.Concurrent(ConcatDataset(parts)), workers=0)) == [5, 6, 0, 1]
-
-
-def test_threads_in_a_cancelled_samples_context_stop_sleeping():
-    def sleep():
-        try:
-            cancellable_sleep(600)
-        except Cancelled:
-            stopped.append(True)
-
-    def load(index):
-        if index == 0:
-            contexts.append(contextvars.copy_context())
-            wait()
-            raise ValueError("first")
-        with lazyres.waiting():
-            for _ in range(3):
-                threading.Thread(
-                    target=contextvars.copy_context().run, args=(sleep,), daemon=True
-                ).start()
-            cancellable_sleep(600)
-
-    stopped, contexts, dataset = [], [], lazyres.Concurrent(Function(load))
-    with pytest.raises(ValueError, match="first"):
-        dataset.__getitems__([0, 1])
-    eventually(lambda: len(stopped) == 3)
-    lazyres.close(dataset)
-    contexts[0].run(cancellable_sleep, 0)  # that sample ended by itself, and is never cancelled
 
 
 def test_retry_loop_with_a_bare_except_does_not_spin_when_it_is_cancelled():

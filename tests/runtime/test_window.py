@@ -1,14 +1,21 @@
-"""The window in a simulated network, where time is a number and nothing depends on the machine."""
+"""The window's rule, and the sizes that samples count with for `max_bytes`.
 
+The network is simulated: time is a number, and nothing depends on the machine.
+"""
+
+import collections
 import heapq
 import math
 import random
 import statistics
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 from lazyres._runtime.sample import traffic
-from lazyres._runtime.window import Window
+from lazyres._runtime.window import ReadAheadMemory, Window
 
 pytestmark = pytest.mark.versions
 
@@ -94,3 +101,36 @@ def test_it_settles_below_a_servers_limit(limit):
 @pytest.mark.parametrize("faults", [0.001, 0.01, 0.03, 0.05, 0.1])
 def test_a_lone_503_is_no_throttling(faults):
     assert simulate(cloud, faults=faults)[1] > 200
+
+
+Pair = collections.namedtuple("Pair", "image label")
+
+
+class Graph:
+    def __init__(self):
+        self.edges = np.zeros(10**6, "u1")
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        bytes(10**6),
+        Pair(Image.new("RGBA", (500, 500)), 3),
+        {"frames": [torch.zeros(2500) for _ in range(100)], "name": "x"},
+        (Graph(), None),
+        np.zeros(10**6, "u1")[:9],
+        torch.zeros(10**6, dtype=torch.uint8)[:9],
+        {**dict.fromkeys(range(40)), "views": [{"image": [np.zeros(10**6, "u1")]}]},
+    ],
+    ids=["bytes", "image", "tensors", "object", "crop", "tensor crop", "deep"],
+)
+def test_samples_are_weighed_whatever_their_form(sample):
+    assert ReadAheadMemory(1).measure(sample) == pytest.approx(10**6, rel=0.01)
+
+
+def test_an_array_that_the_dataset_keeps_counts_once_and_an_odd_sample_not_at_all():
+    class Odd:
+        nbytes = property(lambda self: self.absent)
+
+    memory, kept = ReadAheadMemory(1), np.zeros((1000, 1000), "u1")
+    assert [memory.measure(sample) for sample in (kept[0], kept[1], Odd())] == [10**6, 1000, 0]

@@ -1,11 +1,17 @@
+"""`gather` and `cancellable_sleep`, on which the readers are built."""
+
+import contextvars
 import functools
 import threading
 
 import pytest
 
+import lazyres
 from lazyres._runtime import waits
-from lazyres._runtime.waits import gather
+from lazyres._runtime.sample import Cancelled
+from lazyres._runtime.waits import cancellable_sleep, gather
 from tests.support import eventually, in_forked_child
+from tests.support.samples import Function, wait
 
 pytestmark = pytest.mark.versions
 
@@ -54,3 +60,30 @@ def test_nested_gathers_finish_with_fewer_threads_than_reads_and_the_threads_end
         return results
 
     assert {count for counts in in_forked_child(run) for count in counts} <= {1, 2}
+
+
+def test_threads_in_a_cancelled_samples_context_stop_sleeping():
+    def sleep():
+        try:
+            cancellable_sleep(600)
+        except Cancelled:
+            stopped.append(True)
+
+    def load(index):
+        if index == 0:
+            contexts.append(contextvars.copy_context())
+            wait()
+            raise ValueError("first")
+        with lazyres.waiting():
+            for _ in range(3):
+                threading.Thread(
+                    target=contextvars.copy_context().run, args=(sleep,), daemon=True
+                ).start()
+            cancellable_sleep(600)
+
+    stopped, contexts, dataset = [], [], lazyres.Concurrent(Function(load))
+    with pytest.raises(ValueError, match="first"):
+        dataset.__getitems__([0, 1])
+    eventually(lambda: len(stopped) == 3)
+    lazyres.close(dataset)
+    contexts[0].run(cancellable_sleep, 0)  # that sample ended by itself, and is never cancelled
