@@ -7,19 +7,20 @@ import uuid
 import hdf5plugin  # noqa: F401
 import pytest
 
-from lazyres._check import checkup
+from tests.support import LINUX
+from tests.support.check import set_forking
 
 
 @pytest.fixture
 def without_fork(monkeypatch):
-    """Makes `check` work as on Windows and macOS. No public option does that."""
-    monkeypatch.setattr(checkup, "FORKS", False)
+    """Makes `check` work as on Windows and macOS."""
+    set_forking(monkeypatch, False)
 
 
-@pytest.fixture(params=[True, False] if checkup.FORKS else [False], ids="forks={}".format)
+@pytest.fixture(params=[True, False] if LINUX else [False], ids="forks={}".format)
 def either_way(request, monkeypatch):
     """Each way in which `check` can work on this system."""
-    monkeypatch.setattr(checkup, "FORKS", request.param)
+    set_forking(monkeypatch, request.param)
     return request.param
 
 

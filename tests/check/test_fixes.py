@@ -22,7 +22,6 @@ import torch
 
 import lazyres
 from lazyres._check.advice import Fix
-from lazyres._os.private.multiprocessing import as_if_spawning
 from tests.support import QUICKEST, ROOT, epoch, in_forked_child, loader, run_script
 from tests.support.check import (
     example_in,
@@ -32,6 +31,7 @@ from tests.support.check import (
     says_none_is_known,
     under_fork,
 )
+from tests.support.pickling import pickled_for_a_worker
 
 # It imports no module under its own name, so a fix must bring whatever it needs.
 HEADER = """
@@ -88,8 +88,7 @@ def in_one_process(dataset):
 
 def cannot_be_sent(user):
     try:
-        with as_if_spawning():
-            pickle.loads(ForkingPickler.dumps(user.dataset))
+        pickle.loads(pickled_for_a_worker(user.dataset))
     except Exception:
         return True
     return False
@@ -107,8 +106,7 @@ def is_shared(read):
 
 def is_copied(user):
     """Whether what goes to a spawned worker has the data in it."""
-    with as_if_spawning():
-        return len(ForkingPickler.dumps(user.dataset)) > 10**7
+    return len(pickled_for_a_worker(user.dataset)) > 10**7
 
 
 @dataclasses.dataclass

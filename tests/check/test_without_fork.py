@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, get_worker_info
 import lazyres
 from tests.support import ROOT, WINDOWS, eventually, run_script
 from tests.support.check import (
+    WITHOUT_FORK,
     Holder,
     Stream,
     example_in,
@@ -234,10 +235,9 @@ def test_hang_is_shown_with_its_stack_and_no_process_is_left(tmp_path):
 def test_caller_that_is_killed_leaves_no_process(tmp_path):
     source = f"""
     import pathlib, sys, lazyres
-    from lazyres._check import checkup
     from {__name__} import Holder, stubborn
 
-    checkup.FORKS = False
+    {WITHOUT_FORK}
     lazyres.check(Holder(stubborn, folder=pathlib.Path(sys.argv[1])), num_workers=1, timeout=600)
     """
     folder = tmp_path / "pids"
@@ -252,11 +252,10 @@ def test_caller_that_is_killed_leaves_no_process(tmp_path):
     eventually(lambda: not any(map(is_alive, started_in(folder))))
 
 
-SCRIPT = """
+SCRIPT = f"""
     import json, multiprocessing, os, psutil, sys, torch, lazyres
-    from lazyres._check import checkup
 
-    checkup.FORKS = False
+    {WITHOUT_FORK}
     with open("runs", "a") as runs:
         runs.write("x")
 

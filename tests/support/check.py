@@ -14,10 +14,18 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 import lazyres
+from lazyres._check import checkup
 from tests.support import LINUX, linux_only
 
 inspect_only = functools.partial(lazyres.check, start_methods=[])
 needs_forking_check = linux_only("a check that forks")
+#: A script's line that does what `set_forking(monkeypatch, False)` does in a test.
+WITHOUT_FORK = f"import {checkup.__name__} as checkup; checkup.FORKS = False"
+
+
+def set_forking(monkeypatch, forks):
+    """Have `check` fork as on Linux, or work as on Windows and macOS. No public option does."""
+    monkeypatch.setattr(checkup, "FORKS", forks)
 
 
 def under_fork(dataset, **options):
