@@ -13,7 +13,7 @@ import importlib
 import importlib.abc
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import TypeVar
 
 T = TypeVar("T", bound=Callable[..., object])
@@ -21,16 +21,18 @@ T = TypeVar("T", bound=Callable[..., object])
 #: Each stored name, and the module that defines it today.
 _HOMES = {
     "adopt_instance": "_adopt.api",
-    "Attribute": "_adopt.attributes",
+    "refuse_shared_handle": "_adopt.api",
+    "SkipInitSubclass": "_adopt.classes",
     "dispatch_pickling": "_adopt.classes",
     "load_adopted_class": "_adopt.classes",
     "rebuild_adopted": "_adopt.classes",
-    "LazyDefaultDict": "_adopt.lazy_containers",
-    "LazyDict": "_adopt.lazy_containers",
-    "LazyList": "_adopt.lazy_containers",
-    "LazyOrderedDict": "_adopt.lazy_containers",
-    "LazyTuple": "_adopt.lazy_containers",
-    "make_tuple": "_adopt.lazy_containers",
+    "Attribute": "_adopt.holders",
+    "LazyDefaultDict": "_adopt.holders",
+    "LazyDict": "_adopt.holders",
+    "LazyList": "_adopt.holders",
+    "LazyOrderedDict": "_adopt.holders",
+    "LazyTuple": "_adopt.holders",
+    "make_tuple": "_adopt.holders",
     "PickledState": "_adopt.methods",
     "default_set_state": "_adopt.methods",
     "default_state": "_adopt.methods",
@@ -39,19 +41,22 @@ _HOMES = {
     "LazyHandle": "_adopt.placeholders",
     "NoOpenResource": "_adopt.placeholders",
     "resolve": "_adopt.placeholders",
+    "Namespace": "_adopt.planner",
     "make_partial": "_adopt.planner",
-    "FileIdentity": "_adopt.recipes.base",
+    "make_thread_local": "_adopt.planner",
+    "FileIdentity": "_adopt.recipes",
     "reopen_filesystem": "_adopt.recipes.clients",
     "reopen_file": "_adopt.recipes.files",
     "reopen_memmap": "_adopt.recipes.files",
     "reopen_memmap_view": "_adopt.recipes.files",
     "reopen_npz": "_adopt.recipes.files",
     "reopen_zip": "_adopt.recipes.files",
-    "reopen_h5_attributes": "_adopt.recipes.hdf5",
-    "reopen_h5_file": "_adopt.recipes.hdf5",
-    "begin_lmdb_transaction": "_adopt.recipes.lmdb",
-    "open_lmdb_database": "_adopt.recipes.lmdb",
-    "reopen_lmdb": "_adopt.recipes.lmdb",
+    "reopen_h5_attributes": "_adopt.recipes.databases",
+    "reopen_h5_file": "_adopt.recipes.databases",
+    "reuse_h5_image": "_adopt.recipes.databases",
+    "begin_lmdb_transaction": "_adopt.recipes.databases",
+    "open_lmdb_database": "_adopt.recipes.databases",
+    "reopen_lmdb": "_adopt.recipes.databases",
     "BuiltinOpener": "_fields.builtin",
     "FactoryWithoutOwner": "_fields.per_worker",
     "find_stand_in": "_fields.per_worker",
@@ -156,6 +161,7 @@ _FORMER_MODULES: dict[str, dict[str, str]] = {
     "lazyres.retrofit.classes": {
         "_dispatch": "dispatch_pickling",
         "_load_class": "load_adopted_class",
+        "_Unannounced": "SkipInitSubclass",
         "_rebuild": "rebuild_adopted",
     },
     "lazyres.retrofit.containers": {
@@ -185,7 +191,7 @@ _FORMER_MODULES: dict[str, dict[str, str]] = {
     },
     "lazyres.retrofit.no_open": {},
     "lazyres.retrofit.placeholders": {},
-    "lazyres.retrofit.planner": {"_partial": "make_partial"},
+    "lazyres.retrofit.planner": {"_partial": "make_partial", "_thread_local": "make_thread_local"},
     "lazyres.retrofit.quiet": {"QuietResource": "NoOpenResource"},
     "lazyres.retrofit.recipes": {},
     "lazyres.retrofit.recipes.archives": {"_reopen_npz": "reopen_npz", "_reopen_zip": "reopen_zip"},
@@ -195,6 +201,7 @@ _FORMER_MODULES: dict[str, dict[str, str]] = {
     "lazyres.retrofit.recipes.hdf5": {
         "_reopen": "reopen_h5_file",
         "_reopen_attributes": "reopen_h5_attributes",
+        "_reuse_image": "reuse_h5_image",
     },
     "lazyres.retrofit.recipes.lmdb": {
         "_begin": "begin_lmdb_transaction",
@@ -210,7 +217,8 @@ _FORMER_MODULES: dict[str, dict[str, str]] = {
         "_WithoutOwner": "FactoryWithoutOwner",
         "_stand_in": "find_stand_in",
     },
-    "lazyres.retrofit.sweep": {"_partial": "make_partial"},
+    "lazyres.retrofit.subclass": {"_SkipInitSubclass": "SkipInitSubclass"},
+    "lazyres.retrofit.sweep": {"_partial": "make_partial", "_thread_local": "make_thread_local"},
 }
 
 
@@ -219,6 +227,10 @@ def stored(definition: T) -> T:
     name = definition.__name__
     if f"lazyres.{_HOMES.get(name)}" != definition.__module__:
         raise ImportError(f"lazyres/_stored.py must list {name} under {definition.__module__}.")
+    # cloudpickle stores a bound method, such as a field's factory, by its function's own module.
+    for member in vars(definition).values():
+        if type(member) is FunctionType and member.__module__ == definition.__module__:
+            member.__module__ = __name__
     definition.__module__ = __name__
     return definition
 

@@ -17,7 +17,8 @@ import textwrap
 import threading
 from typing import Any
 
-from lazyres._adopt.recipes.base import HandleInfo, attribute_for_field, field_for, imports_for
+from lazyres._adopt.planner import attribute_for_field
+from lazyres._adopt.recipes import HandleInfo, field_for, imports_for
 from lazyres._check import graph
 from lazyres._check.evidence import start_method_of
 from lazyres._check.report import Advice, Finding

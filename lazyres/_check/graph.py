@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lazyres._adopt.handles import recognise
-from lazyres._adopt.recipes.base import HandleInfo
+from lazyres._adopt.recipes import HandleInfo
 from lazyres._fields.state import FieldState, FieldValue
 from lazyres._objects import code, walk
 from lazyres._objects.bases import StandIn, owner_of

@@ -85,6 +85,13 @@ class Field(FieldBase, _Descriptor):
         if isinstance(self.factory, Opener):
             give_logs_to_instances(kind, name)
 
+    def named(self, name: str) -> Field:
+        """Return a copy of this field that is for the attribute `name`."""
+        twin = self.__copy__()
+        twin.name = name
+        twin._bind()
+        return twin
+
     def __copy__(self) -> Field:
         twin = type(self).__new__(type(self))
         state = dict(vars(self))

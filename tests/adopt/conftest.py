@@ -1,6 +1,6 @@
 import pytest
 
-from tests.adopt.shapes import write_files
+from tests.support.shapes import write_files
 
 
 @pytest.fixture

@@ -27,11 +27,9 @@ from torch.utils.data import IterableDataset
 
 import lazyres
 from lazyres import LazyResource, ResourceError
-from lazyres._adopt.attributes import stored_attributes
-from tests.adopt import shapes
-from tests.adopt.shapes import COUNT, ROWS, H5File, Lmdb, Rows, Zip, read_all, write_files
-from tests.support import epoch, in_forked_child, loader, needs_fork, run_script, shown
-from tests.support.adopt import Holds, builds, error_in_a_worker, travelled
+from tests.support import epoch, in_forked_child, loader, needs_fork, run_script, shapes, shown
+from tests.support.adopt import Holds, advised_line, builds, error_in_a_worker, travelled
+from tests.support.shapes import COUNT, ROWS, H5File, Lmdb, Rows, Zip, read_all, write_files
 
 
 def test_without_adoption_the_dataset_cannot_travel(data):
@@ -51,7 +49,8 @@ def test_the_object_keeps_its_identity_its_name_and_its_handle(data):
 
 def test_other_instances_and_shared_containers_are_untouched(data):
     files = [h5py.File(data / "rows.h5")]
-    adopted, other, before = Holds(files=files), Holds(files=files), dict(vars(Holds))
+    adopted, other = Holds(files=files), Holds(files=files)
+    before = dict(vars(Holds))
     lazyres.adopt(adopted, extra=LazyResource(lambda self: 1))
     assert type(other) is Holds
     assert dict(vars(Holds)) == before
@@ -171,7 +170,8 @@ each_format = pytest.mark.parametrize(
 
 @each_format
 def test_a_file_that_was_moved_or_replaced_while_closed_is_an_error(shape, tmp_path):
-    (folder := tmp_path / "rows").mkdir()
+    folder = tmp_path / "rows"
+    folder.mkdir()
     write_files(folder)
     twin = travelled(lazyres.adopt(shape(folder)))
     gc.collect()
@@ -221,7 +221,8 @@ def test_a_file_that_was_overwritten_in_place_is_an_error(data):
 
 class FromS3(Rows):
     def __init__(self, folder, endpoint):
-        self.endpoint, self.file = endpoint, h5py.File(folder / "rows.h5")
+        self.endpoint = endpoint
+        self.file = h5py.File(folder / "rows.h5")
         self.client = self.alias = boto3.Session().client("s3", endpoint_url=endpoint)
 
     def __getitem__(self, index):
@@ -240,12 +241,12 @@ def from_s3(data, moto_bucket, moto_url):
 
 
 def test_a_refusal_changes_nothing_and_its_line_can_be_pasted(from_s3, quick_start_method):
-    before = stored_attributes(from_s3)
+    before = dict(vars(from_s3))
     with pytest.raises(ResourceError, match=r"FromS3\.client holds a boto3 client") as caught:
         lazyres.adopt(from_s3)
     assert type(from_s3) is FromS3
     assert all(vars(from_s3)[name] is value for name, value in before.items())
-    exec(str(caught.value).splitlines()[-1].strip(), {"lazyres": lazyres, "dataset": from_s3})
+    exec(advised_line(caught.value), {"lazyres": lazyres, "dataset": from_s3})
     assert from_s3.client is before["client"]
     assert epoch(loader(from_s3, quick_start_method)) == ROWS
 
@@ -263,7 +264,7 @@ def test_a_refusal_names_a_nested_attribute_and_the_object_to_adopt(data):
     with pytest.raises(ResourceError, match=r"Holds\.parts\['train'\]\[1\]\.db holds") as caught:
         lazyres.adopt(dataset)
     assert type(inner) is Holds
-    exec(str(caught.value).splitlines()[-1].strip(), {**globals(), "dataset": dataset})
+    exec(advised_line(caught.value), {**globals(), "dataset": dataset})
     twin = travelled(lazyres.adopt(dataset))
     assert twin.parts["train"][1].db.execute("select 1").fetchall() == [(1,)]
 
@@ -274,7 +275,7 @@ def test_a_transaction_follows_the_environment_that_is_declared_for_it(data):
     with pytest.raises(ResourceError, match="readonly=True") as caught:
         lazyres.adopt(dataset)
     assert "txn" not in str(caught.value)
-    exec(str(caught.value).splitlines()[-1].strip(), {**globals(), "dataset": dataset})
+    exec(advised_line(caught.value), {**globals(), "dataset": dataset})
     assert in_forked_child(lambda: (dataset.txn.get(b"1"), dataset.env.flags()["readonly"])) == (
         ROWS[1],
         True,
@@ -313,7 +314,8 @@ def test_the_lines_of_a_refusal_work_in_their_order(data):
         lazyres.adopt(dataset)
     exec(textwrap.dedent(str(refused.value).partition("them:\n")[2]), globals() | locals())
     assert (len(lazyres.stats(dataset)), list(lazyres.stats(helper))) == (7, ["db"])
-    lazyres.close(dataset), lazyres.close(helper)
+    lazyres.close(dataset)
+    lazyres.close(helper)
 
 
 class Late(Holds):
@@ -360,7 +362,7 @@ def test_the_line_for_a_client_in_a_holder_that_takes_no_fields_replaces_the_hol
     dataset.holder.db = sqlite3.connect(data / "a.db")
     with pytest.raises(ResourceError, match="an sqlite connection") as caught:
         lazyres.adopt(dataset)
-    line = str(caught.value).splitlines()[-1].strip().replace("...", "kind()")
+    line = advised_line(caught.value).replace("...", "kind()")
     exec(line, {**globals(), "dataset": dataset, "kind": kind})
     assert in_forked_child(lambda: vars(dataset.holder)) == {}
     dataset.holder.db.close()
@@ -369,8 +371,10 @@ def test_the_line_for_a_client_in_a_holder_that_takes_no_fields_replaces_the_hol
 def test_harmless_things_are_left_as_they_are(data):
     logger = logging.Logger("rows")
     logger.addHandler(logging.FileHandler(data / "log.txt"))
-    (closed := (data / "rows.bin").open("rb")).close()
-    (closed_h5 := h5py.File(data / "rows.h5")).close()
+    closed = (data / "rows.bin").open("rb")
+    closed.close()
+    closed_h5 = h5py.File(data / "rows.h5")
+    closed_h5.close()
     cycle = []
     cycle.append(cycle)
     things = {
@@ -449,7 +453,8 @@ def test_mistaken_arguments_say_what_to_write(data):
 class CleansUp(Zip):
     def __init__(self, folder):
         super().__init__(folder)
-        self.folder, self.more = folder, [h5py.File(folder / "rows.h5")["hex"]]
+        self.folder = folder
+        self.more = [h5py.File(folder / "rows.h5")["hex"]]
         self.log = None
 
     def close(self):
@@ -466,7 +471,12 @@ class CleansUp(Zip):
 
 def test_a_classs_own_close_opens_nothing_in_a_child_and_spares_the_parent(data):
     dataset = lazyres.adopt(CleansUp(data), log=LazyResource(lambda self: open(os.devnull)))  # noqa: SIM115
-    assert set(in_forked_child(lambda: dataset.close() or builds(dataset)).values()) == {0}
+
+    def builds_after_close():
+        dataset.close()
+        return set(builds(dataset).values())
+
+    assert in_forked_child(builds_after_close) == {0}
     assert read_all(dataset) == ROWS
     dataset.close()
     assert dataset.archive.fp is None

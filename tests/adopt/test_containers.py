@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import lazyres
-from tests.adopt.shapes import COUNT, ROWS
 from tests.support.adopt import Holds, builds, travelled
+from tests.support.shapes import COUNT, ROWS
 
 
 def open_files(data):
@@ -18,6 +18,7 @@ def open_files(data):
 
 
 def after(change):
+    """Return an operation that gives the result of `change`, and the changed container."""
     return lambda value: (change(value), value)
 
 
@@ -50,7 +51,7 @@ KINDS = {
     "dict": (lambda files: dict(enumerate(files)), MAPPING),
     "OrderedDict": (
         lambda files: collections.OrderedDict(enumerate(files)),
-        [*MAPPING, after(lambda m: m.move_to_end(0) or m.popitem(last=False))],
+        [*MAPPING, after(lambda m: (m.move_to_end(0), m.popitem(last=False)))],
     ),
     "defaultdict": (
         lambda files: collections.defaultdict(int, enumerate(files)),
@@ -61,7 +62,8 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_operation_gives_what_the_plain_container_gives(kind, data):
-    (make, operations), files = KINDS[kind], open_files(data)
+    make, operations = KINDS[kind]
+    files = open_files(data)
     for number, operation in enumerate(operations):
         adopted = lazyres.adopt(Holds(files=make(files))).files
         assert isinstance(adopted, type(make(files)))

@@ -1,7 +1,8 @@
+"""`declare` changes the class itself, and adopts each of its instances."""
+
 import copy
 import dataclasses
 import os
-import pickle
 import sqlite3
 
 import lmdb
@@ -10,10 +11,9 @@ from torch.utils.data import ConcatDataset
 
 import lazyres
 from lazyres import LazyResource, ResourceError
-from tests.adopt import shapes
-from tests.adopt.shapes import COUNT, ROWS, read_all
-from tests.support import epoch, in_forked_child, loader, shown
-from tests.support.adopt import error_in_a_worker
+from tests.support import epoch, in_forked_child, loader, shapes, shown
+from tests.support.adopt import error_in_a_worker, travelled
+from tests.support.shapes import COUNT, ROWS, read_all
 
 ENV = LazyResource(lambda self: lmdb.open(self.path, readonly=True))
 
@@ -22,7 +22,8 @@ ENV = LazyResource(lambda self: lmdb.open(self.path, readonly=True))
 class Declared(shapes.Closes):
     def __init__(self, folder):
         super().__init__(folder)
-        self.txn, self.pid = self.env.begin(), os.getpid()
+        self.txn = self.env.begin()
+        self.pid = os.getpid()
 
     def __getitem__(self, index):
         assert self.txn.get(b"%d" % index) == super().__getitem__(index)
@@ -81,7 +82,7 @@ def test_declared_classes_give_their_samples_in_workers(data, quick_start_method
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_instances_and_their_copies_have_the_very_class(kind, data):
     dataset = kind(data)
-    for each in (dataset, copy.copy(dataset), pickle.loads(pickle.dumps(dataset))):
+    for each in (dataset, copy.copy(dataset), travelled(dataset)):
         assert type(each) is kind
         assert read_all(each) == ROWS
 
@@ -98,13 +99,18 @@ def test_what_init_assigns_serves_this_process_and_a_child_builds_its_own(data):
 
 def test_the_classs_own_close_builds_nothing_in_a_child(data):
     dataset = Declared(data)
-    assert in_forked_child(lambda: dataset.close() or lazyres.stats(dataset)["env"].builds) == 0
+
+    def builds_after_close():
+        dataset.close()
+        return lazyres.stats(dataset)["env"].builds
+
+    assert in_forked_child(builds_after_close) == 0
     assert read_all(dataset) == ROWS
 
 
 def test_an_instance_can_be_given_further_fields(data):
     dataset = lazyres.adopt(Bare(data), pid=LazyResource(lambda self: os.getpid()))
-    twin = pickle.loads(pickle.dumps(dataset))
+    twin = travelled(dataset)
     assert (read_all(twin), twin.pid) == (ROWS, os.getpid())
     assert not hasattr(Bare(data), "pid")
 

@@ -24,7 +24,7 @@ import lazyres
 from lazyres._adopt.handles import recognise
 from lazyres._os.private.multiprocessing import as_if_spawning
 from tests.support import epoch, in_forked_child, loader, needs_fork
-from tests.support.adopt import Holds
+from tests.support.adopt import Holds, advised_line
 
 DB = UNUSED = None
 
@@ -84,15 +84,15 @@ def test_a_netcdf_variable_is_refused_and_its_field_gives_right_rows(tmp_path, f
         def __getitem__(self, i):
             return int(self.t[i, -1])
 
-    with netCDF4.Dataset(path := tmp_path / "a.nc", "w", format=format) as file:
+    path = tmp_path / "a.nc"
+    with netCDF4.Dataset(path, "w", format=format) as file:
         file.createDimension("i", len(Rows()))
         file.createDimension("x", 4096)
         file.createVariable("t", "i4", ("i", "x"))[:] = np.arange(len(Rows()))[:, None]
     dataset = Rows(t=netCDF4.Dataset(path)["t"])
     with pytest.raises(lazyres.ResourceError, match=r"Rows\.t holds a netCDF variable") as got:
         lazyres.adopt(dataset)
-    fix = str(got.value).splitlines()[-1].strip()
-    exec(fix, {**globals(), "dataset": dataset})
+    exec(advised_line(got.value), {**globals(), "dataset": dataset})
     assert epoch(loader(dataset)) == list(range(len(dataset)))
 
 
@@ -121,7 +121,8 @@ def test_xarray_is_blamed_for_its_own_file_only(tmp_path):
 
 
 def test_a_forked_worker_shares_the_image_of_an_in_memory_hdf5_file(tmp_path):
-    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+    path = tmp_path / "a.h5"
+    with h5py.File(path, "w") as file:
         file["x"] = np.full(60_000_000, 7, "u1")
     dataset = lazyres.adopt(Holds(x=h5py.File(path, driver="core")["x"]))
 
@@ -161,7 +162,8 @@ def two_sharing_rows():
 
 
 def test_lambdas_reach_the_stock_loaders_workers(quick_start_method):
-    dataset = ConcatDataset(parts := two_sharing_rows())
+    parts = two_sharing_rows()
+    dataset = ConcatDataset(parts)
     expected = [2 * (i + offset) + 1 for offset in (0, 100) for i in range(len(parts[0]))]
     assert epoch(loader(dataset, quick_start_method, workers=1)) == expected
 

@@ -24,16 +24,23 @@ from hypothesis.extra.numpy import basic_indices
 import lazyres
 from lazyres import ResourceError
 from lazyres._adopt.handles import recognise
-from lazyres._adopt.recipes.base import field_for
-from tests.adopt.shapes import ROWS, open_db
+from lazyres._adopt.recipes import field_for
 from tests.support import in_forked_child, run_script
-from tests.support.adopt import Holds
+from tests.support.adopt import Holds, advised_line, travelled
+from tests.support.shapes import ROWS, open_db
 
 ENDPOINT = "http://127.0.0.1:9"  # never contacted
 
 
 def reopened(value):
-    return pickle.loads(pickle.dumps(lazyres.adopt(Holds(value=value)))).value
+    return travelled(lazyres.adopt(Holds(value=value))).value
+
+
+def advice_for(value):
+    """Return the call that `adopt` advises when it refuses the value."""
+    with pytest.raises(ResourceError) as caught:
+        lazyres.adopt(Holds(value=value))
+    return advised_line(caught.value)
 
 
 def test_an_hdf5_file_keeps_its_options(data):
@@ -175,7 +182,7 @@ def test_a_handle_that_cannot_be_reopened_exactly_is_refused(kind, data):
     assert not recognise(value).reopenable
     with pytest.raises(ResourceError, match=rf"Holds\.value holds {kind},") as caught:
         lazyres.adopt(Holds(value=value))
-    line = str(caught.value).splitlines()[-1].strip()
+    line = advised_line(caught.value)
     assert compile(line, "the advice", "eval").co_names[:2] == ("lazyres", "adopt")
 
 
@@ -186,7 +193,7 @@ def test_a_temporary_file_is_found_inside_its_wrapper():
 
 def test_the_field_for_a_writable_file_does_not_truncate_it(data):
     with (data / "log.txt").open("w") as file:
-        assert "'a'" in field_for(recognise(file))
+        assert "'a'" in advice_for(file)
 
 
 def test_fields_hold_no_secrets():
@@ -202,7 +209,7 @@ def test_fields_hold_no_secrets():
 def test_the_field_for_an_unsigned_client_is_anonymous():
     config = botocore.config.Config(signature_version=botocore.UNSIGNED)
     client = boto3.Session().client("s3", endpoint_url=ENDPOINT, config=config)
-    assert field_for(recognise(client)).startswith("lazyres.s3_client(anonymous=True")
+    assert "value=lazyres.s3_client(anonymous=True" in advice_for(client)
 
 
 def test_recognising_runs_none_of_a_values_own_code(data):

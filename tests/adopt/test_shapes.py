@@ -11,8 +11,8 @@ import pytest
 from torch.utils.data import ConcatDataset
 
 import lazyres
-from tests.adopt.shapes import ROWS, SHAPES, read_all, write_files
 from tests.support import LINUX, PICKLING, epoch, in_forked_child, loader
+from tests.support.shapes import ROWS, SHAPES, read_all, write_files
 
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
 
@@ -20,7 +20,8 @@ every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape._
 def all_shapes(tmp_path):
     """One of each. lmdb opens a path once, so each has a folder of its own."""
     for shape in SHAPES:
-        (folder := tmp_path / shape.__name__).mkdir()
+        folder = tmp_path / shape.__name__
+        folder.mkdir()
         write_files(folder)
         yield shape(folder)
 
@@ -93,16 +94,17 @@ def adopted_and_pickled(shape, is_early, folder):
     return pickle.dumps(dataset if is_early else lazyres.adopt(dataset))
 
 
-def read_in(folder_and_pickle):
-    os.chdir(folder_and_pickle[0][0])
-    return [read_all(pickle.loads(folder_and_pickle[0][1]))]
+def read_in(batch):
+    [(folder, pickled)] = batch
+    os.chdir(folder)
+    return [read_all(pickle.loads(pickled))]
 
 
 @pytest.mark.parametrize("has_proc", [True, False] if LINUX else [False])
 def test_a_relative_path_outlives_a_change_of_folder(has_proc, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if not has_proc:
-        monkeypatch.setattr("lazyres._adopt.recipes.base._PROC", None)
+        monkeypatch.setattr("lazyres._adopt.recipes._PROC", None)
     sent, refusals = [], []
     for shape, is_early in itertools.product(SHAPES, (True, False)):
         may_be_lost = not (is_early or has_proc)

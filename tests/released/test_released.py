@@ -3,17 +3,24 @@
 Converted dicts are pinned in `tests/formats/dicts`, and the RPC protocol beside its other tests.
 """
 
+import importlib
+import io
 import json
 import pickle
+import re
 import shutil
 import sys
+import threading
+import types
 from pathlib import Path
 
 import cloudpickle
+import h5py
 import pytest
 import torch
 
 import lazyres
+from lazyres import _stored
 from tests.released import datasets
 from tests.released.relocate import STORED_FOLDER, relocated, set_times, stored_inodes
 from tests.support import PICKLING, WINDOWS, available, epoch, loader, needs_fork
@@ -36,6 +43,8 @@ NUMBERS_A_SAMPLE = {
     "concurrent-default": 5,
     "concurrent-auto": 5,
 }
+RECORDED = [path for path in sorted(DATA.glob("*/*.pkl")) if not path.stem.startswith("by-value")]
+STABLE_MODULES = {"lazyres", "lazyres._stored"}
 STORED = [
     (path.parent.name, path.stem)
     for path in sorted(DATA.glob("*/*.pkl"))
@@ -64,11 +73,32 @@ def unpickled(name):
     return pickle.loads((DATA / "fd0c03f" / f"{name}.pkl").read_bytes())
 
 
+def unpickled_in(folder, path):
+    inodes = {stored: real for real, stored in stored_inodes(folder).items()}
+    return pickle.loads(relocated(path.read_bytes(), STORED_FOLDER, str(folder), inodes))
+
+
+def modules_in(data):
+    """Return our modules that a pickle names. Its bytes are searched, as it may nest others."""
+    return {name.decode() for name in re.findall(rb"\blazyres(?:\.\w+)*", data)}
+
+
+def modules_imported_by(data):
+    """Like `modules_in`, for code that is stored by value, whose text names modules too."""
+    modules = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(data)).load()
+    return {module for module in modules if module.startswith("lazyres")}
+
+
 @pytest.mark.parametrize(("release", "name"), STORED, indirect=["release"])
 def test_pickled_dataset_gives_its_samples(release, name, folder, quick_start_method):
-    inodes = {stored: real for real, stored in stored_inodes(folder).items()}
-    data = relocated((release / f"{name}.pkl").read_bytes(), STORED_FOLDER, str(folder), inodes)
-    dataset = pickle.loads(data)
+    dataset = unpickled_in(folder, release / f"{name}.pkl")
     assert epoch(loader(dataset, workers=0)) == expected(name)
     assert epoch(loader(dataset, quick_start_method, batch_size=2)) == expected(name)
     assert epoch(loader(pickle.loads(pickle.dumps(dataset)), workers=0)) == expected(name)
@@ -82,6 +112,36 @@ def test_classes_that_cloudpickle_stored_by_value_still_work(release, folder):
     for stored in pickle.loads(path.read_bytes()):
         for dataset in (stored, type(stored)(), pickle.loads(cloudpickle.dumps(stored))):
             assert epoch(loader(dataset, sampler=range(4))) == [10, 11, 12, 13]
+        assert modules_imported_by(cloudpickle.dumps(stored)) <= STABLE_MODULES
+
+
+@pytest.mark.parametrize("path", RECORDED, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_new_pickle_of_a_recorded_object_names_only_stable_modules(path, folder):
+    assert modules_in(pickle.dumps(unpickled_in(folder, path))) <= STABLE_MODULES
+
+
+def test_pickle_of_what_no_release_recorded_names_only_stable_modules(folder):
+    dataset = datasets.Bare()
+    with open("bytes", "rb") as file, h5py.File("rows.h5", driver="core") as dataset.image:
+        dataset.namespace = types.SimpleNamespace(file=file)
+        dataset.local = threading.local()
+        dataset.local.file = file
+        lazyres.adopt(dataset)
+        assert modules_in(pickle.dumps(dataset)) == {"lazyres._stored"}
+    assert modules_imported_by(cloudpickle.dumps(type(dataset))) == {"lazyres._stored"}
+
+
+def test_every_stored_name_resolves():
+    for name in _stored._HOMES:
+        definition = getattr(_stored, name)
+        assert (definition.__module__, definition.__name__) == ("lazyres._stored", name)
+
+
+def test_every_former_name_resolves():
+    for module_name, changed_names in _stored._FORMER_MODULES.items():
+        module = importlib.import_module(module_name)
+        for former_name, name in changed_names.items():
+            assert getattr(module, former_name).__name__ == name
 
 
 def test_dataset_in_a_checkpoint_keeps_its_fields(release, folder):

@@ -1,10 +1,12 @@
+"""Helpers for the tests of `adopt` and `declare`."""
+
 import pickle
 
 import pytest
 
 import lazyres
-from tests.adopt.shapes import Rows
 from tests.support import loader
+from tests.support.shapes import Rows
 
 
 class Holds(Rows):
@@ -14,6 +16,11 @@ class Holds(Rows):
 
 def travelled(dataset):
     return pickle.loads(pickle.dumps(dataset))
+
+
+def advised_line(refusal):
+    """Return the last line of code that a refusal tells the user to paste."""
+    return str(refusal).splitlines()[-1].strip()
 
 
 def error_in_a_worker(dataset, index):

@@ -1,259 +1,246 @@
-"""NumPy memmaps, and views of them.
+"""Recipes for file objects, zip and npz archives, and memory maps."""
 
-Zip files, and NumPy's npz files, which hold one open.
+from __future__ import annotations
 
-File objects. Only a read-only binary one is reopened: at its position, with its buffer size.
-"""
-
-import contextlib
 import io
 import mmap
 import os
 import sys
-from typing import Any
+from collections.abc import Mapping
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any
 
-from lazyres._adopt.recipes.base import (
+from lazyres._adopt.recipes import (
     LOST,
     REMOTE,
     SUBCLASS,
     WRITABLE,
     FileIdentity,
     HandleInfo,
-    by_address,
-    by_descriptor,
+    Recipe,
     call,
+    file_by_address,
+    file_by_descriptor,
+    shown_path,
 )
 from lazyres._os.private.python import buffer_size
 from lazyres._storage.object_file import ObjectFile
-from lazyres._storage.urls import without_secrets
 from lazyres._stored import stored
 
-_STANDARD = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
-_COMPRESSED = {"GzipFile": "gzip", "BZ2File": "bz2", "LZMAFile": "lzma"}
+if TYPE_CHECKING:
+    from zipfile import ZipExtFile, ZipFile
+
+    from numpy.typing import NDArray
+
+_STANDARD_STREAMS = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
+_COMPRESSION_MODULES = {"GzipFile": "gzip", "BZ2File": "bz2", "LZMAFile": "lzma"}
+_NPZ_OPTIONS = ("allow_pickle", "pickle_kwargs", "max_header_size")
+_MEMMAP = "a NumPy memmap"
 
 
 def _describe_file(file: Any) -> HandleInfo | None:
-    if any(file is getattr(sys, name, None) for name in _STANDARD):
+    """Only a read-only binary file is reopened: at its position, and with its buffer's size."""
+    if any(file is getattr(sys, name, None) for name in _STANDARD_STREAMS):
         return None
-    if remote := remote_file_in(file):  # whose `fileno` would fetch all of it
+    remote = _remote_file_in(file)
+    if remote is not None:  # its `fileno` would fetch the whole file
         opener = "gzip.open" if type(file).__name__ == "GzipFile" else "open"
-        options = {"encoding": file.encoding} if issubclass(type(file), io.TextIOBase) else {}
-        source = call(opener, mounted_path(remote), "r" if options else "rb", **options)
+        source = _open_call(opener, _mounted_path(remote), "r", file)
         return None if file.closed else HandleInfo("a remote file", source, REMOTE, shared=False)
     try:
         descriptor = file.fileno()
-        writable = file.writable()
+        is_writable = file.writable()
     except (OSError, ValueError, AttributeError):  # closed, or in memory
         return None
-    if descriptor <= 2:
+    if descriptor <= 2:  # another object around a standard stream
         return None
-    file_id = by_descriptor(descriptor, _peek(file, "name"))
-    path = file_id.path if file_id else ...
-    if module := _COMPRESSED.get(type(file).__name__):
-        source = call(f"{module}.open", path, "ab" if writable else "rb")
-        why = WRITABLE if writable else "its decompressor's state cannot be copied"
+
+    file_id = file_by_descriptor(descriptor, _peek(file, "name"))
+    path = shown_path(file_id)
+    compression = _COMPRESSION_MODULES.get(type(file).__name__)
+    if compression:
+        source = call(f"{compression}.open", path, "ab" if is_writable else "rb")
+        why = WRITABLE if is_writable else "its decompressor's state cannot be copied"
         return HandleInfo("a compressed file", source, why)
-    text = issubclass(type(file), io.TextIOBase)
-    options = {"encoding": file.encoding} if text else {}
-    mode = _safe_mode(str(_peek(file, "mode"))) if writable else "r"
-    source = call("open", path, mode + ("" if text else "b"), **options)
-    if writable:
+    if is_writable:
+        source = _open_call("open", path, _non_truncating_mode(file), file)
         return HandleInfo("a writable file", source, "workers would write over each other")
-    if text:
+    source = _open_call("open", path, "r", file)
+    if issubclass(type(file), io.TextIOBase):
         return HandleInfo("a text file", source, "Python does not tell how it translates newlines")
-    if type(file.raw if type(file) is io.BufferedReader else file) is not io.FileIO:
-        return HandleInfo("an open file", source, "it reads through another object")
+
+    handle = HandleInfo("an open file", source, seeks=True)
+    raw = file.raw if type(file) is io.BufferedReader else file
+    if type(raw) is not io.FileIO:
+        return handle.refused("it reads through another object")
     if file_id is None:
-        return HandleInfo("an open file", source, LOST)
-    if (buffering := 0 if type(file) is io.FileIO else buffer_size(file)) is None:
-        return HandleInfo("an open file", source, "this Python does not tell its buffer's size")
-    args = (file_id, buffering, file.tell())
-    return HandleInfo("an open file", source, reopen=reopen_file, args=args, seeks=True)
-
-
-def remote_file_in(file: Any) -> ObjectFile | None:
-    """The file of a store or a mount that this is, or reads. It is safe in a forked child."""
-    while file is not None and type(file) is not ObjectFile:
-        file = _peek(file, "buffer") or _peek(file, "fileobj")
-    return file
-
-
-def mounted_path(file: ObjectFile) -> Any:
-    return os.fsdecode(file.name) if os.path.isfile(file.name) else ...
-
-
-def _safe_mode(mode: str) -> str:
-    """A mode that does not truncate the file each time that a worker opens it."""
-    return "r+" if "+" in mode and "a" not in mode else "a+" if "+" in mode else "a"
-
-
-def _peek(file: object, name: str) -> Any:
-    try:
-        return object.__getattribute__(file, name)
-    except AttributeError:
-        return None
+        return handle.refused(LOST)
+    buffering = 0 if file is raw else buffer_size(file)
+    if buffering is None:
+        return handle.refused("this Python does not tell its buffer's size")
+    return handle.reopened_by(reopen_file, file_id, buffering, file.tell())
 
 
 @stored
-def reopen_file(file_id: FileIdentity, buffering: int, position: int) -> Any:
+def reopen_file(file_id: FileIdentity, buffering: int, position: int) -> io.IOBase:
     with file_id.opening() as path:
         raw = io.FileIO(path)
     raw.seek(position)
     return io.BufferedReader(raw, buffering) if buffering else raw
 
 
-def _describe_remote(file: Any) -> HandleInfo | None:
-    if file.closed:
+def _open_call(opener: str, path: str | EllipsisType, mode: str, file: Any) -> str:
+    """Return the source text that opens `path` as text or as bytes, whichever `file` gives."""
+    if issubclass(type(file), io.TextIOBase):
+        return call(opener, path, mode, encoding=file.encoding)
+    return call(opener, path, mode + "b")
+
+
+def _non_truncating_mode(file: object) -> str:
+    """Return a mode like the file's that does not empty it each time that a worker opens it."""
+    mode = str(_peek(file, "mode"))
+    if "+" not in mode:
+        return "a"
+    return "a+" if "a" in mode else "r+"
+
+
+def _remote_file_in(file: Any) -> ObjectFile | None:
+    """Return the store's or mount's file that `file` is or reads. A forked child can use those."""
+    while file is not None and type(file) is not ObjectFile:
+        file = _peek(file, "buffer") or _peek(file, "fileobj")
+    return file
+
+
+def _mounted_path(file: ObjectFile) -> str | EllipsisType:
+    return os.fsdecode(file.name) if os.path.isfile(file.name) else ...
+
+
+def _peek(file: object, name: str) -> object:
+    """Return an attribute or None, without running a `__getattr__`."""
+    try:
+        return object.__getattribute__(file, name)
+    except AttributeError:
         return None
-    protocol = file.fs.protocol if isinstance(file.fs.protocol, str) else file.fs.protocol[0]
-    url = file.path if "://" in str(file.path) else f"{protocol}://{file.path}"
-    opened = call("fsspec.open", without_secrets(url), file.mode, skip_instance_cache=True)
-    return HandleInfo("an fsspec file", f"{opened}.open()", REMOTE)
 
 
-FILE_RECIPES = {"_io._IOBase": _describe_file, "fsspec.AbstractBufferedFile": _describe_remote}
-
-
-def _locate(archive: Any) -> tuple[FileIdentity | None, str]:
-    """The archive's file, and what stands in the way of reopening it."""
-    if type(getattr(archive.fp, "raw", archive.fp)) is not io.FileIO:
-        return None, "it reads from a file object that is not a local file"
-    file_id = by_descriptor(archive.fp.fileno(), archive.filename)
-    return file_id, WRITABLE if archive.mode != "r" else "" if file_id else LOST
-
-
-def _is_open(archive: Any) -> bool:
-    file = vars(archive).get("fp")
-    return file is not None and type(file) is not io.BytesIO and not getattr(file, "closed", False)
-
-
-def _describe_zip(archive: Any) -> HandleInfo | None:
-    if not _is_open(archive):
+def _describe_zip(archive: ZipFile) -> HandleInfo | None:
+    if not _has_open_file(archive):
         return None
-    file_id, why = _locate(archive)
     encoding = vars(archive).get("metadata_encoding")  # from Python 3.11
     options = {"metadata_encoding": encoding} if encoding else {}
-    if remote := remote_file_in(archive.fp):
-        source = call("zipfile.ZipFile", mounted_path(remote), **options)
-        return HandleInfo("a zip file", source, REMOTE, shared=False)
-    source = call("zipfile.ZipFile", file_id.path if file_id else ..., **options)
-    if why or not type(archive).__module__.startswith("zipfile"):
-        return HandleInfo("a zip file", source, why or SUBCLASS)
-    args = (type(archive), file_id, {**options, "password": archive.pwd})
-    return HandleInfo("a zip file", source, reopen=reopen_zip, args=args)
+    handle, file_id = _inspect_archive(archive, "a zip file", "zipfile.ZipFile", options)
+    if handle.why:
+        return handle
+    if not type(archive).__module__.startswith("zipfile"):
+        return handle.refused(SUBCLASS)
+    options["password"] = archive.pwd  # among options, an ordinary pickle leaves it out
+    return handle.reopened_by(reopen_zip, type(archive), file_id, options)
 
 
 @stored
 def reopen_zip(
-    kind: Any, file_id: FileIdentity, options: dict[str, Any], password: bytes | None = None
-) -> Any:
-    # Among the options, an ordinary pickle leaves the password out. Earlier releases had it apart.
+    kind: type[ZipFile],
+    file_id: FileIdentity,
+    options: dict[str, Any],
+    password: bytes | None = None,  # where the pickles of lazyres 0.1.0 have it
+) -> ZipFile:
     options = dict(options)
     password = options.pop("password", password)
     with file_id.opening() as path:
         archive = kind(path, **options)
-    archive.setpassword(password)
+    if password is not None:
+        archive.setpassword(password)
     return archive
 
 
 def _describe_npz(npz: Any) -> HandleInfo | None:
-    if npz.zip is None or not _is_open(npz.zip):
+    if npz.zip is None or not _has_open_file(npz.zip):
         return None
-    file_id, why = _locate(npz.zip)
     shown = {"allow_pickle": True} if npz.allow_pickle else {}
-    if remote := remote_file_in(npz.zip.fp):
-        source = call("numpy.load", mounted_path(remote), **shown)
-        return HandleInfo("an npz file", source, REMOTE, shared=False)
-    source = call("numpy.load", file_id.path if file_id else ..., **shown)
-    if why or not type(npz).__module__.startswith("numpy"):
-        return HandleInfo("an npz file", source, why or SUBCLASS)
+    handle, file_id = _inspect_archive(npz.zip, "an npz file", "numpy.load", shown)
+    if handle.why:
+        return handle
+    if not type(npz).__module__.startswith("numpy"):
+        return handle.refused(SUBCLASS)
     options = {name: getattr(npz, name) for name in _NPZ_OPTIONS}
-    return HandleInfo("an npz file", source, reopen=reopen_npz, args=(type(npz), file_id, options))
-
-
-_NPZ_OPTIONS = ("allow_pickle", "pickle_kwargs", "max_header_size")
+    return handle.reopened_by(reopen_npz, type(npz), file_id, options)
 
 
 @stored
-def reopen_npz(kind: Any, file_id: FileIdentity, options: dict[str, Any]) -> Any:
+def reopen_npz(kind: type, file_id: FileIdentity, options: dict[str, object]) -> object:
     with file_id.opening() as path:
         return kind(open(path, "rb"), own_fid=True, **options)
 
 
-def _describe_member(member: Any) -> HandleInfo | None:
+def _has_open_file(archive: ZipFile) -> bool:
+    file = vars(archive).get("fp")
+    return file is not None and type(file) is not io.BytesIO and not getattr(file, "closed", False)
+
+
+def _inspect_archive(
+    archive: ZipFile, kind: str, opener: str, options: Mapping[str, object]
+) -> tuple[HandleInfo, FileIdentity | None]:
+    """Return a description with any obstacle that lies in the archive's file, and that file."""
+    file: Any = archive.fp
+    remote = _remote_file_in(file)
+    if remote is not None:
+        source = call(opener, _mounted_path(remote), **options)
+        return HandleInfo(kind, source, REMOTE, shared=False), None
+    if type(getattr(file, "raw", file)) is not io.FileIO:
+        why = "it reads from a file object that is not a local file"
+        return HandleInfo(kind, call(opener, ..., **options), why), None
+    file_id = file_by_descriptor(file.fileno(), archive.filename)
+    handle = HandleInfo(kind, call(opener, shown_path(file_id), **options))
+    if archive.mode != "r":
+        handle = handle.refused(WRITABLE)
+    elif file_id is None:
+        handle = handle.refused(LOST)
+    return handle, file_id
+
+
+def _describe_zip_member(member: ZipExtFile) -> HandleInfo | None:
     if member.closed:
         return None
     source = f"zipfile.ZipFile(...).{call('open', member.name)}"
     return HandleInfo("a file inside a zip file", source, "it does not tell which archive it is in")
 
 
-ARCHIVE_RECIPES = {
-    "zipfile.ZipFile": _describe_zip,
-    "zipfile.ZipExtFile": _describe_member,
-    "numpy.NpzFile": _describe_npz,
-}
-
-
-_KIND = "a NumPy memmap"
-
-
-def _whole_map(array: Any) -> Any:
-    """The memmap that `array` is or is a view of, else None."""
-    np = sys.modules["numpy"]
-    while issubclass(type(base := _exporter(array.base)), np.ndarray):
-        array = base
-    return array if issubclass(type(array), np.memmap) and type(array.base) is mmap.mmap else None
-
-
-def _exporter(value: Any) -> Any:
-    """What a memoryview looks at. Any other value is itself."""
-    with contextlib.suppress(ValueError):  # released
-        return value.obj if type(value) is memoryview else value
-    return None
-
-
-def _address(array: Any) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
-def _describe_memmap(array: Any) -> HandleInfo | None:
-    whole = _whole_map(array)
+def _describe_array(array: NDArray[Any]) -> HandleInfo | None:
+    """An array is a handle if it is a memmap or a view of one."""
+    whole = _memmap_under(array)
     if whole is None or whole.base.closed:
         return None
-    np, mapping = sys.modules["numpy"], whole.base
-    file_id = by_address(_address(np.frombuffer(mapping, np.uint8)), whole.filename, len(mapping))
+    import numpy as np
+
+    mapping = whole.base
+    start = _address(np.frombuffer(mapping, np.uint8))
+    file_id = file_by_address(start, whole.filename, len(mapping))
     order = "C" if whole.flags.c_contiguous else "F"
     layout = {"offset": whole.offset, "shape": whole.shape, "order": order}
-    # A view keeps the whole map's `offset`. Its own place shows only in its address.
-    view = (array.shape, _address(array) - _address(whole), array.strides)
     mode = "c" if whole.mode == "c" else "r"
-    source = call(
-        "numpy.memmap", file_id.path if file_id else ..., _name(whole.dtype), mode, **layout
-    )
+    source = call("numpy.memmap", shown_path(file_id), _dtype_literal(whole), mode, **layout)
+    # A view keeps the whole map's `offset`. Its own place shows only in its address.
+    offset = _address(array) - _address(whole)
     if array is not whole:
-        source = f"numpy.ndarray({view[0]}, {_name(array.dtype)!r}, {source}, {view[1]}, {view[2]})"
-    why = ""
+        dtype = _dtype_literal(array)
+        source = f"numpy.ndarray({array.shape}, {dtype!r}, {source}, {offset}, {array.strides})"
+
+    handle = HandleInfo(_MEMMAP, source, shared=False)
     if whole.mode != "r":
-        why = f"{WRITABLE} (mode {whole.mode!r}; give it mode 'r')"
-    elif file_id is None:
-        why = LOST
-    elif type(whole) is not np.memmap or type(array) not in (np.memmap, np.ndarray, np.recarray):
-        why = SUBCLASS
-    if why:
-        return HandleInfo(_KIND, source, why, shared=False)
+        return handle.refused(f"{WRITABLE} (mode {whole.mode!r}; give it mode 'r')")
+    if file_id is None:
+        return handle.refused(LOST)
+    if type(whole) is not np.memmap or type(array) not in (np.memmap, np.ndarray, np.recarray):
+        return handle.refused(SUBCLASS)
     if array is whole:
-        args: tuple[Any, ...] = (file_id, whole.dtype, layout)
-        return HandleInfo(_KIND, source, shared=False, reopen=reopen_memmap, args=args)
-    args = (whole, type(array), array.dtype, *view)
-    return HandleInfo(_KIND, source, shared=False, reopen=reopen_memmap_view, args=args)
-
-
-def _name(dtype: Any) -> Any:
-    return dtype.descr if dtype.names else dtype.str
+        return handle.reopened_by(reopen_memmap, file_id, whole.dtype, layout)
+    return handle.reopened_by(
+        reopen_memmap_view, whole, type(array), array.dtype, array.shape, offset, array.strides
+    )
 
 
 @stored
-def reopen_memmap(file_id: FileIdentity, dtype: Any, layout: dict[str, Any]) -> Any:
+def reopen_memmap(file_id: FileIdentity, dtype: Any, layout: dict[str, Any]) -> object:
     import numpy as np
 
     with file_id.opening() as path:
@@ -262,13 +249,64 @@ def reopen_memmap(file_id: FileIdentity, dtype: Any, layout: dict[str, Any]) -> 
 
 @stored
 def reopen_memmap_view(
-    whole: Any, kind: Any, dtype: Any, shape: Any, offset: int, strides: Any
-) -> Any:
-    np = sys.modules["numpy"]
+    whole: NDArray[Any],
+    kind: type[NDArray[Any]],
+    dtype: Any,
+    shape: tuple[int, ...],
+    offset: int,
+    strides: tuple[int, ...],
+) -> NDArray[Any]:
+    import numpy as np
+
     view = np.ndarray.__new__(kind, shape, dtype, whole, offset, strides)
     if kind is np.memmap:
-        view.__array_finalize__(whole)  # its `filename` and `mode`
+        view.__array_finalize__(whole)  # which copies `filename` and `mode`
     return view
+
+
+def _memmap_under(array: Any) -> Any:
+    """Return the memmap that `array` is or is a view of, or None."""
+    np = sys.modules["numpy"]  # quicker than an import, and a dataset may hold many arrays
+    base = _viewed_object(array.base)
+    while issubclass(type(base), np.ndarray):
+        array = base
+        base = _viewed_object(array.base)
+    is_mapped = issubclass(type(array), np.memmap) and type(array.base) is mmap.mmap
+    return array if is_mapped else None
+
+
+def _viewed_object(value: Any) -> Any:
+    """Return the object behind a memoryview, and any other value as it is."""
+    if type(value) is not memoryview:
+        return value
+    try:
+        return value.obj
+    except ValueError:  # released
+        return None
+
+
+def _address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _dtype_literal(array: NDArray[Any]) -> object:
+    return array.dtype.descr if array.dtype.names else array.dtype.str
+
+
+def _describe_memoryview(view: memoryview) -> HandleInfo | None:
+    """Indexed token files are usually read through a memoryview of a memmap."""
+    np = sys.modules.get("numpy")
+    array = _viewed_object(view)
+    if np is None or not issubclass(type(array), np.ndarray):
+        return None
+    base = _describe_array(array)
+    if base is None:
+        return None
+    with memoryview(array) as whole:
+        if (view.format, view.shape, view.strides) != (whole.format, whole.shape, whole.strides):
+            return HandleInfo(_MEMMAP, "...", "a memoryview has cut or cast it", shared=False)
+    handle = HandleInfo(_MEMMAP, f"memoryview({base.source})", base.why, shared=False)
+    return handle.reopened_by(memoryview, array)
 
 
 def _describe_mmap(mapping: mmap.mmap) -> HandleInfo | None:
@@ -278,24 +316,12 @@ def _describe_mmap(mapping: mmap.mmap) -> HandleInfo | None:
     return HandleInfo("a memory map", source, "it does not tell which file it maps", shared=False)
 
 
-def _describe_memoryview(view: memoryview) -> HandleInfo | None:
-    """`np.frombuffer(self.buffer, offset=...)` is how indexed token files are usually read."""
-    np, array = sys.modules.get("numpy"), _exporter(view)
-    if (
-        np is None
-        or not issubclass(type(array), np.ndarray)
-        or not (base := _describe_memmap(array))
-    ):
-        return None
-    with memoryview(array) as whole:
-        if (view.format, view.shape, view.strides) != (whole.format, whole.shape, whole.strides):
-            return HandleInfo(_KIND, "...", "a memoryview has cut or cast it", shared=False)
-    source = f"memoryview({base.source})"
-    return HandleInfo(_KIND, source, base.why, shared=False, reopen=memoryview, args=(array,))
-
-
-MEMMAP_RECIPES = {
-    "numpy.ndarray": _describe_memmap,
-    "mmap.mmap": _describe_mmap,
+RECIPES: dict[str, Recipe] = {
+    "_io._IOBase": _describe_file,
+    "zipfile.ZipFile": _describe_zip,
+    "zipfile.ZipExtFile": _describe_zip_member,
+    "numpy.NpzFile": _describe_npz,
+    "numpy.ndarray": _describe_array,
     "builtins.memoryview": _describe_memoryview,
+    "mmap.mmap": _describe_mmap,
 }

@@ -14,7 +14,7 @@ import signal
 import sys
 from collections.abc import Hashable, Iterator
 
-from lazyres._adopt.recipes.base import lazy_field
+from lazyres._adopt.recipes import lazy_field
 from lazyres._check.advice import Fix, loader_fix, no_fix, with_spawn, without_processes
 from lazyres._check.events import (
     LAUNCHING,

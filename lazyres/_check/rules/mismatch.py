@@ -13,7 +13,7 @@ import mmap
 from collections.abc import Iterator
 from typing import Any
 
-from lazyres._adopt.recipes.base import lazy_field
+from lazyres._adopt.recipes import lazy_field
 from lazyres._check import graph
 from lazyres._check.advice import Fix, has_blank, loader_fix, no_fix
 from lazyres._check.events import Outcome

@@ -10,7 +10,7 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from lazyres._adopt.recipes.base import HandleInfo
+from lazyres._adopt.recipes import HandleInfo
 from lazyres._check import advice, graph
 from lazyres._check.advice import Fix, no_fix
 from lazyres._check.descriptors import DescriptorHolder

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lazyres._adopt.methods import own_state
-from lazyres._adopt.recipes.base import HandleInfo
+from lazyres._adopt.recipes import HandleInfo
 from lazyres._check import advice, graph
 from lazyres._check.advice import Fix, no_fix
 from lazyres._check.events import CaughtError, culprit, user_frames
