@@ -56,7 +56,7 @@ class Fingerprinter:
         self.array_bytes = 0
         #: The objects that are not plain data, and may not survive the trip from a worker.
         self.objects: list[object] = []
-        # Both by id. Each object is kept, so that no other can get its id.
+        # The digests so far, by id. `_kept` keeps those objects alive, so that no id is reused.
         self._digests: dict[int, str] = {}
         self._kept: list[object] = []
 
@@ -64,7 +64,7 @@ class Fingerprinter:
         items = _split(sample) if depth else {}
         if not items:
             return {path: self.digest(sample)}
-        self._note(sample)
+        self._note_if_not_plain(sample)
         parts: Fingerprint = {}
         for subscript, item in items.items():
             parts |= self.parts(item, path + subscript, depth - 1)
@@ -100,7 +100,7 @@ class Fingerprinter:
             if array.dtype.hasobject or array.dtype.names:  # pointers, or padding between fields
                 return self._content(array.reshape(-1).tolist(), depth)
             return array.dtype.str, array.shape, self._checksum(array.ravel().view(np.uint8))
-        self._note(value)
+        self._note_if_not_plain(value)
         if isinstance(value, Mapping):  # sorted, since equality ignores the order
             return sorted((self.digest(k, depth), self.digest(v, depth)) for k, v in value.items())
         if isinstance(value, set | frozenset):
@@ -115,7 +115,7 @@ class Fingerprinter:
         import torch
 
         if tensor.requires_grad and not tensor.is_leaf:
-            self._note(tensor)
+            self._note_if_not_plain(tensor)
         if tensor.layout != torch.strided:
             sparse = tensor.to_sparse_coo().coalesce()  # type: ignore[no-untyped-call]
             return self._content([sparse.indices(), sparse.values()], depth)
@@ -131,7 +131,7 @@ class Fingerprinter:
         del self.objects[noted:]  # sending the object itself tests its parts
         return digest
 
-    def _note(self, value: object) -> None:
+    def _note_if_not_plain(self, value: object) -> None:
         if type(value) not in (dict, list, tuple, set, frozenset):
             self.objects.append(value)
 

@@ -65,7 +65,7 @@ _TABLE_CLASSES = [
 
 
 class ReachesWorkers:
-    """A value that gets itself to workers, as those of `share` and `per_worker` do."""
+    """Marks what `share`, `per_worker` and `pickle_dict` give: a worker can use it as it is."""
 
     __slots__ = ()
 
@@ -142,10 +142,10 @@ def may_hold_connection(value: object) -> bool:
     if _sharing_of(type(value)) is _Sharing.SHAREABLE:
         return False
     is_table = length(value) > _MAX_ITEMS
-    return not is_table or holds_connection(value, owner_id=0)
+    return not is_table or holds_connection(value)
 
 
-def holds_connection(value: object, owner_id: int) -> bool:
+def holds_connection(value: object, owner_id: int | None = None) -> bool:
     """Whether the value is or holds a connection, other than through the field's owner."""
     # This runs twice for each batch. Unlike `walk`, it drops a wide level's surplus in one step.
     level = [value]

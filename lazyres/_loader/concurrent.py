@@ -191,7 +191,7 @@ class Concurrent(Dataset[T_co], DatasetWrapper):
             self._warn_of_single_samples()
         rng = self._lazyres_runner.rng
         seeds = rng.draw(1)
-        rng.refresh(is_frequent=True)
+        rng.refresh(batches_are_small=True)
         read = functools.partial(self._read_or_replace, seeds[0])
         reseed = self._lazyres_options.reseed
         return run_unscheduled(read, [index], seeds, rng, covers_fields=reseed)[0]

@@ -31,9 +31,8 @@ _LEAF_PACKAGES = {"threading", "asyncio", "botocore", "tempfile"}
 # How a path spells the two parts of a bound method.
 _METHOD_STEPS = {"__self__": "", "__func__": "()"}
 
-# A container of so many items is a table, and is not always searched to its end. It is taken to
-# hold no generator if there is none in its first `_MOST_ROWS`. Fewer rows, but at least this many,
-# are enough if they have `_MOST_ROW_OBJECTS` in all.
+# A container with `_TABLE_ROWS` items or more is a table. If its first rows hold no generator, its
+# search ends after `_MOST_ROWS` rows, or after `_MOST_ROW_OBJECTS` objects in those rows.
 _TABLE_ROWS = 32
 _MOST_ROWS = 1024
 _MOST_ROW_OBJECTS = 2048
@@ -73,13 +72,13 @@ class HeldGenerators:
         #: Those in the values that fields have built since the last search.
         self._built: set[RandomGenerator] = set()
 
-    def refresh(self, is_frequent: bool = False) -> bool:
+    def refresh(self, batches_are_small: bool = False) -> bool:
         """Search again if that is due, since code may replace generators. Return whether it was.
 
         The search is repeated ever less often, unless it is short and the calls are not frequent.
         """
         self._refreshes += 1
-        is_cheap = self._is_small and not is_frequent
+        is_cheap = self._is_small and not batches_are_small
         is_due = self._refreshes >= self._next_search or is_cheap or bool(self._built)
         if is_due:
             self._search()
@@ -112,6 +111,10 @@ class HeldGenerators:
         self._built = set()
 
     def _key(self, generator: RandomGenerator, path: ObjectPath) -> bytes:
+        """Return the key of an earlier generator in the same state, or else the generator's path.
+
+        Generators of the first search are filed under the part `()`, which counts for all parts.
+        """
         if path in self._key_by_path:
             return self._key_by_path[path]
         digest = _state_digest(generator)

@@ -59,8 +59,8 @@ class HeldRngState(GlobalRngState):
         #: The states that the caller left, of those generators that samples have used since.
         self._callers_states: dict[RandomGenerator, Any] = {}
 
-    def refresh(self, is_frequent: bool = False) -> None:
-        if self._generators.refresh(is_frequent):
+    def refresh(self, batches_are_small: bool = False) -> None:
+        if self._generators.refresh(batches_are_small):
             self._find_common()
 
     def notice(self, built: object) -> None:

@@ -125,7 +125,7 @@ class GlobalRngState:
 
     # These four are for a subclass that also covers the generators that a dataset holds.
 
-    def refresh(self, is_frequent: bool = False) -> None:
+    def refresh(self, batches_are_small: bool = False) -> None:
         """Look for generators that are new."""
 
     def notice(self, built: Any) -> None:

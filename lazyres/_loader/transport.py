@@ -34,7 +34,7 @@ class WorkerReport:
     def __init__(self, samples: int, taken: int | None = None) -> None:
         #: How many this batch has.
         self.samples = samples
-        #: With a seed: what the position's `taken` will be once the training loop has this batch.
+        #: With a seed: the samples that this rank has then received, for `Position.taken`.
         self.taken = taken
         counts = traffic.get()
         #: Tells workers apart, whether they are processes or threads.

@@ -47,7 +47,11 @@ mounts = cast("dict[str, Mount]", mounted_roots)
 
 
 class Mount:
-    """One mounted URL. Its methods take a file's `path` and `listed` text, as `Tree` has them."""
+    """One mounted URL.
+
+    Its methods take a file's `path` below the root, and `listed`, which is the file's entry in the
+    listing: "SIZE TAG", or empty if the listing told no version.
+    """
 
     def __init__(
         self, root: str, name: str, location: Location | str, tree: Tree | None = None
@@ -190,7 +194,8 @@ class _MountReader:
         with self._current_reader() as reader:
             with contextlib.suppress(ChangedError):
                 return reader.read(key, *arguments)
-            # The object has changed or is gone. An uncached request raises if it is gone.
+            # The object has changed or is gone. This call, which bypasses the cache, is made only
+            # to raise `NoSuchObject` if it is gone.
             Reader(reader.backend).stat(key)
         raise _changed_since_mounting(f"{self._mount.name}/{key}")
 
@@ -278,7 +283,7 @@ def locate(path: str | bytes) -> MountedPath | None:
 
 
 def _is_root_parent(folder: str) -> bool:
-    """Also as `os.path.relpath` spells it, with a doubled slash, or on Windows with any drive."""
+    """Whether `folder` is the file system's root, however spelled: "../..", "//" or any drive."""
     if folder == ROOT_PARENT:
         return True
     ends_a_step = folder[-1:] in ("", "/", os.sep)

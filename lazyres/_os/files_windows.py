@@ -179,6 +179,7 @@ def disk_space(status: os.stat_result) -> int:
 
 
 def user() -> int:
+    """As `os.geteuid`. Windows reports the owner 0 for every file."""
     return 0
 
 

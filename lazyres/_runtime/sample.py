@@ -161,8 +161,8 @@ class RngState(Protocol):
 
     def restore(self, state: Any) -> None: ...
 
-    def refresh(self, is_frequent: bool = False) -> None:
-        """Look for new generators, before a batch. `is_frequent` says that batches are small."""
+    def refresh(self, batches_are_small: bool = False) -> None:
+        """Look for new generators, before a batch."""
 
     def notice(self, built: Any) -> None:
         """Note a field's new value, for `after_build`."""

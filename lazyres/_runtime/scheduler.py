@@ -154,7 +154,7 @@ class Scheduler(TurnScheduler):
         if due is not None:
             self._memory.held -= due.bytes
         self._due = due
-        self.rng.refresh(is_frequent=due is not None and len(due.results) < _SMALL_BATCH)
+        self.rng.refresh(batches_are_small=due is not None and len(due.results) < _SMALL_BATCH)
         if self.isolation is not None:
             self.isolation.begin_batch()
         callers_rng = self.rng.save()

@@ -8,7 +8,8 @@ and 1.0, pickle differently. So the file indexes each key by an *index key*, of 
   then confirmed with `==`.
 
 Both are part of the converted file's format. An index key starts with a byte that occurs nowhere
-else in any index key, so that none is the tail of another.
+else in any index key: FF for a `str`, FE for other canonical bytes, FD for a fallback hash. So none
+is the tail of another, which matters because a lookup matches a record with `endswith`.
 """
 
 import io

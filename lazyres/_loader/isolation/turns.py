@@ -1,5 +1,9 @@
 """Which values a sample sees in each of its turns.
 
+A *slot* is an attribute, a dict's entry or a file's position. `slot.shared` is what a new sample
+starts with, and `slot.current` is what the slot held when it was last read or written. Its *role*
+says how the dataset's code uses it (`_objects/usage.py`).
+
 A new sample starts with the latest values, as it would if samples ran one after the other. After a
 wait it sees the slots as it left them. That includes those that it did not change: `self.flip =
 False` changes nothing if the last sample left False, and must hold all the same. The exceptions
@@ -8,6 +12,7 @@ depend on the slot's role.
     COUNTER, EXTREME  A sample that has not changed it sees the latest value. Changes are merged.
     CACHE             A sample that changes it keeps its turn, so that no other sees half an update.
                       A sample whose code has not come to it yet sees the latest value.
+    SCRATCH           Each sample sets it anew, so there is no exception.
     UNKNOWN           Changes to a number add up, in case it is a counter.
 """
 
@@ -69,7 +74,7 @@ class Isolation:
 
     def end_batch(self) -> None:
         # The last turn may have ended in a wait, and the caller must not see that sample's values.
-        self.show_shared()
+        self.restore_shared()
 
     def run(self, sample: Sample, read: Callable[[Any], T], index: Any) -> T:
         """Return `read(index)`, during which the sample has its own view of the slots."""
@@ -77,7 +82,7 @@ class Isolation:
         while True:
             isolated = _IsolatedSample(self, self.slots_of(self._dataset), keeps_turn)
             sample.observer = isolated
-            self.show_shared()
+            self.restore_shared()
             try:
                 return read(index)
             except Exception:
@@ -110,11 +115,11 @@ class Isolation:
         if slots.is_stale:
             slots.search()
 
-    def show_shared(self) -> None:
+    def restore_shared(self) -> None:
         if self.diverged:
-            self.show({})
+            self.write_values({})
 
-    def show(self, own_values: dict[Slot, Any]) -> None:
+    def write_values(self, own_values: dict[Slot, Any]) -> None:
         """Make these slots hold these values, and all others their shared ones."""
         for slot in self.diverged - own_values.keys():
             # A slot that was changed outside a turn keeps that value, for `catch_up` to find.
@@ -191,7 +196,7 @@ class _IsolatedSample:
         for slots in self._datasets:
             isolation.catch_up(slots)
         if self.view or isolation.diverged:
-            isolation.show(self._own_values())
+            isolation.write_values(self._own_values())
 
     def after_build(self, value: object) -> None:
         state = find_state([value])
@@ -200,6 +205,7 @@ class _IsolatedSample:
                 slots.is_stale = True
 
     def enter(self, part: object) -> None:
+        """Watch this part of a `ConcatDataset` too, which the sample is about to read."""
         # First, or the part's `catch_up` would take this sample's changes for the training loop's.
         self._note_changes()
         slots = self._isolation.slots_of(part)
@@ -210,7 +216,7 @@ class _IsolatedSample:
         self._note_changes()
         for slot in self._held_back:
             slot.shared = slot.current
-        self._isolation.show_shared()
+        self._isolation.restore_shared()
 
     def _note_changes(self) -> None:
         isolation = self._isolation
@@ -232,6 +238,7 @@ class _IsolatedSample:
         self._changed.add(slot)
         if slot.is_watched and not slot.is_in_views:
             slot.is_in_views = True
+            # The samples that were already waiting lack this slot. They are to see its old value.
             for other in isolation.waiting:
                 other.view.setdefault(slot, old)
 
@@ -290,20 +297,23 @@ class _IsolatedSample:
         """Return what the sample is to see after its wait, where the shared values may differ."""
         own = {}
         replaced = {}  # not by this sample, but by others during its wait
-        needs_past = False
+        depends_on_code_run_so_far = False
         for slot, value in self.view.items():
             if slot in self._changed:
                 own[slot] = value
             elif slot.is_watched and slot.role not in _MERGED_ROLES and value is not slot.shared:
                 replaced[slot] = value
                 if slot.role is Role.CACHE or type(slot) is PositionSlot:
-                    needs_past = True
-        if needs_past:
+                    depends_on_code_run_so_far = True
+        if depends_on_code_run_so_far:
             replaced = {slot: replaced[slot] for slot in self._relied_on(list(replaced))}
         return own | replaced
 
     def _relied_on(self, replaced: list[Slot]) -> list[Slot]:
-        """Return those of the replaced slots whose old values the sample's code may rely on."""
+        """Return those of the replaced slots whose old values the sample's code may rely on.
+
+        If a cache is among them, this sets `has_old_cache`.
+        """
         pasts = [slots.usage.past(inspect.currentframe()) for slots in self._datasets]
         caches = [slot for slot in replaced if slot.role is Role.CACHE]
         if any(_has_mentioned(pasts, cache.name) for cache in caches):

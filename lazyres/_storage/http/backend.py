@@ -70,8 +70,8 @@ class HttpBackend(TreeBackend):
         if response.status == 416:
             response.close()
             return Part(b"", PAST_THE_END)
-        # A store gives what a browser would show. A single file's bytes stay as they are stored,
-        # so that they agree with its ranges.
+        # In a folder, Content-Encoding is undone, as a browser would. A single file's bytes stay as
+        # they are stored, so that they agree with its ranges.
         if not self._is_folder or _encoding(response) not in _COMPRESSIONS:
             return read_part(response, name, start, stop, _translate_error)
         if "Range" in headers:
@@ -94,6 +94,7 @@ class HttpBackend(TreeBackend):
     def confirm(self, key: str, known: Version, timeout: float | None) -> Version:
         if not _has_strong_etag(known) and not self._repeats_time:
             return self.stat(key, timeout)
+        # Without an ETag, the tag is the Last-Modified time.
         condition = "If-Modified-Since" if known.tag == known.changed else "If-None-Match"
         with self._open(key, {**_FIRST_BYTE, condition: known.tag}, timeout) as response:
             if response.status != 304:
@@ -148,8 +149,8 @@ class HttpBackend(TreeBackend):
         for count in range(1, _MAX_MIRROR_PROBES + 1):
             with self._open(key, headers, TIMEOUT) as response:
                 version = _probed_version(response)
-            may_be_in_writing = version.changed == response.headers.get("date")
-            if version.changed != old.changed or may_be_in_writing:
+            changed_this_second = version.changed == response.headers.get("date")
+            if version.changed != old.changed or changed_this_second:
                 return False
             if version == old:
                 return True

@@ -76,7 +76,8 @@ class BucketLister:
         is_last_page = end < len(names) or not token
         if keys.is_guess and names and end == len(names):
             # Told to start at a name that is no key, some servers end too early, or give a token
-            # that skips a key. So the next page starts at a key, and must repeat this page's last.
+            # that skips a key. So hold back this page's last key, and start the next page after
+            # the key before it. The reader checks that this `left_over` key turns up there.
             end = max(end - 1, 1)
             token = ""
             is_last_page = False
@@ -142,7 +143,7 @@ def _objects(entries: Iterable[_ListedObject], root: str) -> dict[str, Version |
 
 def _is_folder_marker(entry: _ListedObject) -> bool:
     key = entry["Key"]
-    return key.endswith("/") or (key.endswith("_$folder$") and not entry["Size"])
+    return key.endswith("/") or (key.endswith("_$folder$") and not entry.get("Size"))
 
 
 class KeyRange(NamedTuple):
@@ -168,10 +169,10 @@ class KeyRange(NamedTuple):
     def cursor(self) -> str:
         return json.dumps(self)
 
-    def halves(self, page: list[str], prefix: str) -> tuple[str, ...]:
-        """Return two cursors for this range, which follows `page`, or none if it seems short."""
+    def halves(self, previous_keys: list[str], prefix: str) -> tuple[str, ...]:
+        """Cut this range, which follows those keys, into two cursors. Empty if it seems short."""
         # A server may refuse to start at a name without the prefix, so only the rest is guessed.
-        sample = [key[len(prefix) :] for key in (*page[::32], page[-1])]
+        sample = [key[len(prefix) :] for key in (*previous_keys[::32], previous_keys[-1])]
         limit = self.last[len(prefix) :]
         cut = prefix + _guess_key_ahead(sample, limit, self.stride)
         if cut <= self.after or (self.last and cut >= self.last):
