@@ -517,6 +517,27 @@ def test_a_look_at_one_sample_cannot_read_another_file_than_persistent_workers(
         dataset[0]
 
 
+class Positions(list):
+    """A dataset that is a long list, and keeps the real dataset beside its items."""
+
+    def __init__(self, dataset):
+        super().__init__(A * 70)
+        self.dataset = dataset
+
+    def __getitem__(self, i):
+        return self.dataset[super().__getitem__(i)]
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}, {"concurrency": "auto"}])
+def test_persistent_workers_are_noticed_behind_wrappers(paths, quick_start_method, options):
+    dataset = Rows(paths[0])
+    options = options | {"kind": lazyres.DataLoader, "persistent_workers": True}
+    batches = loader(Positions(dataset), quick_start_method, workers=1, **options)
+    next(iter(batches))
+    with pytest.raises(ResourceError, match="workers are running"):
+        dataset.rows = B
+
+
 def test_a_sample_may_pick_its_shard_beside_persistent_workers(paths, quick_start_method):
     dataset = Alternates(paths)
     batches = loader(dataset, quick_start_method, workers=1, persistent_workers=True)

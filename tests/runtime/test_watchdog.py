@@ -11,7 +11,7 @@ import filelock
 import pytest
 
 import lazyres
-from tests.support import epoch, eventually, loader
+from tests.support import epoch, eventually, loader, run_script
 from tests.support.samples import batch, shorten_watchdog, wait
 
 pytestmark = pytest.mark.versions
@@ -96,6 +96,29 @@ def test_a_deadlock_in_a_worker_reaches_the_training_loop(worker_type, method):
     )
     with raises_deadlock():
         epoch(batches)
+
+
+def test_a_deadlock_between_greenlets_is_raised(tmp_path):
+    script = """
+        from gevent import monkey; monkey.patch_all()
+        import threading, time, unittest.mock, lazyres
+        from lazyres._runtime.scheduler import Scheduler  # which needs no torch
+        from lazyres._runtime.watchdog import Watchdog
+
+        Watchdog.POLL_SECONDS = Watchdog.STALL_SECONDS = Watchdog.DEADLOCK_SECONDS = 0.25
+        lock = threading.Lock()
+
+        def load():
+            with lock, lazyres.waiting():
+                time.sleep(0.01)
+
+        scheduler = Scheduler(2, 1 << 20, unittest.mock.Mock(), None)
+        try:
+            scheduler.finish(scheduler.submit([load, load], [0, 1]))
+        except lazyres.ResourceError as error:
+            print(error)
+    """
+    assert "deadlocked" in run_script(tmp_path, script, timeout=30)
 
 
 def compute():
