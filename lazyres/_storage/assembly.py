@@ -47,7 +47,7 @@ _in_progress: set[Assembly] = set()
 
 
 class RangeSource(Protocol[PartT]):
-    """The share of a `Backend` that `get_of_version` needs."""
+    """The part of a `Backend`'s interface that `get_of_version` needs."""
 
     name: str
 
@@ -150,7 +150,7 @@ class Assembly:
             raise
         self._buffer.write(first.data)
         self._gaps = [_Gap(len(first.data), self._size)]
-        #: None from the first attempt on.
+        #: The first response, until the first attempt takes it.
         self._first: OpenPart | None = first
         self._is_interrupted = False
 
@@ -197,8 +197,8 @@ class Assembly:
             return [_Gap(gap.start, gap.stop) for gap in self._gaps if gap.start < gap.stop]
         if not first.may_split or time.monotonic() < self._backend.no_splitting_until:
             return self._gaps
-        count = min(self._size // _SMALLEST_RANGE, _MAX_RANGES // len(_in_progress))
-        count = max(count, 1)
+        fair_share = _MAX_RANGES // len(_in_progress)
+        count = max(min(self._size // _SMALLEST_RANGE, fair_share), 1)
         bounds = [self._size * number // count for number in range(count + 1)]
         return [_Gap(start, stop) for start, stop in itertools.pairwise(bounds)]
 

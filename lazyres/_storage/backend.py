@@ -34,7 +34,7 @@ class Backend(abc.ABC):
     """The objects below one root. A key follows the root directly, so a file has the key "".
 
     A backend is thread-safe, makes one attempt for each call, and knows nothing of turns. It raises
-    `Transient` where another attempt may succeed. `timeout` is the seconds of silence to bear.
+    `Transient` where another attempt may succeed. It gives up after `timeout` silent seconds.
     """
 
     #: The root as messages show it, free of secrets.
@@ -52,7 +52,7 @@ class Backend(abc.ABC):
     policy = RetryPolicy()
     #: Whether a slow GET may be sent again, where the backend can do that.
     hedge = True
-    #: Whether `get` adds to the traffic's bytes, ahead of the body. Else the reader does, after it.
+    #: Whether `get` itself adds a body's length to `traffic`. If not, the reader adds it.
     counts_bytes = False
     #: Whether the version must be asked for in a request of its own, since `get` does not learn it.
     must_ask_version = False
@@ -90,7 +90,7 @@ class Backend(abc.ABC):
         return self.stat(key, timeout)
 
     def is_same(self, key: str, old: Version, new: Version) -> bool:
-        """Whether two unequal versions stand for the same content all the same."""
+        """Whether two versions that are unequal still stand for the same content."""
         return False
 
 
@@ -102,8 +102,7 @@ class TreeBackend(Backend):
         """List the names in a folder such as "" or "a/b/". A subfolder's name ends in "/"."""
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
-        folder_of_prefix = prefix[: prefix.rfind("/") + 1]
-        folder = cursor or folder_of_prefix
+        folder = cursor or folder_of(prefix)
         if folder.count("/") > _MAX_FOLDER_DEPTH:
             raise OSError(f"The folders of {self.name} have no end: {folder[:80]}...")
         page = Page({}, [])
@@ -128,6 +127,11 @@ class TreeBackend(Backend):
             else:
                 page.objects[key] = version
         return page
+
+
+def folder_of(prefix: str) -> str:
+    """The prefix up to and including its last "/"."""
+    return prefix[: prefix.rfind("/") + 1]
 
 
 def leads_out(key: str) -> bool:

@@ -63,7 +63,6 @@ class Blocks:
         return _cut(blocks, start, stop)
 
     def fetch_exact(self, ranges: Sequence[Range], may_wait: bool) -> list[bytes]:
-        """Fetch ranges of data."""
         return self._fetch(chunk_cache(), ranges, [], may_wait)
 
     def fetch_blocks(self, ranges: Sequence[Range], ahead: int, may_wait: bool) -> list[bytes]:
@@ -184,7 +183,7 @@ class ChunkCache:
         self._bytes = 0
         self._lock = threading.Lock()
         self._entries: OrderedDict[Hashable, Chunk] = OrderedDict()
-        #: For each chunk that a `get` has claimed, all that this `get` finds, once it has ended.
+        #: For each chunk that a `get` has claimed, the future of all chunks that this `get` finds.
         self._loading: dict[Hashable, Future[dict[Any, Chunk]]] = {}
 
     def peek(self, owner: Hashable, key: Hashable) -> Chunk | None:

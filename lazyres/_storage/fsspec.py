@@ -131,7 +131,7 @@ def prepare_clients(url: str) -> None:
 
 
 class FsspecBackend(TreeBackend):
-    """Timeouts are the filesystem's own: fsspec has no common way to set one."""
+    """Reads through a filesystem, with that filesystem's timeouts: fsspec has no common ones."""
 
     must_ask_version = True
 
@@ -211,7 +211,7 @@ class FsspecBackend(TreeBackend):
 
     def _path(self, key: str) -> str:
         if is_web(self._root):
-            return self._root + quote(key)  # or `a#1` would read `a`
+            return self._root + quote(key)  # unquoted, the key `a#1` would read `a`
         return self._root + key
 
     def _version(self, path: str) -> Version:

@@ -46,6 +46,8 @@ def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Itera
 
 
 class HubBackend(HttpBackend):
+    """Reads as from any web server, and leaves listing to the backend `listings`."""
+
     def __init__(self, client: WebClient, url: str, is_folder: bool, listings: Backend) -> None:
         super().__init__(client, url, is_folder)
         self._listings = listings

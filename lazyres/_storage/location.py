@@ -38,7 +38,7 @@ class CacheSettings(NamedTuple):
     size: int
     folder: str
     #: No entry is used that was last confirmed before this time of `time.perf_counter_ns`.
-    since: int = 0
+    since: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)  # the URL and the options may hold secrets
@@ -65,7 +65,12 @@ class Location:
         options = dict(storage_options or {})
         if not options.pop("hedge", True):  # stored pickles have it there: see `add_hedge`
             hedge = False
-        return cls(os.fspath(path_or_url), options, _cache_settings(cache, cache_dir), hedge)
+        check_cache_arguments(cache, cache_dir)
+        settings = None
+        if cache is not None:
+            since = current_build().owner_built_at
+            settings = CacheSettings(parse_cache_size(cache), str(named_folder(cache_dir)), since)
+        return cls(os.fspath(path_or_url), options, settings, hedge)
 
 
 class MountedFolder(Protocol):
@@ -118,7 +123,7 @@ def reader_for(backend: Backend, location: Location) -> Iterator[Reader]:
     identity, is_everywhere = source_identity(backend, location.url, location.options)
     if backend.inode is not None:
         identity += f" {backend.inode}"
-    field_id = f"{job_process()} {cache.since}"
+    field_id = f"{job_process()} {cache.since}"  # equal in all workers of one dataset
     account = account_of(backend, location.url, location.options, field_id)
     user = CacheUser(account, cache.since)
     name = backend.name.partition("?")[0]
@@ -139,18 +144,11 @@ def _open_backend(location: Location, is_folder: bool) -> AbstractContextManager
     url = location.url
     is_chain = is_folder and "::" in url  # such as "simplecache::/data", which fsspec reads
     if is_local(url) and not is_chain:
-        return contextlib.nullcontext(_local_backend(location, is_folder))
+        folder_class = FolderBackend if location.cache is None else DiskFolder
+        return contextlib.nullcontext(folder_class(url) if is_folder else DiskFile(url))
     scheme = "s3" if is_s3(url) else url.partition("://")[0]
     open_scheme = _SCHEMES.get(scheme, _open_fsspec)
     return open_scheme(url, location.options, is_folder)
-
-
-def _local_backend(location: Location, is_folder: bool) -> Backend:
-    if not is_folder:
-        return DiskFile(location.url)
-    if location.cache is not None:
-        return DiskFolder(location.url)
-    return FolderBackend(location.url)
 
 
 # Each of these imports its backend at the first use, since most need a library that loads slowly.
@@ -201,27 +199,13 @@ _SCHEMES: dict[str, Callable[[str, Options, bool], AbstractContextManager[Backen
 
 def check_cache_arguments(cache: Argument[CacheSize], cache_dir: Argument[CacheDir]) -> None:
     """Raise for a mistake as the field is declared. A lambda's result is checked at the build."""
-    if cache is None:
-        if not is_computed(cache_dir):
-            _require_no_cache_dir(cache_dir)
-    elif not is_computed(cache):
-        parse_cache_size(cache)
-
-
-def _cache_settings(cache: CacheSize, cache_dir: CacheDir) -> CacheSettings | None:
-    if cache is None:
-        _require_no_cache_dir(cache_dir)
-        return None
-    since = current_build().owner_built_at
-    return CacheSettings(parse_cache_size(cache), str(named_folder(cache_dir)), since)
-
-
-def _require_no_cache_dir(cache_dir: object) -> None:
-    if cache_dir is not None:
+    if cache is None and cache_dir is not None and not is_computed(cache_dir):
         raise ValueError(
             "cache_dir has no effect without cache, which turns the cache on and sets its size. "
             'Add one, as in cache="20GB", or leave cache_dir out.'
         )
+    if cache is not None and not is_computed(cache):
+        parse_cache_size(cache)
 
 
 @stored

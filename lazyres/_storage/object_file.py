@@ -240,12 +240,10 @@ class KeptCopies:
     def open(self, file: File) -> int | None:
         """Give a new descriptor of the file's copy, if one is kept."""
         copy = self._copies.get((file.identity, file.version))
-        if copy is None:
-            return None
-        try:
-            return open_descriptor(copy.path.value)
-        except FileNotFoundError:  # a cleaner of the temporary folder has removed it
-            return None
+        if copy is not None:
+            with contextlib.suppress(FileNotFoundError):  # a cleaner of the folder has removed it
+                return open_descriptor(copy.path.value)
+        return None
 
     def add(self, file: File, pieces: Iterable[bytes]) -> int:
         """Make a copy of the file from its pieces, and give a descriptor of that."""

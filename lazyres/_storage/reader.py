@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import multiprocessing
 import sys
@@ -71,9 +72,9 @@ class Reader:
             counts = traffic.get()
             counts.requests += 1
             started = time.monotonic()
-            download = _Download(self.backend, key, start, stop, version)
-            part = download.retries.run(download.attempt)
-            seconds = time.monotonic() - started  # apart, or threads could race inside the `+=`
+            retries = RetryState(self.backend.policy)
+            part = retries.run(_Download(self.backend, key, start, stop, version, retries).attempt)
+            seconds = time.monotonic() - started  # a call inside the `+=` would let threads race
             counts.reading += seconds
             return part
 
@@ -114,35 +115,33 @@ class Reader:
             return RetryState(self.backend.policy).run(attempt)
 
 
+@dataclasses.dataclass
 class _Download:
     """One read. A body that breaks off goes on where it stopped, if the object is unchanged."""
 
-    def __init__(
-        self, backend: Backend, key: str, start: int, stop: int | None, version: Version | None
-    ) -> None:
-        self._backend = backend
-        self._key = key
-        self._start = start
-        self._stop = stop
-        #: The version that the caller insists on, if any.
-        self._version = version
-        self.retries = RetryState(backend.policy)
-        #: What has arrived so far of a body that is large or has broken off.
-        self._assembly: Assembly | None = None
+    backend: Backend
+    key: str
+    start: int
+    stop: int | None
+    #: The version that the caller insists on, if any.
+    version: Version | None
+    retries: RetryState
+    #: What has arrived so far of a body that is large or has broken off.
+    assembly: Assembly | None = None
 
     def attempt(self, timeout: float | None) -> Part:
         try:
             data, version, checksum = self._fetch_rest(timeout)
         except (ChangedError, NoSuchObject, RangesIgnored) as error:
-            was_resuming = self._assembly is not None
+            was_resuming = self.assembly is not None
             self._drop_assembly()
-            if self._version and not isinstance(error, RangesIgnored):
+            if self.version and not isinstance(error, RangesIgnored):
                 raise changed(self._name) from error.__cause__
             if was_resuming or isinstance(error, ChangedError):
                 # The rest cannot be had, but any one whole version will do, so start over.
                 raise Transient(error) from None
             raise
-        if len(data) != range_length(version, self._start, self._stop):
+        if len(data) != range_length(version, self.start, self.stop):
             raise ranges_ignored(self._name)
         if checksum and not checksum.matches(data):
             del data  # or the traceback would keep the bytes during the next attempt
@@ -152,38 +151,38 @@ class _Download:
 
     def _fetch_rest(self, timeout: float | None) -> Part:
         """Fetch whatever earlier attempts have not, and give the whole range."""
-        if self._assembly is None:
-            backend = self._backend
-            if self._version is None:
-                part = backend.get(self._key, self._start, self._stop, None, timeout)
+        if self.assembly is None:
+            backend = self.backend
+            if self.version is None:
+                part = backend.get(self.key, self.start, self.stop, None, timeout)
             else:
                 part = get_of_version(
-                    backend, self._key, self._start, self._stop, self._version, timeout
+                    backend, self.key, self.start, self.stop, self.version, timeout
                 )
             if not backend.counts_bytes:
                 traffic.get().bytes += len(part.data)
             if not isinstance(part, OpenPart):
                 return part
-            self._assembly = Assembly(backend, self._key, self._start, self._stop, part)
+            self.assembly = Assembly(backend, self.key, self.start, self.stop, part)
 
         try:
-            part = self._assembly.complete(timeout)
+            part = self.assembly.complete(timeout)
         except Transient:
-            self.retries.note_progress(self._assembly.received)
-            if not self._assembly.version.tag:  # nothing would tell if the rest is of this version
+            self.retries.note_progress(self.assembly.received)
+            if not self.assembly.version.tag:  # nothing would tell if the rest is of this version
                 self._drop_assembly()
             raise
         self._drop_assembly()
         return part
 
     def _drop_assembly(self) -> None:
-        if self._assembly is not None:
-            self._assembly.close()
-            self._assembly = None
+        if self.assembly is not None:
+            self.assembly.close()
+            self.assembly = None
 
     @property
     def _name(self) -> str:
-        return self._backend.name + self._key
+        return self.backend.name + self.key
 
 
 def _list_each_key_once(backend: Backend, prefix: str) -> Iterator[dict[str, Version | None]]:
@@ -250,9 +249,10 @@ class _ListingProgress:
 
     def add(self, keys: int) -> None:
         self._count += keys
+        is_worker = multiprocessing.current_process().daemon  # workers would draw over each other
         if self._bar is not None:
             self._bar.update(keys)
-        elif time.monotonic() >= self._shown_from and _may_show_progress():
+        elif time.monotonic() >= self._shown_from and not is_worker and stderr_is_terminal():
             self._bar = progress_bar(
                 desc=self._title, initial=self._count, bar_format="{desc}: {n:,} keys"
             )
@@ -260,12 +260,6 @@ class _ListingProgress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-
-
-def _may_show_progress() -> bool:
-    if multiprocessing.current_process().daemon:
-        return False  # a loader's workers would draw over each other
-    return stderr_is_terminal()
 
 
 def stderr_is_terminal() -> bool:

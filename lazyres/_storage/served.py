@@ -19,8 +19,17 @@ from lazyres._remote.client import Client, NoAnswer
 from lazyres._remote.protocol import RemoteError, ServerFull, resolve_key
 from lazyres._remote.server import ReadOnlyObject
 from lazyres._remote.sockets import FOREVER, parse_address
-from lazyres._storage.assembly import BrokenPart
-from lazyres._storage.backend import Backend, Page, Part, Version, changed, leads_out, missing
+from lazyres._storage.assembly import BrokenPart, range_length
+from lazyres._storage.backend import (
+    Backend,
+    Page,
+    Part,
+    Version,
+    changed,
+    folder_of,
+    leads_out,
+    missing,
+)
 from lazyres._storage.folder import read_range
 from lazyres._storage.retry import RetryPolicy, Transient
 from lazyres._storage.urls import without_secrets
@@ -87,8 +96,7 @@ class ServedBackend(Backend):
         self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
     ) -> Part:
         first = self._get_piece(key, start, stop, timeout)
-        size = first.version.size
-        end = size if stop is None else min(stop, size)
+        end = start + range_length(first.version, start, stop)
         if start + len(first.data) >= end:
             return first
         if version is not None and version != first.version:
@@ -97,7 +105,7 @@ class ServedBackend(Backend):
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
         """A cursor is the listing's id, a space, and the path that the page starts after."""
-        folder = prefix[: prefix.rfind("/") + 1]
+        folder = folder_of(prefix)
         if _is_outside(folder):
             return Page({}, [])
         if cursor:
@@ -219,7 +227,7 @@ class ServedFolder(ReadOnlyObject):
 
         `listing` is any text that only the pages of one listing share.
         """
-        folder = prefix[: prefix.rfind("/") + 1]
+        folder = folder_of(prefix)
         with open_folder_below(self._root, self._resolve(folder)) as opened:
             if opened is None:
                 return None

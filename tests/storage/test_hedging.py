@@ -204,7 +204,7 @@ def test_body_that_takes_long_is_no_straggler(serve, script, monkeypatch):
 
 
 def test_first_batch_of_a_new_worker_is_hedged(serve, script, monkeypatch):
-    monkeypatch.setattr(pool, "_HEDGES_A_REQUEST", 9)  # or a busy machine uses them all up
+    monkeypatch.setattr(pool, "_HEDGES_PER_REQUEST", 9)  # or a busy machine uses them all up
     script.steps["0"] = [straggle]
     owner = owner_of(lazyres.object_store(serve(script).url))
     keys = [*map(str, range(48))]

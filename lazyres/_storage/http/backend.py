@@ -58,7 +58,7 @@ class HttpBackend(TreeBackend):
         self.name = without_secrets(self.identity)
         #: Keys, each with two versions that were seen to be served side by side.
         self._mirrored: set[tuple[str, Version, Version]] = set()
-        #: Whether the server repeats Last-Modified in a 304.
+        #: Whether the server repeats Last-Modified in a 304. If not, only a strong ETag confirms.
         self._repeats_time = True
 
     def get(
@@ -109,10 +109,10 @@ class HttpBackend(TreeBackend):
         return self.stat(key, timeout)
 
     def is_same(self, key: str, old: Version, new: Version) -> bool:
-        """Mirrors behind one address may each have an ETag of their own for the same file.
+        """Whether the versions differ only by the time of an upload, or by their mirror.
 
-        A file that is rewritten with the old size and time looks alike, but its old ETag never
-        comes back.
+        Mirrors behind one address may each have an ETag of their own for the same file. A file that
+        is rewritten with the old size and time looks alike, but its old ETag never comes back.
         """
         if (old.size, old.tag) == (new.size, new.tag) and _has_strong_etag(old):
             return True  # the same bytes were uploaded again, so only the time differs

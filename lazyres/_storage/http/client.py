@@ -42,7 +42,7 @@ _MAX_KEPT_REDIRECTS = 4096
 def open_client(headers: Mapping[str, str]) -> Iterator[WebClient]:
     """Yield a client that sends these headers, on connections that a worker's clients share."""
     proxies = urllib.request.getproxies()
-    has_proxies = any(scheme != "no" for scheme in proxies)
+    has_proxies = any(scheme != "no" for scheme in proxies)  # "no" stands for NO_PROXY
     bundle = os.environ.get("REQUESTS_CA_BUNDLE") or None  # OpenSSL reads SSL_CERT_FILE by itself
     make_pool = functools.partial(_make_pool, has_proxies, bundle)
     key = (WebClient, frozenset(proxies.items()), bundle)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 PIECE_BYTES = 1 << 20
 # A body that comes more slowly for a whole timeout is given up. 256 reads that share a line of
 # 10 Mbit/s still get five times as much.
-_SLOWEST_BYTES_A_SECOND = 1000
+_MIN_BYTES_PER_SECOND = 1000
 # A piece this large shows that the body is flowing, so the next receive is not timed.
 _FLOWING_BYTES = 8 << 10
 # The kernel reports its own timeout as BlockingIOError.
@@ -183,12 +183,12 @@ class _MinimumSpeed:
 
     def before_receive(self) -> None:
         if self._seconds_left < 0:
-            raise TimeoutError(f"it sends less than {_SLOWEST_BYTES_A_SECOND} bytes a second")
+            raise TimeoutError(f"it sends less than {_MIN_BYTES_PER_SECOND} bytes a second")
         self._started = time.monotonic()
 
     def after_receive(self, count: int) -> None:
         waited = time.monotonic() - self._started
-        earned = count / _SLOWEST_BYTES_A_SECOND
+        earned = count / _MIN_BYTES_PER_SECOND
         self._seconds_left = min(self._seconds_left - waited + earned, self._timeout)
 
 

@@ -34,11 +34,11 @@ _LATE_PERCENTILE = 0.9
 _LATE_FACTOR = 1.5
 _RECENT_ANSWERS = 128
 # The percentile needs a sort, so it is computed once for this many answers.
-_ANSWERS_AN_UPDATE = 16
+_ANSWERS_PER_UPDATE = 16
 # Seconds. A busy machine causes shorter delays by itself, and a second request cures none of them.
 _SHORTEST_DELAY = 0.03
 # The budget, which keeps hedges under 5% of the requests, and a burst of them small.
-_HEDGES_A_REQUEST = 0.045
+_HEDGES_PER_REQUEST = 0.045
 _MOST_SAVED_HEDGES = 8
 
 
@@ -187,7 +187,7 @@ class Hedging:
             return
         self._latencies.append(latency)
         self._answers += 1
-        if self._answers % _ANSWERS_AN_UPDATE == 0:
+        if self._answers % _ANSWERS_PER_UPDATE == 0:
             self._update_delay()
 
     def first_to_answer(
@@ -216,7 +216,7 @@ class Hedging:
                 if left <= 0:
                     raise TimeoutError("timed out")
                 due = max(self.delay, 2 * last_hedged)  # a hedge that failed doubles the wait
-                knows_latency = self._answers >= _ANSWERS_AN_UPDATE
+                knows_latency = self._answers >= _ANSWERS_PER_UPDATE
                 if waited < due:
                     wait = min(due - waited, left)
                 elif knows_latency and len(connections) == 1 and self._spend():
@@ -271,7 +271,7 @@ class Hedging:
     def _spend(self) -> bool:
         """Take one hedge from the budget. Return whether the budget had one."""
         with self._lock:
-            earned = _HEDGES_A_REQUEST * self.requests
+            earned = _HEDGES_PER_REQUEST * self.requests
             spent = max(self._spent, earned - _MOST_SAVED_HEDGES) + 1
             if spent > earned:
                 return False

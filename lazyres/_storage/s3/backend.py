@@ -72,8 +72,8 @@ def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Itera
     options = from_s3fs_names(options)
     requester_pays = bool(options.pop("requester_pays", False))
     with open_session(options) as session:
-        arguments = session, name, requester_pays
-        with shared(arguments, lambda: _Bucket(*arguments)) as bucket:
+        key = (session, name, requester_pays)
+        with shared(key, lambda: _Bucket(session, name, requester_pays)) as bucket:
             yield S3Backend(bucket, root)
 
 
@@ -180,11 +180,9 @@ class _Bucket:
         """Return a response with the object's bytes, or raise one of botocore's errors."""
         if not self._has_made_dry_run:
             self._make_dry_run()
-        if self._gets_to_skip > 0:
-            self._gets_to_skip -= 1
-            return self._get_by_boto3(key, conditions, timeout)
         template = self._template
-        if template is None:
+        if template is None or self._gets_to_skip > 0:
+            self._gets_to_skip = max(self._gets_to_skip - 1, 0)
             return self._get_by_boto3(key, conditions, timeout)
         pool = self.session.http.pools.get(template.origin)
         if pool is None:
@@ -224,8 +222,7 @@ class _Bucket:
         raise error_class(parsed, "GetObject")
 
     def _get_by_boto3(self, key: str, conditions: Conditions, timeout: float | None) -> Response:
-        result = self._get_object(key, conditions, _one_attempt(timeout))
-        return response_of(result, timeout)
+        return response_of(self._get_object(key, conditions, _one_attempt(timeout)), timeout)
 
     def _make_dry_run(self) -> None:
         """Take the first template from a request that boto3 prepares and never sends."""

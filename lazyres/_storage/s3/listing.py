@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
 
-from lazyres._storage.backend import UNSPLIT, Page, StartOver, Version
+from lazyres._storage.backend import UNSPLIT, Page, StartOver, Version, folder_of
 from lazyres._storage.retry import Transient
 from lazyres._storage.s3.retries import as_transient, backend_error, current_call
 from lazyres._storage.s3.transport import BotoDict
@@ -68,7 +68,7 @@ class BucketLister:
         names = [entry["Key"] for entry in entries]
         if cursor and keys.stride and not _is_increasing([keys.after, *names]):
             raise StartOver
-        if self._is_directory:
+        if self._is_directory:  # which was asked for the whole folder
             entries = [entry for entry in entries if entry["Key"].startswith(wanted)]
 
         # The entries from `end` on are left to another page.
@@ -97,9 +97,7 @@ class BucketLister:
         self, root: str, prefix: str, keys: KeyRange, timeout: float | None
     ) -> tuple[list[_ListedObject], str]:
         """Return the entries from the start of `keys` on, and the next page's token or ""."""
-        parameters = {"Prefix": prefix}
-        if self._is_directory:
-            parameters["Prefix"] = prefix[: prefix.rfind("/") + 1]
+        parameters = {"Prefix": folder_of(prefix) if self._is_directory else prefix}
         if keys.token:
             parameters["ContinuationToken"] = keys.token
         elif keys.after:

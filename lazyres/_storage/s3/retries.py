@@ -119,10 +119,8 @@ def _boto3_needs_retry(**event: Any) -> float | None:
     """Return the seconds for botocore to sleep before another attempt, or None to end the call."""
     call = current_call.get()
     failure = None if call.is_from_backend else _transient_failure(event)
-    if failure is None:
-        return None
     # `wait` sleeps in botocore's place, because a cancelled sample can cut that sleep short.
-    return 0 if call.retries.wait(failure) else None
+    return 0 if failure is not None and call.retries.wait(failure) else None
 
 
 def _transient_failure(event: Mapping[str, Any]) -> Transient | None:
