@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lazyres._formats.arrays.direct import DirectReader, Layout
-from lazyres._storage.location import Location, open_file
+from tests.support.storage import file_at
 
 DATA = np.arange(120, dtype=">i4").reshape(6, 4, 5)
 HEADER = b"a header of any format"
@@ -16,7 +16,7 @@ def read(tmp_path):
     path.write_bytes(HEADER + DATA.tobytes())
     layout = Layout.contiguous(DATA.shape, DATA.dtype, offset=len(HEADER))
     reader = DirectReader(layout, is_remote=False, label="array.bin")
-    with open_file(Location.of(path)) as file:
+    with file_at(path) as file:
         yield lambda index: reader.read(file, index)
 
 

@@ -1,9 +1,2 @@
-import pytest
-
-from lazyres._storage import retry
 from tests.support.mount import data, server  # noqa: F401
-
-
-@pytest.fixture
-def no_backoff(monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.0001)
+from tests.support.storage import no_backoff  # noqa: F401

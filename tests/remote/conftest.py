@@ -4,6 +4,7 @@ import pytest
 
 import lazyres
 from tests.support.remote import KEY, Rows, Store
+from tests.support.storage import counts  # noqa: F401
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ from cryptography.hazmat.primitives import serialization
 
 import lazyres
 from lazyres._remote.sockets import new_server_identity
-from lazyres._storage.served import ServedFolder
 from tests.support import eventually, in_forked_child, needs_fork
 from tests.support.relay import Relay
 from tests.support.remote import (
@@ -30,6 +29,7 @@ from tests.support.remote import (
     unauthenticated,
     until_closed,
 )
+from tests.support.storage import serve_folder
 
 HELLO = b"lazyres\2" + bytes(range(32))
 TEXT = b"a private diagnosis"
@@ -85,7 +85,7 @@ def test_a_relay_reads_no_file_and_no_name(tmp_path):
         store = lazyres.object_store(lambda self: f"lazyres://{relay.address}", authkey=KEY)
 
     (tmp_path / "patient-17").write_bytes(TEXT)
-    server = lazyres.serve(ServedFolder(tmp_path), authkey=KEY)
+    server = serve_folder(tmp_path, authkey=KEY)
     with server, Relay(server.address) as relay:
         files = Files()
         assert (files.store.list(), files.store["patient-17"]) == (["patient-17"], TEXT)

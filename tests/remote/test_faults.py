@@ -72,13 +72,22 @@ def test_a_dead_server_is_a_connection_error_and_retries_draw_no_random_numbers(
     assert random.getstate() == state
 
 
-def test_a_failed_sample_ends_the_retries_of_its_batch(dead_address):
+def test_a_failed_sample_ends_the_retries_of_its_batch(dead_address, monkeypatch):
+    is_retrying = threading.Event()
+    real_backoff = client.cancellable_sleep
+
+    def backoff(seconds):
+        is_retrying.set()
+        real_backoff(seconds)
+
+    monkeypatch.setattr(client, "cancellable_sleep", backoff)
+
     class FirstFails(Rows):
         def __getitem__(self, index):
             if index:
                 return super().__getitem__(index)
             with lazyres.waiting():
-                time.sleep(0.1)
+                assert is_retrying.wait(30)
             raise LookupError("the first")
 
     with pytest.raises(LookupError, match="the first"):

@@ -16,6 +16,7 @@ from lazyres._storage import served as served_module
 from lazyres._storage.served import MAX_READ_BYTES, ServedFolder
 from tests.support import WINDOWS, posix_only
 from tests.support.remote import KEY, Rows
+from tests.support.storage import serve_folder
 
 needs_links = posix_only("symbolic links")
 
@@ -47,7 +48,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def ref(root):
-    with lazyres.serve(ServedFolder(root), authkey=KEY) as server:
+    with serve_folder(root, authkey=KEY) as server:
         owner = Rows(server.address)
         yield owner.ref
         lazyres.close(owner)

@@ -14,15 +14,14 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres._os import files
 from lazyres._remote import codec
 from lazyres._remote.protocol import CALL_ID
-from lazyres._runtime.sample import traffic
 from lazyres._storage import retry
-from lazyres._storage.location import Location, open_file
 from lazyres._storage.served import ServedBackend, ServedFolder
 from tests.support import LINUX, WINDOWS, epoch, loader, posix_only
+from tests.support.files import change_time
 from tests.support.remote import KEY, Store, fake_server, greet, server_process
+from tests.support.storage import file_at, replace_backoff, serve_folder
 
 DATA = random.Random(0).randbytes(1000)
 FEATURES = np.random.default_rng(0).random((16, 512), np.float32)
@@ -30,7 +29,7 @@ FEATURES = np.random.default_rng(0).random((16, 512), np.float32)
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(retry, "cancellable_sleep", lambda seconds: None)
+    replace_backoff(monkeypatch, lambda seconds: None)
 
 
 @pytest.fixture
@@ -176,12 +175,11 @@ def test_read_goes_on_from_the_piece_that_failed(root, small_messages):
 
 def test_new_content_with_the_old_size_time_and_inode_is_another_version(root, monkeypatch):
     monkeypatch.setenv("LAZYRES_AUTHKEY", KEY)
-    path, old = root / "data", files.stat(root / "data")
-    with (
-        lazyres.serve(ServedFolder(root)) as s,
-        open_file(Location.of(f"lazyres://{s.address}/data")) as file,
-    ):
-        while files.stat(path).st_ctime_ns == old.st_ctime_ns:
+    path = root / "data"
+    old = path.stat()
+    changed_at = change_time(path)
+    with serve_folder(root) as server, file_at(f"lazyres://{server.address}/data") as file:
+        while change_time(path) == changed_at:
             path.write_bytes(DATA[::-1])
             os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
         with pytest.raises(lazyres.ChangedError):
@@ -189,20 +187,20 @@ def test_new_content_with_the_old_size_time_and_inode_is_another_version(root, m
 
 
 def test_restart_is_waited_for_and_keeps_versions(root, monkeypatch):
-    servers, sleeps = [lazyres.serve(ServedFolder(root), authkey=KEY)], []
+    servers, sleeps = [serve_folder(root, authkey=KEY)], []
     address = servers[0].address
 
     def sleep(seconds):
         sleeps.append(seconds)
         if len(sleeps) == 15:
-            servers.append(lazyres.serve(ServedFolder(root), address, authkey=KEY))
+            servers.append(serve_folder(root, address, authkey=KEY))
 
-    monkeypatch.setattr(retry, "cancellable_sleep", sleep)
-    with open_file(Location.of(f"lazyres://{address}/data", {"authkey": KEY})) as file:
+    replace_backoff(monkeypatch, sleep)
+    with file_at(f"lazyres://{address}/data", {"authkey": KEY}) as file:
         servers[0].close()
         assert file.read(5, 50) == DATA[5:50]
         servers[1].close()
-        with lazyres.serve(ServedFolder(root), address, authkey=KEY):  # a dead idle connection
+        with serve_folder(root, address, authkey=KEY):  # a dead idle connection
             assert (file.read(0, 5), len(sleeps)) == (DATA[:5], 15)
 
 
@@ -215,7 +213,7 @@ def assert_fails(store, kind, match):
 
 def test_outage_is_never_a_missing_key_or_an_empty_listing(root):
     with (
-        lazyres.serve(ServedFolder(root), authkey=KEY) as server,
+        serve_folder(root, authkey=KEY) as server,
         store_at(server.address) as store,
     ):
         assert store["data"] == DATA
@@ -246,15 +244,14 @@ def test_timeout_is_for_silence_and_not_for_a_slow_line(monkeypatch, is_slow):
                 store["data"]
 
 
-def test_full_server_counts_as_throttling():
+def test_full_server_counts_as_throttling(counts):
     def full(sock):
         greet(sock, has_room=False)
 
-    before = traffic.get().throttles
     with fake_server(full) as address, store_at(address) as store:
         with pytest.raises(ConnectionError, match="max_connections"):
             store["data"]
-        assert traffic.get().throttles - before == ServedBackend.policy.attempts
+        assert counts.throttles == ServedBackend.policy.attempts
 
 
 def test_server_of_an_object_is_said_to_have_no_files():
@@ -292,8 +289,8 @@ def test_listing_with_a_link_that_cannot_be_served_is_an_error(root, target, nam
 
 
 def test_refusals_are_explained_at_once(root, monkeypatch):
-    monkeypatch.setattr(retry, "cancellable_sleep", lambda seconds: pytest.fail("a retry"))
-    with lazyres.serve(ServedFolder(root), authkey=KEY) as server:
+    replace_backoff(monkeypatch, lambda seconds: pytest.fail("a retry"))
+    with serve_folder(root, authkey=KEY) as server:
         with store_at(server.address, authkey="another") as store:
             assert_fails(store, PermissionError, "same authkey")
         with store_at(server.address, "/none") as store, pytest.raises(OSError, match="not found"):

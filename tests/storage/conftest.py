@@ -2,22 +2,9 @@ import contextlib
 
 import pytest
 
-from lazyres._runtime.sample import Traffic, traffic
-from lazyres._storage import retry
 from testbed.tls import write_certificates
 from tests.support.servers import scripted_server
-
-
-@pytest.fixture
-def no_backoff(monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.0001)
-
-
-@pytest.fixture
-def counts():
-    token = traffic.set(Traffic())
-    yield traffic.get()
-    traffic.reset(token)
+from tests.support.storage import counts, no_backoff  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -162,12 +162,23 @@ def test_killed_holder_frees_the_lock_although_its_forked_child_lives(tmp_path, 
 
 
 @needs_fork
-def test_child_forked_under_the_lock_gets_it_after_the_parent(tmp_path):
+def test_child_forked_under_the_lock_gets_it_after_the_parent(tmp_path, monkeypatch):
     path = tmp_path / "count"
+    context = multiprocessing.get_context("fork")
+    refused = context.Event()
+    real_try_lock = files.try_lock
+
+    def try_lock(*args):
+        is_locked = real_try_lock(*args)
+        if not is_locked:
+            refused.set()
+        return is_locked
+
+    monkeypatch.setattr(files, "try_lock", try_lock)
     with file_lock(path):
-        child = multiprocessing.get_context("fork").Process(target=count_up, args=(path, 1))
+        child = context.Process(target=count_up, args=(path, 1))
         child.start()
-        time.sleep(0.1)
+        assert refused.wait(30)
         path.write_text("10")
     child.join()
     assert path.read_text() == "11"

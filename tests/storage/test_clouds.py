@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres._loader.failures import is_bad_sample
 from testbed.clouds import Azure, Google, Hub
 from tests.support import ROOT, epoch, eventually, loader, shown
 from tests.support.servers import owner_of
@@ -166,13 +165,38 @@ def test_short_outage_changes_nothing(cloud, value_of, quick_retries, fault):
     assert random.getstate() == state
 
 
+def is_skipped(error):
+    """Whether `max_failures` replaces a sample that raises `error`."""
+
+    class FirstFails:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            if index == 0:
+                raise error
+            return index
+
+    try:
+        lazyres.Concurrent(FirstFails(), max_failures=100).__getitems__(range(8))
+    except type(error):
+        return False
+    return True
+
+
+def test_missing_key_is_a_bad_sample(store):
+    with pytest.raises(KeyError) as caught:
+        store["no such key"]
+    assert is_skipped(caught.value)
+
+
 @pytest.mark.parametrize("fault", [503, "hang up", 401, 403])
 def test_outage_or_refusal_is_no_missing_key_and_no_bad_sample(cloud, store, quick_retries, fault):
     cloud.faults = itertools.repeat(fault)
     for action in (lambda: store["a"], lambda: "a" in store, store.list):
         with pytest.raises(Exception) as caught:  # noqa: PT011 (each client has its own classes)
             action()
-        assert not is_bad_sample(caught.value), shown(caught.value)
+        assert not is_skipped(caught.value), shown(caught.value)
         assert not isinstance(caught.value, KeyError | FileNotFoundError)
 
 

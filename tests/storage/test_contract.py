@@ -14,13 +14,17 @@ import pytest
 
 import lazyres
 from lazyres._os.confined import is_special
-from lazyres._storage import retry
-from lazyres._storage.backend import Backend
-from lazyres._storage.location import Location, open_file, open_reader
-from lazyres._storage.served import ServedFolder
+from lazyres._storage.retry import Transient
 from testbed import slow_s3
 from tests.support.buckets import ODD_KEYS, content
 from tests.support.servers import hub, owner_of
+from tests.support.storage import (
+    file_at,
+    reader_at,
+    replace_backoff,
+    serve_folder,
+    set_retry_policy,
+)
 
 pytestmark = [pytest.mark.usefixtures("no_backoff"), pytest.mark.versions]
 
@@ -56,7 +60,7 @@ class Place:
         return os.utime(self.folder / key, (seconds, seconds))
 
     def file(self, key):
-        return open_file(Location.of(f"{self.url}/{key}", self.options))
+        return file_at(f"{self.url}/{key}", self.options)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +76,7 @@ def server(root):
 
 @pytest.fixture(scope="module")
 def served(root):
-    with lazyres.serve(ServedFolder(root), authkey="key") as server:
+    with serve_folder(root, authkey="key") as server:
         yield server
 
 
@@ -144,7 +148,7 @@ def test_prefix_without_keys_is_no_error_in_a_store_that_has_some(store):
 
 @on(["s3", "served"])
 def test_listed_version_is_the_one_that_reads_get(place):
-    with open_reader(Location.of(place.url, place.options), is_folder=True) as reader:
+    with reader_at(place.url, place.options) as reader:
         assert {key: reader.read(key, version=v) for key, v in reader.list("")} == OBJECTS
 
 
@@ -226,7 +230,7 @@ def test_outage_is_never_a_missing_key_or_a_short_listing(store, place, server, 
         for ask in questions:
             with pytest.raises(Exception) as caught:  # noqa: PT011
                 ask("data")
-            assert not isinstance(caught.value, KeyError | FileNotFoundError | retry.Transient)
+            assert not isinstance(caught.value, KeyError | FileNotFoundError | Transient)
     assert store["data"] == DATA
 
 
@@ -240,7 +244,7 @@ def test_listing_that_fails_in_a_subfolder_is_an_error(store, server):
 @on(NETWORKED)
 def test_retry_after_is_obeyed(store, server, monkeypatch):
     sleeps = []
-    monkeypatch.setattr(retry, "cancellable_sleep", sleeps.append)
+    replace_backoff(monkeypatch, sleeps.append)
     server.fail_next("429", "429", "429")
     assert store["data"] == DATA
     assert sleeps[0] == 1
@@ -255,9 +259,7 @@ def test_body_that_breaks_off_goes_on_where_it_stopped(store, server):
 
 @pytest.fixture
 def short_timeout(monkeypatch):
-    policy = retry.RetryPolicy(attempts=3, timeout=0.2)
-    monkeypatch.setattr(Backend, "policy", policy)
-    monkeypatch.setattr("lazyres._storage.s3.retries.RetryPolicy", lambda: policy)
+    set_retry_policy(monkeypatch, attempts=3, timeout=0.2)
 
 
 @on(OWN_CLIENT)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import pickle
+import socket
 import ssl
 import subprocess
 import sys
@@ -14,11 +15,11 @@ import h5py
 import pytest
 
 import lazyres
-from lazyres._storage import retry
-from lazyres._storage.backend import Backend
 from lazyres._storage.http import pool
 from tests.support.buckets import content
+from tests.support.remote import until_closed
 from tests.support.servers import owner_of, scripted_server
+from tests.support.storage import set_retry_policy
 
 WARM = 50  # requests, which earn two hedges
 
@@ -26,9 +27,7 @@ WARM = 50  # requests, which earn two hedges
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """No retry after a timeout may pass for a hedge, and no hiccup of the machine may cause one."""
-    policy = retry.RetryPolicy(attempts=1, timeout=20)
-    monkeypatch.setattr(Backend, "policy", policy)
-    monkeypatch.setattr("lazyres._storage.s3.retries.RetryPolicy", lambda: policy)
+    set_retry_policy(monkeypatch, attempts=1, timeout=20)
     monkeypatch.setattr(pool, "_SHORTEST_DELAY", 0.1)
 
 
@@ -118,11 +117,13 @@ def test_failure_of_one_request_leaves_the_answer_to_the_other(serve, script, fa
     def fail(request):
         hedged.wait(30)
         failure(request)
+        with contextlib.suppress(OSError):  # the client may have reset the connection already
+            request.connection.shutdown(socket.SHUT_WR)
+            until_closed(request.connection)  # by the client, which has then seen the failure
         failed.set()
 
     def succeed(request):
         failed.wait(30)
-        time.sleep(0.02)  # so that the client sees the failure first
         answer(request)
 
     first, second = (fail, succeed) if failing == "first" else (succeed, fail)
@@ -159,7 +160,7 @@ def test_first_answer_wins_over_a_hedge_that_is_later_still(serve, script):
 def test_two_silent_requests_time_out(serve, script, monkeypatch):
     script.steps["late"] = [straggle] * 2
     owner = warm_store(serve(script).url)
-    monkeypatch.setattr(Backend, "policy", retry.RetryPolicy(attempts=1, timeout=0.4))
+    set_retry_policy(monkeypatch, attempts=1, timeout=0.4)
     with pytest.raises(ConnectionError, match="timed out"):
         owner.value["late"]
 
@@ -245,21 +246,27 @@ from lazyres._storage import backend, retry
 backend.Backend.policy = retry.RetryPolicy(attempts=1, timeout=20)
 class Owner:
     store = lazyres.object_store(sys.argv[1])
+    signals = lazyres.object_store(sys.argv[1], hedge=False)
 owner = Owner()
 for _ in range(70):
     owner.store["warm"]
 late = gevent.spawn(owner.store.read, "late")
-gevent.sleep(0.5)  # until both of its requests are waiting
+owner.signals["hedged"]  # which is answered once both requests for "late" are waiting
 owner.store["free"]
 sys.stdout.buffer.write(late.get())
 """
 
 
 def test_other_greenlets_run_while_two_requests_are_awaited(serve, script):
-    freed = threading.Event()
+    hedged, freed = threading.Event(), threading.Event()
 
     def hedge(request):
+        hedged.set()
         freed.wait(30)
+        answer(request)
+
+    def answer_once_hedged(request):
+        hedged.wait(30)
         answer(request)
 
     def free(request):
@@ -267,6 +274,7 @@ def test_other_greenlets_run_while_two_requests_are_awaited(serve, script):
         answer(request)
 
     script.steps["late"] = [straggle, hedge]
+    script.steps["hedged"] = [answer_once_hedged]
     script.steps["free"] = [free]
     command = [sys.executable, "-c", UNDER_GEVENT, serve(script).url]
     assert subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout == content("late")

@@ -20,14 +20,17 @@ import requests
 
 import lazyres
 from lazyres._storage import file as file_module
-from lazyres._storage import retry
-from lazyres._storage.backend import Backend
 from lazyres._storage.http.pool import Origin
-from lazyres._storage.location import Location, open_file
 from testbed.minio import free_port
 from tests.support import in_forked_child, shown
 from tests.support.buckets import content, fill
 from tests.support.servers import hub, owner_of, slow_after_three_timeouts
+from tests.support.storage import (
+    file_at,
+    renew_attempts_at_any_progress,
+    replace_backoff,
+    set_retry_policy,
+)
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 
@@ -37,10 +40,6 @@ LONG_AGO = "Mon, 01 Jan 2024 00:00:00 GMT"
 
 def store_on(url, **options):
     return owner_of(lazyres.object_store(url, **options))
-
-
-def file_on(url, options=None):
-    return open_file(Location.of(url, options))
 
 
 def read_bytewise(file, count):
@@ -106,7 +105,7 @@ def test_response_that_is_cut_off_or_no_http_is_an_error(serve, answer):
 
 
 def test_timeout_grows_until_a_slow_server_is_heard(serve, monkeypatch):
-    monkeypatch.setattr(Backend, "policy", retry.RetryPolicy(timeout=0.05))
+    set_retry_policy(monkeypatch, timeout=0.05)
     server = serve(slow_after_three_timeouts(DATA))
     owner = store_on(server.url)
     assert owner.value["a"] == DATA
@@ -116,7 +115,7 @@ def test_timeout_grows_until_a_slow_server_is_heard(serve, monkeypatch):
 def test_retry_after_may_be_a_date_and_is_not_sat_out_for_hours(serve, monkeypatch):
     sleeps = []
     waits = [100, 7200]
-    monkeypatch.setattr(retry, "cancellable_sleep", sleeps.append)
+    replace_backoff(monkeypatch, sleeps.append)
 
     def answer(request):
         date = email.utils.formatdate(time.time() + waits.pop(0), usegmt=True)
@@ -251,7 +250,7 @@ def test_target_of_a_redirect_is_kept_until_it_expires_and_gets_no_login(serve):
     target = serve(cdn)
     origin = serve(lambda request: request.send(302, b"", {"Location": target.url + signed_path}))
     headers = {"Authorization": "Bearer t", "Cookie": "c", "PRIVATE-TOKEN": "t"}
-    with file_on(f"{origin.url}/a", {"headers": headers}) as file:
+    with file_at(f"{origin.url}/a", {"headers": headers}) as file:
         assert read_bytewise(file, 20) == DATA[:20]
         signed_path = "/blob?s=2"
         assert read_bytewise(file, 20) == DATA[:20]
@@ -334,7 +333,7 @@ def test_redirect_that_leads_nowhere_is_an_error(serve, location):
 def test_hub_is_asked_once_however_many_ranges_are_read(serve, serve_s3, tmp_path):
     fill(tmp_path, 1)
     api = serve(hub(tmp_path / "bucket", f"{serve_s3(tmp_path).url}/bucket"))
-    with file_on("hf://datasets/u/d/data/0000", {"endpoint": api.url, "token": "dummy"}) as file:
+    with file_at("hf://datasets/u/d/data/0000", {"endpoint": api.url, "token": "dummy"}) as file:
         asked = len(api.requests)
         assert read_bytewise(file, 20) == content("0000")[:20]
     assert (len(api.requests), api.requests[-1].headers["Authorization"]) == (asked, "Bearer dummy")
@@ -387,10 +386,10 @@ def test_certificate_is_checked_against_the_bundle(serve_s3, tmp_path, certifica
 def test_mirrors_with_etags_of_their_own_are_one_version_and_a_new_etag_is_not(serve):
     tags = itertools.cycle(['"a"', '"b"'])
     server = serve(lambda r: r.send_file(DATA, {"ETag": next(tags), "Last-Modified": LONG_AGO}))
-    with file_on(f"{server.url}/a") as file:
+    with file_at(f"{server.url}/a") as file:
         assert read_bytewise(file, 9) == DATA[:9]
     tags = itertools.repeat('"old"')
-    with file_on(f"{server.url}/a") as file:
+    with file_at(f"{server.url}/a") as file:
         tags = itertools.repeat('"new"')
         with pytest.raises(lazyres.ChangedError):
             file.read(0, 1)
@@ -401,7 +400,7 @@ def test_changing_etags_are_no_mirrors_without_evidence(serve, evidence):
     tags = itertools.count() if evidence == "never come back" else itertools.cycle("ab")
     stated = {"Last-Modified": LONG_AGO} | ({"Date": LONG_AGO} if evidence == "too fresh" else {})
     server = serve(lambda request: request.send_file(DATA, {"ETag": f'"{next(tags)}"', **stated}))
-    with file_on(f"{server.url}/a") as file:
+    with file_at(f"{server.url}/a") as file:
         if evidence == "of another version":
             assert file.read(0, 1) == DATA[:1]
             tags = itertools.cycle("cd")
@@ -417,13 +416,13 @@ def test_file_written_in_this_second_is_opened_in_the_next(serve):
         request.send_file(text.encode() * 9, {"Last-Modified": LONG_AGO, "Date": now})
 
     server = serve(answer)
-    with file_on(f"{server.url}/a") as file:
+    with file_at(f"{server.url}/a") as file:
         assert (len(server.requests), file.read(0, 2)) == (2, b"22")
 
 
 def test_server_that_states_no_version_gets_a_warning(serve, caplog):
     server = serve(lambda request: request.send_file(DATA, {}))
-    with file_on(f"{server.url}/a") as file:
+    with file_at(f"{server.url}/a") as file:
         assert file.read(1, 3) == DATA[1:3]
     assert "cannot be noticed" in caplog.text
 
@@ -438,7 +437,7 @@ def test_server_that_ignores_ranges_serves_only_whole_files(tmp_path, monkeypatc
         url = f"http://127.0.0.1:{server.server_port}"
         owner = store_on(url)
         assert (list(owner.value), "f" in owner.value, owner.value["f"]) == (["f"], True, DATA)
-        with file_on(f"{url}/f") as file:
+        with file_at(f"{url}/f") as file:
             for start, stop in [(0, 9), (9, len(DATA))]:
                 with pytest.raises(OSError, match="ignores range requests"):
                     file.read(start, stop)
@@ -451,10 +450,10 @@ def test_password_and_signature_of_a_url_are_sent_and_never_shown(serve):
     secret = "hunter2"  # in a variable, since a traceback shows the lines that use it
     for url, kind in [(server.url, PermissionError), (f"http://127.0.0.1:{free_port()}", OSError)]:
         with pytest.raises(kind, match=r"http://127\.0\.0\.1:\d+/f\b") as caught:
-            file_on(url.replace("//", f"//me:{secret}@") + f"/f?s={secret}").__enter__()
+            file_at(url.replace("//", f"//me:{secret}@") + f"/f?s={secret}").__enter__()
         assert secret not in shown(caught.value)
     with pytest.raises(OSError, match="403") as caught:
-        file_on(f"{server.url}/f?s={secret}", {"client_kwargs": {}}).__enter__()
+        file_at(f"{server.url}/f?s={secret}", {"client_kwargs": {}}).__enter__()
     assert secret not in shown(caught.value)
     seen = server.requests[0]
     assert (seen.path, seen.headers["Authorization"]) == ("/f?s=hunter2", "Basic bWU6aHVudGVyMg==")
@@ -481,7 +480,7 @@ def test_body_that_always_breaks_off_and_must_start_over_ends_in_an_error(serve,
         request.wfile.write(b'HTTP/1.1 200 OK\r\nETag: "1"\r\nContent-Length: 9\r\n\r\nhello')
         request.hang_up()
 
-    monkeypatch.setattr(retry, "_PROGRESS_BYTES", 1)
+    renew_attempts_at_any_progress(monkeypatch)
     server = serve(answer)
     owner = store_on(server.url)
     with pytest.raises(OSError, match="/a"):
@@ -491,7 +490,7 @@ def test_body_that_always_breaks_off_and_must_start_over_ends_in_an_error(serve,
 
 def test_rate_limit_that_is_used_up_is_waited_for(serve, monkeypatch):
     sleeps = []
-    monkeypatch.setattr(retry, "cancellable_sleep", sleeps.append)
+    replace_backoff(monkeypatch, sleeps.append)
 
     def answer(request):
         if sleeps:

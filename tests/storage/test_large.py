@@ -15,12 +15,11 @@ import pytest
 
 import lazyres
 from lazyres._runtime.waits import gather
-from lazyres._storage import assembly, retry
-from lazyres._storage.backend import Backend
-from lazyres._storage.location import Location, open_file
+from lazyres._storage import assembly
 from tests.support import eventually, posix_only
 from tests.support.buckets import content
 from tests.support.servers import Request, encode_head, owner_of
+from tests.support.storage import file_at, set_retry_policy
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 
@@ -109,7 +108,7 @@ def test_ranges_come_side_by_side(serve, counts, monkeypatch, kind, proxied):
 
 def test_large_range_of_a_file_comes_side_by_side(serve):
     server = serve(SideBySide())
-    with open_file(Location.of(f"{server.url}/a", hedge=False)) as file:
+    with file_at(f"{server.url}/a", hedge=False) as file:
         assert file.read(77, SIZE - 5) == DATA[77:-5]
     assert len(server.requests) == 1 + 4
 
@@ -188,7 +187,7 @@ def test_first_response_reads_on_where_ranges_fail(serve, answer_range, is_asked
 
 
 def test_server_that_serves_one_connection_at_a_time(monkeypatch):
-    monkeypatch.setattr(Backend, "policy", retry.RetryPolicy(timeout=0.3))
+    set_retry_policy(monkeypatch, timeout=0.3)
     with HTTPServer(("127.0.0.1", 0), Request) as server:
         server.answer = lambda request: request.send_file(DATA)
         server.requests = []
@@ -241,7 +240,7 @@ def test_object_that_is_replaced_among_its_ranges_is_never_spliced(serve, whole)
         owner = store_on(url)
         assert owner.value["a"] == OTHER
     else:
-        with open_file(Location.of(f"{url}/a")) as file, pytest.raises(lazyres.ChangedError):
+        with file_at(f"{url}/a") as file, pytest.raises(lazyres.ChangedError):
             file.read(0, SIZE)
 
 

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 import lazyres
 from lazyres._storage import reader as listing
 from lazyres._storage.backend import Version
-from lazyres._storage.location import Location, open_reader
 from testbed import s3_store
 from tests.support import run_script
 from tests.support.servers import owner_of, scripted_server
+from tests.support.storage import reader_at
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 
@@ -103,7 +103,7 @@ def test_any_keys_are_listed_once_each_with_their_versions():
 
     with scripted_server(bucket) as server:
         options = {"endpoint_url": server.url}
-        with open_reader(Location.of("s3://bucket/r", options), is_folder=True) as reader:
+        with reader_at("s3://bucket/r", options) as reader:
             check()
     assert len(cuts) > 50
 
@@ -175,7 +175,7 @@ def test_page_that_starts_at_no_key_is_not_trusted_to_say_what_follows(serve, wa
 def test_entries_are_understood_however_they_are_written(serve, entries, expected):
     page = f"<ListBucketResult><Contents>{entries}</Contents></ListBucketResult>".encode()
     options = {"endpoint_url": serve(lambda request: request.send(200, page)).url}
-    with open_reader(Location.of("s3://bucket", options), is_folder=True) as reader:
+    with reader_at("s3://bucket", options) as reader:
         assert {key: version[:2] for key, version in reader.list("")} == expected
 
 

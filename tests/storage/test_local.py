@@ -12,10 +12,10 @@ import lazyres
 from lazyres._os import files
 from lazyres._os.confined import open_file_below
 from lazyres._storage.folder import FolderBackend
-from lazyres._storage.location import Location, open_file
 from tests.support import WINDOWS, epoch, eventually, loader, posix_only
 from tests.support.hdf5 import write
 from tests.support.servers import WORKERS, owner_of
+from tests.support.storage import file_at
 
 
 @posix_only("symbolic links")
@@ -92,7 +92,7 @@ def test_chunk_index_is_saved_in_the_fields_cache_dir(tmp_path):
 
 def test_file_url_names_a_file(tmp_path):
     (path := tmp_path / "f").write_bytes(b"abc")
-    with open_file(Location.of(path.as_uri())) as file:
+    with file_at(path.as_uri()) as file:
         assert (file.name, file.read(1, 3)) == (str(path), b"bc")
 
 
@@ -166,24 +166,24 @@ def test_file_rewritten_with_its_old_size_and_time_has_changed(tmp_path):
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         return files.stat(path).st_ctime_ns != before.st_ctime_ns  # its clock ticks in milliseconds
 
-    with open_file(Location.of(path)) as file:
+    with file_at(path) as file:
         eventually(rewrite)
         with pytest.raises(lazyres.ChangedError):
             file.read(0, 3)
-    with open_file(Location.of(path)) as again, pytest.raises(lazyres.ChangedError):
+    with file_at(path) as again, pytest.raises(lazyres.ChangedError):
         again.require_version(file.version)
 
 
 def test_file_that_is_linked_or_made_read_only_or_deleted_has_not_changed(tmp_path):
     (path := tmp_path / "f").write_bytes(b"old")
-    with open_file(Location.of(path)) as file:
+    with file_at(path) as file:
         for change in (
             lambda: path.chmod(0o400),
             lambda: path.chmod(0o600),
             lambda: os.link(path, tmp_path / "g"),
         ):
             change()
-            with open_file(Location.of(path)) as again:
+            with file_at(path) as again:
                 again.require_version(file.version)
             assert file.read(0, 3) == b"old"
         files.remove(path)
@@ -194,7 +194,7 @@ def test_archive_behind_a_chained_url(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("top/a#1", b"0123456789")
         archive.writestr("top/deep/b", b"b")
-    with open_file(Location.of(f"zip://top/a#1::file://{tmp_path}/a.zip")) as file:
+    with file_at(f"zip://top/a#1::file://{tmp_path}/a.zip") as file:
         assert file.read(7, 9) == b"78"
     for root, keys in [("top", ["a#1", "deep/b"]), ("", ["top/a#1", "top/deep/b"])]:
         owner = owner_of(lazyres.object_store(f"zip://{root}::{tmp_path}/a.zip"))

@@ -11,8 +11,16 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres._os import files
-from tests.support import ROOT, epoch, eventually, in_forked_child, loader, posix_only, run_script
+from tests.support import (
+    ROOT,
+    epoch,
+    eventually,
+    files,
+    in_forked_child,
+    loader,
+    posix_only,
+    run_script,
+)
 from tests.support.buckets import fill
 from tests.support.hdf5 import FileRows, Rows, write
 

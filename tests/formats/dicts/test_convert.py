@@ -16,7 +16,6 @@ import psutil
 import pytest
 
 import lazyres
-from lazyres._os import files
 from tests.support import (
     LINUX,
     WINDOWS,
@@ -38,6 +37,7 @@ from tests.support.dicts import (
     saved,
     through_cache,
 )
+from tests.support.files import replace
 
 if not WINDOWS:
     import posix
@@ -187,7 +187,7 @@ def rewrite(path, content, in_place):
     target = path if in_place else path.with_suffix(".new")
     target.write_bytes(content)
     if not in_place:
-        files.replace(target, path)
+        replace(target, path)
 
 
 @pytest.mark.parametrize("in_place", [True, False])

@@ -20,9 +20,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lazyres
-from lazyres._os import files
 from lazyres._os.private.multiprocessing import as_if_spawning
 from tests.support import ROOT, WINDOWS, epoch, in_forked_child, loader, needs_fork, run_script
+from tests.support.files import pwrite
 
 KEYS = st.text(max_size=2) | st.integers(-2, 2) | st.booleans() | st.sampled_from([1.0, (1, "a")])
 VALUES = st.recursive(
@@ -244,7 +244,7 @@ def test_workers_map_the_very_memory_of_their_parent(quick_start_method):
     assert epoch(batches) == [b"before"]
     segment, start = shared._rows._segment, shared._rows._start
     later = lazyres.share([b"later"])  # in the same file, whose offset the worker may have moved
-    files.pwrite(segment.file.fileno(), b"BEFORE", segment.memory.find(b"before", start))
+    pwrite(segment.file.fileno(), b"BEFORE", segment.memory.find(b"before", start))
     assert (epoch(batches), list(later)) == ([b"BEFORE"], [b"later"])
 
 

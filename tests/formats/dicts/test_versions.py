@@ -13,17 +13,20 @@ import pytest
 
 import lazyres
 from lazyres._formats.dicts.dict_file import write_dict_file
-from lazyres._os import files
 from tests.support import WINDOWS, epoch, eventually, loader
 from tests.support.dicts import Labels, OnLoad, cached_files, log_pid, logged, saved
+from tests.support.files import change_time
 
 
 def after_a_tick(path):
     """File times come from a coarse clock. Wait until it is past this file's."""
     probe = path.with_name("probe")
-    eventually(
-        lambda: probe.touch() or files.stat(probe).st_ctime_ns > files.stat(path).st_ctime_ns
-    )
+
+    def has_ticked():
+        probe.touch()
+        return change_time(probe) > change_time(path)
+
+    eventually(has_ticked)
 
 
 def stage(folder, label):

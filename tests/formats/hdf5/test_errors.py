@@ -8,8 +8,8 @@ import h5py
 import pytest
 
 import lazyres
-from lazyres._os.files import replace
 from tests.support import epoch, loader, run_script
+from tests.support.files import replace
 from tests.support.hdf5 import (
     FileRows,
     Rows,

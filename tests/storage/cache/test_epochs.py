@@ -5,7 +5,6 @@ import functools
 import pytest
 
 import lazyres
-from lazyres._runtime.sample import traffic
 from lazyres._storage.cache.table import RecordTable
 from tests.support import epoch, loader
 from tests.support.cache import content, disk_use, files_of, in_another_job
@@ -100,14 +99,13 @@ def test_an_object_larger_than_the_cache_keeps_a_part(bucket):
     assert disk_use(bucket.cache_dir) <= 1_050_000
 
 
-def test_hits_are_counted(bucket):
+def test_hits_are_counted(bucket, counts):
     dataset = bucket.fill(6, 100).dataset()
-    before = traffic.get().cache_hits
     dataset.store.read_many(["0", "1"])
-    assert traffic.get().cache_hits == before
-    with bucket.traffic() as counts:
+    assert counts.cache_hits == 0
+    with bucket.traffic() as served:
         assert dataset.store.read_many(map(str, range(6))) == list(bucket.objects.values())
-    assert (counts["requests"], traffic.get().cache_hits - before) == (4, 2)
+    assert (served["requests"], counts.cache_hits) == (4, 2)
 
 
 def test_room_comes_from_ended_jobs_oldest_first(new_bucket):

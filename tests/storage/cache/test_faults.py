@@ -16,7 +16,6 @@ import pytest
 
 import lazyres
 from lazyres._cli import main
-from lazyres._os.files import pwrite, remove
 from lazyres._storage.cache import table
 from tests.support import WINDOWS, epoch, eventually, loader, needs_fork, posix_only
 from tests.support.cache import (
@@ -29,6 +28,7 @@ from tests.support.cache import (
     read_for_ever,
     start_job,
 )
+from tests.support.files import pwrite, remove
 from tests.support.servers import WORKERS
 
 

@@ -13,6 +13,7 @@ import lazyres
 from tests.support import epoch, loader
 from tests.support.cache import disk_use, files_of, in_another_job
 from tests.support.servers import WORKERS
+from tests.support.storage import cache_new_files_for_all_jobs
 
 ROWS = np.random.default_rng(0).integers(1 << 20, size=(320, 128), dtype="i4")  # of 512 bytes
 LAYOUTS = {
@@ -140,7 +141,7 @@ def test_cached_rows_of_an_old_version_never_join_rows_of_a_new_one(bucket):
 def test_a_file_on_a_disk_is_read_from_the_cache_until_it_is_rewritten(bucket, monkeypatch):
     write(bucket)
     path = bucket.folder / "a.h5"
-    monkeypatch.setattr("lazyres._storage.cache.reader._TICK_SECONDS", 0)
+    cache_new_files_for_all_jobs(monkeypatch)
     dataset = Rows(bucket, url=path)
     assert np.array_equal(dataset.array[:200], ROWS[:200])
     path.chmod(0o400)  # which moves the time of change, and is harmless

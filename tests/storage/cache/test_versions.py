@@ -14,11 +14,11 @@ import h5py
 import pytest
 
 import lazyres
-from lazyres._storage import retry
 from lazyres._storage.s3.backend import RequestTemplate
 from tests.support import epoch, in_forked_child, loader, run_script
 from tests.support.cache import content, disk_use, files_of, in_another_job, once
 from tests.support.servers import hub, owner_of
+from tests.support.storage import cache_new_files_for_all_jobs, serve_folder
 
 
 def test_a_subprocess_is_another_job_and_confirms_without_the_bodies(bucket, tmp_path):
@@ -183,8 +183,7 @@ def test_a_deleted_object_and_a_new_one_are_seen(bucket):
     assert bucket.write("2", b"here") == dataset.store["2"]
 
 
-def test_an_outage_is_no_missing_key_and_no_reason_to_give_unconfirmed_bytes(bucket, monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.0001)
+def test_an_outage_is_no_missing_key_and_no_reason_to_give_unconfirmed_bytes(bucket, no_backoff):
     bucket.fill(3, 100)
     in_another_job(lambda: bucket.dataset()[0])
     dataset = bucket.fill(3, 100, version=1).dataset()
@@ -271,15 +270,14 @@ def test_an_option_that_cannot_be_told_from_another_is_refused(tmp_path):
 
 @pytest.mark.parametrize("kind", ["http", "hub", "fsspec http", "served", "folder", "memory"])
 def test_every_kind_of_url_is_cached_and_confirmed(kind, bucket, serve, request, monkeypatch):
-    monkeypatch.setattr("lazyres._storage.cache.reader._TICK_SECONDS", 0)
+    cache_new_files_for_all_jobs(monkeypatch)
     web, options = f"{bucket.server.url}/{bucket.folder.name}", {}
     if kind == "hub":
         url = "hf://datasets/u/d"
         options = {"endpoint": serve(hub(bucket.folder, web)).url, "token": False}
     elif kind == "served":
-        from lazyres._storage.served import ServedFolder
-
-        server = lazyres.serve(ServedFolder(bucket.folder), authkey=(key := uuid.uuid4().hex))
+        key = uuid.uuid4().hex
+        server = serve_folder(bucket.folder, authkey=key)
         request.addfinalizer(server.close)
         url, options = f"lazyres://{server.address}", {"authkey": key}
     else:

@@ -14,6 +14,7 @@ from testbed.minio import free_port
 from tests.support import epoch, loader, shown
 from tests.support.buckets import ByClient, ByFilesystem, ByStore, content, fill
 from tests.support.servers import WORKERS, encode_head, slow_after_three_timeouts
+from tests.support.storage import renew_attempts_at_any_progress, replace_backoff, set_retry_policy
 
 pytestmark = pytest.mark.versions
 
@@ -141,7 +142,7 @@ def test_no_credentials_says_what_to_do(kind, tmp_path, serve_s3, monkeypatch):
 
 
 def test_broken_body_is_resumed_and_not_fetched_again(tmp_path, serve_s3, monkeypatch):
-    monkeypatch.setattr(retry, "_PROGRESS_BYTES", 1)
+    renew_attempts_at_any_progress(monkeypatch)
     keys = fill(tmp_path, 20, 300_000)
     server = serve_s3(tmp_path, faults={"truncate": 0.4})
     dataset = ByClient(server.url, keys)
@@ -219,7 +220,7 @@ def test_store_starts_over_when_the_object_is_replaced_in_mid_read(tmp_path, ser
             (tmp_path / "bucket/data/0000").write_bytes(content("another", 3001))
         sleeps.append(seconds)
 
-    monkeypatch.setattr(retry, "cancellable_sleep", replace)
+    replace_backoff(monkeypatch, replace)
     server.fail_next("truncate")
     assert ByStore(server.url, keys)[0] == content("another", 3001)
     assert server.stats()["get"] == 3
@@ -257,8 +258,7 @@ def test_429_is_retried_whatever_its_body(kind, body, serve):
 @pytest.mark.parametrize("kind", [ByStore, ByClient])
 @pytest.mark.parametrize("proxied", [False, True])
 def test_timeout_grows_until_a_slow_server_is_heard(kind, proxied, serve, monkeypatch):
-    policy = retry.RetryPolicy(timeout=0.05)
-    monkeypatch.setattr("lazyres._storage.s3.retries.RetryPolicy", lambda: policy)
+    set_retry_policy(monkeypatch, timeout=0.05)
     server = serve(slow_after_three_timeouts(b"data"))
     if proxied:
         monkeypatch.setenv("http_proxy", server.url)
