@@ -15,7 +15,7 @@ import types
 from collections.abc import Container, Iterator, Set
 from typing import Any
 
-from lazyres._adopt.recipes import HandleInfo, Recipe, clients, databases, files
+from lazyres._adopt.recipes import HandleInfo, Recipe, clients, files, hdf5, lmdb
 from lazyres._objects import walk
 from lazyres._objects.bytecode import names_in
 from lazyres._objects.code import (
@@ -35,7 +35,7 @@ _MAX_PLAIN_BYTES = 8 * CHUNK_ITEMS
 _FEW_ITEMS = 16
 
 # By "package.Class": the modules in between move from one release of a library to the next.
-_RECIPES: dict[str, Recipe] = {**clients.RECIPES, **databases.RECIPES, **files.RECIPES}
+_RECIPES: dict[str, Recipe] = {**clients.RECIPES, **files.RECIPES, **hdf5.RECIPES, **lmdb.RECIPES}
 # `check` looks into these, but `adopt` could not rebuild a thread, an event loop or a DataFrame.
 _NOT_ADOPTED = {"threading", "concurrent", "asyncio", "enum", "pathlib", "weakref", "pandas"}
 _CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
