@@ -251,10 +251,10 @@ def __getattr__(name: str) -> object:
 class FormerModules(importlib.abc.Loader):
     """An entry of `sys.meta_path` that lets pickle import the modules that no longer exist."""
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name not in _FORMER_MODULES:
+    def find_spec(self, fullname: str, *_: object, **__: object) -> ModuleSpec | None:
+        if fullname not in _FORMER_MODULES:
             return None
-        return ModuleSpec(name, self, is_package=True)
+        return ModuleSpec(fullname, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
         changed_names = _FORMER_MODULES[module.__name__]

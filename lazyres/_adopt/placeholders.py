@@ -20,7 +20,7 @@ from lazyres._fields.resource import LazyResource
 from lazyres._fields.secrets import for_pickle
 from lazyres._fields.state import FieldState, FieldValue
 from lazyres._objects import walk
-from lazyres._runtime.scopes import Scope, cache_epoch
+from lazyres._runtime.scopes import Scope, live_generation
 from lazyres._stored import stored
 
 _Reason = Literal["closing", "pickling"]
@@ -207,7 +207,7 @@ class LazyHandle(Placeholder):
 
     value = _HandleField(Placeholder.compute)
     #: The `FieldState` of `value`, once that has been read. It lets `resolve` skip the descriptor.
-    state: Any = types.SimpleNamespace(cache_epoch=-1)
+    state: Any = types.SimpleNamespace(valid_in_generation=-1)
     #: No attribute holds it. It is only the base of other handles, as a file is of HDF5 datasets.
     implied = False
     #: It is held in several places, not all of which a shallow copy of one owner can reach.
@@ -302,7 +302,7 @@ def resolve(item: Any) -> Any:
     # Every sample comes through here, and `item.value` would cost 3% of a small one.
     try:
         state = item.state
-        if state.cache_epoch == cache_epoch.value:
+        if state.valid_in_generation == live_generation.value:
             return state.value
     except AttributeError:  # another thread has just closed it
         pass

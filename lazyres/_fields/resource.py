@@ -31,7 +31,7 @@ from lazyres._fields.values import holds_connection
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.held_locks import must_keep_turn
 from lazyres._runtime.sample import context_sample, current_sample, other_samples
-from lazyres._runtime.scopes import Scope, cache_epoch, current_thread, current_worker
+from lazyres._runtime.scopes import Scope, current_thread, current_worker, live_generation
 from lazyres._runtime.waits import no_yield, waiting
 from lazyres._stored import public
 
@@ -89,7 +89,10 @@ class LazyResource(Assignable, Generic[T]):
             try:
                 owner_dict = owner.__dict__
                 state = owner_dict[name]
-                if state.cache_epoch == cache_epoch.value and state.owner_dict is owner_dict:
+                if (
+                    state.valid_in_generation == live_generation.value
+                    and state.owner_dict is owner_dict
+                ):
                     if state.if_no_input is self:
                         return state.value
                     if state.if_one_input is self:
@@ -120,7 +123,7 @@ class LazyResource(Assignable, Generic[T]):
                     self._follow_inputs(owner, state, scope, latest)
                     break
         held = entry.current
-        if held is None or (scope is state.process and state.cache_epoch < 0):
+        if held is None or (scope is state.process and state.valid_in_generation < 0):
             held = self._obtain(owner, state, scope)  # which also caches it for the quick read
         if held.watch is None or current_sample() is None or scope is not current_worker():
             return held.value

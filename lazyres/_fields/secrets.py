@@ -8,6 +8,7 @@ cloudpickle would store by value. A pickle for a worker keeps them all.
 """
 
 import argparse
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -32,8 +33,8 @@ SECRET_NAME = re.compile(
     r"|(access|api|auth|bearer|hf|refresh|sas|security|session)[-_]?token",
     re.IGNORECASE,
 )
-# Among options and in a URL's query, these do too. s3fs calls the two halves of a key `key` and
-# `secret`, or `username` and `password`, and one half is of no use without the other.
+# Further names that mean a secret, but only as an option or in a URL's query. s3fs calls the halves
+# of a key `key` and `secret`, or `username` and `password`, and one is of no use without the other.
 _SECRET_OPTION = re.compile(
     rf"{SECRET_NAME.pattern}|token|cookie|signature|^(key|pkey|sig|jwt|username)$", re.IGNORECASE
 )
@@ -41,8 +42,13 @@ _SECRET_OPTION = re.compile(
 _LOGIN_METHODS = ("anon", "browser", "cache", "cloud", "google_default")
 # Any other header may be a server's own way to ask for a key.
 _PUBLIC_HEADER = re.compile(r"accept(-.*)?|user-agent|content-type|host", re.IGNORECASE)
-# `user:password@` in any URL. On the web a lone `token@` is a secret too.
-_URL_LOGIN = re.compile(r"(?<=://)[^/@:]*:[^/]*@|(?<=http://)[^/]*@|(?<=https://)[^/]*@")
+# `user:password@` in any URL. On the web a lone `token@` is a secret too. An AWS secret may hold
+# a slash, and only an access point's ARN has a colon in the place of a bucket.
+_URL_LOGIN = re.compile(
+    r"(?<=://)[^/@:]*:[^/]*@|(?<=http://)[^/]*@|(?<=https://)[^/]*@"
+    r"|(?:(?<=s3://)|(?<=s3a://))(?!arn:)[^/@:]*:[^@]*@",
+    re.IGNORECASE,
+)
 
 # A name with such an ending, as `PASSWORD_FILE`, only says where a secret is found.
 _POINTS_TO_SECRET = re.compile(r"(file|path|dir|env|name|secret_?id)$", re.IGNORECASE)
@@ -120,7 +126,7 @@ def _url_without_secrets(text: str, left_out: list[str]) -> str:
     if logins:
         left_out.append("the password in a URL")
     start, question_mark, query = url.partition("?")
-    if not question_mark or not re.search(r"\bhttps?://", start):
+    if not question_mark or not re.search(r"\bhttps?://", start, re.IGNORECASE):
         return url
     kept = []  # the other parameters stay, since they may choose the file
     for parameter in query.split("&"):
@@ -195,8 +201,12 @@ def _named_parts(name: str, value: Any) -> Iterable[tuple[object, object]]:
     kind = type(value)
     if kind in (tuple, list):
         return ((name, item) for item in value)
-    if kind is dict:
+    if issubclass(kind, dict):
         return dict.items(value)
+    if dataclasses.is_dataclass(kind):
+        return [
+            (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(kind)
+        ]
     if kind in (argparse.Namespace, SimpleNamespace):
         return list(vars(value).items())
     if kind is functools.partial:

@@ -102,7 +102,6 @@ class FieldState(ValueKeeper):
         "__weakref__",
         "build_seconds",
         "builds",
-        "cache_epoch",
         "can_undo",
         "conditions",
         "entries",
@@ -119,11 +118,13 @@ class FieldState(ValueKeeper):
         "owner_ref",
         "previous_assignment",
         "process",
+        "valid_in_generation",
         "value",
         "versions",
     )
 
-    #: The process's value, for the field's quick read. It is unset unless `cache_value` has set it.
+    #: The process's value, which a read of the field returns without looking up its scope. It is
+    #: unset unless `cache_value` has set it.
     value: Any
 
     def __init__(self, field: object, owner_dict: dict[str, Any], key: str) -> None:
@@ -139,14 +140,15 @@ class FieldState(ValueKeeper):
         self.build_seconds = 0.0
         #: The value holds a connection, so the samples of a concurrent batch each have their own.
         self.is_per_sample = False
-        #: The versions of the files that the field has opened, by their place.
+        #: The versions of the files that the field has opened, by their identity or path.
         self.versions: dict[str, Any] = {}
 
-        #: `value` may be handed out while this equals `scopes.cache_epoch`, and `conditions` hold.
-        self.cache_epoch = -1
+        #: The process's generation when `value` was set, or -1. `value` may be handed out while
+        #: this equals `scopes.live_generation`, and `conditions` hold.
+        self.valid_in_generation = -1
         self.conditions: tuple[Input, ...] = ()
-        #: Shortcuts for no condition, and for a single one on an attribute of the owner. Each is
-        #: `field` if it applies and otherwise None, so that one comparison also checks the field.
+        #: `if_no_input` is `field` if there is no condition. `if_one_input` is `field` if the only
+        #: one is `owner_dict[input_name] is input_value`. Otherwise they are None.
         self.if_no_input: object = None
         self.if_one_input: object = None
         self.input_name = ""
@@ -197,7 +199,8 @@ class FieldState(ValueKeeper):
         return list(self.entries.copy().items())
 
     def all_values(self) -> list[tuple[str, object]]:
-        # With per="thread", a generator has the same path, and so the same seed, in each thread.
+        # The labels are empty, so that a random generator in a value gets the same path, and so the
+        # same seed, in every thread.
         built = [entry.current for _, entry in self.all_entries()]
         return [("", held.value) for held in built if held is not None]
 
@@ -207,6 +210,7 @@ class FieldState(ValueKeeper):
         return None if held is None else held.value
 
     def forget(self, scope: Scope) -> None:
+        """Called by a scope as it ends."""
         if scope is self.process:
             self.invalidate()
         self.entries.pop(scope, None)
@@ -221,11 +225,11 @@ class FieldState(ValueKeeper):
             get, self.input_name, self.input_value = conditions[0]
             if get == self.owner_dict.get and self.input_name in self.owner_dict:
                 self.if_one_input = self.field
-        self.cache_epoch = self.process.generation
+        self.valid_in_generation = self.process.generation
 
     def invalidate(self) -> None:
         """Send the field's next read the slow way."""
-        self.cache_epoch = -1
+        self.valid_in_generation = -1
         with contextlib.suppress(AttributeError):
             del self.value
 

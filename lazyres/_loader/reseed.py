@@ -31,7 +31,8 @@ from lazyres._objects.usage import usage_of
 from lazyres._os.private.torch import replace_worker_dataset
 from lazyres._runtime.waits import unscheduled_rng
 
-# So many cost less to seed for every sample than to sort by the parts of a `ConcatDataset`.
+# Up to this many generators are all seeded for every sample. With more, only those of the parts of
+# a `ConcatDataset` that the sample reads are.
 _FEW_GENERATORS = 8
 
 # The functions of `random`, NumPy and torch that draw an order.
@@ -52,7 +53,7 @@ class HeldRngState(GlobalRngState):
         self._common: list[HeldGenerator] = []
         #: The generators of each part of a long `ConcatDataset`, by the part's id.
         self._of_parts: dict[int, list[HeldGenerator]] = {}
-        #: The seed of the sample that holds the turn. It is None while the caller holds the turn.
+        #: The seed of the sample that holds the turn. It is None while no sample does.
         self._seed: int | None = None
         #: The parts that this sample has read from.
         self._parts: tuple[object, ...] = ()
@@ -75,7 +76,7 @@ class HeldRngState(GlobalRngState):
 
     def start(self, seed: Seed) -> None:
         GlobalRngState.start(self, seed)
-        self._seed = seed[2]
+        self._seed = seed[2]  # torch's seed, which held generators use too
         self._parts = ()
         if self._common:
             self._give_to_sample(self._common, {})
@@ -224,7 +225,7 @@ class StreamShuffling:
         stream_classes: set[type] = {type(stream) for stream in self.streams}
         # The code of a library's stream is not read, so it may do anything.
         libraries = {package_of_class(kind) for kind in stream_classes if _is_librarys_stream(kind)}
-        if not libraries and not self._divides_an_order(has_worker_init_fn):
+        if not libraries and not self._shuffles_then_shards(has_worker_init_fn):
             return []
         transforms = []
         for holder in filter(callable, self._holders):
@@ -233,7 +234,7 @@ class StreamShuffling:
                 transforms.append(holder)
         return find_generators(self._dataset, skipped=transforms)
 
-    def _divides_an_order(self, has_worker_init_fn: bool) -> bool:
+    def _shuffles_then_shards(self, has_worker_init_fn: bool) -> bool:
         names = usage_of(self.functions).names_from(["__iter__", "__next__"])
         if not any(map(_ORDERING_NAMES.search, names)):
             return False

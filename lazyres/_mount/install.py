@@ -55,8 +55,8 @@ def mount(
         url = local_path(url)
     location = Location.of(url, {**(storage_options or {}), **options}, cache, cache_dir, hedge)
     if location.cache is not None:
-        # In a field's factory, `since` is when the dataset was built. But a cached file must not
-        # be older than the listing.
+        # Cache entries that were revalidated after `since` are trusted. It moves to now, so that
+        # none of them is older than this listing.
         settings = location.cache._replace(since=time.perf_counter_ns())
         location = dataclasses.replace(location, cache=settings)
     new = Mount.of(location)
@@ -181,7 +181,7 @@ def _find_broken_calls() -> list[str]:
         "Path.is_file": lambda: file.is_file() and file.resolve(strict=True).exists(),
         "Path.read_bytes": lambda: file.read_bytes() == b"",
     }
-    tree = Tree([make_record("/a/b", listed="0 ")])  # no bytes, so that no request is made
+    tree = Tree([make_record("/a/b", listed="0 ")])  # size 0, so that no request is made
     mounts[root] = Mount(root, name=root, location="", tree=tree)
     try:
         return [name for name, test in tests.items() if not _passes(test)]

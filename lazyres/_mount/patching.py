@@ -136,10 +136,10 @@ class PatchAfterImport:
     def __init__(self, patchers: Mapping[str, Patcher]) -> None:
         self._patchers = patchers
 
-    def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
-        if name not in self._patchers:
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if fullname not in self._patchers:
             return None
-        spec = self._ask_later_finders(name, *arguments)
+        spec = self._ask_later_finders(fullname, path, target)
         loader: Any = None if spec is None else spec.loader
         if hasattr(loader, "exec_module"):
             loader.exec_module = functools.partial(self._execute_and_patch, loader.exec_module)

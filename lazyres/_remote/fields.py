@@ -42,7 +42,8 @@ class ProxyTarget(Protocol):
 class Proxy:
     """Forwards method calls, `[]`, `in` and `len` to a remote object.
 
-    Any name of its own would hide a remote method. So it has no `close`, and its state is mangled.
+    Any name of its own would hide a remote method. So it has no `close`, and its attributes
+    have name-mangled names.
     """
 
     __slots__ = ("__remote", "__timeout", "__weakref__")
@@ -100,8 +101,8 @@ def rpc_ref(
 
         table = lazyres.rpc_ref("data-host:7000")
 
-    The key is `authkey` or `LAZYRES_AUTHKEY`. After a lost connection a call reconnects for its
-    reply, until `timeout` seconds have passed since it began. It does not run twice.
+    The key is `authkey` or `LAZYRES_AUTHKEY`. After a lost connection a call reconnects and asks
+    for its reply again, until `timeout` seconds have passed since it began. It does not run twice.
     """
     return builtin_field(open_served_object, address, authkey=authkey, timeout=timeout)
 
@@ -139,8 +140,8 @@ def torch_rref(*, timeout: Argument[float | None] = DEFAULT_TIMEOUT) -> TorchRRe
             def __init__(self):
                 self.table = torch.distributed.rpc.remote("owner", Table)
 
-    Their calls are relayed through the assigning process, and may take `timeout` seconds. torch has
-    no RPC on Windows, so using the field there raises `ResourceError`.
+    Workers' calls are relayed through the assigning process, and may take `timeout` seconds. torch
+    has no RPC on Windows, so using the field there raises `ResourceError`.
     """
     return TorchRRefField(timeout)
 

@@ -38,7 +38,7 @@ _memory = bytearray(16) if _page is None else _page
 _unforked = ctypes.c_int64.from_buffer(_memory, 0)
 #: A field's cached value is good while this is as it was when the value was cached. It is
 #: `Process.generation`, or 0 while there are thread workers, which have values of their own.
-cache_epoch = ctypes.c_int64.from_buffer(_memory, 8)
+live_generation = ctypes.c_int64.from_buffer(_memory, 8)
 
 _serials = itertools.count()
 
@@ -152,10 +152,10 @@ class Process(Scope):
         self.thread_locals: threading.local | None = None
         self._is_exit_call_due: Callable[[], bool] = lambda: False
 
-    def update_cache_epoch(self) -> None:
+    def publish_generation(self) -> None:
         if _page is not None:
             _unforked.value = 1
-            cache_epoch.value = 0 if self.thread_workers else self.generation
+            live_generation.value = 0 if self.thread_workers else self.generation
 
     def end_at_exit(self) -> None:
         """Have all values released at exit.
@@ -175,7 +175,7 @@ class Process(Scope):
 
 
 _process = Process(generation=1)
-_process.update_cache_epoch()
+_process.publish_generation()
 _thread_worker: ContextVar[Scope | None] = ContextVar("lazyres_thread_worker", default=None)
 
 
@@ -198,7 +198,7 @@ def _notice_fork() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((parent, values)))
     _process = Process(parent.generation + 1)
     _process.inherited = parent.inherited + values
-    _process.update_cache_epoch()
+    _process.publish_generation()
 
 
 if hasattr(os, "register_at_fork"):
@@ -226,7 +226,7 @@ def thread_worker(worker_id: int) -> Iterator[None]:
     token = _thread_worker.set(scope)
     with process.lock:
         process.thread_workers += 1
-        process.update_cache_epoch()
+        process.publish_generation()
     try:
         yield
     finally:
@@ -235,7 +235,7 @@ def thread_worker(worker_id: int) -> Iterator[None]:
         _thread_worker.reset(token)
         with process.lock:
             process.thread_workers -= 1
-            process.update_cache_epoch()
+            process.publish_generation()
 
 
 def current_thread() -> Scope:

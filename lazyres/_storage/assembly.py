@@ -23,7 +23,7 @@ from lazyres._storage.backend import (
     OpenPart,
     Part,
     Version,
-    changed,
+    changed_error,
     ranges_ignored,
 )
 from lazyres._storage.retry import Transient
@@ -74,10 +74,10 @@ def get_of_version(
     try:
         part = source.get(key, start, stop, version, timeout)
     except NoSuchObject as error:
-        raise changed(source.name + key) from error.__cause__
+        raise changed_error(source.name + key) from error.__cause__
     try:
         if part.version != version and not source.is_same(key, version, part.version):
-            raise changed(source.name + key)
+            raise changed_error(source.name + key)
         if part.length != range_length(part.version, start, stop):
             raise ranges_ignored(source.name + key)
     except BaseException:

@@ -226,7 +226,7 @@ class NoSuchObject(FileNotFoundError):
     """
 
 
-def changed(name: str) -> ChangedError:
+def changed_error(name: str) -> ChangedError:
     return ChangedError(
         f"{name} changed while it was being read. Leave it alone during a run, or call "
         "lazyres.close(dataset) to open the new version."

@@ -21,7 +21,7 @@ from lazyres._fields.inherited import release_inherited_handles
 from lazyres._os.files import fstat, open_descriptor, pread, preadv
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.scopes import ManagedValue, current_process, process_local
-from lazyres._storage.backend import RangesIgnored, Version, changed
+from lazyres._storage.backend import RangesIgnored, Version, changed_error
 from lazyres._storage.folder import on_its_disk, read_range, version_of
 from lazyres._storage.reader import Reader
 
@@ -69,7 +69,7 @@ class File(abc.ABC):
             key = self.identity if self.is_remote else self.name
             version = current_build().versions.setdefault(key, self.version)
         if not self.is_version(version):
-            raise changed(self.name)
+            raise changed_error(self.name)
 
     @property
     def content_key(self) -> Hashable:
@@ -145,7 +145,8 @@ class LocalFile(File):
 
     `cp -p` and `tar` may give new content the old size, modification time and inode. The change
     time then moves, but so it does with a harmless `chown -R`. So after a new change time, a
-    checksum of a few places in the content decides. A version's `changed` is "CTIME CHECKSUM".
+    checksum of a few places in the content decides. `Version.changed` holds both, as the text
+    "CTIME CHECKSUM".
     """
 
     is_remote = False
@@ -191,7 +192,7 @@ class LocalFile(File):
         status = fstat(self._file.fileno())
         if status.st_ctime_ns != self._ctime_ns or status.st_size != self.size:
             if not self.is_version(self._version_at(status)):
-                raise changed(self.name)
+                raise changed_error(self.name)
             self._ctime_ns = status.st_ctime_ns
 
     def _version_at(self, status: os.stat_result) -> Version:
@@ -231,8 +232,8 @@ class ReopenableFile(Generic[T]):
 
     A file that holds no descriptor, such as a remote one, is never closed to make room.
 
-    `pool` does the same with leases, but a lease costs more than reading a small row. Here closing
-    only drops a reference, and the file ends when the last read that uses it has returned.
+    `lazyres.pool` also limits open files, but borrowing from it costs more than reading a small
+    row. Here closing only drops a reference, and the file ends once its last read has returned.
     """
 
     def __init__(

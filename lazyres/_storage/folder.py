@@ -18,7 +18,7 @@ from lazyres._storage.backend import (
     Part,
     TreeBackend,
     Version,
-    changed,
+    changed_error,
     leads_out,
     missing,
     nothing_below,
@@ -57,7 +57,7 @@ class FolderBackend(TreeBackend):
             end = found.size if stop is None else min(stop, found.size)
             data = read_range(file.fileno(), start, end)
             if found != version_of(os.fstat(file.fileno())):
-                raise changed(self.name + key)
+                raise changed_error(self.name + key)
             return Part(data, found)
         raise missing(self.name + key)
 

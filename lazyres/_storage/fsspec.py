@@ -32,7 +32,7 @@ from lazyres._storage.backend import (
     Part,
     TreeBackend,
     Version,
-    changed,
+    changed_error,
     leads_out,
     missing,
 )
@@ -241,7 +241,7 @@ class FsspecBackend(TreeBackend):
                 raise missing(self.name + key) from None
             except BaseException as error:
                 if _http_status(error) in (412, 416):  # replaced during the read, or shorter by now
-                    raise changed(self.name + key) from error
+                    raise changed_error(self.name + key) from error
                 if self._has_cache:  # half a download would pass for the file
                     Path(self._fs.storage[-1], self._fs.hash_name(path)).unlink(missing_ok=True)
                 raise

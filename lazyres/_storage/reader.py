@@ -26,7 +26,7 @@ from lazyres._storage.backend import (
     RangesIgnored,
     StartOver,
     Version,
-    changed,
+    changed_error,
     ranges_ignored,
 )
 from lazyres._storage.retry import RetryState, Transient
@@ -136,7 +136,7 @@ class _Download:
             was_resuming = self.assembly is not None
             self._drop_assembly()
             if self.version and not isinstance(error, RangesIgnored):
-                raise changed(self._name) from error.__cause__
+                raise changed_error(self._name) from error.__cause__
             if was_resuming or isinstance(error, ChangedError):
                 # The rest cannot be had, but any one whole version will do, so start over.
                 raise Transient(error) from None

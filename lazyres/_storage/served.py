@@ -25,7 +25,7 @@ from lazyres._storage.backend import (
     Page,
     Part,
     Version,
-    changed,
+    changed_error,
     folder_of,
     leads_out,
     missing,
@@ -153,7 +153,7 @@ class ServedBackend(Backend):
             except Transient as failure:
                 return BrokenPart(Part(body.getvalue(), first.version), end - start, failure)
             if piece.version != first.version:
-                raise changed(self.name + key)
+                raise changed_error(self.name + key)
             position += body.write(piece.data)
         return Part(body.getvalue(), first.version)
 
@@ -182,7 +182,7 @@ class ServedBackend(Backend):
             case "AttributeError":
                 return self._serves_no_files()
             case "ChangedError":
-                return changed(self.name + key)
+                return changed_error(self.name + key)
             case "PermissionError":
                 return PermissionError(f"{self.name}{key} is refused: {reason}.")
         # The server's disk is gone, say, or it is out of descriptors. Either may pass.
@@ -219,7 +219,7 @@ class ServedFolder(ReadOnlyObject):
                 end = min(end, stop)
             data = read_range(descriptor, start, end)
             if _file_version(fstat(descriptor)) != (size, tag):
-                raise changed(path)
+                raise changed_error(path)
             return data, size, tag
 
     def list_file_page(self, prefix: str, after: str, listing: str) -> FilePage | None:

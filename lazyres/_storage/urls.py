@@ -72,7 +72,7 @@ def local_path(path_or_url: str | os.PathLike[str]) -> str:
 def without_secrets(url: str) -> str:
     """Make a URL fit for a message: drop its login, and its query, which may hold a signature."""
     url = re.sub(r"(?<=://)[^/]*@", "", url)
-    return re.sub(r"(\bhttps?://[^?]*)\?.*", r"\1", url)
+    return re.sub(r"(\bhttps?://[^?]*)\?.*", r"\1", url, flags=re.IGNORECASE)
 
 
 def split_url(url: str) -> tuple[str, str]:

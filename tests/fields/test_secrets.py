@@ -2,9 +2,11 @@
 
 import argparse
 import copy
+import dataclasses
 import functools
 import os
 import pickle
+from collections import OrderedDict
 
 import cloudpickle
 import fsspec
@@ -33,7 +35,20 @@ def captures(password):
     return lambda self: log_in("me", password)
 
 
+@dataclasses.dataclass
+class Login:
+    password: str
+
+
+def captures_settings(settings):
+    return lambda self: log_in("me", settings)
+
+
 FIELDS = {
+    "slash": lambda: lazyres.h5_file(f"s3://ID:{SECRET}/more@bucket/a.h5"),
+    "capitals": lambda: lazyres.pickle_dict(f"HTTP://127.0.0.1:9/a.pkl?sig={SECRET}"),
+    "dataclass": lambda: lazyres.LazyResource(captures_settings(Login(SECRET))),
+    "ordered": lambda: lazyres.LazyResource(captures_settings(OrderedDict(password=SECRET))),
     "s3_client": lambda: lazyres.s3_client(endpoint_url=ENDPOINT, **KEYS),
     "nested": lambda: lazyres.filesystem("s3", client_kwargs={"endpoint_url": ENDPOINT, **KEYS}),
     "header": lambda: lazyres.object_store(ENDPOINT, headers={"X-Pass": SECRET}),

@@ -26,7 +26,7 @@ from lazyres._formats.dicts.child import ChildDied, run_in_child
 from lazyres._formats.dicts.dict_file import DictFile, open_dict_file, write_dict_file
 from lazyres._os import files
 from lazyres._runtime.errors import ResourceError
-from lazyres._storage.backend import ChangedError, Version, changed
+from lazyres._storage.backend import ChangedError, Version, changed_error
 from lazyres._storage.cache_folder import atomic_write, cache_folder, file_lock
 from lazyres._storage.file import File
 from lazyres._storage.location import Location, open_file
@@ -136,7 +136,7 @@ class _Conversion:
         if not self.version.tag:  # the server states no version, so only the bytes can tell
             self.version = self.version._replace(changed=self._content.content_id())
             if expected is not None and expected != self.version:
-                raise changed(self._source.name)
+                raise changed_error(self._source.name)
         elif expected is not None:
             self._source.require_version(expected)
         while True:
@@ -244,7 +244,7 @@ class _Conversion:
         self._records.set_own(record)
         copy = self._open(record)
         if copy is None:  # someone has just emptied the folder
-            raise changed(str(path))
+            raise changed_error(str(path))
         return copy
 
     def _convert_in_child(self, output: Path, source_digest: bytes) -> list[str]:

@@ -24,7 +24,7 @@ import h5py
 from lazyres._formats.arrays.selection import select
 from lazyres._formats.hdf5.file_object import OtherFileNeeded
 from lazyres._formats.hdf5.opening import find_dataset, is_about_external_link, open_path
-from lazyres._storage.backend import ChangedError, Version, changed
+from lazyres._storage.backend import ChangedError, Version, changed_error
 from lazyres._storage.location import Location, open_file
 
 # A source may be virtual in turn. Sources that are nested any deeper are taken to lead in a circle.
@@ -298,7 +298,7 @@ class _FileGuard:
         status = os.fstat(self._descriptor)
         opened = self._when_opened
         if status.st_mtime_ns != opened.st_mtime_ns or status.st_size != opened.st_size:
-            raise changed(self._path)
+            raise changed_error(self._path)
 
     def linked_files(self, dataset: h5py.Dataset) -> LinkedFiles:
         key = (dataset.file.filename, dataset.name)

@@ -24,7 +24,7 @@ from lazyres._storage.backend import (
     Part,
     RangesIgnored,
     Version,
-    changed,
+    changed_error,
 )
 from lazyres._storage.cache.source import (
     CELL_SIZES,
@@ -386,7 +386,7 @@ class DiskFolder(FolderBackend, DiskBackend):
         before = self._change_time(key)
         data, found, _ = super().get(key, start, stop, version, timeout)
         if not before or before != self._change_time(key):
-            raise changed(self.name + key)
+            raise changed_error(self.name + key)
         return Part(data, found._replace(changed=before))
 
     def _change_time(self, key: str) -> str:

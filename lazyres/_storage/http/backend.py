@@ -23,7 +23,7 @@ from lazyres._storage.backend import (
 )
 from lazyres._storage.http.client import WebClient, open_client
 from lazyres._storage.http.connection import NetworkError, Response
-from lazyres._storage.http.parts import is_settled, range_header, read_part, stated_version
+from lazyres._storage.http.parts import is_settled, part_of_response, range_header, stated_version
 from lazyres._storage.retry import THROTTLING_STATUSES, TIMEOUT, TRANSIENT_STATUSES, Transient
 from lazyres._storage.urls import without_secrets
 
@@ -73,11 +73,11 @@ class HttpBackend(TreeBackend):
         # In a folder, Content-Encoding is undone, as a browser would. A single file's bytes stay as
         # they are stored, so that they agree with its ranges.
         if not self._is_folder or _encoding(response) not in _COMPRESSIONS:
-            return read_part(response, name, start, stop, _translate_error)
+            return part_of_response(response, name, start, stop, _translate_error)
         if "Range" in headers:
             response.close()
             raise ranges_ignored(name)
-        compressed = read_part(response, name, start, stop, _translate_error)
+        compressed = part_of_response(response, name, start, stop, _translate_error)
         data = _decompress(compressed.data, _encoding(response), name)
         return Part(data, compressed.version._replace(size=len(data)))
 

@@ -34,7 +34,7 @@ def range_header(start: int, stop: int | None) -> dict[str, str]:
     return {"Range": f"bytes={start}-"} if start else {}
 
 
-def read_part(
+def part_of_response(
     response: Response, name: str, start: int, stop: int | None, translate: TranslateError
 ) -> Part:
     """Read the body of a 200 or 206, which should hold the object's bytes `[start:stop]`.

@@ -3,7 +3,7 @@
 A call of boto3 costs over a millisecond of CPU. So where possible a read is a *direct GET*: the
 last request that boto3 made, repeated for another key and signed here in a tenth of the time.
 Endpoints, addressing styles, regions and credentials stay botocore's business. So does whatever may
-need its knowledge: a redirect, a refusal of the keys or the signature, a proxy, a listing.
+need its knowledge: a redirect, refused credentials or signatures, a proxy, a listing.
 """
 
 from __future__ import annotations
@@ -25,9 +25,17 @@ from botocore.parsers import RestXMLParser
 from lazyres._fields.factory import shared
 from lazyres._os.private.botocore import signing_credentials
 from lazyres._runtime.errors import warn_once
-from lazyres._storage.backend import PAST_THE_END, Backend, Page, Part, Version, changed, missing
+from lazyres._storage.backend import (
+    PAST_THE_END,
+    Backend,
+    Page,
+    Part,
+    Version,
+    changed_error,
+    missing,
+)
 from lazyres._storage.http.connection import NetworkError, Response, header_lines
-from lazyres._storage.http.parts import range_header, read_part
+from lazyres._storage.http.parts import part_of_response, range_header
 from lazyres._storage.http.pool import ConnectionPool, Origin
 from lazyres._storage.retry import TRANSIENT_STATUSES, RetryPolicy, RetryState
 from lazyres._storage.s3.listing import BucketLister
@@ -144,13 +152,13 @@ class S3Backend(Backend):
                 if status == 416:
                     return Part(b"", PAST_THE_END)
                 if status == 412:
-                    raise changed(name) from error
+                    raise changed_error(name) from error
                 # A gateway that has lost its route answers 404 too, but with a page of its own.
                 has_no_body = response_headers(error).get("content-length") == "0"
                 if code == "NoSuchKey" or (status == 404 and has_no_body):
                     raise missing(name) from None
             raise backend_error(error, name) from error.__cause__
-        return read_part(response, name, start, stop, _translate_body_error)
+        return part_of_response(response, name, start, stop, _translate_body_error)
 
 
 def _translate_body_error(error: NetworkError, name: str) -> Exception:
@@ -190,8 +198,10 @@ class _Bucket:
             return self._get_by_boto3(key, conditions, timeout)
 
         refusals = self._refusals
-        keys = None if template.region is None else self._credentials.get_frozen_credentials()
-        request = template.request(key, conditions, keys, int(time.time()))
+        credentials = (
+            None if template.region is None else self._credentials.get_frozen_credentials()
+        )
+        request = template.request(key, conditions, credentials, int(time.time()))
         response = self._get_directly(pool, request, timeout, hedge)
         if response is not None:
             self._refusals = 0
@@ -217,7 +227,7 @@ class _Bucket:
             return None
         answer = {"status_code": response.status, "headers": response.headers, "body": body}
         parsed = RestXMLParser().parse(answer, None)  # type: ignore[arg-type]
-        # The stubs take this class for an instance.
+        # The type stubs say that `from_code` returns an instance, but it returns a class.
         error_class: Any = client.exceptions.from_code(parsed["Error"].get("Code"))
         raise error_class(parsed, "GetObject")
 
@@ -253,7 +263,7 @@ class _Bucket:
     def _count_refusal(self) -> None:
         """Make direct GETs rarer, since a refused one costs its read a second request.
 
-        One refusal is normal, after a redirect or a renewal of the keys, and so skips nothing.
+        One refusal is normal, after a redirect or renewed credentials, and so skips nothing.
         """
         exponent = min(self._refusals, 16)
         self._gets_to_skip = min(2**exponent - 1, _MAX_GETS_TO_SKIP)
@@ -309,9 +319,9 @@ class RequestTemplate(NamedTuple):
         )
 
     def request(
-        self, key: str, conditions: Conditions, keys: ReadOnlyCredentials | None, second: int
+        self, key: str, conditions: Conditions, credentials: ReadOnlyCredentials | None, second: int
     ) -> bytes:
-        """Return a GET for this Unix time. Any `keys` sign it, by AWS Signature Version 4."""
+        """Return a GET for this Unix time, signed by AWS Signature Version 4 unless anonymous."""
         path = self.path + (key if _NEEDS_NO_QUOTING.fullmatch(key) else _quote(key))
         # Every read runs this, so the headers are put together as text and never sorted.
         lines = f"host: {self.origin.host}\r\n"
@@ -322,7 +332,7 @@ class RequestTemplate(NamedTuple):
                 if value:
                     lines += f"{name}: {value}\r\n"
                     names += f";{name}"
-        common = _common_headers(self, keys, second)
+        common = _common_headers(self, credentials, second)
         signature = ""
         if common.signer is not None:
             names += common.signed_names
@@ -352,31 +362,31 @@ class _CommonHeaders(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def _common_headers(
-    template: RequestTemplate, keys: ReadOnlyCredentials | None, second: int
+    template: RequestTemplate, credentials: ReadOnlyCredentials | None, second: int
 ) -> _CommonHeaders:
     headers = {}
     if template.wants_checksum:
         headers["x-amz-checksum-mode"] = "ENABLED"
     if template.requester_pays:
         headers["x-amz-request-payer"] = "requester"
-    if keys is None:
+    if credentials is None:
         return _CommonHeaders(header_lines({**headers, "user-agent": "lazyres"}))
 
     timestamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
     headers["x-amz-content-sha256"] = _EMPTY_SHA256
     headers["x-amz-date"] = timestamp
-    if keys.token:
-        headers["x-amz-security-token"] = keys.token
+    if credentials.token:
+        headers["x-amz-security-token"] = credentials.token
     signed = sorted(headers)
     canonical = "".join(f"{name}:{headers[name]}\n" for name in signed)
     signed_names = "".join(f";{name}" for name in signed)
 
     scope = f"{timestamp[:8]}/{template.region}/s3/aws4_request"
-    signing_key = f"AWS4{keys.secret_key}".encode()
+    signing_key = f"AWS4{credentials.secret_key}".encode()
     for part in scope.split("/"):
         signing_key = hmac.digest(signing_key, part.encode(), "sha256")
     signer = hmac.new(signing_key, f"AWS4-HMAC-SHA256\n{timestamp}\n{scope}\n".encode(), "sha256")
 
     headers["user-agent"] = "lazyres"
-    headers["authorization"] = f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}"
+    headers["authorization"] = f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}"
     return _CommonHeaders(header_lines(headers), canonical, signed_names, signer)

@@ -44,7 +44,8 @@ class ClientCall:
     """One call of a boto3 client, as the hooks that botocore runs during the call see it."""
 
     retries: RetryState
-    #: A call of the backend gets one attempt, since the reader repeats it. A user's gets them all.
+    #: A call of the backend gets one attempt, since the reader repeats it. A call through the
+    #: user's `s3_client` is retried here.
     is_from_backend: bool = False
     #: Whether to stop once the request is prepared, and send nothing.
     is_dry_run: bool = False
@@ -151,7 +152,7 @@ def make_s3fs(options: Mapping[str, Any]) -> Any:
     policy = policy._replace(timeout=config["read_timeout"], grow_timeout=False)
     fs.session.register("needs-retry.s3", functools.partial(_s3fs_needs_retry, policy))
     fs.config_kwargs = {**config, "retries": {"mode": "standard", "total_max_attempts": 1}}
-    fs.retries = policy.attempts  # s3fs's own loop is left with the bodies that break off
+    fs.retries = policy.attempts  # s3fs's own loop only repeats reads whose body broke off
     return fs
 
 

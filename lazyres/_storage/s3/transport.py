@@ -23,7 +23,7 @@ from lazyres._runtime.errors import add_note
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import waiting
 from lazyres._storage.assembly import get_of_version
-from lazyres._storage.backend import Version, changed, stated_checksum
+from lazyres._storage.backend import Version, changed_error, stated_checksum
 from lazyres._storage.http.connection import (
     PIECE_BYTES,
     LibraryResponse,
@@ -213,7 +213,7 @@ class GetObjectCall:
         except exceptions.ClientError as refusal:
             status, _ = status_and_code(refusal)
             if status in (404, 412, 416):
-                raise changed(self.name) from refusal
+                raise changed_error(self.name) from refusal
             raise
         response = response_of(result, self.retries.timeout)
         found = check_range(response, self.name, start, stop)
