@@ -31,7 +31,8 @@ _ENDINGS = {"close", "abort", "commit", "flush", "sync", "release", "disconnect"
 _WAYS_TO_THE_FILE = {"file", "_mmap"}
 
 _suppressed_for: ContextVar[_Reason | None] = ContextVar("lazyres_suppressed_for", default=None)
-# By the id of an open handle, or by its identity. Datasets that share a handle share its entry.
+# Keyed by `id(handle)`, and by `HandleInfo.identity`, which is equal for two objects on one open
+# file. Datasets that share a handle share its entry.
 _lazy_handles: weakref.WeakValueDictionary[Hashable, LazyHandle] = weakref.WeakValueDictionary()
 _with_positions: weakref.WeakSet[LazyHandle] = weakref.WeakSet()
 
@@ -172,7 +173,9 @@ class HandleFlags(NamedTuple):
     """The name that errors call a `LazyHandle` by, and what it keeps of its `HandleInfo`."""
 
     label: str
+    #: It is a file with a position, which is the last of its recipe's arguments.
     seeks: bool = False
+    #: Other code in this process may use the same handle, so it is never closed.
     shared_in_process: bool = False
 
 
@@ -183,7 +186,7 @@ class _HandleField(NoOpenResource):
         return str(owner.flags.label)
 
     def _observe(self, owner: object, held: FieldValue) -> None:
-        pass  # a recipe's arguments never change, and no recipe opens a connection
+        """Other fields watch for changed inputs and shared connections. A recipe has neither."""
 
     def _resolve(self, owner: Any) -> Any:
         value = super()._resolve(owner)
@@ -196,7 +199,7 @@ class _HandleField(NoOpenResource):
         held = super()._build(owner, scope, label, *arguments, **options)
         # After `file, self.file = self.file, None` the class's code may go on using `file`. So it
         # counts as assigned, and is not closed when its placeholder is freed.
-        held.user_assigned = scope is scope.process
+        held.user_assigned = scope is scope.process  # only the process's value, not a thread's
         owner.register(held)
         return held
 

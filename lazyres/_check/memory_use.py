@@ -18,6 +18,7 @@ LARGE = 100 * 10**6
 _MOST_ITEMS = 2000
 # A container of so few items is measured whole.
 _FEW_ITEMS = 16
+_MOST_ITEMS_OF_ALL_PIECES = 10 * _MOST_ITEMS
 # Far below the recursion limit.
 _MAX_DEPTH = 50
 # Bytes, for an object without its attributes.
@@ -45,12 +46,12 @@ def large_field_values(nodes: list[Node]) -> dict[str, float]:
 
 def item_budget(pieces: int) -> int:
     """Return how many items to measure of each of so many pieces of data."""
-    share = 10 * _MOST_ITEMS // max(1, pieces)
+    share = _MOST_ITEMS_OF_ALL_PIECES // max(1, pieces)
     return max(_FEW_ITEMS, min(_MOST_ITEMS, share))
 
 
 def data_pieces(node: Node, seen: set[int], depth: int = _MAX_DEPTH) -> Iterator[Node]:
-    """Yield the long containers, arrays and tables below `node`, each under every name it has."""
+    """Yield the long containers, arrays and tables below `node`, once for each path to them."""
     kind = type(node.value)
     if issubclass(kind, _CODE) or (is_opaque(kind) and kind not in (str, bytes, bytearray)):
         return

@@ -47,7 +47,7 @@ def close(owner: object, *names: str) -> None:
                         state.invalidate()
                         taken[scope] += entry.take()
     for held in itertools.chain(*taken.values()):
-        held.user_assigned = False  # or its cleanup would be skipped
+        held.user_assigned = False  # an explicit close also cleans up what the user assigned
     release_taken(taken)
 
 
@@ -97,7 +97,8 @@ def release_taken(taken: dict[Scope, list[FieldValue]]) -> None:
 
 def release_after(samples: Sequence[object], values: list[FieldValue]) -> None:
     """Release the values once all these samples, which may be in a call on one, are freed."""
-    renew_shared()  # the values' own cleanup would do that too late for the next build
+    # The next build must get new shared clients, though these values still hold the old ones.
+    renew_shared()
     countdown = list(range(len(samples)))  # a list, because `pop` is atomic
 
     def one_has_ended() -> None:
@@ -164,7 +165,7 @@ def with_wrapped(owner: Any) -> list[Any]:
 
 
 class _OwnedField(NamedTuple):
-    #: The attribute through which the user reads the field, or its stand-in.
+    #: The field's name, or that of the attribute that holds its `per_worker` object.
     name: str
     field: Field
     owner: object

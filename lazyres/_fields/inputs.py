@@ -170,7 +170,7 @@ class _InputSearch:
             holder = value
         return found
 
-    def _getter(self, holder: Any, step: _Step) -> _Getter | None:
+    def _getter(self, holder: Any, step: _InputStep) -> _Getter | None:
         """Return a quick function that gives the step's value for its key, if there is one.
 
         For a method, property or field of the owner there is none, and its code is visited.
@@ -229,21 +229,21 @@ def _class_members(kind: type, name: str) -> Iterator[Any]:
     return (vars(base)[name] for base in kind.__mro__ if name in vars(base))
 
 
-class _Step(NamedTuple):
+class _InputStep(NamedTuple):
     """`.key`, or else `[key]`."""
 
     key: Any
     is_attribute: bool
 
 
-_GET = _Step("get", is_attribute=True)
+_GET = _InputStep("get", is_attribute=True)
 
 
 class _Expression(NamedTuple):
     """A variable and the steps that follow it, as in `self.config["path"]`."""
 
     variable: str
-    steps: tuple[_Step, ...]
+    steps: tuple[_InputStep, ...]
     #: Whether the last step is assigned, and not read.
     is_written: bool
 
@@ -273,20 +273,20 @@ def _expressions_in(code: CodeType) -> list[_Expression]:
 
 
 def _read_expression(variable: str, following: Iterator[bytecode.Instruction]) -> _Expression:
-    steps: list[_Step] = []
+    steps: list[_InputStep] = []
     for instruction in following:
         if instruction.opname == "STORE_ATTR":
-            steps.append(_Step(instruction.argval, is_attribute=True))
+            steps.append(_InputStep(instruction.argval, is_attribute=True))
             return _Expression(variable, tuple(steps), is_written=True)
         if instruction.opname in bytecode.ATTRIBUTE_LOADS:
-            steps.append(_Step(instruction.argval, is_attribute=True))
+            steps.append(_InputStep(instruction.argval, is_attribute=True))
         elif instruction.opname not in bytecode.CONSTANT_LOADS:
             break
         elif len(steps) > 1 and steps[-1] == _GET:  # `self.a.get("b")` counts as `self.a["b"]`
-            steps[-1] = _Step(instruction.argval, is_attribute=False)
+            steps[-1] = _InputStep(instruction.argval, is_attribute=False)
             break
         elif bytecode.is_subscript(next(following, instruction)):
-            steps.append(_Step(instruction.argval, is_attribute=False))
+            steps.append(_InputStep(instruction.argval, is_attribute=False))
         else:
             break
     return _Expression(variable, tuple(steps), is_written=False)

@@ -45,6 +45,7 @@ def _ids_of_datasets(worker_pids: frozenset[int]) -> set[int]:
 
 
 def _links(node: Node) -> list[Node]:
+    """Return what `node` holds that may lead to a dataset. A table's rows are skipped."""
     holder = node.value
     if length(holder) <= _MAX_ITEMS or _is_dataset_like(type(next(values(holder)))):
         parts = referents(holder, longest=sys.maxsize, rows=0)

@@ -131,7 +131,7 @@ class ConnectionWatch:
             )
 
 
-class _Sharing(enum.Enum):
+class _ConnectionUse(enum.Enum):
     CONNECTION = "Only one sample may talk on it at a time."
     SHAREABLE = "All samples may use it at once."
     HOLDER = "What it holds decides."
@@ -139,7 +139,7 @@ class _Sharing(enum.Enum):
 
 def may_hold_connection(value: object) -> bool:
     """False if the value cannot come to hold a connection either: a pooled client, or a table."""
-    if _sharing_of(type(value)) is _Sharing.SHAREABLE:
+    if _sharing_of(type(value)) is _ConnectionUse.SHAREABLE:
         return False
     is_table = length(value) > _MAX_ITEMS
     return not is_table or holds_connection(value)
@@ -154,9 +154,9 @@ def holds_connection(value: object, owner_id: int | None = None) -> bool:
         below = []
         for each in level:
             sharing = _sharing_of(type(each))
-            if sharing is _Sharing.SHAREABLE or id(each) in seen:
+            if sharing is _ConnectionUse.SHAREABLE or id(each) in seen:
                 continue
-            if sharing is _Sharing.CONNECTION:
+            if sharing is _ConnectionUse.CONNECTION:
                 return True
             seen.add(id(each))
             below += referents(each, _MAX_ITEMS, _ROWS_OF_TABLE)
@@ -165,14 +165,14 @@ def holds_connection(value: object, owner_id: int | None = None) -> bool:
 
 
 @cached_per_class
-def _sharing_of(kind: type) -> _Sharing:
+def _sharing_of(kind: type) -> _ConnectionUse:
     names = {f"{package_of_class(base)}.{base.__name__}" for base in kind.__mro__}
     if names & _CONNECTION_CLASSES or (hasattr(kind, "cursor") and hasattr(kind, "commit")):
-        return _Sharing.CONNECTION
+        return _ConnectionUse.CONNECTION
     if _is_shareable(kind):
-        return _Sharing.SHAREABLE
+        return _ConnectionUse.SHAREABLE
     members = (member for base in kind.__mro__ for member in vars(base).values())
-    return _Sharing.CONNECTION if any(map(_may_connect, members)) else _Sharing.HOLDER
+    return _ConnectionUse.CONNECTION if any(map(_may_connect, members)) else _ConnectionUse.HOLDER
 
 
 def _is_shareable(kind: type) -> bool:

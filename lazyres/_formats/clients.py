@@ -101,7 +101,7 @@ def _mark_waits(fs: AbstractFileSystem) -> AbstractFileSystem:
 
 
 def _mark_fetches(file: Any) -> Any:
-    """Give a file that a filesystem has just opened a `_Fetcher`."""
+    """Give a file that a filesystem has just opened a `_BlockFetcher`."""
     cache = getattr(file, "cache", None)
     if cache is None:
         return file
@@ -111,12 +111,12 @@ def _mark_fetches(file: Any) -> Any:
     if reads_ahead and 0 < file.size <= min(cache.blocksize, _MAX_PREFETCH_BYTES):
         file.read(1)
         file.seek(0)
-    file.__class__ = _subclass_that_notices_with(file.__class__)
-    wrap_fetches(file, _Fetcher)
+    file.__class__ = _subclass_with_enter_hook(file.__class__)
+    wrap_fetches(file, _BlockFetcher)
     return file
 
 
-class _Fetcher:
+class _BlockFetcher:
     """Fetches a range of an open file, and gives up the turn only if the file is one sample's.
 
     A dataset may keep the file that one sample has opened, perhaps inside a `ZipFile`. While that
@@ -142,14 +142,14 @@ class _Fetcher:
 
 
 @functools.cache
-def _subclass_that_notices_with(base: Any) -> Any:
+def _subclass_with_enter_hook(base: Any) -> Any:
     """Subclass a file's class, so that a `with` statement gives the file to its sample."""
 
     def __enter__(self: object) -> object:
         # `ExitStack.enter_context` calls this by name, and may keep the file for later samples.
         is_with_statement = "__enter__" not in sys._getframe(1).f_code.co_names
         fetcher = fetcher_of(self)
-        if is_with_statement and isinstance(fetcher, _Fetcher):
+        if is_with_statement and isinstance(fetcher, _BlockFetcher):
             fetcher.give_to_current_sample()
         return base.__enter__(self)
 

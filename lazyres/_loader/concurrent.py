@@ -33,7 +33,8 @@ Concurrency = int | Literal["auto"]
 
 DEFAULT_MAX_BYTES = "512MB"
 
-#: The `Concurrent` whose subclass's `__getitem__` the running sample was started through.
+#: Set to the `Concurrent` while its subclass's `__getitem__` runs, so that `super().__getitem__`
+#: leaves a bad sample to the `DatasetReader`.
 _called_through_subclass: ContextVar[object] = ContextVar("lazyres_subclass_call", default=None)
 
 
@@ -48,8 +49,10 @@ class ConcurrentOptions(NamedTuple):
 
 @stored
 class WarningsGiven:
-    """Warns once of each topic. The flags are in shared memory, so that later workers see them."""
+    """Warns once of each topic. The flags are in shared memory, which later forked workers see."""
 
+    # Batches of one, waits outside `waiting()`, samples that must keep their turn, and a dataset's
+    # own `__getitems__`.
     _TOPICS = ("single", "unmarked", "serial", "batched")
 
     def __init__(self) -> None:
@@ -118,7 +121,7 @@ class Concurrent(Dataset[T_co], DatasetWrapper):
 
     @functools.cached_property
     def _lazyres_options(self) -> ConcurrentOptions:
-        """`_configure` sets this. The pickles of 0.1.0 have an attribute for each, or none."""
+        """Runs only for a pickle of 0.1.0, which stored each option by itself or not at all."""
         attributes = vars(self)
         default_max_bytes = parse_size(DEFAULT_MAX_BYTES, "max_bytes")
         return ConcurrentOptions(
@@ -203,7 +206,7 @@ class Concurrent(Dataset[T_co], DatasetWrapper):
         return self._lazyres_failed_samples.read_or_replace(read, (), seed, index)
 
     def _new_dataset_reader(self, is_batched: bool) -> DatasetReader:
-        reads_whole_batches = self._calls_own_getitems() and is_batched
+        reads_whole_batches = is_batched and self._calls_own_getitems()
         getitem: Callable[[Any], Any]
         if reads_whole_batches:
             getitem = self._read_whole_batch

@@ -71,7 +71,7 @@ class Batching:
         return None if self.is_common else samplers.group_rank()
 
 
-class _Step(NamedTuple):
+class _OrderStep(NamedTuple):
     batch: list[Occurrence]
     #: What the position's `taken` will be once the training loop has this batch.
     taken: int
@@ -128,10 +128,10 @@ class EpochOrder:
             length = samplers.count_groups(undivided, position.ranks, sampler.drop_last)
         return samplers.count_groups(length - position.taken, batching.size, batching.drop_last)
 
-    def _this_ranks_steps(self, sharding: BatchSharding) -> Iterator[_Step]:
+    def _this_ranks_steps(self, sharding: BatchSharding) -> Iterator[_OrderStep]:
         """Here `taken` counts the samples of all ranks, so a resumed run may have more or fewer."""
         start = self._pass.position
-        first_steps: list[_Step] = []
+        first_steps: list[_OrderStep] = []
         if start.taken:
             # Accelerate pads the last training step with samples of the first, so it must see them.
             epochs_start = dataclasses.replace(start, taken=0)
@@ -149,7 +149,7 @@ class EpochOrder:
 
         for batch in sharding.select(all_batches()):
             if taken > start.taken:  # or else it is one of `first_steps`
-                yield _Step(batch, taken)
+                yield _OrderStep(batch, taken)
 
 
 class _SamplerPass:
@@ -370,10 +370,10 @@ def rank_key(rank: int | None) -> tuple[object, ...]:
     return ("rank", rank) if rank else ()
 
 
-def _as_steps(batches: Batches, taken: int) -> Iterator[_Step]:
+def _as_steps(batches: Batches, taken: int) -> Iterator[_OrderStep]:
     for batch in batches:
         taken += len(batch)
-        yield _Step(batch, taken)
+        yield _OrderStep(batch, taken)
 
 
 def _is_of_another_rank(saved: Position, rank: int | None) -> bool:

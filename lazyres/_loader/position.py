@@ -15,7 +15,8 @@ from lazyres._stored import stored
 
 _FORMAT = "lazyres.DataLoader"
 _VERSION = 1
-#: The fields of a `Position` that a state has. The second list is for an order of one rank's own.
+#: The fields of a `Position` that a state has. The second list applies if each rank has its own
+#: order.
 _KEYS = ("epoch", "start", "taken", "ranks", "order", "sampler_epoch")
 _KEYS_WITH_RANK = (*_KEYS, "rank", "batches")
 # So many of a `Subset`'s indices tell one split from another. Stored states rely on the number.
@@ -30,7 +31,7 @@ class Position:
     """A place in an epoch."""
 
     epoch: int
-    #: The samples that all ranks together had received when their number last changed.
+    #: The samples that all ranks together had received when the number of ranks last changed.
     start: int = 0
     #: The samples that each rank has received since.
     taken: int = 0
@@ -104,7 +105,7 @@ class IteratorProgress:
             self.advance_epoch()
 
     def receive(self, taken: int | None) -> None:
-        """The iterator has given a batch, or with None has reached its end."""
+        """Record a batch. `taken` is the new `Position.taken`, or None at the epoch's end."""
         progress = self._progress
         if self._is_out_of_date():
             return
@@ -174,7 +175,7 @@ def _checksum(fields: Mapping[str, object]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(fields, default=repr).encode())
 
 
-def split_entries(dataset: object) -> dict[str, object]:
+def split_fingerprint(dataset: object) -> dict[str, object]:
     """Return the entries of a state that identify the dataset's `Subset`s, if it has any."""
     indices = _first_subset_indices(dataset)
     if not indices:
@@ -189,7 +190,7 @@ def check_split(state: Mapping[str, Any], dataset: object) -> None:
     `random_split` without a generator differs in each process. The lengths are equal all the same,
     so the run would go on to train on what it had held out.
     """
-    present = split_entries(dataset)
+    present = split_fingerprint(dataset)
     # Each rank may have a `Subset` of its own, so only the rank that saved the state can compare.
     if not present or state.get("split_rank") != present["split_rank"]:
         return

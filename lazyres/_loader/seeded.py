@@ -24,7 +24,7 @@ from lazyres._loader.position import (
     Position,
     check_split,
     from_state,
-    split_entries,
+    split_fingerprint,
     to_state,
     with_defaults,
 )
@@ -83,7 +83,7 @@ class SeededMethods(data.DataLoader[Any]):
             # An exception or a cluster's signal has cut the step short, so its batch comes again.
             position = epochs.progress.previous
         state = to_state(position, epochs.seed, _length_of(self.dataset))
-        return state | split_entries(self.dataset)
+        return state | split_fingerprint(self.dataset)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` yield the rest of the epoch in which `state_dict` gave `state`.

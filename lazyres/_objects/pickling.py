@@ -103,6 +103,7 @@ class Script:
 
     @property
     def would_run_again(self) -> bool:
+        """Whether a worker's import of the script would rerun the lines that are running now."""
         return self.is_imported and not self.is_guarded
 
     def obstacle(self, definition: Definition) -> str | None:
@@ -365,7 +366,7 @@ def with_lambdas(state: object, owner: object) -> object:
     if _is_inside_by_value.get():
         return state
     search = _LambdaSearch(state, owner)
-    if not search.leading:
+    if not search.leads_to_lambda:
         return state
     token = _is_inside_by_value.set(True)
     try:
@@ -381,21 +382,22 @@ class _LambdaSearch:
         self._seen = {id(owner): owner}
         # All of these hold ids.
         self._holders: dict[int, list[int]] = collections.defaultdict(list)
-        self.leading: set[int] = set()
+        self.leads_to_lambda: set[int] = set()
         nodes = walk(Node(state), self._expand, max_objects=_OBJECTS_SEARCHED, visited=self._seen)
         pending = [id(node.value) for node in nodes if _is_lambda(node.value)]
         while pending:
             object_id = pending.pop()
-            if object_id not in self.leading:
-                self.leading.add(object_id)
+            if object_id not in self.leads_to_lambda:
+                self.leads_to_lambda.add(object_id)
                 pending += self._holders[object_id]
 
     def is_outside(self, value: Any) -> bool:
         if issubclass(type(value), type):  # `lazyres.DataLoader` must see each class that it sends
             return bool(value.__module__ != "builtins")
-        if type(value).__name__ == "UntypedStorage":  # `check` must see it, so as not to share it
+        # `check`'s own pickler must meet each storage, to keep it out of shared memory.
+        if type(value).__name__ == "UntypedStorage":
             return True
-        return id(value) in self._seen and id(value) not in self.leading
+        return id(value) in self._seen and id(value) not in self.leads_to_lambda
 
     def _expand(self, node: Node) -> Iterator[Node]:
         if type(node.value) is types.FunctionType and not _is_lambda(node.value):

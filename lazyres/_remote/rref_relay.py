@@ -234,7 +234,7 @@ def _outcome_of(error: Exception) -> _Outcome:
 # Any picklable value as plain data
 
 
-class _Pickler(pickle.Pickler):
+class _PayloadPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         import torch
 
@@ -248,7 +248,7 @@ def _pack(value: object) -> _Payload:
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     try:
-        _Pickler(file, protocol=5, buffer_callback=buffers.append).dump(value)
+        _PayloadPickler(file, protocol=5, buffer_callback=buffers.append).dump(value)
     except (pickle.PicklingError, AttributeError, RuntimeError) as error:
         raise TypeError(f"Only what can be pickled can go through torch_rref: {error}") from error
     return file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]

@@ -320,6 +320,7 @@ class Server:
         # The call may have run, here or before a restart, and its reply is gone.
         if request.name in _OPERATORS:
             return self._run(request, sock)
+        # None tells the client that the call was not repeated.
         return encode(None, MAX_MESSAGE_BYTES).parts
 
     def _run(
@@ -330,7 +331,7 @@ class Server:
         try:
             self._permits.get(timeout=request.time_left())
         except queue.Empty:
-            raise TimeoutError("its call was not among the max_calls in time") from None
+            raise TimeoutError("its call timed out while max_calls others were running") from None
         try:
             # The caller may have given up while the call was queued: its timeout began before
             # ours, and Ctrl-C may have ended it even sooner.

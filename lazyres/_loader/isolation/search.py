@@ -52,7 +52,7 @@ _CODE_CLASSES = (
 )
 
 
-class _Location(enum.Enum):
+class _FoundIn(enum.Enum):
     """Where the search has met an object."""
 
     ROOT = "It is what samples are read from, whatever its class."
@@ -70,7 +70,7 @@ class NamedObject(NamedTuple):
     name: str
     #: The class of the object that has this attribute.
     owner: type
-    location: _Location
+    location: _FoundIn
     #: How many objects of other libraries it lies in.
     library_depth: int = 0
 
@@ -116,7 +116,7 @@ class _ReportingParts(list[Any]):
 
 def find_state(dataset: object) -> DatasetState:
     search = _StateSearch()
-    root = NamedObject(dataset, "", type(dataset), _Location.ROOT)
+    root = NamedObject(dataset, "", type(dataset), _FoundIn.ROOT)
     for _ in walk(root, search.look_at):
         pass
     return search.found
@@ -132,7 +132,7 @@ class _StateSearch:
 
     def look_at(self, visit: NamedObject) -> Iterator[NamedObject]:
         kind = type(visit.value)
-        if _has_position(kind) and visit.location is not _Location.ROOT:
+        if _has_position(kind) and visit.location is not _FoundIn.ROOT:
             self.found.files.append(visit)
         elif is_leaf(kind):
             return
@@ -148,16 +148,16 @@ class _StateSearch:
 
     def _look_at_container(self, visit: NamedObject) -> Iterator[NamedObject]:
         container, name, owner, location, library_depth = visit
-        is_attribute = location is _Location.ATTRIBUTE
-        if is_attribute or location is _Location.ROOT:
-            location = _Location.ITEM
+        is_attribute = location is _FoundIn.ATTRIBUTE
+        if is_attribute or location is _FoundIn.ROOT:
+            location = _FoundIn.ITEM
         if length(container) > SMALL_DICT:
             if _is_row(next(values(container))):
                 return
         elif is_attribute and isinstance(container, dict):
             self.found.dicts.append(visit)
             if length(container) <= _FEW_ENTRIES:
-                location = _Location.ATTRIBUTE
+                location = _FoundIn.ATTRIBUTE
         for item in list(values(container)):
             yield NamedObject(item, name, owner, location, library_depth)
 
@@ -165,7 +165,7 @@ class _StateSearch:
         value = visit.value
         if type(value) is types.FunctionType and not code.is_library(value.__module__):
             self.found.functions.add(value.__code__)
-        location = _Location.ATTRIBUTE if issubclass(type(value), type) else _Location.VARIABLE
+        location = _FoundIn.ATTRIBUTE if issubclass(type(value), type) else _FoundIn.VARIABLE
         for child in children(Node(value, visit.name)):
             # The user's code reaches the object behind a bound method by the method's name.
             name = visit.name if child.key == "__self__" else child.name
@@ -173,7 +173,7 @@ class _StateSearch:
 
     def _look_at_instance(self, visit: NamedObject) -> Iterator[NamedObject]:
         members = attributes(visit.value)
-        is_dataset = visit.location is _Location.ROOT or _is_dataset(type(visit.value))
+        is_dataset = visit.location is _FoundIn.ROOT or _is_dataset(type(visit.value))
         # An object with a lock was written for threads, as a `ZipFile` or a client is.
         if not is_dataset and any(map(is_mutex, members.values())):
             return
@@ -182,7 +182,7 @@ class _StateSearch:
         elif visit.library_depth < _LIBRARY_DEPTH:
             depth = visit.library_depth + 1
             for member in members.values():
-                yield NamedObject(member, visit.name, visit.owner, _Location.LIBRARY, depth)
+                yield NamedObject(member, visit.name, visit.owner, _FoundIn.LIBRARY, depth)
 
     def _look_at_holder(self, visit: NamedObject, members: dict[str, Any]) -> Iterator[NamedObject]:
         holder = visit.value
@@ -200,10 +200,10 @@ class _StateSearch:
             if name in _MODULE_INTERNALS or (name == "_buffers" and not member):
                 continue
             if name == "_modules":  # a module's submodules, which no sample replaces
-                yield NamedObject(member, visit.name, kind, _Location.ITEM)
+                yield NamedObject(member, visit.name, kind, _FoundIn.ITEM)
             else:
-                yield NamedObject(member, name, kind, _Location.ATTRIBUTE)
-        yield NamedObject(kind, "__class__", kind, _Location.ATTRIBUTE)
+                yield NamedObject(member, name, kind, _FoundIn.ATTRIBUTE)
+        yield NamedObject(kind, "__class__", kind, _FoundIn.ATTRIBUTE)
 
 
 def _shared_field_values(ours: Any) -> list[object]:
@@ -221,11 +221,11 @@ def _shared_field_values(ours: Any) -> list[object]:
 
 def _is_holder(visit: NamedObject) -> bool:
     """Whether an object that is no dataset has attributes that the user's samples may set."""
-    if visit.location is _Location.LIBRARY:
+    if visit.location is _FoundIn.LIBRARY:
         return False
     if callable(visit.value):  # a transform
         return True
-    if visit.location is _Location.VARIABLE:
+    if visit.location is _FoundIn.VARIABLE:
         return False
     module = type(visit.value).__module__
     return module in _NAMESPACE_MODULES or not code.is_library(module)
