@@ -8,7 +8,7 @@ BACKENDS := s3,s3fs,http,hdf5,gs,az,hf
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo quick test test-manual test-integrations test-versions test-windows lint bench soak lock minio
+.PHONY: demo quick test test-programs test-integrations test-versions test-windows lint bench soak lock minio
 
 demo: .venv/.examples
 	$(BIN)/python examples/s3_pix2pix/train.py
@@ -18,10 +18,10 @@ quick: .venv/.group-test
 	$(BIN)/python $(PYTEST) -m quick
 
 test: .venv/.group-test minio
-	$(BIN)/python $(PYTEST) -m "not manual"
+	$(BIN)/python $(PYTEST) -m "not programs"
 
-test-manual: .venv/.group-test
-	$(BIN)/python $(PYTEST) -m manual
+test-programs: .venv/.group-test
+	$(BIN)/python $(PYTEST) -m programs
 
 test-integrations: .venv/.group-test .venv/.group-integrations .tools/vision/.ready
 	$(BIN)/pytest tests/integrations --ignore=tests/integrations/vision

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import LINUX, ROOT, linux_only
 
+pytestmark = pytest.mark.programs
+
 METHOD = "forkserver" if LINUX else "spawn"
 SOURCE = """
 import time

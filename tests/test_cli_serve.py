@@ -14,6 +14,8 @@ import lazyres
 from tests.support import LINUX, WINDOWS, posix_only
 from tests.support.remote import KEY, Rows, environment, server_process
 
+pytestmark = pytest.mark.programs
+
 SOURCE = """
     import argparse
 

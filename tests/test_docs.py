@@ -47,7 +47,7 @@ def runs():
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("page", "method"), list(runs()))
-@pytest.mark.manual
+@pytest.mark.programs
 def test_code_runs(page, method, tmp_path, moto_url):
     name = page.stem.lower().replace("-", "_")
     has_setup = (ROOT / "tests" / "pages" / f"{name}.py").exists()

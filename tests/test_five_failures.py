@@ -27,6 +27,8 @@ from tests.support import (
 )
 from tests.support.buckets import ByClient, content, fill
 
+pytestmark = pytest.mark.programs
+
 
 class SharedClient(torch.utils.data.Dataset):
     def __init__(self, url):

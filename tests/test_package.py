@@ -11,6 +11,8 @@ import lazyres
 from tests.support import ROOT, not_under_wine, run_script
 from tests.support.servers import owner_of
 
+pytestmark = pytest.mark.quick
+
 
 def test_import_and_declarations_load_no_heavy_library(tmp_path):
     source = """

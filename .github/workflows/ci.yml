@@ -22,7 +22,7 @@ jobs:
         include:
           # Type stubs differ between the locked NumPy versions, so one Python checks the types.
           - { target: lint, python: "3.11" }
-          - { target: test-manual, python: "3.11" }
+          - { target: test-programs, python: "3.11" }
           - { target: test-integrations, python: "3.11" }
           - { target: test-versions, python: "3.11" }
     steps:

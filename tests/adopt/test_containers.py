@@ -12,6 +12,8 @@ import lazyres
 from tests.support.adopt import Holds, builds, travelled
 from tests.support.shapes import COUNT, ROWS
 
+pytestmark = pytest.mark.quick
+
 
 def open_files(data):
     return [(data / f"{index}.bin").open("rb") for index in range(COUNT)]

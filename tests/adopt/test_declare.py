@@ -15,6 +15,8 @@ from tests.support import epoch, in_forked_child, loader, shapes, shown
 from tests.support.adopt import error_in_a_worker, travelled
 from tests.support.shapes import COUNT, ROWS, read_all
 
+pytestmark = pytest.mark.quick
+
 ENV = LazyResource(lambda self: lmdb.open(self.path, readonly=True))
 
 

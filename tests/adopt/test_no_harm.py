@@ -11,7 +11,6 @@ import warnings
 from multiprocessing.reduction import ForkingPickler
 
 import h5py
-import netCDF4
 import numpy as np
 import pandas as pd
 import psutil
@@ -25,6 +24,9 @@ from lazyres._adopt.handles import recognise
 from lazyres._os.private.multiprocessing import as_if_spawning
 from tests.support import epoch, in_forked_child, loader, needs_fork
 from tests.support.adopt import Holds, advised_line
+from tests.support.netcdf import netCDF4
+
+pytestmark = pytest.mark.quick
 
 DB = UNUSED = None
 

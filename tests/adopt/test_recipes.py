@@ -29,6 +29,8 @@ from tests.support import in_forked_child, run_script
 from tests.support.adopt import Holds, advised_line, travelled
 from tests.support.shapes import ROWS, open_db
 
+pytestmark = pytest.mark.quick
+
 ENDPOINT = "http://127.0.0.1:9"  # never contacted
 
 

@@ -3,8 +3,6 @@ import sys
 import textwrap
 import uuid
 
-# Before netCDF4, whose filters would otherwise take their place in h5py for all later tests.
-import hdf5plugin  # noqa: F401
 import pytest
 
 from tests.support import LINUX

@@ -24,6 +24,8 @@ from tests.support.check import (
     under_fork,
 )
 
+pytestmark = pytest.mark.quick
+
 
 class Watched(lazyres.LazyDataset):
     table = lazyres.LazyResource(lambda self: list(range(5)))

@@ -12,6 +12,8 @@ import lazyres
 from tests.support import PICKLING, epoch, loader
 from tests.support.check import Holder, inspect_only, paste
 
+pytestmark = pytest.mark.quick
+
 
 def test_fix_for_a_parquet_file_replaces_the_file_and_then_workers_read_it(tmp_path):
     pyarrow = pytest.importorskip("pyarrow")

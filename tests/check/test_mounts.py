@@ -7,7 +7,6 @@ import threading
 import zipfile
 
 import h5py
-import netCDF4
 import numpy as np
 import pytest
 import torch
@@ -26,6 +25,7 @@ from tests.support.check import (
 )
 from tests.support.folder_datasets import All, ByPil, write_files
 from tests.support.mount import data, mount, server  # noqa: F401
+from tests.support.netcdf import netCDF4
 
 # ruff: noqa: F811
 

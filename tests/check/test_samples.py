@@ -7,7 +7,6 @@ import os
 import random
 import time
 
-import netCDF4
 import numpy as np
 import PIL.Image
 import pytest
@@ -29,6 +28,7 @@ from tests.support.check import (
     says_none_is_known,
     under_fork,
 )
+from tests.support.netcdf import netCDF4
 
 Pair = collections.namedtuple("Pair", "left right")
 

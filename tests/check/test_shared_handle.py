@@ -12,7 +12,6 @@ import boto3
 import fsspec
 import h5py
 import lmdb
-import netCDF4
 import numpy as np
 import pytest
 import xarray
@@ -31,6 +30,7 @@ from tests.support.check import (
     says_none_is_known,
     under_fork,
 )
+from tests.support.netcdf import netCDF4
 
 
 def open_hdf5(folder):

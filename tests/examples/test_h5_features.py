@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import ROOT
 
-pytestmark = pytest.mark.manual
+pytestmark = pytest.mark.programs
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import lazyres
 from tests.support import epoch, loader, not_under_wine
 from tests.support.examples import EXAMPLE, assert_learnt, train
 
-pytestmark = pytest.mark.manual
+pytestmark = pytest.mark.programs
 
 
 @not_under_wine("moto answers only five requests a second")

@@ -14,7 +14,7 @@ import requests
 import lazyres
 from tests.support import epoch, loader, run_script
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 COUNT = 8
 

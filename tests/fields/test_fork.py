@@ -12,7 +12,7 @@ import lazyres
 from tests.support import epoch, in_forked_child, linux_only, loader, needs_fork, run_script
 from tests.support.fields import Owner
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 class Builds(lazyres.LazyDataset):

@@ -12,7 +12,7 @@ import lazyres
 from tests.support import in_forked_child, shown
 from tests.support.fields import Handle
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def make(max_open):

@@ -16,7 +16,7 @@ import lazyres
 from tests.support import eventually, shown
 from tests.support.fields import Handle, Owner
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 class OwnState(Owner):

@@ -12,7 +12,7 @@ import lazyres
 from tests.support import epoch, eventually, loader
 from tests.support.fields import Handle
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def batch(dataset, size):

@@ -15,7 +15,7 @@ import pytest
 import lazyres
 from tests.support import PICKLING, epoch, loader, run_script
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 SECRET = "made-up-secret"
 KEYS = {"aws_access_key_id": "test", "aws_secret_access_key": SECRET}

@@ -10,7 +10,7 @@ import lazyres
 from lazyres._fields.factory import current_build
 from tests.support import epoch, loader
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def version_on_disk(dataset):

@@ -6,6 +6,8 @@ import pytest
 from lazyres._formats.arrays.direct import DirectReader, Layout
 from tests.support.storage import file_at
 
+pytestmark = pytest.mark.quick
+
 DATA = np.arange(120, dtype=">i4").reshape(6, 4, 5)
 HEADER = b"a header of any format"
 

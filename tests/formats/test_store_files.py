@@ -19,6 +19,8 @@ from tests.support import epoch, loader, needs_fork
 from tests.support.buckets import ByStore, content, fill
 from tests.support.servers import owner_of
 
+pytestmark = pytest.mark.quick
+
 MB = 1 << 20
 BIG = content("big", 20 * MB)
 

@@ -10,7 +10,7 @@ from tests.support import epoch, in_forked_child, loader
 from tests.support.samples import Function, after_a_wait, wait
 from tests.support.servers import owner_of
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def auto(load, size, max_bytes="512MB", **options):

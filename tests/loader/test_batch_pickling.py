@@ -6,7 +6,7 @@ import torch
 import lazyres
 from tests.support import epoch, loader, needs_fork, shown
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 TENSORS = [
     torch.tensor(7),

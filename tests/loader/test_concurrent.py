@@ -39,7 +39,7 @@ from tests.support.samples import (
 )
 from tests.support.streams import Numbers
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def test_waits_overlap_up_to_the_concurrency_and_user_code_never_does():

@@ -5,7 +5,7 @@ import pytest
 from testbed import gunicorn
 from tests.support import needs_fork
 
-pytestmark = needs_fork
+pytestmark = [needs_fork, pytest.mark.programs]
 
 
 @pytest.mark.parametrize("preload", [False, True])

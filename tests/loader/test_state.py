@@ -19,7 +19,7 @@ import lazyres
 from tests.support import epoch, loader, needs_fork, not_under_wine
 from tests.support.samples import wait
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 SIZE = 96
 

@@ -15,7 +15,7 @@ from tests.support.fields import Handle
 from tests.support.samples import Function, Noisy, after_a_wait, library_threads
 from tests.support.streams import Numbers
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def threaded(dataset, workers=3, **options):

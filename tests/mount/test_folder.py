@@ -29,7 +29,7 @@ from tests.support.buckets import content
 from tests.support.folder_datasets import write_files
 from tests.support.mount import mount
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 MB = 1 << 20
 

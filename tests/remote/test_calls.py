@@ -14,7 +14,7 @@ import lazyres
 from tests.support import epoch, eventually, in_forked_child, loader, shown
 from tests.support.remote import KEY, Rows, first_batch, is_rows, row
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def server_threads():

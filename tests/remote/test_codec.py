@@ -16,6 +16,8 @@ from lazyres._remote import codec
 from lazyres._remote.protocol import ProtocolError
 from tests.support.remote import LIMIT, dumps, framed, head
 
+pytestmark = pytest.mark.quick
+
 
 def loads(data, limit=LIMIT):
     return codec.decode(io.BytesIO(data), limit)

@@ -18,6 +18,8 @@ from tests.support import WINDOWS, posix_only
 from tests.support.remote import KEY, Rows
 from tests.support.storage import serve_folder
 
+pytestmark = pytest.mark.quick
+
 needs_links = posix_only("symbolic links")
 
 

@@ -4,7 +4,7 @@ import pytest
 import lazyres
 from lazyres._runtime.sizes import format_size, parse_size
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from lazyres._runtime.waits import cancellable_sleep, gather
 from tests.support import eventually, in_forked_child
 from tests.support.samples import Function, wait
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def gather_threads():

@@ -17,7 +17,7 @@ from PIL import Image
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.window import ReadAheadMemory, Window
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def simulate(latency, cpu=1e-5, link=1e-6, limit=math.inf, faults=0.0, samples=20_000):

@@ -9,6 +9,8 @@ from lazyres._runtime.sample import Traffic
 from tests.support import eventually
 from tests.support.servers import owner_of
 
+pytestmark = pytest.mark.quick
+
 DATA = bytes(range(250)) * 20
 
 

@@ -32,7 +32,7 @@ from tests.support.storage import (
     set_retry_policy,
 )
 
-pytestmark = pytest.mark.usefixtures("no_backoff")
+pytestmark = [pytest.mark.usefixtures("no_backoff"), pytest.mark.quick]
 
 DATA = content("data")
 LONG_AGO = "Mon, 01 Jan 2024 00:00:00 GMT"

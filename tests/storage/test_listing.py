@@ -22,7 +22,7 @@ from tests.support import run_script
 from tests.support.servers import owner_of, scripted_server
 from tests.support.storage import reader_at
 
-pytestmark = pytest.mark.usefixtures("no_backoff")
+pytestmark = [pytest.mark.usefixtures("no_backoff"), pytest.mark.quick]
 
 FLAT = s3_store.generated_keys("flat", 600)
 

@@ -17,6 +17,8 @@ from tests.support.hdf5 import write
 from tests.support.servers import WORKERS, owner_of
 from tests.support.storage import file_at
 
+pytestmark = pytest.mark.quick
+
 
 @posix_only("symbolic links")
 def test_listing_follows_links_but_not_in_circles(tmp_path):

@@ -12,7 +12,7 @@ from lazyres._os.processes import start_time
 from tests.support import eventually
 from tests.support.cache import in_another_job
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 TEXT_MODE_WOULD_CHANGE = b"a\r\nb\x1ac\n"
 

@@ -16,7 +16,7 @@ from botocore.response import StreamingBody
 from lazyres._os.private import botocore as private
 from tests.support.servers import scripted_server
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def client(url="http://127.0.0.1:9", session=None, **options):

@@ -20,7 +20,7 @@ from testbed.clouds import Azure
 from tests.support import in_forked_child
 from tests.support.servers import scripted_server
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 # fsspec
 

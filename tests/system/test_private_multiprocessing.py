@@ -7,7 +7,7 @@ import pytest
 from lazyres._os.private import multiprocessing as private
 from tests.support import WINDOWS, linux_only, needs_fork, posix_only, run_script
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def test_pickling_for_a_worker_is_told_from_other_pickling():

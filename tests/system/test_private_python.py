@@ -9,7 +9,7 @@ import pytest
 from lazyres._objects.bytecode import names_in
 from lazyres._os.private import python
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 def test_the_global_generator_and_its_memory_are_where_they_were():

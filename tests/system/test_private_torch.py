@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, dataloader
 from lazyres._os.private import torch as private
 from tests.support import needs_fork, posix_only
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 NAMES = {
     "module": "_BaseDataLoaderIter._reset _BaseDataLoaderIter._next_data "

@@ -5,7 +5,7 @@ import torch
 
 from lazyres._objects.tensors import tensor_bytes, tensor_from_bytes
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
 @pytest.mark.parametrize(

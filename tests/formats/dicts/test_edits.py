@@ -14,6 +14,8 @@ import lazyres
 from tests.support import epoch, loader
 from tests.support.dicts import saved
 
+pytestmark = pytest.mark.quick
+
 
 def table():
     return [

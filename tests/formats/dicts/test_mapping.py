@@ -11,6 +11,8 @@ import lazyres
 from tests.support import in_forked_child, linux_only, run_script
 from tests.support.dicts import Labels, saved, through_cache
 
+pytestmark = pytest.mark.quick
+
 DATA = {"b": [1], "a": None, 3: {"x": 2.5}, "": b""}
 
 

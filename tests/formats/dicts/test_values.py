@@ -10,6 +10,8 @@ import torch
 
 from tests.support.dicts import Labels, OnLoad, cached_files, saved, through_cache
 
+pytestmark = pytest.mark.quick
+
 
 def test_arrays_keep_type_shape_order_and_contents_and_are_fresh(tmp_path):
     grid = np.arange(12).reshape(3, 4)

@@ -11,6 +11,8 @@ import pytest
 from tests.support import posix_only, run_script
 from tests.support.hdf5 import FileRows, Rows, assert_same, numbers, on_s3, write
 
+pytestmark = pytest.mark.quick
+
 DATA = numbers(6, 4)
 
 

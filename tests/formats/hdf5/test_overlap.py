@@ -18,6 +18,8 @@ from tests.support import epoch, eventually, in_forked_child, loader, needs_fork
 from tests.support.hdf5 import FileRows, Rows, assert_same, numbers, on_s3, write
 from tests.support.samples import shorten_watchdog
 
+pytestmark = pytest.mark.quick
+
 NOISE = np.random.default_rng(0).random((32, 20_000), "f4")  # a row is more than is read ahead
 
 

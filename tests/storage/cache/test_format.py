@@ -9,6 +9,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 import lazyres
@@ -19,6 +20,8 @@ from lazyres._storage.cache import table
 from lazyres._storage.location import Location, reader_for
 from tests.support.cache import content, files_of, in_another_job
 from tests.support.servers import owner_of
+
+pytestmark = pytest.mark.quick
 
 #: What `read_all` left in an empty folder. Never write it again: a new format gets a new folder.
 STORED = Path(__file__).parent / "reads-1"

@@ -6,6 +6,8 @@ import pytest
 
 from lazyres._storage.cache.identity import source_identity
 
+pytestmark = pytest.mark.quick
+
 URL = "https://example.invalid/data/"
 
 

@@ -7,6 +7,8 @@ import pytest
 import lazyres
 from tests.support import epoch, loader
 
+pytestmark = pytest.mark.quick
+
 READS = {
     "object": lambda self, i: self.store[str(i)],
     "range": lambda self, i: self.store.read(str(i), -20, -5),

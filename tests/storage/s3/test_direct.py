@@ -27,6 +27,8 @@ from tests.support import epoch, loader, run_script, shown
 from tests.support.buckets import ODD_KEYS, ByClient, ByStore, content, fill
 from tests.support.servers import WORKERS, owner_of
 
+pytestmark = pytest.mark.quick
+
 KEYS = [key for key in ODD_KEYS if "//" not in key]  # MinIO refuses empty path segments
 
 
