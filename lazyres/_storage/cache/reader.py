@@ -46,6 +46,10 @@ _SHORTEST_RANGE = 256
 _CLOCK_SKEW_SECONDS = 60
 # The resolution of the clock that stamps files, where their times are finer than seconds.
 _TICK_SECONDS = 0.02
+# A range is most likely in the size of cell that it would be stored in, so that size comes first.
+_LOOKUP_ORDERS = {
+    first: [first, *(size for size in CELL_SIZES if size != first)] for first in CELL_SIZES
+}
 
 
 class CachedReader(Reader):
@@ -129,7 +133,7 @@ class CachedReader(Reader):
         if not cached.is_complete():
             return None
         traffic.get().cache_hits += 1
-        return cached.join(b"")
+        return cached.start_bytes.getvalue()  # which makes no copy
 
     def _read_miss(
         self, key: str, head: Head | None, start: int, stop: int | None, version: Version | None
@@ -199,7 +203,7 @@ class CachedReader(Reader):
         cached = _CachedRange(self._source, key, head, start, stop)
         if cached.is_complete():
             traffic.get().cache_hits += 1
-            return cached.join(b"")
+            return cached.start_bytes.getvalue()
         cached.collect_end()
         if cached.is_complete():
             return cached.join(b"")
@@ -283,11 +287,10 @@ class _CachedRange:
         self._key = key
         self._head = head
         self.gap_start, self.gap_stop, _ = slice(start, stop).indices(head.version.size)
-        likeliest = cell_size_for(self.gap_stop - self.gap_start)
-        self._cell_sizes = [likeliest, *(size for size in CELL_SIZES if size != likeliest)]
+        self._cell_sizes = _LOOKUP_ORDERS[cell_size_for(self.gap_stop - self.gap_start)]
         #: For each size of cell: the start and the pieces of the last cell that was looked up.
         self._last_cells: dict[int, tuple[int, list[Piece]]] = {}
-        self._start_bytes = io.BytesIO()
+        self.start_bytes = io.BytesIO()
         self._end_parts: list[memoryview] = []  # the last comes first
 
         while self.gap_start < self.gap_stop:
@@ -296,7 +299,7 @@ class _CachedRange:
                 break
             piece_start, data = found
             part = data[self.gap_start - piece_start : self.gap_stop - piece_start]
-            self.gap_start += self._start_bytes.write(part)
+            self.gap_start += self.start_bytes.write(part)
 
     def is_complete(self) -> bool:
         return self.gap_start >= self.gap_stop
@@ -313,10 +316,10 @@ class _CachedRange:
 
     def join(self, gap: bytes) -> bytes:
         """The whole range, given the bytes of the gap."""
-        if self._start_bytes.tell() == 0 and not self._end_parts:
+        if self.start_bytes.tell() == 0 and not self._end_parts:
             return gap
-        self._start_bytes.writelines([gap, *reversed(self._end_parts)])
-        return self._start_bytes.getvalue()  # which makes no copy
+        self.start_bytes.writelines([gap, *reversed(self._end_parts)])
+        return self.start_bytes.getvalue()
 
     def _load_piece_at(self, position: int) -> tuple[int, memoryview] | None:
         """The start and the bytes of a piece that holds `position`."""
