@@ -85,6 +85,7 @@ HABITS = [
     ("self.total = VALUE\nself.total += self.read(1)", "self.total"),
     ("self.params['a'] = VALUE", "self.params['a']"),
     ("self.params.update(b=VALUE)", "self.params['b']"),
+    ("params = self.params\nparams.update(c=VALUE)", "self.params['c']"),
     ("self.steps[0].randomize(VALUE > 0)", "self.steps[0]()"),
     ("self.steps[1].params = {'angle': VALUE}", "self.steps[1].params['angle']"),
     (
@@ -173,12 +174,29 @@ def compare(body, folder, order, concurrency, in_parts=False, **options):
         "self.params.update(a=i % 3)",
         "self.params.update({'a': i % 3})",
         "for name in ['a']:\n    self.params[name] = i % 3",
+        "params = self.params\nparams.update(a=i % 3)",
+        "dict.update(self.params, a=i % 3)",
+        "self.params['A'.lower()] = i % 3",
     ],
 )
 def test_a_key_that_is_set_to_its_old_value_holds_beside_a_cache(folder, setting):
     reading = "if i % 3:\n    self.pause(i)\nout.append(self.params['a'])"
     cache = "if self.key != i % 3:\n    self.open_shard(i % 3)\nout.append(self.shard)"
     body = "\n".join([setting, reading, cache])
+    for seed in range(6):
+        order = random.Random(seed).sample(range(SIZE), SIZE)
+        compare(body, folder, order, "auto", workers=0, kind=lazyres.DataLoader)
+
+
+@pytest.mark.filterwarnings("ignore:Samples wait one at a time")
+def test_a_cached_dict_that_is_named_before_a_wait_matches_its_key(folder):
+    body = """
+params = self.params
+self.pause(i)
+if self.key != i % 3:
+    params.update(a=i % 3)
+    self.key = i % 3
+out.append(params['a'])"""
     for seed in range(6):
         order = random.Random(seed).sample(range(SIZE), SIZE)
         compare(body, folder, order, "auto", workers=0, kind=lazyres.DataLoader)

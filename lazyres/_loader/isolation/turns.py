@@ -315,27 +315,30 @@ class _IsolatedSample:
         If a cache is among them, this sets `has_old_cache`.
         """
         pasts = [slots.usage.past(inspect.currentframe()) for slots in self._datasets]
-        caches = [slot for slot in replaced if slot.role is Role.CACHE]
-        if any(_has_mentioned(pasts, cache.name) for cache in caches):
-            self.has_old_cache = True
-        elif caches:  # it will look at the cache afresh, and needs only what it may have set itself
-            replaced = [slot for slot in replaced if self._may_have_set(slot, pasts)]
+        if any(slot.role is Role.CACHE for slot in replaced):
+            if any(_may_have_used_cache(slot, pasts) for slot in replaced):
+                self.has_old_cache = True
+            else:  # it will look at the cache afresh, and needs only what it has set itself
+                replaced = [slot for slot in replaced if _is_own(slot, pasts)]
         if _has_mentioned(pasts, "seek"):
             return replaced
         return [slot for slot in replaced if type(slot) is not PositionSlot]
 
-    def _may_have_set(self, slot: Slot, pasts: list[Past]) -> bool:
-        if slot.role is Role.UNKNOWN or type(slot) is PositionSlot:
-            return True
-        if any(slot.name in past.stored for past in pasts):
-            return True
-        # `self.params.update(angle=x)` and `self.params[name] = x` do not say which key they set.
-        # They may have set any key that no code sets by its name.
-        if slot.role is not Role.SCRATCH:
-            return False
-        if any(slot.name in slots.usage.roles for slots in self._datasets):
-            return False
-        return any(f"{slot.attribute}[]" in past.stored for past in pasts)
+
+def _may_have_used_cache(slot: Slot, pasts: list[Past]) -> bool:
+    """Whether the slot may be a part of a cache, and the sample's code has come to it."""
+    if slot.role is Role.CACHE:
+        return _has_mentioned(pasts, slot.name)
+    # `fill(self.params)` does not say which keys it sets, nor whether they belong to the cache.
+    # The old values of all slots match each other, so they are right in both cases.
+    return not _is_own(slot, pasts) and _has_mentioned(pasts, slot.attribute)
+
+
+def _is_own(slot: Slot, pasts: list[Past]) -> bool:
+    """Whether the sample's code has set the slot by its name, or may have set it unseen."""
+    if slot.role is Role.UNKNOWN or type(slot) is PositionSlot:
+        return True
+    return any(slot.name in past.stored for past in pasts)
 
 
 def _has_mentioned(pasts: list[Past], name: str) -> bool:
