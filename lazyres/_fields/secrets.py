@@ -36,7 +36,8 @@ SECRET_NAME = re.compile(
 # Further names that mean a secret, but only as an option or in a URL's query. s3fs calls the halves
 # of a key `key` and `secret`, or `username` and `password`, and one is of no use without the other.
 _SECRET_OPTION = re.compile(
-    rf"{SECRET_NAME.pattern}|token|cookie|signature|^(key|pkey|sig|jwt|username)$", re.IGNORECASE
+    rf"{SECRET_NAME.pattern}|token|cookie|signature|_auth$|^(key|pkey|sig|jwt|username)$",
+    re.IGNORECASE,
 )
 # gcsfs takes the way to log in as its `token`.
 _LOGIN_METHODS = ("anon", "browser", "cache", "cloud", "google_default")
@@ -53,7 +54,7 @@ _URL_LOGIN = re.compile(
 # A name with such an ending, as `PASSWORD_FILE`, only says where a secret is found.
 _POINTS_TO_SECRET = re.compile(r"(file|path|dir|env|name|secret_?id)$", re.IGNORECASE)
 # A database's or Azure's connection string, or a header's value. `%s` and `{}` are filled in later.
-_LOGIN_IN_TEXT = re.compile(r"(?i:\b(password|pwd|accountkey)=)[^\s%{;']|^Bearer [^\s%{]")
+_LOGIN_IN_TEXT = re.compile(r"(?i:\b(password|pwd|accountkey)=)'?[^\s%{;']|^Bearer [^\s%{]")
 # An access token is long or has a digit, unlike a tokenizer's "<pad>" or "cat".
 _ACCESS_TOKEN = re.compile(r"(?=.{12}|.*\d)[\w.:~+/=-]+")
 # A container is searched this far. Anything larger is a table of data.
@@ -102,12 +103,34 @@ def _options_without_secrets(options: Mapping[Any, Any], left_out: list[str]) ->
     for name, value in items:
         if _is_secret_option(name, value):
             left_out.append(name)
-        elif name == "headers" and isinstance(value, Mapping):
-            kept[name] = {key: value[key] for key in value if _PUBLIC_HEADER.fullmatch(str(key))}
-            left_out += [f"the header {key}" for key in value if key not in kept[name]]
+        elif _are_headers(name, value):
+            kept[name] = _public_headers(dict(value), left_out)
         else:
             kept[name] = _without_secrets(value, left_out)
     return kept if len(left_out) > count_before else options
+
+
+def _are_headers(name: object, value: Any) -> bool:
+    """Whether this is a request's headers, as a mapping or as pairs, and not a table's."""
+    if not isinstance(name, str) or name.lower() not in ("headers", "proxy_headers"):
+        return False
+    if type(value) in (list, tuple):
+        return all(map(_is_header_pair, value))
+    return issubclass(type(value), Mapping)
+
+
+def _is_header_pair(item: Any) -> bool:
+    return type(item) in (list, tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
+def _public_headers(headers: dict[Any, Any], left_out: list[str]) -> dict[Any, Any]:
+    public = {}
+    for name, value in headers.items():
+        if _PUBLIC_HEADER.fullmatch(str(name)):
+            public[name] = value
+        else:
+            left_out.append(f"the header {name}")
+    return public
 
 
 def _is_secret_option(name: object, value: object) -> bool:
@@ -140,9 +163,11 @@ def _url_without_secrets(text: str, left_out: list[str]) -> str:
 
 def function_for_pickle(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function, or a `LeftOutFunction` if its pickle would hold a secret."""
-    if isinstance(function, Opener):  # which leaves the secrets out of its own arguments
+    if isinstance(function, Opener):  # a built-in field's factory, which leaves them out itself
         return function
-    secret = next(_secrets_in("", inspect.unwrap(function), set()), None)
+    # A decorator may have captured a secret too.
+    layers = [function, inspect.unwrap(function)]
+    secret = next(_secrets_in("", layers, set()), None)
     return function if secret is None else LeftOutFunction(secret)
 
 
@@ -169,7 +194,7 @@ def _secrets_in(name: str, value: Any, seen: set[tuple[str, int]]) -> Iterator[s
         yield from _left_out_of(value)
         if type(value) is str and _LOGIN_IN_TEXT.search(value):
             yield "a login in a string"
-    elif type(value) is dict and name.lower() == "headers":
+    elif _are_headers(name, value):
         if _left_out_of({"headers": value}):
             yield "secret headers"
     elif (name, id(value)) not in seen:
@@ -201,6 +226,8 @@ def _named_parts(name: str, value: Any) -> Iterable[tuple[object, object]]:
     kind = type(value)
     if kind in (tuple, list):
         return ((name, item) for item in value)
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return zip(value._fields, value, strict=False)
     if issubclass(kind, dict):
         return dict.items(value)
     if dataclasses.is_dataclass(kind):

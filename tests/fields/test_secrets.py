@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import pickle
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 
 import cloudpickle
 import fsspec
@@ -40,8 +40,24 @@ class Login:
     password: str
 
 
+LoginTuple = namedtuple("LoginTuple", ["user", "password"])
+
+
 def captures_settings(settings):
     return lambda self: log_in("me", settings)
+
+
+def logged_in(function, password):
+    @functools.wraps(function)
+    def wrapper(self):
+        log_in("me", password)
+        return function(self)
+
+    return wrapper
+
+
+def web_store(**client_options):
+    return lazyres.object_store(ENDPOINT, client_kwargs=client_options)
 
 
 FIELDS = {
@@ -49,9 +65,14 @@ FIELDS = {
     "capitals": lambda: lazyres.pickle_dict(f"HTTP://127.0.0.1:9/a.pkl?sig={SECRET}"),
     "dataclass": lambda: lazyres.LazyResource(captures_settings(Login(SECRET))),
     "ordered": lambda: lazyres.LazyResource(captures_settings(OrderedDict(password=SECRET))),
+    "named tuple": lambda: lazyres.LazyResource(captures_settings(LoginTuple("me", SECRET))),
+    "decorator": lambda: lazyres.LazyResource(logged_in(lambda self: 1, SECRET)),
     "s3_client": lambda: lazyres.s3_client(endpoint_url=ENDPOINT, **KEYS),
     "nested": lambda: lazyres.filesystem("s3", client_kwargs={"endpoint_url": ENDPOINT, **KEYS}),
     "header": lambda: lazyres.object_store(ENDPOINT, headers={"X-Pass": SECRET}),
+    "header pairs": lambda: web_store(headers=[("X-Pass", SECRET)]),
+    "proxy's header": lambda: lazyres.filesystem("http", proxy_headers={"X-Pass": SECRET}),
+    "proxy's login": lambda: web_store(proxy_auth=LoginTuple("me", SECRET)),
     "login": lambda: lazyres.h5_file(f"http://me:{SECRET}@127.0.0.1:9/a.h5"),
     "signed": lambda: lazyres.pickle_dict(f"{ENDPOINT}/a.pkl?X-Amz-Signature={SECRET}"),
     "options": lambda: lazyres.h5_array("s3://b/a", "x", storage_options=KEYS, hedge=False),
@@ -151,6 +172,7 @@ def with_variable(value):
     "factory",
     [
         lambda self: connect("host=db password=made-up-secret"),
+        lambda self: connect("host=db password='made-up-secret'"),
         lambda self: connect("AccountName=a;AccountKey=made-up-secret"),
         lambda self: connect(os.environ["HOST"], password="made-up-secret"),
         lambda self: connect(token="made-up-secret", streaming=True),
@@ -162,6 +184,7 @@ def with_variable(value):
         spelt_out_in_a_local,
         with_variable(argparse.Namespace(db_password=SECRET)),
         with_variable({"headers": {"X-Pass": SECRET}}),
+        with_variable({"headers": [("X-Pass", SECRET)]}),
     ],
 )
 def test_a_factory_that_holds_a_secret_is_left_out(factory):
@@ -173,6 +196,9 @@ def test_a_factory_that_holds_a_secret_is_left_out(factory):
     [
         lambda self: connect("db", password=str(self)),
         lambda self: connect(f"host=db password={self}"),
+        lambda self: connect(f"host=db password='{self}' user=me"),
+        lambda self: connect("host=db password='' user=me"),
+        with_variable({"headers": ["id", "label"]}),
         lambda self: connect(token=connect(), auth=None),
         lambda self: connect(token="<|endoftext|>", key="image"),
         lambda self: connect("secretion", password_file="/run/db"),
