@@ -73,12 +73,19 @@ def _in_chunks(sampler: Iterable[Any]) -> Iterator[list[Any]]:
     items = iter(sampler)
     size = _FIRST_CHUNK
     while True:
-        # A batch sampler may fill and yield the same list again and again, so lists are copied.
-        chunk = [item[:] if type(item) is list else item for item in itertools.islice(items, size)]
+        lazy_chunk = itertools.islice(items, size)
+        chunk = [item if type(item) is int else _as_it_is_now(item) for item in lazy_chunk]
         yield chunk
         if len(chunk) < size:
             return
         size = min(2 * size, _LARGEST_CHUNK)
+
+
+def _as_it_is_now(item: Any) -> Any:
+    """A batch sampler may fill the same list again and again, or yield a batch as an iterator."""
+    if type(item) is list or hasattr(item, "__next__"):
+        return list(item)
+    return item
 
 
 def whole_order(sampler: Any, seed: Seed) -> WholeOrder | None:

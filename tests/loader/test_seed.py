@@ -246,6 +246,19 @@ def test_draws_do_not_depend_on_ranks_under_a_batch_sampler_of_the_users():
     assert {*shares[0], *shares[1]} == set(epoch(seeded()))
 
 
+@pytest.mark.parametrize("seed", [0, None])
+@pytest.mark.parametrize("concurrency", [None, 4])
+def test_a_batch_sampler_may_yield_iterators(seed, concurrency):
+    class Lazy:
+        def __iter__(self):
+            for start in range(0, 12, 3):
+                yield (start + place for place in range(3))
+
+    options = {"seed": seed, "concurrency": concurrency, "collate_fn": list}
+    batches = lazyres.DataLoader(range(12), batch_sampler=Lazy(), **options)
+    assert list(batches) == [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11]]
+
+
 def test_an_endless_sampler_resumes():
     class Endless:
         def __iter__(self):
