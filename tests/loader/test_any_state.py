@@ -202,6 +202,16 @@ out.append(params['a'])"""
         compare(body, folder, order, "auto", workers=0, kind=lazyres.DataLoader)
 
 
+@pytest.mark.parametrize("mode", ["w", "a", "x"])
+def test_a_log_beside_a_seek_keeps_every_line(folder, tmp_path, mode):
+    body = "self.buffer.seek(i)\nprint(i, file=self.log)\nself.pause(i)\nprint(i, file=self.log)"
+    dataset = make(body, folder)
+    with open(tmp_path / "log", mode) as dataset.log:
+        epoch(loader(dataset, workers=0, kind=lazyres.DataLoader, concurrency=8))
+    lines = (tmp_path / "log").read_text().split()
+    assert sorted(map(int, lines)) == sorted([*range(SIZE)] * 2)
+
+
 ORDERS = st.one_of(st.just(range(2 * SIZE)), st.permutations(range(2 * SIZE)))
 CONCURRENCIES = st.sampled_from([2, 3, 16, "auto", 1])
 KINDS = st.sampled_from([lazyres.DataLoader, data.DataLoader])

@@ -355,4 +355,4 @@ def _is_log(file: object) -> bool:
     mode = getattr(file, "mode", None) if isinstance(file, io.IOBase) else None
     if not isinstance(mode, str) or "+" in mode:
         return False
-    return "w" in mode or "a" in mode
+    return "r" not in mode
