@@ -10,7 +10,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lazyres._os.private.multiprocessing import passed_to_children
+from lazyres._os.private.multiprocessing import _passed_values
 from testbed import isolate_aws, slow_s3
 from testbed.clouds import isolate_clouds
 from tests.support import WINDOWS
@@ -44,7 +44,7 @@ def private_cache(tmp_path_factory):
 def unmounted():
     """The patches of a test's mount stay, but later tests' workers are handed no mounts."""
     yield
-    if passed_to_children().pop("lazyres._mount.install", None):
+    if _passed_values().pop("lazyres._mount.install", None):
         sys.modules["lazyres._mount.folder"].mounts.clear()
 
 

@@ -37,7 +37,7 @@ T = TypeVar("T")
 DEFAULT_MAX_OPEN = 128
 
 
-class _Decorator(Protocol):
+class _PoolDecorator(Protocol):
     @overload
     def __call__(self, method: Callable[[Any, K], Generator[T, None, Any]], /) -> Pool[K, T]: ...
     @overload
@@ -45,7 +45,7 @@ class _Decorator(Protocol):
 
 
 @overload
-def pool(max_open: int = ..., close: Callable[[Any], object] | None = ...) -> _Decorator: ...
+def pool(max_open: int = ..., close: Callable[[Any], object] | None = ...) -> _PoolDecorator: ...
 @overload
 def pool(method: Callable[[Any, K], Generator[T, None, Any]], /) -> Pool[K, T]: ...
 @overload

@@ -276,7 +276,7 @@ def _is_samples_connection(owner: object, scope: Scope, held: FieldValue) -> boo
     return holds_connection(held.value, id(owner))
 
 
-class _Decorator(Protocol):
+class _ResourceDecorator(Protocol):
     @overload
     def __call__(self, method: Callable[[Any], Generator[T, None, Any]], /) -> LazyResource[T]: ...
     @overload
@@ -288,7 +288,7 @@ def resource(method: Callable[[Any], Generator[T, None, Any]], /) -> LazyResourc
 @overload
 def resource(method: Callable[[Any], T], /) -> LazyResource[T]: ...
 @overload
-def resource(*, per: Per = ..., close: Callable[[Any], object] | None = ...) -> _Decorator: ...
+def resource(*, per: Per = ..., close: Callable[[Any], object] | None = ...) -> _ResourceDecorator: ...
 def resource(
     method: Callable[[Any], Any] | None = None,
     /,

@@ -30,15 +30,14 @@ from lazyres._os.private.multiprocessing import (
     call_at_exit,
     is_pickling_for_worker,
     is_worker_starting,
-    passed_to_children,
+    PassedToChildren,
 )
 from lazyres._runtime.scopes import in_thread_worker, logger, process_local
 from lazyres._stored import stored
 
-# Keys in `passed_to_children()`. Under the first is the time of this process's latest log. A worker
-# starts with its parent's time there.
-_LATEST_LOG_KEY = f"{__name__} latest"
-_GLOBAL_OWNERS_KEY = f"{__name__} global owners"
+#: When this process made its latest log. A worker starts with its parent's time.
+_latest_log_time = PassedToChildren[int](f"{__name__} latest")
+_passed_owners = PassedToChildren["_GlobalOwners"](f"{__name__} global owners")
 
 _log_numbers = itertools.count()
 
@@ -117,7 +116,7 @@ def new_version_log(has_file: bool = True) -> VersionLog:
         created_at = 0
     else:
         created_at = time.perf_counter_ns()
-        passed_to_children()[_LATEST_LOG_KEY] = created_at
+        _latest_log_time.set(created_at)
     folder = _own_folder() if has_file else ""
     return VersionLog(os.path.join(folder, f"{next(_log_numbers)}-{created_at}"))
 
@@ -146,8 +145,7 @@ def built_at(owner: object, log: VersionLog | None) -> int:
     if log is None and type(owner).__dictoffset__:  # the owner has lost its log
         return now
     # The owner has only slots, or is a global of a spawned worker. The latest log is no older.
-    latest: int = passed_to_children().get(_LATEST_LOG_KEY, now)
-    return latest
+    return _latest_log_time.get() or now
 
 
 def log_key(name: str) -> str:
@@ -216,7 +214,7 @@ def share_versions(owner: object, caller: FrameType) -> None:
 
     A spawned worker gets no pickle of such a stand-in, but makes its own as it imports the module.
     The two are matched by the line that made them, and the owner's attributes, which hold its log
-    and its versions, travel in `passed_to_children()`.
+    and its versions, travel in `_passed_owners`.
     """
     if caller.f_code.co_flags & inspect.CO_OPTIMIZED:  # a function, which a worker may never call
         return
@@ -226,7 +224,7 @@ def share_versions(owner: object, caller: FrameType) -> None:
     source_line = (file, line, _stand_ins_on_line[file, line])
     _global_owners[source_line] = owner
     vars(owner).update(_parents_attributes.pop(source_line, {}))
-    passed_to_children()[_GLOBAL_OWNERS_KEY] = _GlobalOwners()
+    _passed_owners.set(_GlobalOwners())
 
 
 class _GlobalOwners:

@@ -20,6 +20,7 @@ from lazyres._mount.tree import Tree, key_of, list_records, listed_version
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.backend import (
+    Backend,
     ChangedError,
     NoSuchObject,
     RangesIgnored,
@@ -117,7 +118,7 @@ class Mount:
 
     def file(self, path: str, listed: str) -> File:
         version = self._known_version(path, listed) or self._fetch_version(path, listed)
-        return RemoteFile(cast(Reader, self._reader), key_of(path, listed), version)
+        return RemoteFile(self._reader, key_of(path, listed), version)
 
     def file_at(self, path: str) -> File | None:
         """For `open_file`: the file at a whole path, or None if the path is in no mount."""
@@ -187,13 +188,22 @@ class _MountReader:
     def __init__(self, mount: Mount) -> None:
         self._mount = mount
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._mount.worker_reader, name)
+    @property
+    def backend(self) -> Backend:
+        return self._mount.worker_reader.backend
 
-    def read(self, key: str, *arguments: Any) -> bytes:
+    def peek(self, key: str, start: int, stop: int, version: Version) -> bytes | None:
+        return self._mount.worker_reader.peek(key, start, stop, version)
+
+    def is_same(self, key: str, old: Version, new: Version) -> bool:
+        return self._mount.worker_reader.is_same(key, old, new)
+
+    def read(
+        self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
+    ) -> bytes:
         with self._current_reader() as reader:
             with contextlib.suppress(ChangedError):
-                return reader.read(key, *arguments)
+                return reader.read(key, start, stop, version)
             # The object has changed or is gone. This call, which bypasses the cache, is made only
             # to raise `NoSuchObject` if it is gone.
             Reader(reader.backend).stat(key)

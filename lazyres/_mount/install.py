@@ -21,7 +21,7 @@ from lazyres._mount.libraries import PATCHERS
 from lazyres._mount.patching import BuiltinPatch, PatchAfterImport, Patches, apply_patches, diverted
 from lazyres._mount.tree import Tree, make_record
 from lazyres._os.private.data_libraries import file_openers
-from lazyres._os.private.multiprocessing import is_worker_starting, passed_to_children
+from lazyres._os.private.multiprocessing import is_worker_starting, PassedToChildren
 from lazyres._os.private.python import native_copy
 from lazyres._storage.location import CacheDir, CacheSize, Location, Options
 from lazyres._storage.urls import is_local, local_path
@@ -69,7 +69,7 @@ def mount(
     else:
         new.list_files()
         mounts[new.root] = new
-    passed_to_children()[__name__] = _MountsForChildren()
+    _passed_mounts.set(_MountsForChildren())
     return new.root
 
 
@@ -82,6 +82,9 @@ class _MountsForChildren:
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object]]:
         return _receive_mounts, ([each.pack() for each in mounts.copy().values()],)
+
+
+_passed_mounts = PassedToChildren[_MountsForChildren](__name__)
 
 
 def _receive_mounts(packed: list[Callable[[], Mount]]) -> _MountsForChildren:

@@ -14,16 +14,15 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from lazyres._fields.factory import current_build
 from lazyres._fields.inherited import release_inherited_handles
 from lazyres._os.files import fstat, open_descriptor, pread, preadv
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.scopes import ManagedValue, current_process, process_local
-from lazyres._storage.backend import RangesIgnored, Version, changed_error
+from lazyres._storage.backend import Backend, RangesIgnored, Version, changed_error
 from lazyres._storage.folder import on_its_disk, read_range, version_of
-from lazyres._storage.reader import Reader
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -105,12 +104,23 @@ class File(abc.ABC):
                 return
 
 
+class ObjectReader(Protocol):
+    """What a `RemoteFile` needs of a `Reader`."""
+
+    @property
+    def backend(self) -> Backend: ...
+    def read(self, key: str, start: int, stop: int | None, version: Version) -> bytes: ...
+    def peek(self, key: str, start: int, stop: int, version: Version) -> bytes | None: ...
+    def stat(self, key: str) -> Version: ...
+    def is_same(self, key: str, old: Version, new: Version) -> bool: ...
+
+
 class RemoteFile(File):
     """An object of a reader. Opening it costs a request, unless a listing has told its version."""
 
     is_remote = True
 
-    def __init__(self, reader: Reader, key: str = "", version: Version | None = None) -> None:
+    def __init__(self, reader: ObjectReader, key: str = "", version: Version | None = None) -> None:
         self._reader = reader
         self._key = key
         self.name = reader.backend.name + key

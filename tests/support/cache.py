@@ -15,7 +15,7 @@ import cloudpickle
 
 import lazyres
 from lazyres._os.files import disk_space
-from lazyres._os.private.multiprocessing import passed_to_children
+from lazyres._os.private.multiprocessing import _passed_values
 from tests.support.servers import owner_of
 
 _CONTEXT = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
@@ -112,7 +112,7 @@ def files_of(cache_dir, suffix=""):
 
 
 def _as_job(function):
-    passed_to_children().clear()
+    _passed_values().clear()
     return function() if callable(function) else cloudpickle.loads(function)()
 
 

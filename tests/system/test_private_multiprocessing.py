@@ -81,13 +81,13 @@ def test_a_process_that_starts_afresh_makes_its_exit_calls_and_leaves_no_semapho
 def test_every_kind_of_child_gets_the_parents_config(tmp_path):
     source = """
         import multiprocessing
-        from lazyres._os.private.multiprocessing import passed_to_children
+        from lazyres._os.private.multiprocessing import PassedToChildren
 
         def show():
-            print(passed_to_children(), flush=True)
+            print(PassedToChildren("key").get(), flush=True)
 
         if __name__ == "__main__":
-            passed_to_children()["key"] = 1
+            PassedToChildren("key").set(1)
             for method in multiprocessing.get_all_start_methods():
                 child = multiprocessing.get_context(method).Process(target=show)
                 child.start()
@@ -95,7 +95,7 @@ def test_every_kind_of_child_gets_the_parents_config(tmp_path):
     """
     printed = run_script(tmp_path, source)
     count = 1 if WINDOWS else 3  # in this process, joblib may have added methods of its own
-    assert printed == "{'key': 1}\n" * count, "multiprocessing has changed Process._config"
+    assert printed == "1\n" * count, "multiprocessing has changed Process._config"
 
 
 def test_a_program_of_our_own_runs_as_a_spawned_process(tmp_path):

@@ -22,7 +22,11 @@ import numpy as np
 
 from lazyres._os.files import shortage
 from lazyres._os.private.data_libraries import array_wrapper, is_array_wrapper, unpickler_for
-from lazyres._os.private.multiprocessing import passed_to_children
+from lazyres._os.private.multiprocessing import PassedToChildren
+
+#: Which process has opened each converted file. A spawned worker lacks its parent's safe globals,
+#: so it trusts the files that its parent has opened.
+_opened_files = PassedToChildren[dict[str, int]](__name__)
 
 SEVERAL_PICKLES = (
     "it goes on after its first pickle, and the rest would be lost. Load all its parts, as by "
@@ -282,14 +286,13 @@ def needs_trust(name: str) -> str:
 
 def refused_names(code_names: Iterable[str], file_name: str) -> list[str]:
     """Return those names in a converted file that this process has not been allowed to load."""
-    # A spawned worker lacks its parent's safe globals, so the parent passes on what it has opened.
-    pid_by_file_name = passed_to_children().get(__name__, {})
+    pid_by_file_name = _opened_files.get() or {}
     opened_by_parent = pid_by_file_name.get(file_name, os.getpid()) != os.getpid()
     if opened_by_parent:
         return []
     refused = sorted(set(code_names) - _safe_globals().keys())
     if not refused:
-        passed_to_children()[__name__] = {**pid_by_file_name, file_name: os.getpid()}
+        _opened_files.set({**pid_by_file_name, file_name: os.getpid()})
     return refused
 
 

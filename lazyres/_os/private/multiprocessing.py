@@ -9,9 +9,11 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 def _module(name: str) -> Any:
@@ -32,15 +34,34 @@ def is_worker_starting() -> bool:
     return bool(getattr(current_process(), "_inheriting", False))
 
 
-def passed_to_children() -> dict[Any, Any]:
-    """Return a dict that every later child of multiprocessing starts with, by any start method.
+class PassedToChildren(Generic[T]):
+    """A value that every later child of multiprocessing starts with, by any start method.
 
     It goes the way that multiprocessing's own secret key does: not into the environment, which
     other programs would inherit, and not into a pickle of anything that the user holds.
+
+    Every spawned child unpickles the value, and imports what it names. So prefer plain data.
     """
+
+    def __init__(self, key: Hashable) -> None:
+        self._key = key
+
+    def get(self) -> T | None:
+        value: T | None = _passed_values().get(self._key)
+        return value
+
+    def set(self, value: T) -> None:
+        _passed_values()[self._key] = value
+
+    def setdefault(self, value: T) -> T:
+        first: T = _passed_values().setdefault(self._key, value)
+        return first
+
+
+def _passed_values() -> dict[Hashable, Any]:
     from multiprocessing import current_process
 
-    passed: dict[Any, Any] = vars(current_process())["_config"].setdefault("lazyres", {})
+    passed: dict[Hashable, Any] = vars(current_process())["_config"].setdefault("lazyres", {})
     return passed
 
 

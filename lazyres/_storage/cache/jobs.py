@@ -21,12 +21,12 @@ import socket
 import tempfile
 import time
 import zlib
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from xxhash import xxh3_64_hexdigest
 
 from lazyres._os.files import append, open_descriptor
-from lazyres._os.private.multiprocessing import passed_to_children
+from lazyres._os.private.multiprocessing import PassedToChildren
 from lazyres._os.processes import start_time
 from lazyres._storage.cache_folder import atomic_write
 
@@ -81,12 +81,22 @@ def is_first_in_job(topic: str) -> bool:
     return True
 
 
-def _job() -> dict[str, str]:
-    """The job's main "process", and a random "token". All its processes get the same."""
-    job: dict[str, str] | None = passed_to_children().get(__name__)
+class _Job(TypedDict):
+    #: The job's main process.
+    process: str
+    #: A random text.
+    token: str
+
+
+_passed_job = PassedToChildren[_Job](__name__)
+
+
+def _job() -> _Job:
+    """This process's job. All its processes get the same."""
+    job = _passed_job.get()
     if job is None:
-        new_job = {"process": this_process(), "token": os.urandom(8).hex()}
-        job = passed_to_children().setdefault(__name__, new_job)
+        new_job = _Job(process=this_process(), token=os.urandom(8).hex())
+        job = _passed_job.setdefault(new_job)
     return job
 
 

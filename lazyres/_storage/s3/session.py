@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import boto3
 from botocore import UNSIGNED
@@ -23,7 +23,7 @@ from dateutil.tz import tzutc
 from lazyres._fields.factory import shared
 from lazyres._os.gevent import mend_ssl_imports
 from lazyres._os.private import botocore as private
-from lazyres._os.private.multiprocessing import passed_to_children
+from lazyres._os.private.multiprocessing import PassedToChildren
 from lazyres._runtime.errors import add_note, raise_faithfully
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import as_wait, waiting
@@ -169,6 +169,14 @@ def _parse_timestamp(text: Any) -> datetime.datetime:
     return parse_timestamp(text)
 
 
+class _PassedKeys(TypedDict):
+    """Temporary keys, which the process `pid` has fetched and hands on to its workers."""
+
+    pid: int
+    keys: ReadOnlyCredentials
+    expiry: float
+
+
 class RenewableCredentials(Credentials):
     """Credentials that follow a renewed file, and that a worker takes over from its parent.
 
@@ -199,12 +207,10 @@ class RenewableCredentials(Credentials):
     def load_credentials(self) -> RenewableCredentials | None:
         """A botocore session calls this on its chain of providers."""
         self._settings = self._read_settings()
-        passed = passed_to_children().get(self._settings)
-        if passed is not None:
-            pid, keys, expiry = passed
-            if pid != os.getpid():
-                self._parents_keys = keys
-                self._parents_keys_end = expiry - _EXPIRY_MARGIN
+        passed = PassedToChildren[_PassedKeys](self._settings).get()
+        if passed is not None and passed["pid"] != os.getpid():
+            self._parents_keys = passed["keys"]
+            self._parents_keys_end = passed["expiry"] - _EXPIRY_MARGIN
         if self._parents_keys is None or time.time() >= self._parents_keys_end:
             self._source = self._find_source()
         return self if self._source or self._parents_keys else None
@@ -267,7 +273,8 @@ class RenewableCredentials(Credentials):
             self._lasting = source, keys
         else:
             # A plain tuple, since a class of this module would make each worker import boto3.
-            passed_to_children()[self._settings] = os.getpid(), keys, expiry.timestamp()
+            passed = _PassedKeys(pid=os.getpid(), keys=keys, expiry=expiry.timestamp())
+            PassedToChildren[_PassedKeys](self._settings).set(passed)
         return keys
 
     def _find_source(self) -> Credentials | None:
