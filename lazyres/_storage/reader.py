@@ -5,12 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import multiprocessing
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TypeVar
 
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import gather, waiting
@@ -29,17 +26,11 @@ from lazyres._storage.backend import (
     changed_error,
     ranges_ignored,
 )
+from lazyres._storage.progress import ListingProgress
 from lazyres._storage.retry import RetryState, Transient
-
-if TYPE_CHECKING:
-    from tqdm import tqdm
 
 T = TypeVar("T")
 
-# A listing that ends sooner than this shows no progress.
-_QUIET_SECONDS = 0.5
-# The progress line is cut at the terminal's edge, so a long URL would hide the count.
-_MAX_NAME_LENGTH = 50
 # A round of a listing has up to this many pages for each that is fetched at once, so that its
 # slowest page holds up little.
 _PAGES_PER_CONNECTION = 4
@@ -90,7 +81,7 @@ class Reader:
 
     def list(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
         """List every key that starts with `prefix`, in any order. A failed page is an error."""
-        with contextlib.closing(_ListingProgress(self.backend.name + prefix)) as progress:
+        with contextlib.closing(ListingProgress(self.backend.name + prefix)) as progress:
             for objects in _list_each_key_once(self.backend, prefix):
                 progress.add(len(objects))
                 yield from objects.items()
@@ -234,52 +225,3 @@ def _pages(backend: Backend, prefix: str, first_cursor: str) -> Iterator[Page]:
             else:
                 cursors += page.cursors
             yield page
-
-
-class _ListingProgress:
-    """The count of keys on standard error, if that is a terminal and the listing takes a while."""
-
-    def __init__(self, name: str) -> None:
-        if len(name) > _MAX_NAME_LENGTH:
-            name = "..." + name[-(_MAX_NAME_LENGTH - 3) :]
-        self._title = f"Listing {name}"
-        self._count = 0
-        self._shown_from = time.monotonic() + _QUIET_SECONDS
-        self._bar: tqdm[NoReturn] | None = None
-
-    def add(self, keys: int) -> None:
-        self._count += keys
-        is_worker = multiprocessing.current_process().daemon  # workers would draw over each other
-        if self._bar is not None:
-            self._bar.update(keys)
-        elif time.monotonic() >= self._shown_from and not is_worker and stderr_is_terminal():
-            self._bar = progress_bar(
-                desc=self._title, initial=self._count, bar_format="{desc}: {n:,} keys"
-            )
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
-def stderr_is_terminal() -> bool:
-    """Ask this before `progress_bar`, so that tqdm is imported only where it will draw."""
-    try:
-        return sys.stderr.isatty()
-    except (AttributeError, OSError, ValueError):  # it may be None, a user's object, or closed
-        return False
-
-
-def progress_bar(**options: Any) -> tqdm[NoReturn]:
-    """Start a tqdm bar that shows only on a terminal, and leaves nothing for a fork to inherit.
-
-    A plain bar starts a monitor thread. It also makes a multiprocessing lock, which forked workers
-    would share, and which fixes the process's start method.
-    """
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg]  # only the stubs make it generic
-        monitor_interval = 0
-
-    Bar.set_lock(threading.RLock())
-    return Bar(disable=None, miniters=1, **options)

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lazyres
-from lazyres._storage import reader as listing
+from lazyres._storage import progress, reader
 from lazyres._storage.backend import Version
 from testbed import s3_store
 from tests.support import run_script
@@ -110,8 +110,8 @@ def test_any_keys_are_listed_once_each_with_their_versions():
 
 @pytest.mark.parametrize("shape", ["flat", "hashes", "folders"])
 def test_large_listing_takes_few_rounds_and_few_further_requests(serve, monkeypatch, counts, shape):
-    bucket, rounds, gather = Bucket(s3_store.generated_keys(shape, 5000), 50), [], listing.gather
-    monkeypatch.setattr(listing, "gather", lambda *args: rounds.append(1) or gather(*args))
+    bucket, rounds, gather = Bucket(s3_store.generated_keys(shape, 5000), 50), [], reader.gather
+    monkeypatch.setattr(reader, "gather", lambda *args: rounds.append(1) or gather(*args))
     owner = store_on(serve(bucket))
     assert owner.value.list() == bucket.keys
     assert len(rounds) <= 100 / 3
@@ -246,7 +246,7 @@ def test_folders_of_a_web_server_are_listed_side_by_side(serve):
 
 @pytest.mark.parametrize(("is_terminal", "quiet"), [(True, 0), (False, 0), (True, 1000)])
 def test_long_listing_shows_progress_on_a_terminal(serve, monkeypatch, is_terminal, quiet):
-    monkeypatch.setattr(listing, "_QUIET_SECONDS", quiet)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", quiet)
     monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
     screen.isatty = lambda: is_terminal
     owner = store_on(serve(Bucket(FLAT[:25])))
@@ -262,7 +262,7 @@ def test_progress_leaves_no_thread_and_no_lock_for_a_fork_to_inherit(tmp_path):
     script = """
         import multiprocessing, sys, threading
         import lazyres
-        from lazyres._storage import reader
+        from lazyres._storage import progress
 
         class Data:
             store = lazyres.object_store(".")
@@ -271,7 +271,7 @@ def test_progress_leaves_no_thread_and_no_lock_for_a_fork_to_inherit(tmp_path):
         data = Data()
         data.store.list()
         assert "tqdm" not in sys.modules
-        reader._QUIET_SECONDS = 0
+        progress._QUIET_SECONDS = 0
         data.store.list()
         assert "tqdm" in sys.modules
         assert threading.active_count() == 1

@@ -30,7 +30,7 @@ from lazyres._storage.backend import ChangedError, Version, changed_error
 from lazyres._storage.cache_folder import atomic_write, cache_folder, file_lock
 from lazyres._storage.file import File
 from lazyres._storage.location import Location, open_file
-from lazyres._storage.reader import progress_bar, stderr_is_terminal
+from lazyres._storage.progress import progress_bar, stderr_is_terminal
 from lazyres._storage.urls import is_local
 
 # A source that changes during each of this many conversions is still being written.
