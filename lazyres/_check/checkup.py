@@ -121,7 +121,7 @@ def check(
         worker_init_fn,
         collate_fn=None if loader is None else loader.collate_fn,
         batch_size=(loader.batch_size or 1) if is_batched else None,
-        by_value=is_lazyres_loader(loader),
+        has_lazyres_loader=is_lazyres_loader(loader),
         concurrent_options=concurrent_options(loader),
         watches_descriptors="shared-handle" not in ignored,
         deadline=time.monotonic() + float(timeout),
@@ -135,7 +135,7 @@ def check(
         script,
         forks=FORKS,
         starts_no_processes=not methods and starts_no_processes(loader),
-        tester=PickleTester(script, plan.by_value, None if FORKS else plan.deadline),
+        tester=PickleTester(script, plan.has_lazyres_loader, None if FORKS else plan.deadline),
     )
     with tempfile.TemporaryDirectory(prefix="lazyres-", ignore_cleanup_errors=True) as folder:
         return _gather_and_judge(evidence, ignored, Path(folder))

@@ -42,6 +42,7 @@ class Step(NamedTuple):
     """What a process is about to do: in words that follow "while", and as a line of code."""
 
     text: str
+    #: The report offers it to the user, to repeat a failure in this step. It is never run.
     code: str = "list(torch.utils.data.DataLoader(dataset, batch_size=8, collate_fn=len))"
 
 
@@ -147,7 +148,7 @@ class EventLog(NamedTuple):
 
     @property
     def tracker_path(self) -> Path:
-        """The file that takes the place of multiprocessing's resource tracker."""
+        """The file that gets the resource tracker's messages, which name leftover semaphores."""
         return self.path.with_suffix(".tracked")
 
     def of_worker(self, worker_id: int) -> EventLog:

@@ -37,7 +37,7 @@ class ReadPlan:
     #: From `draw_indices`. The caller must not unpickle it, since an index may be of any class.
     drawn: bytes = b""
     #: Whether workers are started by `lazyres.DataLoader`, which sends local classes by value.
-    by_value: bool = False
+    has_lazyres_loader: bool = False
     #: The arguments of the `Concurrent` that such a loader puts around the dataset, if it does.
     concurrent_options: dict[str, Any] | None = None
     #: Whether a forked worker watches the descriptors that it has inherited.

@@ -20,7 +20,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lazyres._check.memory_use import LARGE
+from lazyres._check.memory_use import LARGE_BYTES
 from lazyres._objects.tensors import tensor_bytes
 from lazyres._objects.walk import ATOMS
 from lazyres._os.files import descriptor_limit
@@ -258,7 +258,7 @@ def grows_too_fast(rate: Footprint, length: int | None) -> bool:
     """Whether an epoch of `length` samples would take too much memory or too many files."""
     if length is None:
         length = _ASSUMED_EPOCH
-    return rate.memory * length >= LARGE or rate.files * length >= _file_limit()
+    return rate.memory * length >= LARGE_BYTES or rate.files * length >= _file_limit()
 
 
 def measure_growth(

@@ -11,8 +11,8 @@ from lazyres._check.graph import attribute_nodes, field_values, handle_of, is_pr
 from lazyres._objects.code import is_dataset, is_subclass, own_bases, package_of_class, packages_of
 from lazyres._objects.walk import ATOMS, Node, container_type, is_opaque, items, length, values
 
-#: Bytes. From this size on, a copy in each worker is worth a finding.
-LARGE = 100 * 10**6
+#: From this size on, a copy in each worker is worth a finding.
+LARGE_BYTES = 100 * 10**6
 
 # How many items are measured of a container, and of all the containers in it together.
 _MOST_ITEMS = 2000
@@ -41,7 +41,7 @@ def large_field_values(nodes: list[Node]) -> dict[str, float]:
     built = [value for node in nodes for value, _ in field_values(node)]
     budget = item_budget(len(built))
     sizes = {value.path: estimator.size_of(value, budget) for value in built}
-    return {path: size for path, size in sizes.items() if size >= LARGE}
+    return {path: size for path, size in sizes.items() if size >= LARGE_BYTES}
 
 
 def item_budget(pieces: int) -> int:

@@ -1,4 +1,4 @@
-"""The jobs that the children of a trial run. Each takes the dataset, the plan and a log last.
+"""The jobs that the children of a trial run. Their last arguments are the dataset, plan and log.
 
 Some read as a DataLoader's workers. The others read without workers, as references to compare
 workers, fields and fixes with.
@@ -25,7 +25,7 @@ import lazyres
 from lazyres._check import advice, descriptors, graph
 from lazyres._check.events import LAUNCHING, UNPICKLING, CaughtError, EventLog, Flag, Step
 from lazyres._check.evidence import ReadPlan
-from lazyres._check.report import ALIKE
+from lazyres._check.report import MOST_ALIKE
 from lazyres._check.samples import IndexReader, SampleReader, StreamReader
 from lazyres._fields.inherited import release_handles
 from lazyres._objects.pickling import Reduced, Script
@@ -41,7 +41,11 @@ JOINING = Step("being waited for")
 def run_workers(
     method: str, script: Script, from_main: set[str], dataset: Any, plan: ReadPlan, log: EventLog
 ) -> None:
-    """In a forked child, have a real loader start its workers by `method`, and wait for them."""
+    """In a forked child, have a real loader start its workers by `method`, and wait for them.
+
+    `from_main` are the names that a worker looks up in `__main__`. They go by value if a worker
+    cannot safely import the script.
+    """
     from torch.utils import data
 
     from lazyres._loader.loader import DataLoader
@@ -63,7 +67,7 @@ def run_workers(
     context = _LoggingContext(method, log, definitions)
     watches = method == "fork" and plan.watches_descriptors
     read = functools.partial(_read_in_own_log, plan, log, watches)
-    loader_class = DataLoader if plan.by_value else data.DataLoader
+    loader_class = DataLoader if plan.has_lazyres_loader else data.DataLoader
     loader = _idle_loader(loader_class, dataset, plan, context, read)
     ignore_dead_workers()
     log.add(LAUNCHING)
@@ -108,15 +112,15 @@ def read_without_workers(
 
 def read_with_new_fields(has_handles: bool, dataset: Any, plan: ReadPlan, log: EventLog) -> None:
     """In a forked child, read with the values that fields build anew, as they do in a worker."""
-    if has_handles:
+    if has_handles:  # inherited handles must not write to the caller's files or sockets
         descriptors.forbid_writes(log.path.parent)
-    else:
+    else:  # only cut the caller's connections, so that clients open new ones
         descriptors.disconnect_sockets()
     read_without_workers(dataset, plan, log, also_overlapped=True)
 
 
 def read_as_caller(dataset: Any, plan: ReadPlan, log: EventLog) -> None:
-    """In a forked child, read with the old value of each attribute that a field has replaced."""
+    """In a forked child, read with the values that the user assigned to fields in the parent."""
     descriptors.forbid_writes(log.path.parent)
     process = current_process()
     for node in _all_objects(dataset):
@@ -231,7 +235,7 @@ def _read_in_worker(plan: ReadPlan, log: EventLog, watches_descriptors: bool) ->
     finally:  # an error may be only the effect of a shared descriptor
         if watch:
             watch.note_moved_files()
-            for use in watch.uses[:ALIKE]:
+            for use in watch.uses[:MOST_ALIKE]:
                 log.add(descriptors.find_holder(use, reader.nearby_objects()))
     if watch is None or not watch.uses:
         reader.follow_growth()
@@ -253,7 +257,8 @@ class _LoggingContext(BaseContext):
 
     def Process(self, target: Callable[..., object], args: tuple[object, ...]) -> BaseProcess:
         log = self._log.of_worker(len(self.processes))
-        # It is unpickled before the dataset, so the worker also logs a failure to load that.
+        # Unpickling this calls `_set_up_worker`. That comes before the dataset is unpickled, so the
+        # worker also logs a failure to load that. A forked worker unpickles nothing.
         set_up = Reduced(_set_up_worker, lambda: (log, self._definitions))
         context: Any = multiprocessing.get_context(self._name)
         self.processes.append(context.Process(target=_call_target, args=(set_up, target, args)))

@@ -26,7 +26,7 @@ CODES = (
 )
 
 #: How many findings to keep whose paths differ only in an index, as those of a ConcatDataset do.
-ALIKE = 3
+MOST_ALIKE = 3
 
 _LINE_WIDTH = 96
 
@@ -110,8 +110,8 @@ def condensed(findings: Iterable[Finding]) -> list[Finding]:
         groups.setdefault((each.code, without_indices, each.message), []).append(each)
     kept = []
     for group in groups.values():
-        kept += group[:ALIKE]
-        if len(group) > ALIKE:
+        kept += group[:MOST_ALIKE]
+        if len(group) > MOST_ALIKE:
             message = f"{kept[-1].message}\nThere are more like it, such as {group[-1].path}."
             kept[-1] = dataclasses.replace(kept[-1], message=message)
     return kept

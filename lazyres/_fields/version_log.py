@@ -27,10 +27,10 @@ from types import FrameType
 from typing import Any
 
 from lazyres._os.private.multiprocessing import (
+    PassedToChildren,
     call_at_exit,
     is_pickling_for_worker,
     is_worker_starting,
-    PassedToChildren,
 )
 from lazyres._runtime.scopes import in_thread_worker, logger, process_local
 from lazyres._stored import stored

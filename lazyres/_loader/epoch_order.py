@@ -1,5 +1,8 @@
 """One epoch's batches for one rank, from some position on, with a seed for each sample.
 
+In a `Position`, `start` counts all ranks' samples before the number of ranks last changed, and
+`taken` each rank's samples since then.
+
 Stored states and recorded batches rely on the orders, seeds and checksums here never changing.
 """
 
@@ -99,7 +102,10 @@ class EpochOrder:
             self.position = dataclasses.replace(self.position, taken=step.taken, batches=batches)
 
     def requests(self, spares: Sequence[Any]) -> Iterator[BatchRequest]:
-        """Yield the batches that no earlier call has yielded, with their seeds."""
+        """Yield the batches that no earlier call has yielded, with their seeds.
+
+        `spares` are the indices that may replace a bad sample.
+        """
         key = self._pass.seed_key
         for batch, taken in self._steps:
             request = BatchRequest([index for index, _ in batch])
@@ -124,7 +130,7 @@ class EpochOrder:
             done = itertools.takewhile(lambda end: end <= position.taken, ends)
             return length - len(list(done))
         if position.start:  # a DistributedSampler's order was divided anew, among other ranks
-            undivided = len(sampler.dataset) - position.start
+            undivided = max(len(sampler.dataset) - position.start, 0)  # less than 0 after padding
             length = samplers.count_groups(undivided, position.ranks, sampler.drop_last)
         return samplers.count_groups(length - position.taken, batching.size, batching.drop_last)
 
@@ -187,7 +193,11 @@ class _SamplerPass:
         self.steps = _as_steps(batches, self.position.taken)
 
     def _differ_from_other_ranks(self, rank: int) -> None:
-        """Give this rank its own draws. It gets its own order too, unless ranks share one out."""
+        """Give this rank its own draws, and its own order unless the sampler takes a share of one.
+
+        A sampler that shuffles with its own generator ignores our seed. Each rank then starts at
+        another place in its order.
+        """
         self.seed_key += rank_key(rank)
         if not samplers.takes_a_share(self._sampler, self._batching.length):
             self._order_seed = seed_for(*self.seed_key, "order")
@@ -361,7 +371,7 @@ def seed_for(*key: object) -> Seed:
     bits = xxhash.xxh3_128_intdigest(repr(key).encode())
     python_seed = bits >> 64
     numpy_seed = (bits >> 32) & 0xFFFFFFFF
-    torch_seed = (bits & 0xFFFFFFFF) | ((bits >> 98) << 32)
+    torch_seed = (bits & 0xFFFFFFFF) | ((bits >> 98) << 32)  # the lowest 32 and the top 30 bits
     return python_seed, numpy_seed, torch_seed
 
 

@@ -10,7 +10,7 @@ import pickle
 import posixpath
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import NamedTuple, NoReturn, cast
 
 import cloudpickle
 from xxhash import xxh3_64_hexdigest

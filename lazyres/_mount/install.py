@@ -21,7 +21,7 @@ from lazyres._mount.libraries import PATCHERS
 from lazyres._mount.patching import BuiltinPatch, PatchAfterImport, Patches, apply_patches, diverted
 from lazyres._mount.tree import Tree, make_record
 from lazyres._os.private.data_libraries import file_openers
-from lazyres._os.private.multiprocessing import is_worker_starting, PassedToChildren
+from lazyres._os.private.multiprocessing import PassedToChildren, is_worker_starting
 from lazyres._os.private.python import native_copy
 from lazyres._storage.location import CacheDir, CacheSize, Location, Options
 from lazyres._storage.urls import is_local, local_path

@@ -75,7 +75,10 @@ def make_private(path: str) -> bool:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """No thread starts a garbage collection during the block. A collector that is off stays off."""
+    """Turn the garbage collector off for the block, in all threads. One that is off stays off.
+
+    If blocks overlap on two threads, the pause ends with the block that began first.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

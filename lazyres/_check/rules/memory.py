@@ -19,7 +19,7 @@ from lazyres._check.advice import Fix, no_fix
 from lazyres._check.evidence import Evidence
 from lazyres._check.measures import Growth
 from lazyres._check.memory_use import (
-    LARGE,
+    LARGE_BYTES,
     SizeEstimator,
     data_pieces,
     item_budget,
@@ -87,13 +87,13 @@ def find_large_object(evidence: Evidence) -> Iterator[Finding]:
     for aliases in all_aliases:
         # Each is also measured alone: a list and an index of the same rows each keep all alive.
         piece = _DataPiece(aliases, SizeEstimator(is_copied).size_of(aliases[0], budget))
-        if piece.size >= LARGE:
+        if piece.size >= LARGE_BYTES:
             fix = _sharing_fix([piece], evidence)
             yield finding("large-object", piece.node.path, _describe(piece), fix)
         else:
             total += together.size_of(piece.node, budget)
             small_pieces.append(piece)
-    if total >= LARGE:
+    if total >= LARGE_BYTES:
         yield _large_in_total(total, small_pieces, evidence)
     yield from _large_fields(large_field_values(evidence.nodes))
 
@@ -251,7 +251,7 @@ def _growths(evidence: Evidence) -> list[Growth]:
 
 
 def _is_certain(growth: Growth) -> bool:
-    is_much = growth.total.memory >= LARGE or growth.total.files >= growth.file_limit / 2
+    is_much = growth.total.memory >= LARGE_BYTES or growth.total.files >= growth.file_limit / 2
     return is_much or growth.samples >= _ENOUGH_SAMPLES
 
 
@@ -272,10 +272,10 @@ def _judge_growth(growth: Growth, evidence: Evidence) -> Iterator[Finding]:
         f"still by {format_size(rate.memory)} with each."
     )
     if length is None:
-        is_large = total.memory >= LARGE
+        is_large = total.memory >= LARGE_BYTES
     else:
         in_epoch = rate.memory * length
-        is_large = total.memory >= _LEAST_GROWTH and in_epoch >= LARGE
+        is_large = total.memory >= _LEAST_GROWTH and in_epoch >= LARGE_BYTES
         size = format_size(in_epoch)
         message += f" At that rate the workers take {size} in an epoch of {length} samples."
     if is_large:

@@ -15,7 +15,7 @@ from lazyres._check import advice, graph
 from lazyres._check.advice import Fix, no_fix
 from lazyres._check.descriptors import DescriptorHolder
 from lazyres._check.evidence import Evidence, SampleReading, is_lazyres_loader
-from lazyres._check.report import ALIKE, Advice, Finding, finding, listed
+from lazyres._check.report import MOST_ALIKE, Advice, Finding, finding, listed
 from lazyres._objects import code
 from lazyres._objects.bytecode import assigned_names, names_in
 from lazyres._objects.walk import Node
@@ -126,7 +126,7 @@ def find_repeated_randomness(evidence: Evidence) -> Iterator[Finding]:
     paths = repeated_generators(evidence)
     if paths:
         first, *others = paths
-        also = f" and from {listed(others[:ALIKE])}" if others else ""
+        also = f" and from {listed(others[:MOST_ALIKE])}" if others else ""
         message = (
             f"Every worker draws the same numbers from this generator{also}, and again in each "
             "epoch. The stock loader seeds only the global generators of random, NumPy and torch."

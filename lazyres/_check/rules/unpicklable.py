@@ -17,7 +17,7 @@ from lazyres._check.advice import Fix, no_fix
 from lazyres._check.events import CaughtError, culprit, user_frames
 from lazyres._check.evidence import Evidence
 from lazyres._check.pickling import ById, NotImportable, PickleFailure, PickleTester, kept_alive
-from lazyres._check.report import ALIKE, Advice, Finding, finding
+from lazyres._check.report import MOST_ALIKE, Advice, Finding, finding
 from lazyres._objects.code import is_library
 from lazyres._objects.pickling import LONGEST_SEARCHED, is_definition
 from lazyres._objects.walk import Node, container_type
@@ -94,7 +94,7 @@ def _blame(
             yield from _blame(part, failure_of_part, tester, trusted)
             if part.edge == "item":
                 failing_items += 1
-            if failing_items > ALIKE:
+            if failing_items > MOST_ALIKE:
                 return
     # `failure` may have come from an object that has been blamed since, here or on another path.
     if has_failing_part or len(trusted) > depth:

@@ -181,7 +181,7 @@ class DirectReader:
 
     def _read_row(self, file: File, number: int) -> Any:
         row = np.empty(self.row_shape, self._dtype)
-        # This does the work of `_fill_from_chunk` itself, as each call shows in a local read.
+        # `_fill_from_chunk` is inlined here: one more call would measurably slow a local read.
         offset = self._offset_of(number // self._rows_per_chunk)
         row_in_chunk = number % self._rows_per_chunk
         if offset == UNWRITTEN:

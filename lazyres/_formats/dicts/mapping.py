@@ -1,7 +1,7 @@
 """What `share` and `pickle_dict` have in common: they are read-only, and each lookup is a new copy.
 
 So an edit of a row may be lost. Rows stay plain dicts, lists and arrays, and cannot notice an edit
-themselves. Instead the code that asks for a row is read, once for each place in it.
+themselves. Instead the caller's bytecode is inspected, once for each call site.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ _FORWARDING_MODULES = {per_worker.__name__, "collections.abc", "tqdm.std", "tqdm
 _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 
 _harmless: dict[int, CodeType] = {}
-#: For an offset: the code that last made a lookup there, and loses no edit. A lookup compares that
-#: with its caller's code by itself, since a call of `check_lookup` would cost it a tenth.
+#: Gives the last code whose lookup at a bytecode offset loses no edit. `__getitem__` compares that
+#: with its caller's code by itself, since a call of `check_lookup` would slow a lookup by 10%.
 harmless_at = _harmless.get
 
 

@@ -52,7 +52,7 @@ class DatasetSlots:
     def search(self) -> None:
         """Find the slots anew, since the dataset may hold other objects than it did."""
         state = find_state(self._dataset)
-        state.follow_parts()
+        state.follow_parts()  # has each long `ConcatDataset` report which part a sample reads
         #: Whether `search` is due.
         self.is_stale = False
         self.usage = usage_of(frozenset(state.functions))
@@ -66,7 +66,9 @@ class DatasetSlots:
         if "seek" in self.usage.names:
             self._files = state.files
             self.polled += self._position_slots()
-        else:  # the code reads its files in order, and each sample wants the next part
+        else:
+            # The code reads its files in order, and each sample wants the next part. So no position
+            # is put back. Real files are still listed, for `used_in_with_block`.
             self._files = [file for file in state.files if isinstance(file.value, io.IOBase)]
         # Views follow their dicts, so one pass in C compares all entries with their copies.
         self._entry_views = _views(watched.entries for watched in self._dicts)
@@ -99,7 +101,10 @@ class DatasetSlots:
         return changes
 
     def used_in_with_block(self, frame: FrameType, slots: Iterable[Slot]) -> str | None:
-        """Return the label of a file, or of one of `slots`, that the frame's `with` block uses."""
+        """Return the label of a file, or of one of `slots`, that the frame's `waiting()` uses.
+
+        Such a block runs while other samples' values are in place.
+        """
         names = self.usage.names_from(names_in_with_block(frame))
         for slot in slots:
             if slot.attribute in names:
@@ -185,7 +190,7 @@ class Slot:
         #: Whether a sample may rely on its value without having changed it.
         self.is_watched = True
         #: Whether the samples that were waiting at its first change have been given its old value.
-        self.is_in_views = False
+        self.waiters_have_old_value = False
 
     def read(self) -> Any:
         raise NotImplementedError
@@ -326,7 +331,8 @@ class _WatchedDict:
             return usage.roles[key]
         if isinstance(self.entries, collections.Counter):
             return Role.COUNTER
-        return usage.roles.get(f"{self.name}[]", Role.SCRATCH)
+        any_computed_key = f"{self.name}[]"
+        return usage.roles.get(any_computed_key, Role.SCRATCH)
 
 
 def _role_of_attribute(name: str, owner: type, usage: CodeUsage) -> Role:

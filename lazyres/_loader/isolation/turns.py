@@ -236,8 +236,8 @@ class _IsolatedSample:
         isolation.diverged.add(slot)
         slot.change_count += 1
         self._changed.add(slot)
-        if slot.is_watched and not slot.is_in_views:
-            slot.is_in_views = True
+        if slot.is_watched and not slot.waiters_have_old_value:
+            slot.waiters_have_old_value = True
             # The samples that were already waiting lack this slot. They are to see its old value.
             for other in isolation.waiting:
                 other.view.setdefault(slot, old)

@@ -1,1 +1,4 @@
-"""Every use of another library's private names. A test in `tests/system` fails when one moves."""
+"""Every use of another library's private names.
+
+When one moves, a test fails in `tests/system`, or for the trainers in `tests/integrations`.
+"""
