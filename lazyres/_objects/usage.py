@@ -24,6 +24,7 @@ _SWAPS = ("SWAP", "ROT_TWO", "ROT_THREE")  # their last step before the store
 # An index that is made of only these is the same for every sample.
 _FIXED_INDEX = (*CONSTANT_LOADS, "BUILD_SLICE", "BUILD_TUPLE", "UNARY_NEGATIVE")
 _OVERWRITING_METHODS = ("clear", "fill", "fill_", "zero_", "copy_")
+_DICT_CHANGING_METHODS = ("update", "clear", "pop")
 
 
 class Role(enum.Enum):
@@ -171,6 +172,7 @@ class CodeUsage:
         overwritten: set[str] = set()
         for line in earlier_lines:
             stored.update(use.name for use in line.uses if use.action != "load")
+            stored.update(f"{name}[]" for name in _dicts_changed_in(line))
             overwritten.update(_overwritten_in(line))
         return Past(mentioned, stored, buffers=overwritten & self.names_from(later_names))
 
@@ -317,16 +319,30 @@ def _dict_updated_in(instructions: list[Instruction]) -> str | None:
     return None
 
 
+def _attribute_loads(line: _Line) -> Iterator[tuple[str, list[Instruction]]]:
+    """Yield each attribute that a line loads, with the rest of the line if there is any."""
+    for position, instruction in enumerate(line.instructions[:-1]):
+        if instruction.opname == "LOAD_ATTR":
+            yield instruction.argval, line.instructions[position + 1 :]
+
+
 def _overwritten_in(line: _Line) -> Iterator[str]:
     """Yield the attributes whose contents a line replaces: `self.row[:] = x`, `self.row.clear()`.
 
     `self.rows[i] = x` does not count, since each sample has its own `i`.
     """
-    for position, instruction in enumerate(line.instructions[:-1]):
-        if instruction.opname != "LOAD_ATTR":
-            continue
-        rest = line.instructions[position + 1 :]
+    for name, rest in _attribute_loads(line):
         is_cleared = rest[0].opname in ATTRIBUTE_LOADS and rest[0].argval in _OVERWRITING_METHODS
         after_index = next((each.opname for each in rest if each.opname not in _FIXED_INDEX), None)
         if is_cleared or after_index in ("STORE_SUBSCR", "STORE_SLICE"):
-            yield instruction.argval
+            yield name
+
+
+def _dicts_changed_in(line: _Line) -> Iterator[str]:
+    """Yield the attributes of which a line may set any key: `self.a.update(b)`, `self.a[k] = x`."""
+    for name, rest in _attribute_loads(line):
+        if len(rest) < 2:
+            continue
+        is_stored = rest[0].opname not in _FIXED_INDEX and rest[1].opname == "STORE_SUBSCR"
+        if is_stored or rest[0].argval in _DICT_CHANGING_METHODS:
+            yield name

@@ -189,14 +189,18 @@ def test_a_key_that_is_set_to_its_old_value_holds_beside_a_cache(folder, setting
 
 
 @pytest.mark.filterwarnings("ignore:Samples wait one at a time")
-def test_a_cached_dict_that_is_named_before_a_wait_matches_its_key(folder):
-    body = """
-params = self.params
-self.pause(i)
-if self.key != i % 3:
-    params.update(a=i % 3)
-    self.key = i % 3
-out.append(params['a'])"""
+@pytest.mark.parametrize(
+    ("before", "filling", "after"),
+    [
+        ("params = self.params", "params.update(a=i % 3)", "out.append(params['a'])"),
+        ("label = {'label': i}['label']", "self.row[:] = i % 3", "self.label = label"),
+        ("self.params.get('size')", "self.row[:] = i % 3", "self.params['a'] = i"),
+        ("dict.update(self.params, a=i % 2)", "self.row[:] = i % 3", "out += self.params.values()"),
+    ],
+)
+def test_a_cache_that_is_filled_in_place_matches_its_key(folder, before, filling, after):
+    cache = f"if self.key != i % 3:\n    {filling}\n    self.key = i % 3"
+    body = "\n".join([before, "self.pause(i)", cache, after, "out.append(self.row.tolist())"])
     for seed in range(6):
         order = random.Random(seed).sample(range(SIZE), SIZE)
         compare(body, folder, order, "auto", workers=0, kind=lazyres.DataLoader)

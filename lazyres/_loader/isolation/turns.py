@@ -84,16 +84,19 @@ class Isolation:
             sample.observer = isolated
             self.restore_shared()
             try:
-                return read(index)
+                result = read(index)
+                if not isolated.may_have_lost_a_value:
+                    return result
             except Exception:
-                if not isolated.has_old_cache or sample.cancelled:
+                is_in_doubt = isolated.has_old_cache or isolated.may_have_lost_a_value
+                if not is_in_doubt or sample.cancelled:
                     raise
             finally:
                 sample.observer = None
                 if not sample.scheduler.closed:  # the samples of a closed scheduler take no turns
                     isolated.end()
-            # Another sample has replaced a cached handle during this one's wait, and may have
-            # closed it. That is no fault of this sample's, so it runs again as if it were alone.
+            # Another sample has replaced a cache during this one's wait. It may have closed this
+            # one's handle, or overwritten its value. So this one runs again, as if it were alone.
             sample.scheduler.rng.start(sample.seed)
             keeps_turn = True
 
@@ -141,6 +144,8 @@ class _IsolatedSample:
 
     #: Whether it has been given back a cache that another sample has replaced.
     has_old_cache = False
+    #: Whether it has been left another sample's value, where it may have set its own.
+    may_have_lost_a_value = False
     _changed_cache: Slot | None = None
 
     def __init__(self, isolation: Isolation, slots: DatasetSlots, keeps_turn: bool) -> None:
@@ -312,33 +317,40 @@ class _IsolatedSample:
     def _relied_on(self, replaced: list[Slot]) -> list[Slot]:
         """Return those of the replaced slots whose old values the sample's code may rely on.
 
-        If a cache is among them, this sets `has_old_cache`.
+        If a cache is among them, this may set `has_old_cache` or `may_have_lost_a_value`.
         """
         pasts = [slots.usage.past(inspect.currentframe()) for slots in self._datasets]
-        if any(slot.role is Role.CACHE for slot in replaced):
-            if any(_may_have_used_cache(slot, pasts) for slot in replaced):
-                self.has_old_cache = True
-            else:  # it will look at the cache afresh, and needs only what it has set itself
-                replaced = [slot for slot in replaced if _is_own(slot, pasts)]
+        caches = [slot for slot in replaced if slot.role is Role.CACHE]
+        if any(_has_mentioned(pasts, cache.name) for cache in caches):
+            self.has_old_cache = True
+        elif caches:  # it will look at the cache afresh, and needs only what it may have set itself
+            own = [slot for slot in replaced if self._may_have_set(slot, pasts)]
+            # `fill(self.params)` may have set a key to the value it had, which leaves no trace.
+            # Or the key is a part of the cache. Neither its old nor its new value is safe.
+            for slot in set(replaced).difference(own):
+                if self._is_unnamed_entry(slot) and _has_mentioned(pasts, slot.attribute):
+                    self.may_have_lost_a_value = True
+            replaced = own
         if _has_mentioned(pasts, "seek"):
             return replaced
         return [slot for slot in replaced if type(slot) is not PositionSlot]
 
+    def _may_have_set(self, slot: Slot, pasts: list[Past]) -> bool:
+        if slot.role is Role.UNKNOWN or type(slot) is PositionSlot:
+            return True
+        if any(slot.name in past.stored for past in pasts):
+            return True
+        # `self.params.update(angle=x)` and `self.params[name] = x` do not say which key they set.
+        # They may have set any key that no code sets by its name.
+        if not self._is_unnamed_entry(slot):
+            return False
+        return any(f"{slot.attribute}[]" in past.stored for past in pasts)
 
-def _may_have_used_cache(slot: Slot, pasts: list[Past]) -> bool:
-    """Whether the slot may be a part of a cache, and the sample's code has come to it."""
-    if slot.role is Role.CACHE:
-        return _has_mentioned(pasts, slot.name)
-    # `fill(self.params)` does not say which keys it sets, nor whether they belong to the cache.
-    # The old values of all slots match each other, so they are right in both cases.
-    return not _is_own(slot, pasts) and _has_mentioned(pasts, slot.attribute)
-
-
-def _is_own(slot: Slot, pasts: list[Past]) -> bool:
-    """Whether the sample's code has set the slot by its name, or may have set it unseen."""
-    if slot.role is Role.UNKNOWN or type(slot) is PositionSlot:
-        return True
-    return any(slot.name in past.stored for past in pasts)
+    def _is_unnamed_entry(self, slot: Slot) -> bool:
+        """Whether the slot is a dict's entry that samples set, but never by its key's name."""
+        if slot.role is not Role.SCRATCH:
+            return False
+        return not any(slot.name in slots.usage.roles for slots in self._datasets)
 
 
 def _has_mentioned(pasts: list[Past], name: str) -> bool:
