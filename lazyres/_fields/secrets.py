@@ -36,7 +36,7 @@ SECRET_NAME = re.compile(
 # Further names that mean a secret, but only as an option or in a URL's query. s3fs calls the halves
 # of a key `key` and `secret`, or `username` and `password`, and one is of no use without the other.
 _SECRET_OPTION = re.compile(
-    rf"{SECRET_NAME.pattern}|token|cookie|signature|_auth$|^(key|pkey|sig|jwt|username)$",
+    rf"{SECRET_NAME.pattern}|token|cookie|signature|^(key|pkey|sig|jwt|username|proxy_auth)$",
     re.IGNORECASE,
 )
 # gcsfs takes the way to log in as its `token`.
@@ -52,9 +52,11 @@ _URL_LOGIN = re.compile(
 )
 
 # A name with such an ending, as `PASSWORD_FILE`, only says where a secret is found.
-_POINTS_TO_SECRET = re.compile(r"(file|path|dir|env|name|secret_?id)$", re.IGNORECASE)
+_POINTS_TO_SECRET = re.compile(r"(file|path|dir|env|var|variable|name|secret_?id)$", re.IGNORECASE)
 # A database's or Azure's connection string, or a header's value. `%s` and `{}` are filled in later.
-_LOGIN_IN_TEXT = re.compile(r"(?i:\b(password|pwd|accountkey)=)'?[^\s%{;']|^Bearer [^\s%{]")
+_LOGIN_IN_TEXT = re.compile(
+    r"(?i:\b(password|pwd|accountkey)=)('[^\s%{$']|[^\s%{;'])|^Bearer [^\s%{]"
+)
 # An access token is long or has a digit, unlike a tokenizer's "<pad>" or "cat".
 _ACCESS_TOKEN = re.compile(r"(?=.{12}|.*\d)[\w.:~+/=-]+")
 # A container is searched this far. Anything larger is a table of data.
@@ -111,7 +113,7 @@ def _options_without_secrets(options: Mapping[Any, Any], left_out: list[str]) ->
 
 
 def _are_headers(name: object, value: Any) -> bool:
-    """Whether this is a request's headers, as a mapping or as pairs, and not a table's."""
+    """Whether this is a request's headers, as a mapping or as pairs of strings."""
     if not isinstance(name, str) or name.lower() not in ("headers", "proxy_headers"):
         return False
     if type(value) in (list, tuple):
@@ -120,7 +122,7 @@ def _are_headers(name: object, value: Any) -> bool:
 
 
 def _is_header_pair(item: Any) -> bool:
-    return type(item) in (list, tuple) and len(item) == 2 and isinstance(item[0], str)
+    return type(item) in (list, tuple) and list(map(type, item)) == [str, str]
 
 
 def _public_headers(headers: dict[Any, Any], left_out: list[str]) -> dict[Any, Any]:
@@ -247,7 +249,7 @@ def _named_parts(name: str, value: Any) -> Iterable[tuple[object, object]]:
 def _parts_of_function(function: FunctionType) -> list[tuple[object, object]]:
     """Return the function's variables, its defaults, and its constants but for the docstring."""
     variables = captured_by(function)
-    for name, parameter in inspect.signature(function).parameters.items():
+    for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
         variables[name] = parameter.default
     parts: list[tuple[object, object]] = list(variables.items())
     for name, constant in named_constants(function.__code__, variables):

@@ -144,6 +144,11 @@ def test_a_stored_dataset_uses_the_environment_or_says_what_is_missing(tmp_path)
     assert "holds a secret (password)" in missing
 
 
+def test_a_decorator_around_a_builtin_without_a_signature_is_stored():
+    factory = functools.wraps(functools.partial(dict, a=1))(lambda self: "connected")
+    assert pickle.loads(stored(factory)).value == "connected"
+
+
 def test_a_function_that_only_speaks_of_tokens_is_stored():
     rows = [{"token": "cat"}]
     words = Holds(lazyres.per_worker(lambda: [row["token"] for row in rows]))
@@ -198,7 +203,10 @@ def test_a_factory_that_holds_a_secret_is_left_out(factory):
         lambda self: connect(f"host=db password={self}"),
         lambda self: connect(f"host=db password='{self}' user=me"),
         lambda self: connect("host=db password='' user=me"),
+        lambda self: connect("psql \"password='$PGPASSWORD'\""),
         with_variable({"headers": ["id", "label"]}),
+        with_variable({"headers": [("id", int), ("label", str)]}),
+        with_variable({"secret_var": "DB_PASSWORD"}),
         lambda self: connect(token=connect(), auth=None),
         lambda self: connect(token="<|endoftext|>", key="image"),
         lambda self: connect("secretion", password_file="/run/db"),
