@@ -5,11 +5,11 @@ import contextlib
 import copyreg
 import io
 import itertools
-import marshal
 import pickle
+import types
 from collections.abc import Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from lazyres._check.events import CaughtError
 from lazyres._check.memory_use import is_arrow_column
@@ -62,8 +62,8 @@ class PickleTester:
     Args:
         script: With one, objects go as to a spawned worker. With None, as a sample comes back.
         by_value: Whether definitions go by value where they must, as in `lazyres.DataLoader`.
-        deadline: It is given in the caller's own process. Nothing is then unpickled, since a copy's
-            `__setstate__` would get the original's lists and arrays, and could change them.
+        deadline: When to give up. Pass one only to test in the user's own process. Nothing is then
+            unpickled, since a copy's `__setstate__` could change the original's lists and arrays.
     """
 
     def __init__(
@@ -140,9 +140,19 @@ def _chunks_with_objects(container: object) -> Iterator[tuple[Iterable[object], 
         keys = list(itertools.islice(all_keys, _CHUNK_LENGTH))
         items = list(itertools.islice(all_items, _CHUNK_LENGTH))
         try:
-            marshal.dumps((keys, items))  # several times as fast as pickle, and runs no hooks
-        except (ValueError, TypeError, BufferError):
+            _PlainDataPickler().dump((keys, items))
+        except (pickle.PicklingError, RecursionError, ValueError):
             yield (keys if is_dict else itertools.count(start)), items
+
+
+class _PlainDataPickler(pickle.Pickler):
+    """Refuses all but the builtin numbers, strings and containers. It runs no hooks of a value."""
+
+    def __init__(self) -> None:
+        super().__init__(types.SimpleNamespace(write=len), pickle.HIGHEST_PROTOCOL)
+
+    def reducer_override(self, value: object) -> NoReturn:
+        raise pickle.PicklingError("not plain data")
 
 
 class _ChunkList:
@@ -173,6 +183,10 @@ class _TestPickler(ForkingPickler):
         return self._left_out[persistent_id[0]]
 
     def persistent_id(self, value: Any) -> tuple[int, _ChunkList | None] | None:
+        """Leave out trusted objects, arrays, long containers, and definitions that go another way.
+
+        `look_up` puts the originals back. Of a long container, only `chunks_to_test` is pickled.
+        """
         kind = type(value)
         tester = self._tester
         if kind in ATOMS:
@@ -217,8 +231,8 @@ class _TestPickler(ForkingPickler):
             return False
         script = self._tester.script
         if script is None:
-            # The main process can look up its own class in a sample. This worker may be unable to:
-            # if the script has no guard, the worker was sent a copy of the class.
+            # A sample holds a class of `__main__`. If the script has no guard, this worker was sent
+            # a copy, which pickle cannot find by name. The main process will find its own class.
             is_global = value.__module__ == "__main__" and "<locals>" not in value.__qualname__
             return is_global and isinstance(value, type)
         if self._tester.by_value and script.must_send(value):

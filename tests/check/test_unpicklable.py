@@ -108,6 +108,11 @@ def test_only_the_deepest_attribute_is_named(build, path):
     assert found(inspect_only(build(lambda: 0))) == [("unpicklable", path)]
 
 
+def test_a_buffer_in_a_long_list_is_tested():
+    dataset = Holder(a=[*[b"row"] * 5000, memoryview(b"row")])
+    assert found(inspect_only(dataset)) == [("unpicklable", "dataset.a[5000]")]
+
+
 def test_object_that_fails_to_load_is_named_unless_that_would_be_in_the_caller(either_way):
     report = inspect_only(Holder(a=[FailsToLoad()]))
     assert found(report) == ([("unpicklable", "dataset.a[0]")] if either_way else [])
