@@ -100,7 +100,7 @@ class PickledState:
         self, state: object, adopted: dict[str, object], others: list[str], origin: object
     ) -> None:
         self.state = state
-        #: The attributes that hold placeholders, or what a field keeps beside its value.
+        #: The attributes that hold placeholders, or a field's `VersionLog` or `Assignment`.
         self.adopted = adopted
         #: The names of the other attributes that were set.
         self.others = others
@@ -143,6 +143,10 @@ class HandleReplacer:
                 self._field_value_ids.add(id(held.value))
 
     def replace(self, value: object) -> object:
+        """Return an adopted handle's placeholder, and otherwise the value.
+
+        A field's value becomes `UnsetField`, so that the copy builds its own.
+        """
         if type(value) is Unopened:
             return placeholder_behind(value) or UnsetField()
         if id(value) in self._field_value_ids:
@@ -163,7 +167,8 @@ class HandleReplacer:
 
 
 def _get_state(owner: object, own_get_state: Method) -> object:
-    return own_get_state()  # the hook is there so that `default_state` replaces `object`'s method
+    # Being hooked is enough: `unhooked_method` puts `default_state` in the place of `object`'s own.
+    return own_get_state()
 
 
 def _set_state(owner: object, own_set_state: Method, pickled: object) -> None:

@@ -63,7 +63,7 @@ def disconnect_sockets() -> None:
 
 
 def forbid_writes(logs: Path) -> None:
-    """Make the caller's handles harmless to use: only the files in `logs` can still be written."""
+    """Cut inherited stream sockets, and stop writes to inherited files outside `logs`."""
     for far_end in _divert_sockets(include_unnamed=True):
         far_end.close()
     for number, flags in _open_files():
@@ -137,7 +137,8 @@ def find_holder(use: DescriptorUse, nodes: list[Node]) -> DescriptorHolder:
     """Guess which of the dataset's objects is behind a descriptor.
 
     The best guess is an attribute that holds the number. The next is a library's object that names
-    the file, and the last is any compiled object that has a method to read.
+    the file in a private attribute, and the last is any compiled object that has a method to read.
+    Each match is traced up to the object that the user made, and all must lie under one attribute.
     """
     attributes = [attribute for node in nodes for attribute in graph.attribute_nodes(node)]
     by_number = [attribute for attribute in attributes if _is_number_of(use, attribute)]

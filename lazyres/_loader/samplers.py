@@ -83,7 +83,7 @@ def _in_chunks(sampler: Iterable[Any]) -> Iterator[list[Any]]:
 
 def _as_it_is_now(item: Any) -> Any:
     """A batch sampler may fill the same list again and again, or yield a batch as an iterator."""
-    if type(item) is list or hasattr(item, "__next__"):
+    if type(item) is list or hasattr(type(item), "__next__"):
         return list(item)
     return item
 

@@ -44,9 +44,11 @@ class Backend(abc.ABC):
     identity: str
     #: Whether `identity` is a path, at which each machine may have other data.
     is_on_disk = False
-    #: Set if the root is a cached path. Nodes that share a cache may each have a copy at that path.
+    #: The root's inode, if it is a cached path. It is a part of the cache's key, since machines
+    #: that share a cache may each have a copy at that path.
     inode: int | None = None
-    #: Credentials that the backend has found by itself, as in a file. Never show them.
+    #: Credentials that the backend has found by itself, as in a file. The cache hashes them to
+    #: tell accounts apart. Never show them.
     login = ""
 
     policy = RetryPolicy()
@@ -58,7 +60,8 @@ class Backend(abc.ABC):
     must_ask_version = False
     #: How many pages of a listing may be asked for side by side.
     pages_at_once = 8
-    #: Large objects come on one connection until this time of `time.monotonic`.
+    #: After a download in parallel ranges has failed, large objects come on one connection until
+    #: this time of `time.monotonic`.
     no_splitting_until = 0.0
 
     @abc.abstractmethod
@@ -187,14 +190,19 @@ class Page(NamedTuple):
     objects: dict[str, Version | None]
     #: A cursor for each page that follows from this one.
     cursors: list[str]
-    #: Two cursors that together stand for a single one of `cursors`, to be listed side by side.
+    #: The remaining keys, cut into two ranges. The reader lists these side by side in the place of
+    #: `cursors`, if it has idle connections.
     halves: tuple[str, ...] = ()
-    #: A key that this page has left to another page. If no page has it, keys were skipped.
+    #: A key that the server has sent, but that belongs to another page. If no page has it, keys
+    #: were skipped, and the reader lists again from `UNSPLIT`.
     left_over: str | None = None
 
 
 class StartOver(Exception):
-    """Halves may have left keys out: the server is not sorted, or cannot start at any name."""
+    """`list` raises this if listing in halves may have skipped keys.
+
+    That is so if the server does not sort its keys, or cannot start after a name that is no key.
+    """
 
 
 #: The cursor of the first page after a `StartOver`. No page from there on has halves.

@@ -112,7 +112,9 @@ class PickleDict(ReadOnlyMapping):
             start = 0  # the slow path meets the same error, and explains it
         if not start:
             value = self._look_up_slowly(key)
-        if type(value) is not int:  # a class number cannot be edited, so it is spared the check
+        # Raise if the caller's code edits this copy and drops it. `harmless_at` knows the call
+        # sites that do not. An int, the usual label, cannot be edited.
+        if type(value) is not int:
             caller = _getframe(1)
             if harmless_at(caller.f_lasti) is not caller.f_code:
                 check_lookup(caller, value)
@@ -141,7 +143,7 @@ class PickleDict(ReadOnlyMapping):
     def __reduce__(self) -> tuple[object, ...]:
         # A dataset may keep `self.labels.keys()`, say. A worker then maps the file for itself.
         arguments = tuple(self._arguments)
-        if is_pickling_for_worker():
+        if is_pickling_for_worker():  # only a worker gets the secrets and the opened versions
             return UnpickledPickleDict, (arguments, self._versions, [])
         left_out: list[str] = []
         return UnpickledPickleDict, (leave_out_secrets(arguments, left_out), {}, left_out)

@@ -272,7 +272,7 @@ class RenewableCredentials(Credentials):
         if expiry is None:
             self._lasting = source, keys
         else:
-            # A plain tuple, since a class of this module would make each worker import boto3.
+            # A plain dict, since a class of this module would make each worker import boto3.
             passed = _PassedKeys(pid=os.getpid(), keys=keys, expiry=expiry.timestamp())
             PassedToChildren[_PassedKeys](self._settings).set(passed)
         return keys
