@@ -2,11 +2,9 @@
 
 import contextlib
 import errno
-import gzip
 import html
 import re
 import time
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -22,8 +20,15 @@ from lazyres._storage.backend import (
     ranges_ignored,
 )
 from lazyres._storage.http.client import WebClient, open_client
-from lazyres._storage.http.connection import NetworkError, Response
-from lazyres._storage.http.parts import is_settled, part_of_response, range_header, stated_version
+from lazyres._storage.http.compression import COMPRESSIONS, decompress
+from lazyres._storage.http.connection import ERROR_BODY_BYTES, NetworkError, Response
+from lazyres._storage.http.parts import (
+    is_settled,
+    part_of_response,
+    range_header,
+    read_page,
+    stated_version,
+)
 from lazyres._storage.retry import THROTTLING_STATUSES, TIMEOUT, TRANSIENT_STATUSES, Transient
 from lazyres._storage.urls import without_secrets
 
@@ -31,7 +36,6 @@ from lazyres._storage.urls import without_secrets
 _LINK = re.compile(
     r"""<a\s[^>]*?\bhref=(?:"([^"]*)|'([^']*))|(https?://[^\s"'<>]+)""", re.IGNORECASE
 )
-_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")
 # A probe asks for an object's first byte, to learn its version. A HEAD would not do, since a
 # presigned URL is good for one method only.
 _FIRST_BYTE = range_header(0, 1)
@@ -72,13 +76,13 @@ class HttpBackend(TreeBackend):
             return Part(b"", PAST_THE_END)
         # In a folder, Content-Encoding is undone, as a browser would. A single file's bytes stay as
         # they are stored, so that they agree with its ranges.
-        if not self._is_folder or _encoding(response) not in _COMPRESSIONS:
-            return part_of_response(response, name, start, stop, _translate_error)
+        if not self._is_folder or _encoding(response) not in COMPRESSIONS:
+            return part_of_response(response, name, start, stop, translate_error)
         if "Range" in headers:
             response.close()
             raise ranges_ignored(name)
-        compressed = part_of_response(response, name, start, stop, _translate_error)
-        data = _decompress(compressed.data, _encoding(response), name)
+        compressed = part_of_response(response, name, start, stop, translate_error)
+        data = decompress(compressed.data, _encoding(response), name)
         return Part(data, compressed.version._replace(size=len(data)))
 
     def stat(self, key: str, timeout: float | None) -> Version:
@@ -132,7 +136,7 @@ class HttpBackend(TreeBackend):
         with self._open(folder, {}, timeout) as response:
             if "html" not in response.headers.get("content-type", "html"):
                 raise OSError(f"{name} cannot be listed: its server sends no page of links.")
-            page = _decompress(response.read(), _encoding(response), name).decode(errors="replace")
+            page = read_page(response, name).decode(errors="replace")
         links = ["".join(groups) for groups in _LINK.findall(page)]
         return ((child, None) for child in linked_names(self._url(folder), links))
 
@@ -168,7 +172,7 @@ class HttpBackend(TreeBackend):
             with contextlib.closing(self._send(key, headers, timeout)) as response:
                 yield response
         except NetworkError as error:
-            raise _translate_error(error, self.name + key) from None
+            raise translate_error(error, self.name + key) from None
 
     def _send(
         self,
@@ -189,11 +193,10 @@ class HttpBackend(TreeBackend):
                 return response
             if response.status == 304 and any(header.startswith("If-") for header in headers):
                 return response
-            with contextlib.closing(response):
-                response.read()  # which keeps the connection usable
+            response.read_start(ERROR_BODY_BYTES)  # which keeps the connection usable
         except NetworkError as error:
-            raise _translate_error(error, self.name + key) from None
-        raise _status_error(response, self.name + key)
+            raise translate_error(error, self.name + key) from None
+        raise status_error(response, self.name + key)
 
 
 def linked_names(url: str, links: Iterable[str]) -> set[str]:
@@ -209,13 +212,15 @@ def linked_names(url: str, links: Iterable[str]) -> set[str]:
     return {name for name in names if name.strip("/")}
 
 
-def _translate_error(cause: NetworkError, name: str) -> Exception:
+def translate_error(cause: NetworkError, name: str) -> Exception:
+    """Return what a backend raises for a request that failed on the way."""
     error = ConnectionError(f"Could not read {name}: {cause}")
     error.__cause__ = cause
     return error if cause.is_untrusted else Transient(error, timed_out=cause.timed_out)
 
 
-def _status_error(response: Response, name: str) -> Exception:
+def status_error(response: Response, name: str) -> Exception:
+    """Return what a backend raises for a response that has an error's status."""
     status = response.status
     if status in (404, 410):
         return missing(name)
@@ -246,17 +251,3 @@ def _has_strong_etag(version: Version) -> bool:
 
 def _encoding(response: Response) -> str:
     return response.headers.get("content-encoding", "").lower()
-
-
-def _decompress(data: bytes, encoding: str, name: str) -> bytes:
-    """A server may keep an object compressed, and send it so although nobody asked for that."""
-    if encoding.endswith("gzip"):
-        return gzip.decompress(data)
-    if encoding == "deflate":
-        has_zlib_header = data[0] & 15 == 8  # some servers leave it out
-        return zlib.decompress(data, zlib.MAX_WBITS if has_zlib_header else -zlib.MAX_WBITS)
-    if encoding in _COMPRESSIONS:
-        raise OSError(
-            f"{name} is compressed as {encoding}. For fsspec to unpack it, pass client_kwargs={{}}."
-        )
-    return data

@@ -18,7 +18,13 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from lazyres._fields.factory import shared
 from lazyres._os import require
 from lazyres._os.gevent import mend_ssl_imports
-from lazyres._storage.http.connection import LibraryResponse, NetworkError, Response, encode_get
+from lazyres._storage.http.connection import (
+    ERROR_BODY_BYTES,
+    LibraryResponse,
+    NetworkError,
+    Response,
+    encode_get,
+)
 from lazyres._storage.http.pool import MAX_CONNECTIONS, ConnectionPool, Origin, PoolsByOrigin
 from lazyres._storage.retry import TRANSIENT_STATUSES
 from lazyres._storage.urls import is_web, without_secrets
@@ -106,7 +112,7 @@ class WebClient:
                 if target != url:
                     self._keep_redirect(url, target, lifetime)
                 return response
-            response.read()
+            response.read_start(ERROR_BODY_BYTES)
             lifetime = min(lifetime, _lifetime(response))
             self._keep_cookies(_parse(target).origin, response)
             # The header was decoded as Latin-1, so this quotes the bytes that the server sent.

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 #: The most that is read at once. It is also the size of a connection's buffer, where most samples
 #: fit together with their headers. Pages that are never touched cost no memory.
 PIECE_BYTES = 1 << 20
+#: How much is read of an error's or a redirect's body. S3's errors have under 10 KB.
+ERROR_BODY_BYTES = 64 << 10
 # A body that comes more slowly for a whole timeout is given up. 256 reads that share a line of
 # 10 Mbit/s still get five times as much.
 _MIN_BYTES_PER_SECOND = 1000
@@ -283,6 +285,16 @@ class Response(abc.ABC):
             self.received = body.getvalue()
             raise
         return body.getvalue()
+
+    def read_start(self, most: int) -> bytes:
+        """Return the body, or only its first `most` bytes, and close the response."""
+        with contextlib.closing(self), io.BytesIO() as body:
+            while body.tell() < most:
+                piece = self.read1(min(most - body.tell(), PIECE_BYTES))
+                if not piece:
+                    break
+                body.write(piece)
+            return body.getvalue()
 
     def read_into(self, target: memoryview) -> int:
         """Like `read1`, but put the bytes at the start of `target` and return their number."""

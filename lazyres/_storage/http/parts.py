@@ -17,6 +17,7 @@ from lazyres._storage.backend import (
     ranges_ignored,
     stated_checksum,
 )
+from lazyres._storage.http.compression import decompress
 from lazyres._storage.http.connection import NetworkError, Response
 from lazyres._storage.retry import Transient
 
@@ -26,6 +27,8 @@ TranslateError = Callable[[NetworkError, str], Exception]
 _CONTENT_RANGE = re.compile(r"bytes (?P<first>\d+)-(?P<last>\d+)/(?P<size>\d+)")
 # A larger body does not fit a connection's buffer, so it is received straight into its place.
 _LARGE_BODY = 1_000_000
+# An index page has up to 250 bytes for each file, so this is enough for two million in one folder.
+_MAX_PAGE_BYTES = 512 << 20
 
 
 def range_header(start: int, stop: int | None) -> dict[str, str]:
@@ -76,6 +79,21 @@ def part_of_response(
     if version.size < 0:
         version = version._replace(size=len(data))
     return Part(data, version, checksum)
+
+
+def read_page(response: Response, name: str) -> bytes:
+    """Return a whole page of a listing, unpacked, and close the response.
+
+    A page that is too long raises `OSError`, and a read that fails raises `NetworkError`.
+    """
+    if _stated_length(response.headers) <= _MAX_PAGE_BYTES:
+        page = response.read_start(_MAX_PAGE_BYTES + 1)
+        if len(page) <= _MAX_PAGE_BYTES:
+            encoding = response.headers.get("content-encoding", "")
+            return decompress(page, encoding, name, _MAX_PAGE_BYTES)
+        del page  # or the traceback would keep it
+    response.close()
+    raise OSError(f"{name} cannot be listed: a page has more than {_MAX_PAGE_BYTES:,} bytes.")
 
 
 def check_range(response: Response, name: str, start: int, stop: int | None) -> Version:
