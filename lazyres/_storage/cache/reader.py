@@ -26,6 +26,7 @@ from lazyres._storage.backend import (
     Version,
     changed_error,
 )
+from lazyres._storage.cache.downloads import Download, downloads_in_progress, fetch_once
 from lazyres._storage.cache.source import (
     CELL_SIZES,
     MAX_HEAD_DATA,
@@ -53,7 +54,7 @@ _LOOKUP_ORDERS = {
 
 
 class CachedReader(Reader):
-    """A hit is no wait, so the sample keeps its turn."""
+    """A hit is no wait, so the sample keeps its turn. Equal misses share one download."""
 
     def __init__(self, backend: Backend, source: CachedSource) -> None:
         super().__init__(backend)
@@ -66,13 +67,17 @@ class CachedReader(Reader):
     def read(
         self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
     ) -> bytes:
+        request = (self._source.sharing_key, key, start, stop, version)
+        # A download that ends just after the lookup has missed would be found in neither place.
+        download: Download[bytes] | None = downloads_in_progress().get(request)
         head, version = self._find_head(key, version)
         if head is not None and self._is_valid(head, version):
             data = self._read_cached(key, head, start, stop)
             if data is not None:
                 return data
+        read_miss = functools.partial(self._read_miss, key, head, start, stop, version)
         with waiting():
-            return self._read_miss(key, head, start, stop, version)
+            return fetch_once(request, read_miss, download)
 
     def peek(
         self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
@@ -83,9 +88,11 @@ class CachedReader(Reader):
         return self._read_cached(key, head, start, stop)
 
     def stat(self, key: str) -> Version:
-        head = self._revalidate(key, self._source.find_head(key))
-        if head is None:
-            head = self._fetch_head(key)
+        head = self._source.find_head(key)
+        if head is None or not self._source.is_trusted(head):
+            stat_miss = functools.partial(self._stat_miss, key, head)
+            with waiting():
+                head = fetch_once((self._source.sharing_key, key), stat_miss)
         self._last_stat = (key, head)
         return head.version
 
@@ -153,6 +160,12 @@ class CachedReader(Reader):
                     raise
                 self._source.discard(key, head)
         return self._fetch(key, start, stop, version)
+
+    def _stat_miss(self, key: str, head: Head | None) -> Head:
+        current = self._revalidate(key, head)
+        if current is None:
+            return self._fetch_head(key)
+        return current
 
     def _needs_head_first(self, start: int, stop: int | None) -> bool:
         """Whether a range can be cached only after a request for the object's size and version."""

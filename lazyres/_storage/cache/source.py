@@ -13,7 +13,7 @@ import os
 import secrets
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from xxhash import xxh3_64_intdigest as checksum
@@ -127,6 +127,9 @@ class CachedSource:
         self.stamp = secrets.randbits(64)
         #: An entry that bears one of these is used without a request.
         self.trusted_stamps: frozenset[int] = frozenset()
+        #: Equal for fields that may share a download: those that trust the same stamps. They have
+        #: one source and one account, and each was built before the request that they share.
+        self.sharing_key: Hashable = self.stamp
         self._last_unknown_stamp = 0
 
         self._discarded_bytes = 0
@@ -411,6 +414,7 @@ class CachedSource:
         stamps = log.trusted_stamps(self._user, self._is_everywhere)
         if stamps:
             self.trusted_stamps = frozenset(stamps)
+            self.sharing_key = self.trusted_stamps
             self.stamp = stamps[-1]
 
     def _warn(self, error: OSError) -> None:
