@@ -7,6 +7,7 @@ import contextlib
 import errno
 import glob
 import os
+import re
 import socket
 import stat
 import time
@@ -24,6 +25,11 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 # Some cluster file systems lock within one machine only, so another machine's unfinished file may
 # still be in use. No conversion is silent for this long.
 _ABANDONED_SECONDS = 6 * 3600
+# What Kubernetes adds to each folder of a volume with `fsGroup`, whenever a pod starts: g+rwxs.
+_FS_GROUP_BITS = stat.S_IRWXG | stat.S_ISGID
+# What lazyres makes in a cache folder: subfolders, and files that are named after a digest. NFS
+# renames a removed file that is still open.
+_OWN_NAME = re.compile(r"reads-\d+|lazyres-\d+|([\w-]+-)?[0-9a-f]{32}(\..+)?|\.nfs\w+")
 
 
 def named_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
@@ -38,19 +44,25 @@ def named_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
 def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
     """The folder for cached files, made if need be. No other user can write to it.
 
-    That matters because a cached pickle runs code. An existing folder's permissions are left
-    alone: inside a shared one, such as /tmp, each user gets a subfolder.
+    That matters because a cached pickle runs code. The permissions of a folder that has other uses
+    are left alone: inside a shared one, such as /tmp, each user gets a subfolder.
     """
     folder = named_folder(cache_dir)
     setting = "cache_dir=" if cache_dir else "LAZYRES_CACHE_DIR"  # the first overrides the second
     advice = f"Choose another cache folder with {setting}."
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_my_folder(folder.stat()):
+        status = folder.stat()
+        if _is_my_folder(status):
+            return folder
+        if _has_fs_group_bits(status) and _is_only_a_cache(folder) and _undo_fs_group(folder):
             return folder
         folder /= f"lazyres-{files.user()}"
         folder.mkdir(mode=0o700, exist_ok=True)
-        if _is_my_folder(folder.lstat()):  # not through a link, which another user may have planted
+        status = folder.lstat()  # not through a link, which another user may have planted
+        if _is_my_folder(status):
+            return folder
+        if _has_fs_group_bits(status) and _undo_fs_group(folder):
             return folder
     except OSError as error:
         message = f"Cannot use {folder} as the cache folder: {error.strerror}. {advice}"
@@ -65,6 +77,8 @@ def private_subfolder(folder: Path, name: str) -> Path:
     subfolder = folder / name
     subfolder.mkdir(mode=0o700, exist_ok=True)
     status = subfolder.stat()
+    if _has_fs_group_bits(status) and _undo_fs_group(subfolder):
+        return subfolder
     if not _is_my_folder(status):
         raise PermissionError(errno.EACCES, "Other users can change this folder", str(subfolder))
     if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
@@ -74,6 +88,66 @@ def private_subfolder(folder: Path, name: str) -> Path:
 
 def _is_my_folder(status: os.stat_result) -> bool:
     return stat.S_ISDIR(status.st_mode) and files.only_user_writes(status)
+
+
+def _has_fs_group_bits(status: os.stat_result) -> bool:
+    """Whether this is the user's folder, opened to its group as by Kubernetes, and to no others."""
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != files.user():
+        return False
+    return status.st_mode & (_FS_GROUP_BITS | stat.S_IWOTH) == _FS_GROUP_BITS
+
+
+def _is_only_a_cache(folder: Path) -> bool:
+    """Whether lazyres has used the folder as a private one, and nobody has put anything else there.
+
+    A folder that is empty, or has only users' subfolders, may be meant for the group.
+    """
+    was_private = False
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not _OWN_NAME.fullmatch(entry.name):
+                return False
+            if not entry.name.startswith("lazyres-"):
+                was_private = True
+    return was_private
+
+
+def _undo_fs_group(folder: Path) -> bool:
+    """Make a folder and all in it private again. False if it holds something that is not ours.
+
+    The content stays trusted, the pickles in converted dicts too. Only the owner or root can have
+    given the group its rights, and on Kubernetes that group is the pod's own containers, which
+    can change the code and data on the volume as well. An edit by one of them cannot be seen.
+    But a link, or a file that another user owns or anyone may write, is no work of Kubernetes.
+    """
+    modes = _private_modes(folder)
+    if modes is None:
+        return False
+    for path, mode in modes.items():
+        with contextlib.suppress(FileNotFoundError):
+            path.chmod(mode)
+    return _is_my_folder(folder.stat())  # some file systems ignore `chmod`
+
+
+def _private_modes(folder: Path) -> dict[Path, int] | None:
+    """The mode for each path. A folder follows its content, so a killed repair is begun again."""
+    modes = {}
+    for path in folder.iterdir():
+        try:
+            status = path.lstat()
+        except FileNotFoundError:  # a running job has removed it
+            continue
+        if status.st_uid != files.user() or status.st_mode & stat.S_IWOTH:
+            return None
+        if stat.S_ISREG(status.st_mode):
+            modes[path] = 0o600
+            continue
+        inner_modes = _private_modes(path) if stat.S_ISDIR(status.st_mode) else None
+        if inner_modes is None:
+            return None
+        modes.update(inner_modes)
+    modes[folder] = 0o700
+    return modes
 
 
 @contextlib.contextmanager
