@@ -2,7 +2,8 @@
 
 The caller has resolved the path's links and checked the result. So a link that is met here was put
 there since, and might lead anywhere. POSIX goes down from the root one name at a time, and follows
-no link. Windows cannot do that, so it opens the file and then asks where the file lies.
+no link. A folder that was found in this way can be opened again by its path, and known by its
+inode. Windows cannot go down by names, so it opens the file and then asks where the file lies.
 
 If the root itself has gone, that is an error, and not a folder with no files.
 """
@@ -51,6 +52,24 @@ def is_linked_folder(entry: os.DirEntry[str]) -> bool:
     return entry.is_symlink()
 
 
+def leads_back(root: Path, folder: str, target: Path) -> bool:
+    """Whether a link in `folder` to the resolved `target` would lead a listing in a circle.
+
+    That is so if the target holds the folder, or any folder on the way to it from `root`.
+    """
+    # A folder that is no link lies inside its parent. So it is enough to resolve the last folder,
+    # and each one that the way leaves by a link.
+    ends = [root / folder]
+    step = os.fspath(root)
+    for name in Path(folder).parts:
+        parent = step
+        step = os.path.join(parent, name)
+        with _suppress_not_found():
+            if is_link(os.lstat(step)):
+                ends.append(Path(parent))
+    return any(Path(os.path.realpath(end)).is_relative_to(target) for end in ends)
+
+
 @contextlib.contextmanager
 def open_file_below(root: Path, path: Path | None) -> Iterator[int | None]:
     """Give the descriptor of the regular file at `path`, or None if there is no such file."""
@@ -62,13 +81,21 @@ def open_file_below(root: Path, path: Path | None) -> Iterator[int | None]:
 
 
 @contextlib.contextmanager
-def open_folder_below(root: Path, path: Path | None) -> Iterator[OpenFolder | None]:
-    """Give the folder at `path`, for `os.listdir` and `status_in`, or None if there is none."""
+def open_folder_below(
+    root: Path, path: Path | None, known: os.stat_result | None = None
+) -> Iterator[OpenFolder | None]:
+    """Give the folder at `path`, for `os.listdir` and `status_in`, or None if there is none.
+
+    `known` is what `status_in` has told of it. With that, its depth does not add to the cost.
+    """
     with ExitStack() as on_exit:
         if sys.platform == "win32":
             yield _confirm_folder(root, path)
         else:
-            yield _descend(root, path, stat.S_IFDIR, on_exit)
+            descriptor = _open_known_folder(path, known, on_exit)
+            if descriptor is None:
+                descriptor = _descend(root, path, stat.S_IFDIR, on_exit)
+            yield descriptor
 
 
 @contextlib.contextmanager
@@ -136,10 +163,24 @@ else:
     def is_link(status: os.stat_result) -> bool:
         return stat.S_ISLNK(status.st_mode)
 
+    def _open_known_folder(
+        path: Path | None, known: os.stat_result | None, on_exit: ExitStack
+    ) -> int | None:
+        """Open `path` in one step, which may follow links. None unless it is the known folder."""
+        if path is None or known is None:
+            return None
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            on_exit.callback(os.close, descriptor)
+            if os.path.samestat(os.fstat(descriptor), known):
+                return descriptor
+        return None
+
     def _descend(root: Path, path: Path | None, file_type: int, on_exit: ExitStack) -> int | None:
         """Open each name from `root` to `path`. Returns the last descriptor, if of `file_type`."""
         descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-        on_exit.callback(os.close, descriptor)
+        # Only one is open between two steps, and this closes whichever was opened last.
+        on_exit.callback(lambda: os.close(descriptor))
         if path is None:
             return None
         names = path.parts[len(root.parts) :]
@@ -151,8 +192,9 @@ else:
                     return None
                 # If a FIFO is swapped in after that check, O_NONBLOCK keeps `open` from waiting.
                 flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-                descriptor = os.open(name, flags, dir_fd=descriptor)
-                on_exit.callback(os.close, descriptor)
+                parent = descriptor
+                descriptor = os.open(name, flags, dir_fd=parent)
+                os.close(parent)
             if stat.S_IFMT(os.fstat(descriptor).st_mode) == file_type:
                 return descriptor
         return None

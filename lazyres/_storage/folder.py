@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from lazyres._os.confined import is_linked_folder, is_special
+from lazyres._os.confined import is_linked_folder, is_special, leads_back
 from lazyres._os.files import open_descriptor, pread
 from lazyres._runtime.sample import traffic
 from lazyres._storage.backend import (
@@ -86,9 +86,7 @@ class FolderBackend(TreeBackend):
         """Whether an entry of `folder` links to a folder above it, so a listing would never end."""
         if not is_linked_folder(entry) or not os.path.exists(entry):
             return False
-        target = Path(entry.path).resolve()
-        steps = (Path(folder), *Path(folder).parents)
-        return any(Path(self._root, step).resolve().is_relative_to(target) for step in steps)
+        return leads_back(Path(self._root), folder, Path(entry.path).resolve())
 
     @contextlib.contextmanager
     def _suppress_missing(self, key: str) -> Iterator[None]:

@@ -2,18 +2,28 @@
 
 import bisect
 import contextlib
+import dataclasses
 import functools
 import io
+import itertools
 import os
 import secrets
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from lazyres._fields.factory import shared
-from lazyres._os.confined import is_link, is_special, open_file_below, open_folder_below, status_in
+from lazyres._os.confined import (
+    OpenFolder,
+    is_link,
+    is_special,
+    leads_back,
+    open_file_below,
+    open_folder_below,
+    status_in,
+)
 from lazyres._os.files import fstat
 from lazyres._remote.client import Client, NoAnswer
 from lazyres._remote.protocol import RemoteError, ServerFull, resolve_key
@@ -48,6 +58,8 @@ _LISTING_TIMEOUT_FACTOR = 3
 _FileVersion: TypeAlias = tuple[int, str]
 #: Paths with their versions, and the `after` of the next page, which is "" at the end.
 FilePage: TypeAlias = tuple[dict[str, _FileVersion], str]
+#: A path, with its version if it is a regular file.
+_Found: TypeAlias = tuple[str, _FileVersion | None]
 
 
 @contextlib.contextmanager
@@ -195,6 +207,18 @@ class ServedBackend(Backend):
         )
 
 
+@dataclasses.dataclass
+class _Level:
+    """A folder that a listing is in."""
+
+    #: The client's path for it, such as "" or "a/b/".
+    folder: str
+    resolved: Path
+    status: os.stat_result | None
+    #: The listing goes on after this path, which is relative to the folder.
+    after: str
+
+
 class ServedFolder(ReadOnlyObject):
     """What `lazyres serve FOLDER` serves: the regular files below a folder, read-only.
 
@@ -203,8 +227,10 @@ class ServedFolder(ReadOnlyObject):
 
     def __init__(self, root: str) -> None:
         self._root = Path(root).resolve(strict=True)
-        # Without a cache, each page of a folder with a million files would sort them all again.
-        self._cached_names = functools.lru_cache(8)(self._sorted_names)
+        #: For each recent listing, the sorted names of the folders that it is in the middle of.
+        #: Without them, each page of a folder with a million files would sort them all again.
+        self._unfinished_folders: Callable[[str], dict[str, list[str]]]
+        self._unfinished_folders = functools.lru_cache(8)(lambda listing: {})
 
     def get_file_range(
         self, path: str, start: int, stop: int | None
@@ -228,12 +254,14 @@ class ServedFolder(ReadOnlyObject):
         `listing` is any text that only the pages of one listing share.
         """
         folder = folder_of(prefix)
-        with open_folder_below(self._root, self._resolve(folder)) as opened:
-            if opened is None:
+        resolved = self._resolve(folder)
+        with open_folder_below(self._root, resolved) as opened:
+            if resolved is None or opened is None:
                 return None
+            top = _Level(folder, resolved, status_in(opened, "."), after[len(folder) :])
         files: dict[str, _FileVersion] = {}
         deadline = 0.0
-        for count, (path, version) in enumerate(self._walk(folder, prefix, after, listing), 1):
+        for count, (path, version) in enumerate(self._walk(top, prefix, listing), 1):
             # If the time to read a huge folder's names counted, its first page would hold only one.
             if count == 1:
                 deadline = time.monotonic() + _PAGE_SECONDS
@@ -243,62 +271,73 @@ class ServedFolder(ReadOnlyObject):
                 return files, path
         return files, ""
 
-    def _walk(
-        self, folder: str, prefix: str, after: str, listing: str
-    ) -> Iterator[tuple[str, _FileVersion | None]]:
-        """Yield each path that follows `after`, with its version if it is a regular file.
+    def _walk(self, top: _Level, prefix: str, listing: str) -> Iterator[_Found]:
+        """Yield each path that follows `top.after`, with only one folder open at a time.
 
         A subfolder follows its content. So a page that ends at a subfolder has finished it.
         """
-        resolved = self._resolve(folder)
-        if resolved is None:
-            return
-        names = self._cached_names(resolved, listing)
-        last_name, slash, _ = after[len(folder) :].partition("/")
+        names = self._unfinished_folders(listing)
+        levels = [top]
+        while levels:
+            level = levels[-1]
+            subfolder = None
+            with open_folder_below(self._root, level.resolved, level.status) as opened:
+                if opened is not None:
+                    level_names = names.get(level.folder)
+                    if level_names is None:
+                        level_names = sorted(itertools.filterfalse(is_special, os.listdir(opened)))
+                        names[level.folder] = level_names
+                    subfolder = yield from self._walk_level(level, opened, level_names, prefix)
+            if subfolder is not None:
+                levels.append(subfolder)
+                continue
+            levels.pop()
+            names.pop(level.folder, None)
+            if levels:
+                yield level.folder[:-1], None
+
+    def _walk_level(
+        self, level: _Level, opened: OpenFolder, names: list[str], prefix: str
+    ) -> Generator[_Found, None, _Level | None]:
+        """Yield the paths up to the next subfolder. Return that, and move `level` past it."""
+        last_name, slash, after_inside = level.after.partition("/")
         if slash:  # the last page ended inside that subfolder
             first = bisect.bisect_left(names, last_name)
         else:
             first = bisect.bisect_right(names, last_name)
 
-        with open_folder_below(self._root, resolved) as opened:
-            if opened is None:
-                return
-            for name in names[first:]:
-                path = folder + name
-                if not path.startswith(prefix):
-                    continue
-                status = status_in(opened, name)
-                if status is not None and is_link(status):
-                    status = self._follow(path)
-                version = None
-                if status is not None and stat.S_ISREG(status.st_mode):
-                    version = _file_version(status)
-                elif status is not None and stat.S_ISDIR(status.st_mode):
-                    after_inside = after if name == last_name else ""
-                    yield from self._walk(f"{path}/", prefix, after_inside, listing)
-                yield path, version
+        for position in range(first, len(names)):
+            name = names[position]
+            path = level.folder + name
+            if not path.startswith(prefix):
+                continue
+            target = None
+            status = status_in(opened, name)
+            if status is not None and is_link(status):
+                target, status = self._follow(path)
+            if status is not None and stat.S_ISDIR(status.st_mode):
+                level.after = name
+                after = after_inside if name == last_name else ""
+                return _Level(f"{path}/", target or level.resolved / name, status, after)
+            if status is not None and stat.S_ISREG(status.st_mode):
+                yield path, _file_version(status)
+            else:
+                yield path, None
+        return None
 
-    def _sorted_names(self, resolved: Path, listing: str) -> list[str]:
-        """`listing` only keys the cache, so that each new listing reads the folder anew."""
-        with open_folder_below(self._root, resolved) as opened:
-            if opened is None:
-                return []
-            return sorted(name for name in os.listdir(opened) if not is_special(name))
-
-    def _follow(self, link: str) -> os.stat_result | None:
-        """The status of a link's target, or None if following the link would go round in a circle.
+    def _follow(self, link: str) -> tuple[Path, os.stat_result | None]:
+        """A link's target and its status, which is None if the link leads round in a circle.
 
         A link that cannot be served is an error: without it, the listing would lack data.
         """
         target = self._resolve(link)
         if target is not None:
-            for parent in Path(link).parents:
-                if Path(os.path.realpath(self._root / parent)).is_relative_to(target):
-                    return None
+            if leads_back(self._root, folder_of(link), target):
+                return target, None
             with open_folder_below(self._root, target.parent) as opened:
                 status = None if opened is None else status_in(opened, target.name)
             if status is not None and not is_link(status):
-                return status
+                return target, status
         raise PermissionError(
             f"the link {link!r} leads to nothing. Restore its target, or remove the link"
         )

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+from unittest import mock
 
 import h5py
 import pytest
@@ -15,8 +16,8 @@ from lazyres._os import confined
 from lazyres._storage import served as served_module
 from lazyres._storage.served import MAX_READ_BYTES, ServedFolder
 from tests.support import WINDOWS, posix_only
-from tests.support.remote import KEY, Rows
-from tests.support.storage import serve_folder
+from tests.support.remote import KEY, Rows, server_process
+from tests.support.storage import replace_backoff, serve_folder
 
 pytestmark = pytest.mark.quick
 
@@ -140,7 +141,7 @@ def swap_before_opening(monkeypatch, name, swap):
     real, swaps = os.open, [swap]
 
     def opening(path, *args, **kwargs):
-        if path == name and swaps:
+        if os.path.basename(path) == name and swaps:
             swaps.pop()()
         return real(path, *args, **kwargs)
 
@@ -220,6 +221,56 @@ def test_folder_is_read_once_for_all_pages_and_anew_for_each_listing(root, monke
     assert (len(listed(served, "a/")), len(reads)) == (10, 1)
     write(root, "a/new")
     assert len(listed(served, "a/")) == 11
+
+
+def test_folder_of_many_subfolders_is_read_once_for_all_pages(root, monkeypatch):
+    write(root, *(f"a/{number}/file" for number in range(40)))
+    monkeypatch.setattr(served_module, "PAGE_NAMES", 25)
+    with mock.patch.object(os, "listdir", side_effect=os.listdir) as listdir:
+        assert len(listed(ServedFolder(root), "a/")) == 41
+    assert listdir.call_count == 1 + 40
+
+
+def write_deep(root, levels):
+    """Each level has a file before its subfolder, and one after."""
+    paths = ["m/" * level + name for level in range(levels) for name in ("b", "z")]
+    write(root, *paths)
+    return sorted([*paths, "a/file"])
+
+
+@posix_only("paths of this length")
+def test_listing_takes_a_few_system_calls_a_level(root):
+    paths = write_deep(root, 200)
+    with (
+        mock.patch.object(os, "open", side_effect=os.open) as opens,
+        mock.patch.object(os, "lstat", side_effect=os.lstat) as lstat,
+    ):
+        assert listed(ServedFolder(root)) == paths
+    assert opens.call_count + lstat.call_count < 6 * 200
+
+
+@posix_only("ulimit")
+def test_deep_folder_is_served_with_few_descriptors(root, monkeypatch):
+    replace_backoff(monkeypatch, lambda seconds: pytest.fail("a retry"))
+    paths = write_deep(root, 200)
+    limited = ["sh", "-c", 'ulimit -n 32 && exec "$@"', "sh"]
+    with server_process(root, prefix=limited) as (_, address):
+        store = lazyres.per_worker(lazyres.object_store(f"lazyres://{address}", authkey=KEY))
+        assert store.list() == paths
+        assert store["m/" * 199 + "z"] == b"m/" * 199 + b"z"
+        lazyres.close(store)
+
+
+@needs_links
+def test_folder_swapped_for_a_link_above_the_one_being_listed(root, monkeypatch):
+    write(root, "a/b/file", "../root-beside/b/secret")
+
+    def swap():
+        (root / "a").rename(root.with_name("moved"))
+        (root / "a").symlink_to("../root-beside")
+
+    pending = swap_before_opening(monkeypatch, "b", swap)
+    assert (listed(ServedFolder(root)), pending) == ([], [])
 
 
 @needs_links
