@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import errno
 import functools
@@ -16,7 +17,8 @@ import cloudpickle
 from xxhash import xxh3_64_hexdigest
 
 from lazyres._fields.resource import resource
-from lazyres._mount.tree import Tree, key_of, list_records, listed_version
+from lazyres._mount.listing import list_tree
+from lazyres._mount.tree import Tree, key_of, listed_version
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.backend import (
@@ -93,7 +95,7 @@ class Mount:
             yield reader
 
     def list_files(self) -> Tree:
-        tree = Tree(list_records(self.worker_reader))
+        tree = list_tree(self.worker_reader)
         if not tree:
             raise nothing_below(self.name)
         self._tree = tree
@@ -242,21 +244,39 @@ class MountedPath(NamedTuple):
         listed = tree.file(self.rest)
         if listed is not None or tree.is_folder(self.rest):
             return self.rest, listed
+        parent, _, name = self.rest.rpartition("/")
+        if name not in ("", ".", "..") and tree.is_folder(parent):
+            raise self.error(errno.ENOENT)
 
         # The path has steps such as "..", or leads nowhere. A kernel follows one step at a time,
-        # so that "missing/../a" is not found.
-        path = ""
-        for name in self.rest.split("/")[1:]:
-            if listed is not None:
-                raise self.error(errno.ENOTDIR)
-            if name == ".." and path:
-                path = path.rpartition("/")[0]
-            elif name not in ("", "."):
-                path = f"{path}/{name}"
-                listed = tree.file(path)
-                if listed is None and not tree.is_folder(path):
-                    raise self.error(errno.ENOENT)
+        # so that "missing/../a" and "file/" are not found.
+        steps = self.rest.split("/")
+        names = [""]  # the root's
+        for step in steps:
+            if step == ".." and len(names) > 1:
+                self._require_folder(names)
+                names.pop()
+            elif step not in ("", "."):
+                names.append(step)
+        path = "/".join(names)
+        listed = None if steps[-1] in ("", ".") else tree.file(path)
+        if listed is None:
+            self._require_folder(names)
         return path, listed
+
+    def _require_folder(self, names: list[str]) -> None:
+        """Raise as a kernel would, at the first of these steps that is not a folder."""
+        tree = self.mount.tree
+
+        def is_no_folder(count: int) -> bool:
+            return not tree.is_folder("/".join(names[:count]))
+
+        if not is_no_folder(len(names)):
+            return
+        # Trying each step in turn would make a search of a deep folder quadratic.
+        count = bisect.bisect_left(range(len(names)), True, key=is_no_folder)
+        is_file = tree.file("/".join(names[:count])) is not None
+        raise self.error(errno.ENOTDIR if is_file else errno.ENOENT)
 
     def file(self) -> File:
         return self.mount.file(*self._find_file())
