@@ -26,6 +26,7 @@ NAMES = [
     "adopt",
     "web",
     "listing",
+    "growth",
     "large",
 ]
 

@@ -35,10 +35,15 @@ def error(status: int, code: str) -> Reply:
 
 
 def generated_keys(shape: str, count: int) -> list[str]:
-    """Sorted. "folders" are named as ImageNet's are, with 1,300 files each. "classes" has 1,000."""
+    """Sorted. "folders" are named as ImageNet's are, with 1,300 files each. "classes" has 1,000.
+
+    In "markers", each folder has one file, and an empty object with the folder's own name.
+    """
     draws = random.Random(0)
     if shape == "flat":
         return [f"{number:08}.jpg" for number in range(count)]
+    if shape == "markers":
+        return [f"{number:08}{end}" for number in range(count // 2) for end in ("", "/0.jpg")]
     if shape == "hashes":
         return sorted(f"{draws.getrandbits(128):032x}.jpg" for _ in range(count))
     each = count // 1000 if shape == "classes" else 1300
@@ -93,7 +98,7 @@ def unmet_condition(headers: dict[str, str], tag: str, modified: int) -> int | N
 
 def index_page(folder: Path) -> Reply:
     """As Apache shows a folder, with links to its parent and to another order."""
-    names = [quote(path.name) + "/" * path.is_dir() for path in folder.iterdir()]
+    names = [quote(entry.name) + "/" * entry.is_dir() for entry in os.scandir(folder)]
     links = "".join(f'<a href="{name}">{name}</a>' for name in ["../", "?C=N;O=D", *names])
     return 200, {"Content-Type": "text/html"}, links.encode()
 
@@ -119,10 +124,11 @@ class Store:
             self.keys[bucket] = generated_keys(shape, int(count))
         if bucket in ("", ".", "..") or not (bucket in self.keys or os.path.isdir(folder)):
             return error(404, "NoSuchBucket")
+        asks_for_index = self.indexes and url.path.endswith("/") and not url.query
+        if asks_for_index and os.path.isdir(f"{folder}/{key}"):
+            return index_page(Path(folder, key))
         if not key:
             return self.listing(bucket, dict(parse_qsl(url.query)))
-        if self.indexes and key.endswith("/") and os.path.isdir(f"{folder}/{key}"):
-            return index_page(Path(folder, key))
         return self.read(f"{folder}/{key}", headers, head)
 
     def read(self, path: str, headers: dict[str, str], head: bool) -> Reply:
@@ -193,9 +199,11 @@ class Store:
                 rows.append(f"<CommonPrefixes><Prefix>{show(name)}</Prefix></CommonPrefixes>")
             else:
                 stat = stand_in or os.stat(base / key)
+                is_marker = stand_in is not None and "." not in key
+                size = 0 if is_marker else stat.st_size
                 rows.append(
                     f"<Contents><Key>{show(key)}</Key><ETag>{etag(stat)}</ETag>"
-                    f"<Size>{stat.st_size}</Size>"
+                    f"<Size>{size}</Size>"
                     "<LastModified>2020-01-01T00:00:00.000Z</LastModified>"
                     "<StorageClass>STANDARD</StorageClass></Contents>"
                 )
