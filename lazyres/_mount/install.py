@@ -49,6 +49,9 @@ def mount(
     lists the objects once, and anew at each further call. The folder is there for Python's own
     file functions, h5py, `cv2.imread` and torchvision, in this process and its workers. Any other
     library that opens files in C does not find it.
+
+    Call it in a statement of its own. In `os.listdir(lazyres.mount(url))`, Python has taken the
+    function before the first `mount` can patch it.
     """
     url = os.fspath(url)
     if is_local(url) and "::" not in url:
