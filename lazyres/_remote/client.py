@@ -48,6 +48,7 @@ class _Call:
     deadline: float
     #: If set, an attempt also fails after this many seconds with nothing received.
     max_silence: float | None = None
+    max_reply_bytes: int = MAX_MESSAGE_BYTES
     #: Set by the first attempt. The later ones send it again, so that the server knows a repeat.
     id: bytes | None = None
 
@@ -92,14 +93,17 @@ class Client:
             reply = self._attempt_until_deadline(call)
         return self._result_of(name, reply)
 
-    def call_once(self, name: str, args: tuple[object, ...], max_silence: float) -> object:
+    def call_once(
+        self, name: str, args: tuple[object, ...], max_silence: float, max_reply_bytes: int
+    ) -> object:
         """Make one attempt at a read, for a caller that does its own retries and `waiting()`.
 
         On a slow line it may take any time, but after `max_silence` seconds with nothing received
         it raises `NoAnswer`.
         """
         request = encode((name, args, {}, FOREVER), MAX_MESSAGE_BYTES)
-        call = _Call(name, request, FOREVER, time.monotonic() + FOREVER, max_silence)
+        deadline = time.monotonic() + FOREVER
+        call = _Call(name, request, FOREVER, deadline, max_silence, max_reply_bytes)
         try:
             reply = self._attempt(call)
         except NoAnswer:
@@ -210,7 +214,7 @@ class Client:
             if call.id is None:
                 call.id = channel.new_call_id()
             channel.send([call.id + request.parts[0], *request.parts[1:]])
-            reply = decode(channel.reader, MAX_MESSAGE_BYTES)
+            reply = decode(channel.reader, call.max_reply_bytes)
         except BaseException:
             # Also after Ctrl-C: the next call would take this one's late reply for its own.
             channel.close()

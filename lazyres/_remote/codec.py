@@ -10,6 +10,7 @@ sees it. Above all, no dtype may contain objects: the peer's bytes would be take
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import io
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 MAX_DEPTH = 64
 # A value takes many times its nine bytes once it is a Python object, so size is too loose a bound.
 MAX_VALUES = 2**22
+# Keys with one hash take quadratic time to put in a dict, and no timeout would end that.
+_MAX_KEYS_OF_ONE_HASH = 256
 _MAX_DIMENSIONS = 64  # NumPy's own limit
 # Below this size, copying a buffer costs less than sending it as a part of its own.
 _COPY_BELOW_BYTES = 8192
@@ -238,8 +241,7 @@ class _Decoder:
             case b"f":
                 return _FLOAT_HEAD.unpack(head)[1]
             case b"{":
-                members = self._read_members(number, depth)
-                return dict(zip(members[::2], members[1::2], strict=True))
+                return self._read_dict(number, depth)
             case b"[":
                 return self._read_members(number, depth)
             case b"T" | b"F" | b"N" | b".":
@@ -271,6 +273,15 @@ class _Decoder:
             raise ProtocolError(f"a message of more than {MAX_VALUES:,} values")
         self.claim(count * _HEAD.size)
         return list(map(self.read, itertools.repeat(depth + 1, count)))  # faster than a loop
+
+    def _read_dict(self, count: int, depth: int) -> dict[object, object]:
+        members = self._read_members(count, depth)
+        keys = members[::2]
+        if len(keys) > _MAX_KEYS_OF_ONE_HASH:
+            counts = collections.Counter(map(hash, keys))
+            if max(counts.values()) > _MAX_KEYS_OF_ONE_HASH:
+                raise ProtocolError(f"a dict with over {_MAX_KEYS_OF_ONE_HASH} keys of one hash")
+        return dict(zip(keys, members[1::2], strict=True))
 
     def _read_array(self, ndim: int, depth: int) -> NDArray[Any]:
         shape, description = self._read_shape_and_dtype(ndim, depth)

@@ -47,6 +47,9 @@ from lazyres._storage.urls import without_secrets
 #: The server holds each reply in memory, so a large file or listing comes in pieces of these sizes.
 MAX_READ_BYTES = 4 << 20
 PAGE_NAMES = 10_000
+# What a client takes. A page has room for paths of 4 KiB, the longest that Linux opens.
+_MAX_REPLY_BYTES = {"get_file_range": 8 << 20, "list_file_page": 64 << 20}
+_MAX_TAG_LENGTH = 256
 # A page also ends by time, since a cold network disk takes milliseconds for each name.
 _PAGE_SECONDS = 1.0
 # Before its first page, the server reads all the names in a folder, which may be millions. So a
@@ -132,8 +135,11 @@ class ServedBackend(Backend):
         match self._call("list_file_page", arguments, prefix, timeout):
             case (dict(files), str(next_after)):
                 page = Page({}, [])
-                for path, (size, tag) in files.items():
-                    page.objects[path.removeprefix(self._root)] = Version(size, tag)
+                for path, version in files.items():
+                    if not isinstance(path, str) or not path.startswith(self._root + prefix):
+                        raise self._bad_reply(prefix, "a path that was not asked for")
+                    key = path.removeprefix(self._root)
+                    page.objects[key] = self._parse_version(version, prefix)
                 if next_after:
                     page.cursors.append(f"{listing_id} {next_after}")
                 return page
@@ -148,8 +154,8 @@ class ServedBackend(Backend):
         if _is_outside(key):
             raise missing(self.name + key)
         match self._call("get_file_range", (self._root + key, start, stop), key, timeout):
-            case (bytes(data), int(size), str(tag)):
-                return Part(data, Version(size, tag))
+            case (bytes(data), size, tag):
+                return Part(data, self._parse_version((size, tag), key))
             case None:
                 raise missing(self.name + key)
         raise self._serves_no_files()
@@ -169,11 +175,22 @@ class ServedBackend(Backend):
             position += body.write(piece.data)
         return Part(body.getvalue(), first.version)
 
+    def _parse_version(self, sent: object, key: str) -> Version:
+        match sent:
+            case (int(size), str(tag)) if 0 <= size < 2**63:
+                if len(tag) <= _MAX_TAG_LENGTH and tag.isprintable():
+                    return Version(int(size), tag)  # `True` is an int too
+        raise self._bad_reply(key, "a size or a version that no file can have")
+
     def _call(
         self, method: str, args: tuple[object, ...], key: str, timeout: float | None
     ) -> object:
         try:
-            return self._client.call_once(method, args, timeout or FOREVER)
+            return self._client.call_once(
+                method, args, timeout or FOREVER, _MAX_REPLY_BYTES[method]
+            )
+        except ConnectionError as reason:  # the server broke the protocol, and would do so again
+            raise ConnectionError(f"Could not read {self.name}{key}: {reason}") from None
         except NoAnswer as failure:
             error = ConnectionError(
                 f"Could not read {self.name}{key}: {failure.reason}. Check that the server, and "
@@ -200,9 +217,12 @@ class ServedBackend(Backend):
         # The server's disk is gone, say, or it is out of descriptors. Either may pass.
         return Transient(OSError(f"The server cannot read {self.name}{key}: {reason}"))
 
+    def _bad_reply(self, key: str, content: str) -> ConnectionError:
+        return ConnectionError(f"Could not read {self.name}{key}: its server sent {content}.")
+
     def _serves_no_files(self) -> OSError:
         return OSError(
-            f"The server at {self._client.peer} serves an object, and not files. Read it with "
+            f"The server of {self.name} serves an object, and not files. Read it with "
             "rpc_ref, or run `lazyres serve FOLDER` or `lazyres serve file.h5` there."
         )
 
