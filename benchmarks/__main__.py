@@ -16,6 +16,7 @@ NAMES = [
     "throttling",
     "memory",
     "cache",
+    "cache_sources",
     "mount",
     "resume",
     "hdf5",

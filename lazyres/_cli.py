@@ -19,9 +19,9 @@ from typing import Any, NamedTuple, TextIO
 import lazyres
 from lazyres._os import files
 from lazyres._runtime.sizes import format_size
-from lazyres._storage.cache.budget import remove_source, source_sizes
 from lazyres._storage.cache.jobs import JobLog
 from lazyres._storage.cache.source import FOLDER
+from lazyres._storage.cache.usage import measure_sources
 from lazyres._storage.cache_folder import cache_folder, named_folder
 
 _EXIT_CLEAN = 0
@@ -279,11 +279,11 @@ def _cached_reads(folder: Path) -> Iterator[_CacheItem]:
     reads = str(folder / FOLDER)
     if not os.path.isdir(reads):
         return
-    for source, size in source_sizes(reads).items():
-        jobs = JobLog.read(os.path.join(reads, f"{source}.jobs"))
+    for source in measure_sources(reads):
+        jobs = JobLog.read(f"{source.path}.jobs")
         last_use = "in use" if jobs.is_in_use() else _format_time(jobs.last_used)
-        remove = functools.partial(remove_source, reads, source)
-        yield _CacheItem(size, "cached reads", last_use, jobs.url or source, remove)
+        name = jobs.url or os.path.basename(source.path)
+        yield _CacheItem(source.disk_bytes, "cached reads", last_use, name, source.remove)
 
 
 def _cache_files(folder: Path) -> Iterator[_CacheItem]:

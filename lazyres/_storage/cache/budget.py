@@ -1,9 +1,14 @@
-"""Keeping the folder of cached reads within a size, with no lock and no running total.
+"""Keeping cached reads within the sizes that fields state, with no lock and no running total.
+
+Each source has a size, which its log tells. A budget covers the sources of a *similar* size: more
+than half its own, and less than twice. It neither counts nor evicts any other. So a small cache
+lives beside a large one, thousands of fields share one size even if theirs differ a little, and
+all sizes together take less than 1 + 1/2 + 1/4 + ... times the largest.
 
 A process first *claims* room: it states what it may write, as the length of a file of its own.
-Then it adds up all claims and all other files, and withdraws if that is too much. Of two processes
-that race for the last room, at least one thus sees the other's claim. A claim is a little larger
-than one entry needs, so that most entries are written without scanning the folder.
+Then it adds up the claims and the sources, and withdraws if that is too much. Of two processes
+that race for the last room, at least one thus sees the other's claim. A claim is a share of the
+size, so filling a cache takes about as many scans of the folder for any number of sources.
 """
 
 import contextlib
@@ -12,15 +17,14 @@ import os
 import re
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from lazyres._os.files import disk_space, open_descriptor, remove
-from lazyres._runtime.scopes import process_local
+from lazyres._os.files import open_descriptor
+from lazyres._runtime.scopes import ManagedValue, current_process, process_local
 from lazyres._storage.cache.jobs import PROCESS_NAME, JobLog, is_running, this_process
+from lazyres._storage.cache.usage import BLOCK, SourceFiles, measure_sources, size_on_disk
 
-BLOCK = 4096
-_CLAIM_NAME = re.compile(rf"({PROCESS_NAME})\.\d+\.claim")
+_CLAIM_NAME = re.compile(rf"({PROCESS_NAME})\.(\d+)\.claim")
 # Some disks give a file real space for its whole length, so a claim's length counts in KiB.
 _CLAIM_UNIT = 1024
 # Other machines take a claim's process for dead after an hour, so it is renewed well before.
@@ -32,15 +36,22 @@ _FULL_SECONDS = 0.1
 _LOCK_SECONDS = 10
 
 
+class _Source(NamedTuple):
+    files: SourceFiles
+    log: JobLog
+    #: The `cache` size that it counts towards. 0 if its log tells none.
+    size: int
+    is_in_this_job: bool
+
+
 class DiskBudget:
-    """What one process may write to a folder, for all fields of one `cache` size. Thread-safe."""
+    """What one process may write to a folder, for fields of similar `cache` sizes. Thread-safe."""
 
     def __init__(self, folder: str, size: int) -> None:
         self._folder = folder
-        self._claim_path = os.path.join(folder, f"{this_process()}.{size}.claim")
-        # Data of exactly `size` must fit with its headers and its index, which take up to 3%. The
-        # manual promises at most 5% more than `size`, which also covers two partly used blocks.
-        self._limit = min(size * 103 // 100, size * 105 // 100 - 2 * BLOCK)
+        self._size = size
+        self._process = this_process()
+        self._claim_path: str | None = None
         self._lock = threading.Lock()
         #: The lengths of the writes in progress.
         self._writing: list[int] = []
@@ -51,6 +62,20 @@ class DiskBudget:
         self._is_full = False
         #: When the folder must be scanned again, by `time.monotonic`. 0 before the first scan.
         self._next_scan = 0.0
+        #: What the last scan found, by path.
+        self._sources: dict[str, _Source] = {}
+        #: The bytes that this process has written so far.
+        self._written = 0
+        #: The largest claim that leaves most of the room to the other processes which write.
+        self._fair_share = size
+
+        # A dataset may open and close a field for each sample, so the claim outlasts its fields.
+        process = current_process()
+        process.end_at_exit()
+        self._release_at_exit = ManagedValue(None, self._release, process)
+
+    def raise_size(self, size: int) -> None:
+        self._size = max(self._size, size)
 
     def take(self, count: int) -> bool:
         """Whether `count` bytes may be written. If so, call `finish_write` afterwards."""
@@ -62,6 +87,7 @@ class DiskBudget:
             if count > self._unused_claim:
                 return False
             self._unused_claim -= count
+            self._written += count
             self._writing.append(count)
             return True
         finally:
@@ -72,9 +98,9 @@ class DiskBudget:
         # The bytes are now both in a file and in the claim. If the claim is too small for another
         # such write, this process may stay idle, and others would count them twice meanwhile.
         if self._unused_claim < count:
-            self.release()
+            self._release()
 
-    def release(self) -> None:
+    def _release(self) -> None:
         """Give back the room that is not being written to, unless a thread is taking some."""
         if not self._lock.acquire(blocking=False):
             return
@@ -89,17 +115,21 @@ class DiskBudget:
         """Have the next `take` scan the folder, since this process has freed room there."""
         self._next_scan = 0.0
 
-    def claimed_bytes(self, remove_dead: bool = False) -> int:
-        """The sum of all processes' claims, optionally after removing those of dead processes."""
-        total = 0
-        for name, status in _files(self._folder, claims=True):
+    def claims(self) -> list[int]:
+        """The bytes of each claim for a similar size. Those of dead processes are removed."""
+        claims = []
+        for name in os.listdir(self._folder):
+            if not name.endswith(".claim"):
+                continue
+            path = os.path.join(self._folder, name)
             found = _CLAIM_NAME.fullmatch(name)
-            if found is None or (remove_dead and not is_running(found[1], status.st_mtime)):
-                with contextlib.suppress(OSError):  # another process is removing it
-                    os.unlink(os.path.join(self._folder, name))
-            else:
-                total += status.st_size * _CLAIM_UNIT
-        return total
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # it is being removed
+                status = os.lstat(path)
+                if found is None or not is_running(found[1], status.st_mtime):
+                    os.unlink(path)
+                elif _are_similar(int(found[2]), self._size):
+                    claims.append(status.st_size * _CLAIM_UNIT)
+        return claims
 
     def _needs_new_claim(self, count: int) -> bool:
         if time.monotonic() > self._next_scan:
@@ -113,18 +143,25 @@ class DiskBudget:
         """Claim `count` bytes and some more, or as much of that as the folder has room for."""
         started = time.monotonic()
         self._unused_claim = 0
-        # Many workers hold claims at once, so each takes only a small share of what is free.
-        claim = max(count, min(self._limit // 256, self._free_at_scan // 32))
+        # Old entries may be evicted for a claim, so a process that writes little claims little.
+        wanted = min(max(self._written, self._size // 256), self._size // 32)
+        claim = max(count, min(wanted, self._fair_share))
         self._write_claim(claim)
 
-        # A scan counts the new claim as taken, but to this process it is room.
-        room = self._free_bytes(remove_dead=not self._next_scan) + claim
-        if room < count:
-            room = self._evict_idle_sources(count - claim) + claim
+        # Bytes may move from a claim to a file during the scan. With claims first they are counted
+        # twice, where the other order would miss them.
+        claims = self.claims()
+        stored, sources = self._scan()
+        # The claims include the new one, but to this process it is room.
+        room = self._limit() - stored - sum(claims) + claim
+        of_other_jobs = [source for source in sources if not source.is_in_this_job]
+        self._fair_share = (room + _disk_bytes(of_other_jobs)) // (4 * max(len(claims), 1))
+        if room < claim:
+            room += _evict(of_other_jobs, needed=count - room, wanted=claim - room)
         self._free_at_scan = room
         self._is_full = room < count
         if room < claim:
-            claim = 0 if self._is_full else count
+            claim = 0 if self._is_full else max(count, room // 32)
             self._write_claim(claim)
         self._unused_claim = claim
 
@@ -138,86 +175,87 @@ class DiskBudget:
     def _write_claim(self, count: int) -> None:
         """Claim the writes in progress, and `count` bytes more."""
         total = sum(self._writing) + count
-        if total == 0:
+        old_path = self._claim_path
+        new_path = None
+        if total > 0:
+            new_path = os.path.join(self._folder, f"{self._process}.{self._size}.claim")
+            descriptor = open_descriptor(new_path, os.O_WRONLY | os.O_CREAT)
+            try:
+                os.ftruncate(descriptor, math.ceil(total / _CLAIM_UNIT))
+            finally:
+                os.close(descriptor)
+        self._claim_path = new_path
+        if old_path is not None and old_path != new_path:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._claim_path)
-            return
-        descriptor = open_descriptor(self._claim_path, os.O_WRONLY | os.O_CREAT)
-        try:
-            os.ftruncate(descriptor, math.ceil(total / _CLAIM_UNIT))
-        finally:
-            os.close(descriptor)
+                os.unlink(old_path)
 
-    def _free_bytes(self, remove_dead: bool) -> int:
-        # Bytes may move from a claim to a file during the scan. With claims first they are counted
-        # twice, where the other order would miss them.
-        claimed = self.claimed_bytes(remove_dead)
-        stored = source_sizes(self._folder).total()
-        return self._limit - claimed - stored - _size_on_disk(os.stat(self._folder))
+    def _scan(self) -> tuple[int, list[_Source]]:
+        """Return the bytes on disk that count towards this budget, and their sources."""
+        measured = measure_sources(self._folder)
+        self._sources = {files.path: self._with_log(files) for files in measured}
+        found = self._sources.values()
+        counted = [source for source in found if _are_similar(source.size, self._size)]
 
-    def _evict_idle_sources(self, needed: int) -> int:
-        """Remove sources that no job uses, oldest first, and return the bytes that are then free.
+        # An older release stated no sizes. What it has left may be a much larger cache.
+        unsized = [source for source in found if source.size == 0]
+        if _disk_bytes(unsized) < 2 * self._size:
+            counted += unsized
 
-        Nothing is removed unless that leaves `needed` bytes free.
-        """
-        free = self._free_bytes(remove_dead=True)
-        sizes = source_sizes(self._folder)
-        last_used: dict[str, float] = {}
-        for source in sorted(sizes):
-            log = JobLog.read(os.path.join(self._folder, f"{source}.jobs"))
-            if not log.is_in_use():
-                last_used[source] = log.last_used
-        idle_bytes = sum(sizes[source] for source in last_used)
-        if free >= needed or free + idle_bytes < needed:
-            return free
+        # The folder's own blocks hold the names of other sizes' sources too.
+        folder_bytes = size_on_disk(os.stat(self._folder)) * (len(counted) + 1) // (len(found) + 1)
+        return _disk_bytes(counted) + folder_bytes, counted
 
-        for source in sorted(last_used, key=last_used.__getitem__):
-            if free >= needed:
-                break
-            remove_source(self._folder, source)
-            free += sizes[source]
-        return self._free_bytes(remove_dead=False)
+    def _with_log(self, files: SourceFiles) -> _Source:
+        """Reading the logs would be most of a scan, so an unchanged one is not read again."""
+        known = self._sources.get(files.path)
+        if known is not None and known.files.log_time_and_length == files.log_time_and_length:
+            return _Source(files, known.log, known.size, known.is_in_this_job)
+        log = JobLog.read(f"{files.path}.jobs")
+        return _Source(files, log, log.cache_size(), log.size_in_this_job() > 0)
+
+    def _limit(self) -> int:
+        # Data of exactly the size must fit with its headers and its index, which take up to 3%. The
+        # manual promises at most 5% more than the size, which also covers two partly used blocks.
+        return min(self._size * 103 // 100, self._size * 105 // 100 - 2 * BLOCK)
+
+
+def budget_of(folder: str, size: int) -> DiskBudget:
+    """Thousands of fields may each compute a size. They share a budget, with the largest."""
+    budget = _budget_for_sizes_from(folder, 1 << (size.bit_length() - 1))
+    budget.raise_size(size)
+    return budget
 
 
 @process_local
-def budget_of(folder: str, size: int) -> DiskBudget:
-    return DiskBudget(folder, size)
+def _budget_for_sizes_from(folder: str, power_of_two: int) -> DiskBudget:
+    return DiskBudget(folder, power_of_two)
 
 
-def source_sizes(folder: str) -> Counter[str]:
-    """The disk space that each source takes, by the stem that its files' names share."""
-    sizes: Counter[str] = Counter()
-    for name, status in _files(folder, claims=False):
-        sizes[name.partition(".")[0]] += _size_on_disk(status)
-    return sizes
+def _are_similar(size: int, other: int) -> bool:
+    return size < 2 * other and other < 2 * size
 
 
-def remove_source(folder: str, source: str) -> None:
-    names = [name for name in _names(folder) if name.partition(".")[0] == source]
-    # ".data" sorts before ".index", so a job that finds the index gone never reopens the old data.
-    for name in sorted(names):
-        with (
-            contextlib.suppress(FileNotFoundError),
-            open(os.path.join(folder, name), "rb+", opener=open_descriptor) as file,
-        ):
-            remove(file.name)
-            file.truncate(0)  # or its space would stay taken while any process has it open
+def _disk_bytes(sources: list[_Source]) -> int:
+    return sum(source.files.disk_bytes for source in sources)
 
 
-def _names(folder: str) -> list[str]:
-    # On Windows, `remove` gives this suffix to a file that another process still has open.
-    return [name for name in os.listdir(folder) if not name.endswith(".removed")]
+def _evict(sources: list[_Source], needed: int, wanted: int) -> int:
+    """Free up to `wanted` bytes of sources that no job uses, oldest first, and return how many.
 
+    Nothing is removed unless that frees the `needed` bytes.
+    """
+    idle = []
+    idle_bytes = 0
+    for source in sorted(sources, key=lambda source: source.log.last_used):
+        if idle_bytes >= wanted:
+            break
+        if not source.log.is_in_use():
+            idle.append(source.files)
+            idle_bytes += source.files.disk_bytes
+    if idle_bytes < needed:
+        return 0
 
-def _files(folder: str, claims: bool) -> Iterator[tuple[str, os.stat_result]]:
-    """The name and status of each claim, or else of each other file."""
-    for name in _names(folder):
-        if name.endswith(".claim") == claims:
-            with contextlib.suppress(FileNotFoundError):
-                yield name, os.lstat(os.path.join(folder, name))
-
-
-def _size_on_disk(status: os.stat_result) -> int:
-    # Some file systems report blocks late, and an index's holes get filled. So the length counts.
-    length_in_blocks = math.ceil(status.st_size / BLOCK)
-    return max(length_in_blocks * BLOCK, disk_space(status))
+    freed = 0
+    for files in idle:
+        freed += files.free(wanted - freed)
+    return freed

@@ -108,13 +108,22 @@ _job()
 class JobMark(NamedTuple):
     """One line of the log."""
 
-    #: JOB/ACCOUNT/NANOSECONDS: who added the mark, and when by `time.perf_counter_ns`.
+    #: JOB/ACCOUNT/NANOSECONDS/SIZE: who added the mark, when by `time.perf_counter_ns`, and with
+    #: what `cache`. An older release's marks have no size.
     token: str
     stamp: int
     #: The job's main process.
     process: str
     #: When it was added, by `time.time`.
     time: int
+
+    @property
+    def cache_size(self) -> int:
+        """0 if the mark has none."""
+        parts = self.token.split("/")
+        if len(parts) == 4 and parts[3].isdecimal():
+            return int(parts[3])
+        return 0
 
 
 class CacheUser(NamedTuple):
@@ -134,7 +143,7 @@ class CacheUser(NamedTuple):
         prefix = self.token_prefix
         if not mark.token.startswith(prefix):
             return False
-        added_at = mark.token.removeprefix(prefix)
+        added_at, _, _ = mark.token.removeprefix(prefix).partition("/")
         return added_at.isdecimal() and int(added_at) >= self.built_at
 
 
@@ -177,6 +186,22 @@ class JobLog(NamedTuple):
             return True
         return any(is_running(process, self.last_used) for process in processes)
 
+    def size_in_this_job(self) -> int:
+        """The largest `cache` with which this job has opened the source, or 0."""
+        job = job_process()
+        return max((mark.cache_size for mark in self.marks if mark.process == job), default=0)
+
+    def cache_size(self) -> int:
+        """The size that the source counts towards, or 0 if no mark tells one.
+
+        A job keeps to its own size. To all others the source has the largest that it has ever had,
+        or one look at a training set with a small `cache` would let small caches evict it.
+        """
+        own_size = self.size_in_this_job()
+        if own_size > 0:
+            return own_size
+        return max((mark.cache_size for mark in self.marks), default=0)
+
     def trusted_stamps(self, user: CacheUser, from_any_machine: bool) -> list[int]:
         """The stamps of the user's own mark and its account's later ones. Empty without a mark."""
         since_own = itertools.dropwhile(lambda mark: not user.owns(mark), self.marks)
@@ -187,11 +212,11 @@ class JobLog(NamedTuple):
         return [mark.stamp for mark in marks]
 
 
-def add_mark(path: str, url: str, user: CacheUser) -> JobLog:
+def add_mark(path: str, url: str, user: CacheUser, cache_size: int) -> JobLog:
     """Append a mark for `user`, and return the log as it then is."""
     log = JobLog.read(path)
     stamp = int.from_bytes(os.urandom(8), "little")
-    token = f"{user.token_prefix}{time.perf_counter_ns()}"
+    token = f"{user.token_prefix}{time.perf_counter_ns()}/{cache_size}"
     mark = JobMark(token, stamp, job_process(), int(time.time()))
 
     compacted = _json_lines(url, *_marks_to_keep(log.marks))
@@ -207,16 +232,24 @@ def add_mark(path: str, url: str, user: CacheUser) -> JobLog:
 
 
 def _marks_to_keep(marks: list[JobMark]) -> list[JobMark]:
-    """The first and last marks of each running job. A dropped mark costs one more revalidation."""
+    """The first and last marks of each running job, and those that tell the source's size.
+
+    A dropped mark costs one more revalidation.
+    """
     by_job = collections.defaultdict(list)
     for mark in marks:
         by_job[mark.process].append(mark)
-    kept = set()
+    kept = set(_with_largest_size(marks))
     for own in by_job.values():
-        for mark in own[:_KEPT_MARKS] + own[-_KEPT_MARKS:]:
+        for mark in own[:_KEPT_MARKS] + own[-_KEPT_MARKS:] + _with_largest_size(own):
             if is_running(mark.process, last_seen=mark.time + _KEEP_MARK_SECONDS):
                 kept.add(mark)
     return [mark for mark in marks if mark in kept]
+
+
+def _with_largest_size(marks: list[JobMark]) -> list[JobMark]:
+    """One such mark, or none of an empty list."""
+    return sorted(marks, key=lambda mark: mark.cache_size)[-1:]
 
 
 def _json_lines(*values: object) -> bytes:

@@ -22,9 +22,10 @@ from xxhash import xxh3_128_intdigest
 from lazyres._runtime.scopes import logger
 from lazyres._runtime.waits import after_batch
 from lazyres._storage.backend import Version
-from lazyres._storage.cache.budget import BLOCK, DiskBudget, budget_of
+from lazyres._storage.cache.budget import DiskBudget, budget_of
 from lazyres._storage.cache.jobs import CacheUser, JobLog, add_mark, is_first_in_job
 from lazyres._storage.cache.table import IndexSlot, NewRecord, RecordTable
+from lazyres._storage.cache.usage import BLOCK
 from lazyres._storage.cache_folder import cache_folder, private_subfolder
 from lazyres._storage.file import ReopenableFile
 
@@ -106,6 +107,7 @@ class CachedSource:
         self, root: str, size: int, identity: str, url: str, user: CacheUser, is_everywhere: bool
     ) -> None:
         self._root = root
+        #: The field's `cache`, or a larger one with which this job has opened the same source.
         self._size = size
         self._url = url
         self._user = user
@@ -145,8 +147,6 @@ class CachedSource:
 
     def close(self) -> None:
         self._write_group()
-        if self._folder:
-            self._budget().release()
         self._files.close()
 
     # Heads
@@ -378,7 +378,9 @@ class CachedSource:
         """Have this field's mark in the log. False if a new source finds no room for its files."""
         path = f"{self._path}.jobs"
         log = JobLog.read(path)
-        if log.trusted_stamps(self._user, from_any_machine=True):
+        size_in_log = log.size_in_this_job()
+        self._size = max(self._size, size_in_log)
+        if size_in_log == self._size and log.trusted_stamps(self._user, from_any_machine=True):
             if time.time() - log.last_used > _CHECK_SECONDS:
                 os.utime(path)  # a sign of life for other machines
             self._update_stamps(log)
@@ -389,7 +391,7 @@ class CachedSource:
         if needed and not budget.take(needed):
             return False
         try:
-            log = add_mark(path, self._url, self._user)
+            log = add_mark(path, self._url, self._user, self._size)
             RecordTable(self._path, create=True).ensure_header()
         finally:
             if needed:

@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from lazyres._os.files import append, open_descriptor, pread, pwrite, stat, try_lock, unlock
 from lazyres._runtime.scopes import process_local
-from lazyres._storage.cache.budget import BLOCK, DiskBudget
+from lazyres._storage.cache.budget import DiskBudget
+from lazyres._storage.cache.usage import BLOCK
 
 _MAGIC = b"lazyres reads 1\n"  # fills the first slot
 _SLOT = struct.Struct("<QQ")  # `label << 40 | tag`, then `offset << 20 | length`
@@ -161,8 +162,11 @@ class RecordTable:
     def clear_if_wasteful(self, budget: DiskBudget) -> None:
         """The data file never shrinks, so only starting anew frees the room of stale records."""
         size = self.data_size()
-        # Records that are being written have no slots yet, but their claims cover them.
-        waste = size - budget.claimed_bytes() - self._live_bytes()
+        if size - self._live_bytes() <= size * _MAX_WASTE:
+            return  # without a look at the claims, which takes a listing of the whole folder
+        # Records that are being written have no slots yet, but their claims cover them. One that
+        # is finished in between is counted twice, where the other order would miss it.
+        waste = size - sum(budget.claims()) - self._live_bytes()
         if waste > size * _MAX_WASTE:
             self.clear()
             budget.scan_again()

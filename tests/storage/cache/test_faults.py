@@ -153,8 +153,7 @@ def test_eight_jobs_that_race_and_are_killed_stay_right_and_within_the_bound(
     # Nothing is left to repair: a new source gets all the room.
     dataset = (last := new_bucket().fill(40, 9000)).dataset(size)
     assert [last.epoch_cost(dataset) for _ in range(2)] == [40, 0]
-    lazyres.close(dataset)
-    assert files_of(cache_dir, ".claim") == []
+    assert all(f"-{os.getpid()}-" in claim.name for claim in files_of(cache_dir, ".claim"))
 
 
 @pytest.mark.parametrize("in_groups", [False, True])

@@ -375,8 +375,9 @@ def test_a_source_that_another_node_has_just_used_is_kept_for_an_hour(new_bucket
     theirs, mine = new_bucket().fill(10, 20_000), new_bucket().fill(10, 20_000)
     as_node("other", theirs.dataset("260KB").shuffled)
     (marks,) = files_of(mine.cache_dir, ".jobs")
+    data = marks.with_suffix(".data")
     in_another_job(mine.dataset("260KB").shuffled)
-    assert marks.exists()
+    assert data.stat().st_size > 200_000
     os.utime(marks, (time.time() - 3700,) * 2)
     in_another_job(mine.dataset("260KB").shuffled)
-    assert not marks.exists()
+    assert data.stat().st_size < 60_000
