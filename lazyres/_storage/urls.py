@@ -13,6 +13,12 @@ _SLASH_BEFORE_DRIVE = "(?:/(?=[A-Za-z]:))?" if os.name == "nt" else ""
 _LOCAL_SCHEME = re.compile(rf"\A(?:file|local):(?://|(?=/)){_SLASH_BEFORE_DRIVE}")
 # An access point's ARN takes the place of a bucket's name, and has colons and slashes in it.
 _ACCESS_POINT = re.compile(r"arn:[\w:-]+?:(?:outpost[/:][\w-]+[/:])?accesspoint[/:][^/]+")
+_LOGIN = re.compile(r"(?<=://)[^/?#]*@")
+# A password may hold "/", "?" or "#". Its colon then is one that no port follows, and that belongs
+# to no drive, IPv6 address, ARN or chain of URLs.
+_LOGIN_WITH_ODD_PASSWORD = re.compile(
+    r"(?<=://)(?<!file://)(?!\[|arn:)[^/?#:\s]*:(?!:|\d+(?:[/?#]|$))\S*?@"
+)
 
 # s3fs's names of options, each with the name that `open_session` takes.
 _FROM_S3FS = {
@@ -56,7 +62,7 @@ def is_local(path_or_url: str | os.PathLike[str]) -> bool:
 
 
 def is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
+    return url.lower().startswith(("http://", "https://"))
 
 
 def is_s3(url: str) -> bool:
@@ -71,7 +77,7 @@ def local_path(path_or_url: str | os.PathLike[str]) -> str:
 
 def without_secrets(url: str) -> str:
     """Make a URL fit for a message: drop its login, and its query, which may hold a signature."""
-    url = re.sub(r"(?<=://)[^/]*@", "", url)
+    url = _LOGIN.sub("", _LOGIN_WITH_ODD_PASSWORD.sub("", url))
     return re.sub(r"(\bhttps?://[^?]*)\?.*", r"\1", url, flags=re.IGNORECASE)
 
 
