@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import mmap
 import os
@@ -12,12 +13,40 @@ from typing import NamedTuple
 # The mmap module has no names for these.
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _MADV_WIPEONFORK = 18  # from Linux 4.14
+# A container's own limit, under cgroups 2 and 1.
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class MappedRange(NamedTuple):
     start: int
     end: int
     path: str
+
+
+def memory_limit() -> int:
+    """The most bytes that this process could hold, by its machine, container and `ulimit -v`."""
+    most = _installed_memory()
+    if sys.platform != "win32":
+        import resource
+
+        address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if address_space != resource.RLIM_INFINITY:
+            most = min(most, address_space)
+    return most
+
+
+@functools.cache
+def _installed_memory() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        most = int(psutil.virtual_memory().total)
+    else:
+        most = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError), open(path) as file:  # it may say "max"
+            most = min(most, int(file.read()))
+    return most
 
 
 def page_wiped_on_fork() -> mmap.mmap | None:

@@ -25,6 +25,7 @@ from lazyres._storage.backend import (
     Version,
     changed_error,
     ranges_ignored,
+    require_memory,
 )
 from lazyres._storage.retry import Transient
 
@@ -144,6 +145,7 @@ class Assembly:
         try:
             if first.length != self._size:
                 raise ranges_ignored(backend.name + key)
+            require_memory(backend.name + key, self._size)
             self._buffer = _new_buffer(self._size)
         except BaseException:
             first.close()

@@ -12,12 +12,21 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from lazyres._os.memory import memory_limit
 from lazyres._runtime.errors import warn_once
-from lazyres._storage.retry import RetryPolicy
+from lazyres._storage.retry import RetryPolicy, server_of
 from lazyres._stored import public
 
 # Some web servers answer every path with the same page, whose links then lead ever deeper.
 _MAX_FOLDER_DEPTH = 200
+_MAX_UNSIZED_BYTES = 8 << 30
+# Any process can hold this much, so a smaller object needs no look at the limits.
+_SMALL_OBJECT_BYTES = 16 << 20
+
+# What servers put around an ETag, or leave out. Some escape the quotes twice in a listing.
+_ETAG_WRAPPING = re.compile(r'^W/|"|&quot;|&#34;')
+# An MD5, and for a multipart upload the number of its parts.
+_HEX_ETAG = re.compile(r"[0-9A-Fa-f]{32}(-\d+)?")
 
 _ALGORITHMS = ("crc64nvme", "crc32", "crc32c", "sha256", "sha1", "md5", "sha512")
 # The headers that hold one checksum, each with its algorithm.
@@ -63,6 +72,11 @@ class Backend(abc.ABC):
     #: After a download in parallel ranges has failed, large objects come on one connection until
     #: this time of `time.monotonic`.
     no_splitting_until = 0.0
+
+    @functools.cached_property
+    def server(self) -> str:
+        """Equal for all backends whose requests go to one server."""
+        return server_of(self.identity)
 
     @abc.abstractmethod
     def get(
@@ -152,6 +166,16 @@ class Version(NamedTuple):
     changed: str = ""
 
 
+def is_same_etag(one: str, other: str) -> bool:
+    """Whether two tags differ only as a store's listings and headers may spell one ETag."""
+    return one == other or _bare_etag(one) == _bare_etag(other)
+
+
+def _bare_etag(tag: str) -> str:
+    bare = _ETAG_WRAPPING.sub("", tag)
+    return bare.lower() if _HEX_ETAG.fullmatch(bare) else bare
+
+
 #: The version in the answer to a range that starts past an object's end.
 PAST_THE_END = Version(0, "")
 
@@ -193,8 +217,8 @@ class Page(NamedTuple):
     #: The remaining keys, cut into two ranges. The reader lists these side by side in the place of
     #: `cursors`, if it has idle connections.
     halves: tuple[str, ...] = ()
-    #: A key that the server has sent, but that belongs to another page. If no page has it, keys
-    #: were skipped, and the reader lists again from `UNSPLIT`.
+    #: A key that the server has sent, but that should be the first of another page. If it is not,
+    #: keys were skipped, and the reader lists again from `UNSPLIT`.
     left_over: str | None = None
 
 
@@ -245,6 +269,25 @@ def ranges_ignored(name: str) -> RangesIgnored:
     return RangesIgnored(
         f"The server of {name} ignores range requests. Use one that answers them, or a local copy."
     )
+
+
+def out_of_memory(name: str, problem: str) -> OSError:
+    return OSError(errno.ENOMEM, f"{name} does not fit in memory: {problem}. Read it in ranges.")
+
+
+def require_memory(name: str, size: int) -> None:
+    """Refuse a body of a stated size that no allocation could back with real memory."""
+    if size > _SMALL_OBJECT_BYTES and size > memory_limit():
+        raise out_of_memory(name, f"its server states {size:,} bytes")
+
+
+def unsized_limit() -> int:
+    """The most bytes of an object whose size shows only once it has been received or unpacked."""
+    return min(_MAX_UNSIZED_BYTES, memory_limit() // 2)
+
+
+def unsized_too_long(name: str) -> OSError:
+    return OSError(f"{name} has no stated length, and goes on after {unsized_limit():,} bytes.")
 
 
 def missing(name: str) -> NoSuchObject:

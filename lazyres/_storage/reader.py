@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import dataclasses
 import functools
@@ -24,8 +25,10 @@ from lazyres._storage.backend import (
     StartOver,
     Version,
     changed_error,
+    out_of_memory,
     ranges_ignored,
 )
+from lazyres._storage.listing_limits import ListingLimits
 from lazyres._storage.progress import ListingProgress
 from lazyres._storage.retry import RetryState, Transient
 
@@ -63,7 +66,7 @@ class Reader:
             counts = traffic.get()
             counts.requests += 1
             started = time.monotonic()
-            retries = RetryState(self.backend.policy)
+            retries = RetryState(self.backend.policy, self.backend.server)
             part = retries.run(_Download(self.backend, key, start, stop, version, retries).attempt)
             seconds = time.monotonic() - started  # a call inside the `+=` would let threads race
             counts.reading += seconds
@@ -103,7 +106,7 @@ class Reader:
 
     def _request(self, attempt: Callable[[float | None], T]) -> T:
         with waiting():
-            return RetryState(self.backend.policy).run(attempt)
+            return RetryState(self.backend.policy, self.backend.server).run(attempt)
 
 
 @dataclasses.dataclass
@@ -132,6 +135,9 @@ class _Download:
                 # The rest cannot be had, but any one whole version will do, so start over.
                 raise Transient(error) from None
             raise
+        except MemoryError:
+            self._drop_assembly()
+            raise out_of_memory(self._name, "this process has too little left") from None
         if len(data) != range_length(version, self.start, self.stop):
             raise ranges_ignored(self._name)
         if checksum and not checksum.matches(data):
@@ -178,20 +184,24 @@ class _Download:
 
 def _list_each_key_once(backend: Backend, prefix: str) -> Iterator[dict[str, Version | None]]:
     """Give the objects page by page. If split pages have skipped keys, list again unsplit."""
-    listed: list[str] = []
+    # Hashes, since the keys themselves would take ten times the memory or more.
+    listed = array.array("q")
+    first_keys: set[str] = set()
     left_to_other_pages: set[str] = set()
     with contextlib.suppress(StartOver):
         for page in _pages(backend, prefix, ""):
-            listed += page.objects
+            listed.extend(map(hash, page.objects))
+            if page.objects:
+                first_keys.add(min(page.objects))
             if page.left_over is not None:
                 left_to_other_pages.add(page.left_over)
             yield page.objects
-        if not left_to_other_pages.difference(listed):
+        if left_to_other_pages <= first_keys:
             return
 
     given = set(listed)
     for page in _pages(backend, prefix, UNSPLIT):
-        yield {key: version for key, version in page.objects.items() if key not in given}
+        yield {key: version for key, version in page.objects.items() if hash(key) not in given}
 
 
 def _pages(backend: Backend, prefix: str, first_cursor: str) -> Iterator[Page]:
@@ -202,8 +212,10 @@ def _pages(backend: Backend, prefix: str, first_cursor: str) -> Iterator[Page]:
 
     def fetch(cursor: str) -> Page:
         traffic.get().requests += 1
-        return RetryState(backend.policy).run(functools.partial(backend.list, prefix, cursor))
+        retries = RetryState(backend.policy, backend.server)
+        return retries.run(functools.partial(backend.list, prefix, cursor))
 
+    limits = ListingLimits(backend, prefix)
     width = backend.pages_at_once
     cursors = [first_cursor]
     fetched = 0
@@ -219,6 +231,7 @@ def _pages(backend: Backend, prefix: str, first_cursor: str) -> Iterator[Page]:
         # Splitting costs requests, so it only serves to keep `width` connections busy.
         idle = width - len(cursors) - sum(len(page.cursors) for page in pages)
         for page in pages:
+            limits.check(page)
             if page.halves and idle > 0:
                 cursors += page.halves
                 idle -= 1

@@ -8,16 +8,18 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from lazyres._os.files import shortage
-from lazyres._runtime.errors import add_note
+from lazyres._runtime.errors import add_note, warn_once
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.scopes import logger
 from lazyres._runtime.waits import backoff_delay, cancellable_sleep
+from lazyres._storage.urls import without_secrets
 
 T = TypeVar("T")
 
 #: Seconds of silence before an attempt is given up. S3 answers in well under one.
 TIMEOUT = 5.0
-TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 509)
+#: 520 to 524 are Cloudflare's, for a server behind it that fails to answer.
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 509, 520, 521, 522, 523, 524)
 #: The transient statuses by which a server asks for fewer requests.
 THROTTLING_STATUSES = (429, 503, 509)
 
@@ -25,12 +27,22 @@ THROTTLING_STATUSES = (429, 503, 509)
 _FIRST_DELAY = 0.05
 _LONGEST_DELAY = 4.0
 _LONGEST_TIMEOUT = 20.0
+_LONGEST_THROTTLED_DELAY = 2.0
 # The seconds that a server may make one read wait. Rate limits commonly span five minutes.
-_LONGEST_RETRY_AFTER = 300.0
+_LONGEST_WAIT = 900.0
+# Throttling uses up no attempt until the server has served no read for this many seconds.
+_PATIENCE = 300.0
+# The same for a server that has never served this process. A proxy answers 503 for a mistyped host
+# too, which should be an error within a minute.
+_FIRST_PATIENCE = 45.0
 # A huge object may break off more than ten times, so this many bytes of progress earn new attempts.
 _PROGRESS_BYTES = 1 << 22
 # A `RateLimit` header with no requests left, and the seconds until there are. The Hub sends these.
 _RATE_LIMIT_USED_UP = re.compile(r"\br=0; ?t=(\d+)")
+_HOST = re.compile(r"://([^/\s]*)")
+
+# For each server, the time of `time.monotonic` at which it last served a read.
+_last_served: dict[str, float] = {}
 
 
 class Transient(Exception):
@@ -60,22 +72,32 @@ class RetryPolicy(NamedTuple):
     grow_timeout: bool = True
     #: Seconds from the first failure to the end of the last attempt.
     deadline: float = 42.0
+    #: If not, a throttled attempt counts like any other, as when the user has set their number.
+    bears_throttling: bool = True
+
+
+def server_of(url: str) -> str:
+    """Return the host and port of the first URL in the text, with no login, or else ""."""
+    host = _HOST.search(without_secrets(url))
+    return host[1] if host else ""
 
 
 class RetryState:
-    """What is left of a policy for one read.
+    """What is left of a policy for one read from `server`, which `server_of` gives.
 
     It adds each retry to the traffic's requests. The caller adds the first attempt.
     """
 
-    def __init__(self, policy: RetryPolicy) -> None:
+    def __init__(self, policy: RetryPolicy, server: str = "") -> None:
         self._policy = policy
+        self._server = server
         #: For the next attempt.
         self.timeout = policy.timeout
         self._failures = 0
-        #: A time of `time.monotonic`, which the first failure sets.
+        self._throttles = 0
+        #: Times of `time.monotonic`, which the first failure sets.
         self._deadline = 0.0
-        self._total_retry_after = 0.0
+        self._waiting_since: float | None = None
         #: How many bytes had arrived when the attempts were last renewed.
         self._renewed_at = 0
 
@@ -83,9 +105,12 @@ class RetryState:
         """Call `attempt(timeout)` until it raises no `Transient`, or no attempt is left."""
         while True:
             try:
-                return attempt(self.timeout)
+                result = attempt(self.timeout)
             except Transient as transient:
                 failure = transient
+            else:
+                self.note_success()
+                return result
             if not self.wait(failure):
                 raise explain_shortage(failure.error)
 
@@ -104,18 +129,30 @@ class RetryState:
         now = time.monotonic()
         if failure.throttled:
             counts.throttles += 1
-        if self._failures == 0:
+        if self._waiting_since is None:
+            self._waiting_since = now
+        waited = now - self._waiting_since
+
+        if self._is_borne(failure, now, waited):
+            delay = backoff_delay(self._throttles, _FIRST_DELAY, _LONGEST_THROTTLED_DELAY)
+            self._throttles += 1
+            self._failures = 0
             self._deadline = now + policy.deadline
-        delay = backoff_delay(self._failures, _FIRST_DELAY, _LONGEST_DELAY)
-        self._failures += 1
+            if waited > _LONGEST_TIMEOUT:
+                warn_once(f"{self._server} keeps asking for fewer requests, so reads are slow.")
+        else:
+            if self._failures == 0:
+                self._deadline = now + policy.deadline
+            delay = backoff_delay(self._failures, _FIRST_DELAY, _LONGEST_DELAY)
+            self._failures += 1
         if failure.retry_after > delay:
             # The server is alive and has named a time, so this wait does not use up the deadline.
             delay = failure.retry_after
             self._deadline += delay
-            self._total_retry_after += delay
-            if self._total_retry_after > _LONGEST_RETRY_AFTER:
+            if waited + delay > _LONGEST_WAIT:
                 add_note(failure.error, f"The server asks to try again in {delay:.0f} s.")
                 return None
+
         seconds_left = self._deadline - now - delay
         if self._failures >= policy.attempts or seconds_left < (policy.timeout or 0):
             return None
@@ -129,6 +166,10 @@ class RetryState:
         counts.requests += 1
         return delay
 
+    def note_success(self) -> None:
+        """Tell the server's throttled reads that it still serves some. `run` does so itself."""
+        _last_served[self._server] = time.monotonic()
+
     def note_progress(self, received: int) -> None:
         """Renew the attempts if the body has come much further than at the last renewal.
 
@@ -137,7 +178,21 @@ class RetryState:
         if received >= self._renewed_at + _PROGRESS_BYTES:
             self._renewed_at = received
             self._failures = 0
+            self._waiting_since = None
             self.timeout = self._policy.timeout
+
+    def _is_borne(self, failure: Transient, now: float, waited: float) -> bool:
+        """Whether the failure uses up no attempt, since the server is only busy."""
+        # A backend may report a timeout as throttling, so that fewer reads are started.
+        is_silence = isinstance(failure.error.__cause__, TimeoutError)
+        if not failure.throttled or is_silence or not self._policy.bears_throttling:
+            return False
+        last_served = _last_served.get(self._server)
+        if last_served is None:
+            return waited < _FIRST_PATIENCE
+        # A worker that reads one sample at a time has no other reads that could succeed meanwhile,
+        # and may have paused before this one. So the time counts from this read's start at most.
+        return min(now - last_served, waited) < _PATIENCE and waited < _LONGEST_WAIT
 
 
 def explain_shortage(error: Exception) -> Exception:
@@ -163,5 +218,14 @@ def _retry_after(headers: Mapping[str, str]) -> float:
     seconds_or_date = headers.get("retry-after", "")
     with contextlib.suppress(ValueError):
         return float(seconds_or_date)
-    date = email.utils.parsedate_tz(seconds_or_date)
-    return email.utils.mktime_tz(date) - time.time() if date else 0.0
+    date = parse_date(seconds_or_date)
+    return 0.0 if date is None else date - time.time()
+
+
+def parse_date(header: str) -> float | None:
+    """Return the Unix time in a header, or None if it is no date."""
+    with contextlib.suppress(IndexError, OverflowError, ValueError):
+        date = email.utils.parsedate_tz(header)
+        if date is not None:
+            return float(email.utils.mktime_tz(date))
+    return None

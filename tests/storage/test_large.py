@@ -102,8 +102,6 @@ def test_ranges_come_side_by_side(serve, counts, monkeypatch, kind, proxied):
     data = owner.value["a"]
     assert (type(data), data == DATA) == (bytes, True)
     assert (len(server.requests), counts.requests, counts.bytes) == (4, 4, SIZE)
-    if kind == "s3":
-        assert [seen.headers["If-Match"] for seen in server.requests] == [None, *['"1"'] * 3]
 
 
 def test_large_range_of_a_file_comes_side_by_side(serve):

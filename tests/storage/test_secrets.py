@@ -9,7 +9,9 @@ import h5py
 import pytest
 
 import lazyres
+from lazyres._storage.urls import is_web, without_secrets
 from testbed.clouds import Hub
+from tests.support import shown
 from tests.support.servers import owner_of
 
 SECRET = "made-up-secret"
@@ -73,3 +75,31 @@ def test_errors_of_the_hub():
         error = error_of(lazyres.object_store(hub.url, **{**hub.options, "token": SECRET}), list)
     assert "403" in str(error)
     assert SECRET not in exposed(error)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown_url"),
+    [
+        ("http://me:pa/ss@host/a", "http://host/a"),
+        ("https://me:/p?a#s@s@host:8/a@b?s=1", "https://host:8/a@b"),
+        ("HTTP://token@host?s=1", "HTTP://host"),
+        ("http://host?mail=me@example.org", "http://host"),
+        ("zip://a::http://me:p/w@host/a@b.zip", "zip://a::http://host/a@b.zip"),
+        *((url, url) for url in ["http://host:8/a@b", "http://[::1]:8/a@b", "file://C:/a@b"]),
+        *((url, url) for url in ["hf://datasets/u/d@v1", "s3://arn:aws:s3:r:1:accesspoint/a/@b"]),
+    ],
+)
+def test_url_in_a_message_loses_its_login_and_query_and_nothing_else(url, shown_url):
+    assert without_secrets(url) == shown_url
+
+
+def test_scheme_in_capitals_is_of_the_web():
+    assert is_web("HTTPS://host/a")
+
+
+def test_password_with_a_slash_is_refused_and_not_shown(serve):
+    server = serve(lambda request: request.send(200))
+    field = lazyres.object_store(server.url.replace("//", f"//me:{SECRET}/{SECRET}@"))
+    error = error_of(field, lambda store: store["a"])
+    assert "percent-encode" in str(error)
+    assert SECRET not in shown(error)

@@ -60,6 +60,15 @@ class Request(BaseHTTPRequestHandler):
         headers = {**dict(headers), "Content-Range": f"bytes {first}-{last}/{len(data)}"}
         return self.send(206, data[first : last + 1], headers, **options)
 
+    def send_endlessly(self, start, piece):
+        """Send `piece` again and again. The server's `has_run_out` tells if 64 MB were taken."""
+        self.hang_up()
+        self.wfile.write(start)
+        block = piece * max((1 << 16) // len(piece), 1)
+        for _ in range((64 << 20) // len(block)):
+            self.wfile.write(block)
+        self.server.has_run_out = True
+
     def send_s3_error(self, status, code, headers=()):
         body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
         self.send(status, body, headers, chunked=True)
@@ -70,10 +79,23 @@ def encode_head(status, headers):
     return f"HTTP/1.1 {status} Status\r\n{lines}\r\n".encode()
 
 
+def s3_listing(objects, token=None):
+    """A page with the `(key, size, etag)` of each object, and more to come if it has a token."""
+    rows = "".join(
+        f"<Contents><Key>{key}</Key><ETag>{etag}</ETag><Size>{size}</Size></Contents>"
+        for key, size, etag in objects
+    )
+    more = f"<IsTruncated>{'false' if token is None else 'true'}</IsTruncated>"
+    if token is not None:
+        more += f"<NextContinuationToken>{token}</NextContinuationToken>"
+    return f"<ListBucketResult>{more}{rows}</ListBucketResult>".encode()
+
+
 class Server(ThreadingHTTPServer):
     """Calls `answer(request)` for each request, and keeps a list of its `requests`."""
 
     request_queue_size = 256
+    has_run_out = False
 
     def __init__(self, answer, tls):
         super().__init__(("127.0.0.1", 0), Request)

@@ -1,5 +1,8 @@
 """What tests of storage need and no public name gives. A `conftest.py` imports the fixtures."""
 
+import time
+import types
+
 import pytest
 
 import lazyres
@@ -27,7 +30,10 @@ def serve_folder(folder, *args, **options):
 
 @pytest.fixture
 def no_backoff(monkeypatch):
+    """Attempts follow each other at once, and a throttled one counts like any other."""
     monkeypatch.setattr(retry, "_FIRST_DELAY", 0.0001)
+    monkeypatch.setattr(retry, "_PATIENCE", 0)
+    monkeypatch.setattr(retry, "_FIRST_PATIENCE", 0)
 
 
 @pytest.fixture
@@ -48,6 +54,25 @@ def set_retry_policy(monkeypatch, **limits):
 def replace_backoff(monkeypatch, function):
     """Call `function(seconds)` between two attempts, in the place of waiting that long."""
     monkeypatch.setattr(retry, "cancellable_sleep", function)
+
+
+def skip_waits(monkeypatch):
+    """Let the retries' clock jump over each wait. Return it: `now` is the seconds waited so far."""
+    clock = types.SimpleNamespace(now=0.0, time=time.time)
+    clock.monotonic = lambda: clock.now
+
+    def wait(seconds):
+        clock.now += seconds
+
+    monkeypatch.setattr(retry, "time", clock)
+    monkeypatch.setattr(retry, "_last_served", {}, raising=False)  # an earlier test had this port
+    replace_backoff(monkeypatch, wait)
+    return clock
+
+
+def use_proxy(monkeypatch, url):
+    monkeypatch.setenv("http_proxy", url)
+    monkeypatch.setenv("no_proxy", "none")
 
 
 def renew_attempts_at_any_progress(monkeypatch):

@@ -46,6 +46,12 @@ def proxy_for(http_session: Any, url: str) -> str | None:
     return proxy
 
 
+def pool_classes(http_session: Any) -> dict[str, Any]:
+    """Return the classes of the session's pools by scheme. Its managers share this very dict."""
+    classes: dict[str, Any] = http_session._pool_classes_by_scheme
+    return classes
+
+
 def ca_bundle(http_session: Any) -> str | None:
     """Return the path of the certificates that the session trusts, or None if it checks none."""
     from botocore.httpsession import get_cert_path

@@ -25,6 +25,7 @@ from lazyres._storage.backend import (
     RangesIgnored,
     Version,
     changed_error,
+    is_same_etag,
 )
 from lazyres._storage.cache.downloads import Download, downloads_in_progress, fetch_once
 from lazyres._storage.cache.source import (
@@ -355,7 +356,7 @@ def _is_whole(start: int, stop: int | None) -> bool:
 
 
 def _has_same_size_and_tag(one: Version, other: Version) -> bool:
-    return one.size == other.size and one.tag == other.tag
+    return one.size == other.size and is_same_etag(one.tag, other.tag)
 
 
 def _second_in_tag(version: Version) -> int | None:

@@ -9,6 +9,9 @@ A read passes down through these modules, and its bytes come back through `parts
     parts       `part_of_response` turns the response into bytes with their version.
     compression `decompress` undoes a `Content-Encoding`.
 
+`idle` bounds the connections that all pools keep, and `libraries` gives the same limits to
+`http.client` and urllib3.
+
 The S3 backend signs its own requests, and uses `pool`, `connection` and `parts`.
 
 The client is written by hand because a request costs 98 µs of CPU here and 398 µs in urllib3, and

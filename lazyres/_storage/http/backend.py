@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from lazyres._storage.backend import (
     PAST_THE_END,
@@ -18,6 +18,8 @@ from lazyres._storage.backend import (
     leads_out,
     missing,
     ranges_ignored,
+    unsized_limit,
+    unsized_too_long,
 )
 from lazyres._storage.http.client import WebClient, open_client
 from lazyres._storage.http.compression import COMPRESSIONS, decompress
@@ -32,10 +34,13 @@ from lazyres._storage.http.parts import (
 from lazyres._storage.retry import THROTTLING_STATUSES, TIMEOUT, TRANSIENT_STATUSES, Transient
 from lazyres._storage.urls import without_secrets
 
-# An anchor's target in either kind of quotes, or a bare URL.
+# An anchor's target in either kind of quotes or in none, or a bare URL. An anchor with no target
+# matches too. Otherwise each "<a " that is never closed would search the rest of the page again.
 _LINK = re.compile(
-    r"""<a\s[^>]*?\bhref=(?:"([^"]*)|'([^']*))|(https?://[^\s"'<>]+)""", re.IGNORECASE
+    r"""<a\s[^>]*?(?:\bhref=(?:"([^"]*)|'([^']*)|([^\s>]*))|>|\Z)|(https?://[^\s"'<>]+)""",
+    re.IGNORECASE,
 )
+_USUAL_PORTS = {"http": 80, "https": 443}
 # A probe asks for an object's first byte, to learn its version. A HEAD would not do, since a
 # presigned URL is good for one method only.
 _FIRST_BYTE = range_header(0, 1)
@@ -60,6 +65,10 @@ class HttpBackend(TreeBackend):
         self._is_folder = is_folder
         self.identity = f"{url.rstrip('/')}/" if is_folder else url
         self.name = without_secrets(self.identity)
+        if not _is_well_formed(url):
+            raise ValueError(
+                f"{self.name} has no valid host and port. In a password, percent-encode / ? and #."
+            )
         #: Keys, each with two versions that were seen to be served side by side.
         self._mirrored: set[tuple[str, Version, Version]] = set()
         #: Whether the server repeats Last-Modified in a 304. If not, only a strong ETag confirms.
@@ -87,13 +96,13 @@ class HttpBackend(TreeBackend):
 
     def stat(self, key: str, timeout: float | None) -> Version:
         with self._open(key, _FIRST_BYTE, timeout) as response:
-            version = _probed_version(response)
+            version = _probed_version(response, self.name + key)
         if self._is_folder or response.status == 416 or is_settled(response.headers):
             return version
         # The file was written in this very second, so a further write might keep its version.
         time.sleep(1)
         with self._open(key, _FIRST_BYTE, timeout) as response:
-            return _probed_version(response)
+            return _probed_version(response, self.name + key)
 
     def confirm(self, key: str, known: Version, timeout: float | None) -> Version:
         if not _has_strong_etag(known) and not self._repeats_time:
@@ -102,8 +111,8 @@ class HttpBackend(TreeBackend):
         condition = "If-Modified-Since" if known.tag == known.changed else "If-None-Match"
         with self._open(key, {**_FIRST_BYTE, condition: known.tag}, timeout) as response:
             if response.status != 304:
-                return _probed_version(response)
-            response.read()
+                return _probed_version(response, self.name + key)
+            response.read_start(ERROR_BODY_BYTES)
         # A file that was put back from a backup is older, and so "not modified since" as well.
         # Only the same time, or a strong ETag, shows that the file is unchanged.
         modified = response.headers.get("last-modified", "")
@@ -137,7 +146,7 @@ class HttpBackend(TreeBackend):
             if "html" not in response.headers.get("content-type", "html"):
                 raise OSError(f"{name} cannot be listed: its server sends no page of links.")
             page = read_page(response, name).decode(errors="replace")
-        links = ["".join(groups) for groups in _LINK.findall(page)]
+        links = (link[link.lastindex] for link in _LINK.finditer(page) if link.lastindex)
         return ((child, None) for child in linked_names(self._url(folder), links))
 
     def is_empty(self, timeout: float | None) -> bool:
@@ -152,7 +161,7 @@ class HttpBackend(TreeBackend):
         seen = {new}
         for count in range(1, _MAX_MIRROR_PROBES + 1):
             with self._open(key, headers, TIMEOUT) as response:
-                version = _probed_version(response)
+                version = _probed_version(response, self.name + key)
             changed_this_second = version.changed == response.headers.get("date")
             if version.changed != old.changed or changed_this_second:
                 return False
@@ -203,13 +212,37 @@ def linked_names(url: str, links: Iterable[str]) -> set[str]:
     """Return the paths below the folder `url` that the links on its index page lead to."""
     folder = urlsplit(url)
     folder_path = unquote(folder.path)
+    server = _host_and_port(folder)
     names = set()
     for link in links:
-        target = urlsplit(urljoin(url, html.unescape(link)))
+        try:
+            target = urlsplit(urljoin(url, html.unescape(link)))
+            is_on_server = _host_and_port(target) == server
+        except ValueError:  # a malformed link, such as "http://[host]/", leads to no file
+            continue
         path = unquote(target.path)
-        if target.hostname == folder.hostname and path.startswith(folder_path) and not target.query:
+        if is_on_server and path.startswith(folder_path) and not target.query:
             names.add(path.removeprefix(folder_path))
-    return {name for name in names if name.strip("/")}
+    return {name for name in names if name.strip("/") and not leads_out(name)}
+
+
+def _host_and_port(url: SplitResult) -> tuple[str | None, int | None]:
+    """Return where a URL leads, or raise `ValueError` if it is malformed or not of the web.
+
+    The usual port is None, since a page that is served by https may link to its files by http.
+    """
+    if url.scheme not in _USUAL_PORTS:
+        raise ValueError(url.scheme)
+    port = url.port
+    return url.hostname, None if port == _USUAL_PORTS[url.scheme] else port
+
+
+def _is_well_formed(url: str) -> bool:
+    try:
+        _host_and_port(urlsplit(url))
+    except ValueError:  # whose text may show a part of a password
+        return False
+    return True
 
 
 def translate_error(cause: NetworkError, name: str) -> Exception:
@@ -231,17 +264,27 @@ def status_error(response: Response, name: str) -> Exception:
     return OSError(code, f"The server answered {status}", name)
 
 
-def _probed_version(response: Response) -> Version:
+def _probed_version(response: Response, name: str) -> Version:
     """Return the version in the answer to a request for the first byte."""
     if response.status == 416:
         return PAST_THE_END
     version = stated_version(response.headers)
     if version.size < 0:
-        return version._replace(size=sum(map(len, response.pieces())))
+        return version._replace(size=_count_body(response, name))
     # Reading the one byte keeps the connection usable. A 200 has the whole file, so it is skipped.
     if response.status == 206:
-        response.read()
+        response.read_start(ERROR_BODY_BYTES)
     return version
+
+
+def _count_body(response: Response, name: str) -> int:
+    most = unsized_limit()
+    size = 0
+    for piece in response.pieces():
+        size += len(piece)
+        if size > most:
+            raise unsized_too_long(name)
+    return size
 
 
 def _has_strong_etag(version: Version) -> bool:

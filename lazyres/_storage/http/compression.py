@@ -5,6 +5,8 @@ import io
 import zlib
 from collections.abc import Iterator
 
+from lazyres._storage.backend import unsized_limit
+
 #: The values of `Content-Encoding` that stand for a compression, in lower case.
 COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")
 
@@ -31,7 +33,7 @@ def decompress(data: bytes, encoding: str, name: str, most: int | None = None) -
             f"{name} is compressed as {encoding}. For fsspec to unpack it, pass client_kwargs={{}}."
         )
     if most is None:
-        most = max(_MAX_UNPACKED_BYTES, _MAX_RATIO * len(data))
+        most = min(max(_MAX_UNPACKED_BYTES, _MAX_RATIO * len(data)), unsized_limit())
 
     pieces = _deflate_pieces(data) if encoding == "deflate" else _gzip_pieces(data)
     with io.BytesIO() as unpacked:  # closed, or a traceback would keep its memory

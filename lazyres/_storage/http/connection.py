@@ -21,6 +21,9 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+from lazyres._storage.http.idle import idle_connections
+from lazyres._storage.http.libraries import LimitedResponse
+
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
@@ -36,6 +39,8 @@ _MIN_BYTES_PER_SECOND = 1000
 _FLOWING_BYTES = 8 << 10
 # The kernel reports its own timeout as BlockingIOError.
 _NOTHING_RECEIVED = (BlockingIOError, TimeoutError, ssl.SSLWantReadError)
+# Python refuses to convert thousands of digits, and no real length has more than this.
+_MAX_DIGITS = 20
 _FIELD_NAME = re.compile(r"\r\n([^:\r]*):")
 # By the first 12 characters of a response. No body follows a 204 or a 304, whatever its length.
 _STATUSES_WITH_BODY = {
@@ -82,12 +87,51 @@ def join_fields(fields: Iterable[tuple[str, str]]) -> dict[str, str]:
     return headers
 
 
-class Connection:
-    """A socket and its receive buffer. `idle` is its pool's list, which it joins between uses."""
+def parse_length(header: str) -> int:
+    """Return the number in a header such as `Content-Length`, or -1 if it is none."""
+    return int(header) if header.isdecimal() and len(header) <= _MAX_DIGITS else -1
 
-    def __init__(self, sock: socket.socket, idle: list[Connection]) -> None:
+
+class KeptConnections:
+    """The idle connections to one server. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._newest_last: list[Connection] = []
+        self.of_process = idle_connections()
+
+    def add(self, connection: Connection) -> None:
+        self.of_process.add(connection)
+        self._newest_last.append(connection)
+
+    def take(self) -> Connection | None:
+        while True:
+            try:
+                connection = self._newest_last.pop()
+            except IndexError:
+                return None
+            if self.of_process.take(connection):
+                return connection
+
+    def forget(self, connection: Connection) -> None:
+        with contextlib.suppress(ValueError):
+            self._newest_last.remove(connection)
+
+    def clear(self) -> None:
+        """Close them all, as after any timeout.
+
+        A NAT that forgets one idle connection, or a lost front end, silences the others too. Each
+        retry would take the next of them, while a new connection would be answered at once.
+        """
+        while connection := self.take():
+            connection.socket.close()
+
+
+class Connection:
+    """A socket and its receive buffer. Between uses it is one of `kept`."""
+
+    def __init__(self, sock: socket.socket, kept: KeptConnections) -> None:
         self.socket = sock
-        self._idle = idle
+        self._kept = kept
         self.memory = mmap.mmap(-1, PIECE_BYTES, access=mmap.ACCESS_COPY)
         self.buffer = memoryview(self.memory)
         #: How many bytes the latest receive gave. It is 0 until a response begins.
@@ -120,14 +164,18 @@ class Connection:
 
     def receive(self, target: memoryview, may_end: bool = False) -> int:
         """Receive more of the response into `target`, and return the number of bytes."""
-        if self.last_count >= _FLOWING_BYTES:
-            count = self._receive(target)
-        else:
-            if self._speed is None:
-                self._speed = _MinimumSpeed(self._timeout)
-            self._speed.before_receive()
-            count = self._receive(target)
-            self._speed.after_receive(count)
+        try:
+            if self.last_count >= _FLOWING_BYTES:
+                count = self._receive(target)
+            else:
+                if self._speed is None:
+                    self._speed = _MinimumSpeed(self._timeout)
+                self._speed.before_receive()
+                count = self._receive(target)
+                self._speed.after_receive(count)
+        except TimeoutError:
+            self._kept.clear()
+            raise
         if not count and not may_end:
             raise ConnectionResetError("the server closed the connection")
         self.last_count = count
@@ -140,9 +188,14 @@ class Connection:
 
     def release(self, is_reusable: bool) -> None:
         if is_reusable:
-            self._idle.append(self)
+            self._kept.add(self)
         else:
             self.socket.close()
+
+    def close(self) -> None:
+        """Close a connection that has been idle for too long, and let its buffer be freed."""
+        self._kept.forget(self)
+        self.socket.close()
 
     def _receive(self, target: memoryview) -> int:
         try:
@@ -206,11 +259,10 @@ def parse_response(connection: Connection) -> Response:
     values = list(map(str.strip, head[2::2]))
     headers = dict(zip(map(str.lower, names), values))  # noqa: B905 (`strict` is slow to pass)
     status = _STATUSES_WITH_BODY.get(head[0][:12])
-    length = headers.get("content-length", "")
-    if status is None or not length.isdecimal() or "transfer-encoding" in headers:
+    body_length = parse_length(headers.get("content-length", ""))
+    if status is None or body_length < 0 or "transfer-encoding" in headers:
         return _parse_with_library(connection)
     body_start = head_end + 4
-    body_length = int(length)
     if len(headers) < len(names) or filled - body_start > body_length:
         return _parse_with_library(connection)  # a repeated header, or bytes after the body
     fields = zip(names, values)  # noqa: B905
@@ -221,13 +273,8 @@ def _parse_with_library(connection: Connection) -> Response:
     """Have `http.client` parse an unusual response: a chunked one, say, or a head in pieces."""
     file = io.BufferedReader(_ConnectionFile(connection))
     sock = cast(socket.socket, types.SimpleNamespace(makefile=lambda mode: file))
-    while True:
-        parsed = http.client.HTTPResponse(sock)
-        parsed.begin()
-        if parsed.status >= 200:
-            break
-        # The real response follows a 103, say. Detach the file, or this object would close it.
-        vars(parsed)["fp"] = None
+    parsed = LimitedResponse(sock)
+    parsed.begin()
     if parsed.status == 304:  # its headers may name chunks, which `http.client` would wait for
         parsed.chunked = False
 
@@ -264,7 +311,7 @@ class Response(abc.ABC):
     headers: dict[str, str]
     #: The headers' names and values as they came. They may be iterated only once.
     fields: Iterable[tuple[str, str]]
-    #: What `read` had received when it failed.
+    #: What `read_start` had received when it failed.
     received = b""
 
     @abc.abstractmethod
@@ -277,20 +324,16 @@ class Response(abc.ABC):
     def pieces(self) -> Iterator[bytes]:
         return iter(lambda: self.read1(PIECE_BYTES), b"")
 
-    def read(self) -> bytes:
-        body = io.BytesIO()  # it grows in place, where a join would need twice the memory
-        try:
-            body.writelines(self.pieces())
-        except NetworkError:
-            self.received = body.getvalue()
-            raise
-        return body.getvalue()
-
     def read_start(self, most: int) -> bytes:
         """Return the body, or only its first `most` bytes, and close the response."""
+        # A BytesIO grows in place, where a join would need twice the memory.
         with contextlib.closing(self), io.BytesIO() as body:
             while body.tell() < most:
-                piece = self.read1(min(most - body.tell(), PIECE_BYTES))
+                try:
+                    piece = self.read1(min(most - body.tell(), PIECE_BYTES))
+                except NetworkError:
+                    self.received = body.getvalue()
+                    raise
                 if not piece:
                     break
                 body.write(piece)
@@ -326,10 +369,10 @@ class SizedResponse(Response):
         #: How many bytes of the body the caller has not been given.
         self._left = body_length
 
-    def read(self) -> bytes:
+    def read_start(self, most: int) -> bytes:
         connection = self._connection
-        if connection is None or self._start + self._left > PIECE_BYTES:
-            return super().read()
+        if connection is None or self._left > most or self._start + self._left > PIECE_BYTES:
+            return super().read_start(most)
         # The body fits the buffer, so its rest is received right behind its start.
         body = connection.buffer[self._start : self._start + self._left]
         count = self._filled - self._start
@@ -422,6 +465,8 @@ class LibraryResponse(Response):
             # `http.client` takes a connection that closes early for the end of the body.
             if not data and getattr(self.body, "length", None):
                 raise http.client.IncompleteRead(b"")
+            if len(data) > most:  # it takes a negative size for no limit
+                raise http.client.HTTPException("a chunk has an invalid size")
         except MemoryError:
             raise
         except Exception as error:  # each library has classes of its own

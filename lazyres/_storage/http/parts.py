@@ -5,26 +5,28 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Mapping
-from email.utils import mktime_tz, parsedate_tz
 
 from lazyres._runtime.sample import traffic
-from lazyres._storage.assembly import BrokenPart
+from lazyres._storage.assembly import BrokenPart, range_length
 from lazyres._storage.backend import (
     Checksum,
     OpenPart,
     Part,
     Version,
     ranges_ignored,
+    require_memory,
     stated_checksum,
+    unsized_limit,
+    unsized_too_long,
 )
 from lazyres._storage.http.compression import decompress
-from lazyres._storage.http.connection import NetworkError, Response
-from lazyres._storage.retry import Transient
+from lazyres._storage.http.connection import NetworkError, Response, parse_length
+from lazyres._storage.retry import Transient, parse_date
 
 #: Given a network error and an object's name, it returns what the backend raises for them.
 TranslateError = Callable[[NetworkError, str], Exception]
 
-_CONTENT_RANGE = re.compile(r"bytes (?P<first>\d+)-(?P<last>\d+)/(?P<size>\d+)")
+_CONTENT_RANGE = re.compile(r"bytes (?P<first>\d{1,20})-(?P<last>\d{1,20})/(?P<size>\d{1,20})")
 # A larger body does not fit a connection's buffer, so it is received straight into its place.
 _LARGE_BODY = 1_000_000
 # An index page has up to 250 bytes for each file, so this is enough for two million in one folder.
@@ -47,8 +49,7 @@ def part_of_response(
     headers = response.headers
     version = check_range(response, name, start, stop)
     checksum = None if "content-range" in headers else stated_checksum(headers)
-    length = headers.get("content-length", "")
-    announced = int(length) if length.isdecimal() else 0
+    announced = max(parse_length(headers.get("content-length", "")), 0)
     is_encoded = "content-encoding" in headers
     if announced > _LARGE_BODY and not is_encoded and "transfer-encoding" not in headers:
         part = ResponsePart(response, name, version, checksum, translate)
@@ -61,7 +62,7 @@ def part_of_response(
     counts.bytes += announced
     started = time.monotonic()
     try:
-        data = response.read()
+        data = _read_range(response, name, version, start, stop)
     except NetworkError as error:
         counts.bytes += len(response.received) - announced
         failure = translate(error, name)
@@ -81,19 +82,39 @@ def part_of_response(
     return Part(data, version, checksum)
 
 
-def read_page(response: Response, name: str) -> bytes:
+def _read_range(
+    response: Response, name: str, version: Version, start: int, stop: int | None
+) -> bytes:
+    """Read the bytes `[start:stop]`. A body that runs on is given up one byte after them."""
+    if version.size >= 0:
+        most = range_length(version, start, stop)
+        require_memory(name, most)
+    else:
+        most = unsized_limit() if stop is None else min(stop, unsized_limit())
+    data = response.read_start(most + 1)
+    if len(data) <= most:
+        return data
+    del data  # or the traceback would keep it
+    if version.size >= 0 or most == stop:
+        raise ranges_ignored(name)
+    raise unsized_too_long(name)
+
+
+def read_page(response: Response, name: str, most: int | None = None) -> bytes:
     """Return a whole page of a listing, unpacked, and close the response.
 
     A page that is too long raises `OSError`, and a read that fails raises `NetworkError`.
     """
-    if _stated_length(response.headers) <= _MAX_PAGE_BYTES:
-        page = response.read_start(_MAX_PAGE_BYTES + 1)
-        if len(page) <= _MAX_PAGE_BYTES:
+    if most is None:
+        most = _MAX_PAGE_BYTES
+    if _stated_length(response.headers) <= most:
+        page = response.read_start(most + 1)
+        if len(page) <= most:
             encoding = response.headers.get("content-encoding", "")
-            return decompress(page, encoding, name, _MAX_PAGE_BYTES)
+            return decompress(page, encoding, name, most)
         del page  # or the traceback would keep it
     response.close()
-    raise OSError(f"{name} cannot be listed: a page has more than {_MAX_PAGE_BYTES:,} bytes.")
+    raise OSError(f"{name} cannot be listed: a page has more than {most:,} bytes.")
 
 
 def check_range(response: Response, name: str, start: int, stop: int | None) -> Version:
@@ -120,7 +141,7 @@ def stated_version(headers: Mapping[str, str]) -> Version:
         if span:
             size = span["size"]
     modified = headers.get("last-modified", "")
-    return Version(int(size) if size.isdecimal() else -1, headers.get("etag") or modified, modified)
+    return Version(parse_length(size), headers.get("etag") or modified, modified)
 
 
 def stated_start(headers: Mapping[str, str]) -> int:
@@ -131,9 +152,9 @@ def stated_start(headers: Mapping[str, str]) -> int:
 
 def _stated_length(headers: Mapping[str, str]) -> int:
     """Return the length of the body, or 0 if the headers do not tell it."""
-    length = headers.get("content-length", "")
-    if length.isdecimal():
-        return int(length)
+    length = parse_length(headers.get("content-length", ""))
+    if length >= 0:
+        return length
     span = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
     return int(span["last"]) + 1 - int(span["first"]) if span else 0
 
@@ -145,10 +166,10 @@ def is_settled(headers: Mapping[str, str]) -> bool:
     in this very second can change again under the same version.
     """
     _, tag, modified = stated_version(headers)
-    date = parsedate_tz(modified)
+    date = parse_date(modified)
     if date is None or modified != headers.get("date"):
         return True
-    is_made_of_time = tag == modified or f"{mktime_tz(date):x}-" in tag
+    is_made_of_time = tag == modified or f"{int(date):x}-" in tag
     return not is_made_of_time
 
 
@@ -210,3 +231,6 @@ class ResponsePart(OpenPart):
         if not count and self._received < self._length:
             raise NetworkError(ConnectionResetError("the connection closed early"))
         self._received += count
+        if 0 < self._length < self._received:
+            self.close()
+            raise ranges_ignored(self._name)

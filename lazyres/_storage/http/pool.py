@@ -22,11 +22,19 @@ from urllib.parse import SplitResult
 
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.scopes import current_process
-from lazyres._storage.http.connection import Connection, NetworkError, Response, parse_response
+from lazyres._storage.http.connection import (
+    Connection,
+    KeptConnections,
+    NetworkError,
+    Response,
+    parse_response,
+)
+from lazyres._storage.http.idle import MAX_CONNECTIONS as MAX_CONNECTIONS
+from lazyres._storage.http.libraries import limited_pool_classes
 from lazyres._storage.retry import THROTTLING_STATUSES, TRANSIENT_STATUSES
 
-#: The size to give a library's pool. It allocates nothing, and the usual 10 would drop connections.
-MAX_CONNECTIONS = 1024
+# Redirects may lead to ever new hosts, and a pool's certificates take about a megabyte.
+_MAX_POOLS = 256
 
 # A request is late after 1.5 times the 90th percentile of the recent latencies. With S3's spread of
 # latencies 1.4% of requests are, and a tenth may be very slow before the percentile moves.
@@ -74,7 +82,7 @@ class Origin(NamedTuple):
 
 
 class ConnectionPool:
-    """Keeps as many connections to one server as have been in use at once. Thread-safe."""
+    """Sends GETs to one server, and keeps their connections for later ones. Thread-safe."""
 
     def __init__(
         self, origin: Origin, tls: ssl.SSLContext | None, connect_timeout: float | None
@@ -82,14 +90,14 @@ class ConnectionPool:
         self._address = origin.address
         self._tls = tls
         self._connect_timeout = connect_timeout
-        self._idle: list[Connection] = []
+        self._kept = KeptConnections()
         self._hedging = Hedging()
 
     def send(self, request: bytes, timeout: float | None, hedge: bool = False) -> Response:
         """Return the response to a GET as soon as its head has arrived, or raise `NetworkError`."""
         if hedge:
             self._hedging.requests += 1
-        connection = self._take_idle()
+        connection = self._kept.take()
         if connection is not None:
             try:
                 return self._exchange(connection, request, timeout, hedge)
@@ -106,8 +114,7 @@ class ConnectionPool:
 
     def clear(self) -> None:
         """Close the idle connections."""
-        while connection := self._take_idle():
-            connection.socket.close()
+        self._kept.clear()
 
     def _exchange(
         self, connection: Connection, request: bytes, timeout: float | None, hedge: bool
@@ -128,6 +135,8 @@ class ConnectionPool:
             response = parse_response(connection)
         except BaseException as error:
             connection.socket.close()
+            if isinstance(error, TimeoutError):
+                self._kept.clear()
             if isinstance(error, OSError | http.client.HTTPException):
                 raise NetworkError(error) from error
             raise
@@ -138,7 +147,7 @@ class ConnectionPool:
     def _send_again(
         self, first: Connection, request: bytes, timeout: float | None, connect_timeout: float
     ) -> Connection:
-        connection = self._take_idle()
+        connection = self._kept.take()
         if connection is None:
             # Looking the host up has no timeout, and would keep the first answer waiting.
             address = first.socket.getpeername()[:2]
@@ -150,19 +159,14 @@ class ConnectionPool:
             raise
         return connection
 
-    def _take_idle(self) -> Connection | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
-
     def _connect(self, address: tuple[str, int], timeout: float | None) -> Connection:
+        self._kept.of_process.update_bound()
         sock = socket.create_connection(address, timeout)
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if self._tls is not None:
                 sock = self._tls.wrap_socket(sock, server_hostname=self._address[0])
-            return Connection(sock, self._idle)
+            return Connection(sock, self._kept)
         except BaseException:
             sock.close()
             raise
@@ -313,16 +317,29 @@ class PoolsByOrigin(Generic[PoolT]):
         # Two processes on one connection would get each other's responses.
         if self._process is not current_process():
             self._forget_parents_pools()
-        if origin not in self._pools:
-            with self._lock:  # or each sample of the first batch would load the CA bundle
-                if origin not in self._pools:
-                    self._pools[origin] = self._make(origin)
-        return self._pools[origin]
+        try:
+            return self._pools[origin]
+        except KeyError:
+            pass
+        with self._lock:  # or each sample of the first batch would load the CA bundle
+            if origin not in self._pools:
+                self._add(origin)
+            return self._pools[origin]
 
     def close(self) -> None:
         for pool in list(self._pools.values()):
             if pool is not None:
                 pool.clear()
+
+    def _add(self, origin: Origin) -> None:
+        pool = self._make(origin)
+        if pool is not None and hasattr(pool, "pool_classes_by_scheme"):  # one of urllib3's
+            pool.pool_classes_by_scheme = limited_pool_classes(pool.pool_classes_by_scheme)
+        if len(self._pools) >= _MAX_POOLS:
+            oldest = self._pools.pop(next(iter(self._pools)))
+            if oldest is not None:
+                oldest.clear()
+        self._pools[origin] = pool
 
     def _forget_parents_pools(self) -> None:
         process = current_process()

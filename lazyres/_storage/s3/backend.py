@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from botocore.exceptions import BotoCoreError, ClientError
-from botocore.parsers import RestXMLParser
+from botocore.parsers import ResponseParserError, RestXMLParser
 
 from lazyres._fields.factory import shared
 from lazyres._os.private.botocore import signing_credentials
@@ -30,14 +30,15 @@ from lazyres._storage.backend import (
     Backend,
     Page,
     Part,
+    RangesIgnored,
     Version,
-    changed_error,
+    is_same_etag,
     missing,
 )
-from lazyres._storage.http.connection import NetworkError, Response, header_lines
+from lazyres._storage.http.connection import ERROR_BODY_BYTES, NetworkError, Response, header_lines
 from lazyres._storage.http.parts import part_of_response, range_header
 from lazyres._storage.http.pool import ConnectionPool, Origin
-from lazyres._storage.retry import TRANSIENT_STATUSES, RetryPolicy, RetryState
+from lazyres._storage.retry import TRANSIENT_STATUSES, RetryPolicy, RetryState, Transient
 from lazyres._storage.s3.listing import BucketLister
 from lazyres._storage.s3.retries import ClientCall, backend_error, response_headers, status_and_code
 from lazyres._storage.s3.session import S3Session, open_session
@@ -48,20 +49,30 @@ if TYPE_CHECKING:
     from botocore.awsrequest import AWSPreparedRequest
     from botocore.credentials import ReadOnlyCredentials
 
-#: A GET's IfMatch, IfNoneMatch and Range, by these names of boto3's.
+#: A GET's IfNoneMatch and Range, by these names of boto3's.
 Conditions = dict[str, str]
 
 # boto3 would get these errors too. Any other error may be the direct GET's own fault.
-_FINAL_STATUSES = (304, 404, 412, 416, *TRANSIENT_STATUSES)
+_FINAL_STATUSES = (304, 404, 416, *TRANSIENT_STATUSES)
+# What botocore's parsers raise for a size that is no number, say, or for XML of another shape.
+_PARSING_ERRORS = (
+    ResponseParserError,
+    AttributeError,
+    LookupError,
+    OverflowError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 # A server that keeps refusing direct GETs is still tried once in this many reads.
 _MAX_GETS_TO_SKIP = 1000
 _REFUSALS_TO_WARN = 3
 
 # The headers of the conditions, in the alphabetical order that a signature needs.
-_CONDITION_HEADERS = (("IfMatch", "if-match"), ("IfNoneMatch", "if-none-match"), ("Range", "range"))
+_CONDITION_HEADERS = (("IfNoneMatch", "if-none-match"), ("Range", "range"))
 # A request with any other header does something that a template would leave out.
 _ORDINARY_HEADERS = {
-    *("amz-sdk-invocation-id", "amz-sdk-request", "authorization", "if-match", "if-none-match"),
+    *("amz-sdk-invocation-id", "amz-sdk-request", "authorization", "if-none-match"),
     *("range", "user-agent", "x-amz-checksum-mode", "x-amz-content-sha256", "x-amz-date"),
     *("x-amz-request-payer", "x-amz-security-token", "x-amzn-trace-id"),
 }
@@ -101,9 +112,9 @@ class S3Backend(Backend):
     def get(
         self, key: str, start: int, stop: int | None, version: Version | None, timeout: float | None
     ) -> Part:
+        # There is no If-Match, since the reader compares the answer's ETag. Some servers want that
+        # header with quotes and some without, and a weak ETag matches on none.
         conditions = range_header(start, stop)
-        if version and version.tag:
-            conditions["IfMatch"] = version.tag
         try:
             return self._get(key, start, stop, conditions, timeout)
         except ClientError as error:
@@ -112,6 +123,14 @@ class S3Backend(Backend):
                 raise
         # A server that refuses a GET of the whole object may still serve it as a range.
         return self.get(key, 0, version.size, version, timeout)
+
+    def stat(self, key: str, timeout: float | None) -> Version:
+        try:
+            return super().stat(key, timeout)
+        except RangesIgnored:  # as for an object that the server unpacks while it sends it
+            part = self.get(key, 0, None, None, timeout)
+        part.close()
+        return part.version
 
     def confirm(self, key: str, known: Version, timeout: float | None) -> Version:
         # The range keeps the answer short if the object has changed.
@@ -123,12 +142,14 @@ class S3Backend(Backend):
             if status == 304:
                 return known
             raise
+        except RangesIgnored:
+            return self.stat(key, timeout)
         part.close()
         return part.version
 
     def is_same(self, key: str, old: Version, new: Version) -> bool:
         # A version from a listing has no time, and S3's ETag tells every change.
-        return (old.size, old.tag) == (new.size, new.tag)
+        return old.size == new.size and is_same_etag(old.tag, new.tag)
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
         return self._bucket.lister.page(self._root, prefix, cursor, timeout)
@@ -151,8 +172,6 @@ class S3Backend(Backend):
                 status, code = status_and_code(error)
                 if status == 416:
                     return Part(b"", PAST_THE_END)
-                if status == 412:
-                    raise changed_error(name) from error
                 # A gateway that has lost its route answers 404 too, but with a page of its own.
                 has_no_body = response_headers(error).get("content-length") == "0"
                 if code == "NoSuchKey" or (status == 404 and has_no_body):
@@ -220,7 +239,7 @@ class _Bucket:
             response = pool.send(request, timeout, hedge)
             if response.status in (200, 206):
                 return response
-            body = response.read()
+            body = response.read_start(ERROR_BODY_BYTES)
         except NetworkError as error:
             raise as_botocore_error(error, client.meta.endpoint_url) from error.__cause__
         if response.status not in _FINAL_STATUSES:
@@ -228,7 +247,7 @@ class _Bucket:
         answer = {"status_code": response.status, "headers": response.headers, "body": body}
         parsed = RestXMLParser().parse(answer, None)  # type: ignore[arg-type]
         # The type stubs say that `from_code` returns an instance, but it returns a class.
-        error_class: Any = client.exceptions.from_code(parsed["Error"].get("Code"))
+        error_class: Any = client.exceptions.from_code(str(parsed["Error"].get("Code")))
         raise error_class(parsed, "GetObject")
 
     def _get_by_boto3(self, key: str, conditions: Conditions, timeout: float | None) -> Response:
@@ -247,9 +266,8 @@ class _Bucket:
 
     def _get_object(self, key: str, conditions: Conditions, call: ClientCall) -> BotoDict:
         """Call boto3. Its last request, after any redirect, becomes the template."""
-        parameters = {**self._parameters, "Key": key, **conditions}
         try:
-            return self.session.call("GetObject", parameters, call)
+            return self._call("GetObject", {"Key": key, **conditions}, call)
         finally:
             if call.last_request is not None:
                 self._template = RequestTemplate.of(call.last_request, key)
@@ -257,8 +275,17 @@ class _Bucket:
                     self._warn("its requests have another signature or further headers")
 
     def _list_objects(self, parameters: BotoDict, timeout: float | None) -> BotoDict:
-        parameters = {**self._parameters, **parameters}
-        return self.session.call("ListObjectsV2", parameters, _one_attempt(timeout))
+        return self._call("ListObjectsV2", parameters, _one_attempt(timeout))
+
+    def _call(self, operation: str, parameters: BotoDict, call: ClientCall) -> BotoDict:
+        try:
+            return self.session.call(operation, {**self._parameters, **parameters}, call)
+        except _PARSING_ERRORS:
+            if not call.has_response:
+                raise
+        name = f"s3://{self.name}/{parameters.get('Key') or parameters.get('Prefix', '')}"
+        problem = f"The server of {name} sent an answer that is cut off or not S3's."
+        raise Transient(ConnectionError(problem))
 
     def _count_refusal(self) -> None:
         """Make direct GETs rarer, since a refused one costs its read a second request.

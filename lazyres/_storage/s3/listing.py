@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from botocore.exceptions import BotoCoreError, ClientError
-from botocore.parsers import ResponseParserError
 
 from lazyres._storage.backend import Page, StartOver, Version, folder_of
 from lazyres._storage.key_ranges import KeyRange
@@ -93,14 +92,17 @@ class BucketLister:
             if is_refusal and "StartAfter" in parameters:  # the server may refuse only that
                 raise StartOver from None
             raise backend_error(error, f"s3://{self._bucket}/{prefix}") from error.__cause__
-        except ResponseParserError:
-            result = {}
 
         # botocore takes any page with the status 200 for a listing, a proxy's error page too.
         is_listing = any(name in result for name in ("IsTruncated", "KeyCount", "Contents"))
+        entries = result.get("Contents", [])
         has_more = result.get("IsTruncated")
         token = result.get("NextContinuationToken", "") if has_more else ""
-        if not is_listing or (has_more and token in ("", keys.token)):
+        if (
+            not is_listing
+            or not all(map(_is_entry, entries))
+            or (has_more and token in ("", keys.token))
+        ):
             name = f"s3://{self._bucket}/{root}"
             problem = f"The server of {name} sent a listing that is cut off or not S3's."
             raise Transient(ConnectionError(problem))
@@ -108,7 +110,12 @@ class BucketLister:
         headers = result.get("ResponseMetadata", {}).get("HTTPHeaders", {})
         if "MinIO" in headers.get("server", ""):
             self._can_cut = False
-        return result.get("Contents", []), token
+        return entries, token
+
+
+def _is_entry(entry: BotoDict) -> bool:
+    """botocore leaves a missing element out, and makes a list of a repeated one."""
+    return isinstance(entry.get("Key"), str) and isinstance(entry.get("ETag", ""), str)
 
 
 def _is_increasing(names: list[str]) -> bool:

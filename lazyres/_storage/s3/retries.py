@@ -17,13 +17,14 @@ from botocore import exceptions
 
 from lazyres._os.private.botocore import remove_retries
 from lazyres._runtime.sample import traffic
-from lazyres._storage.http.pool import MAX_CONNECTIONS
+from lazyres._storage.http.idle import MAX_CONNECTIONS
 from lazyres._storage.retry import (
     THROTTLING_STATUSES,
     TRANSIENT_STATUSES,
     RetryPolicy,
     RetryState,
     Transient,
+    server_of,
 )
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class ClientCall:
     is_dry_run: bool = False
     #: The latest request to leave botocore. One that a mock answers never does.
     last_request: AWSPreparedRequest | None = None
+    #: Whether a GET's response has been handed to botocore to parse.
+    has_response: bool = False
 
 
 #: Set by `S3Session.call`. It cannot be an argument, because botocore passes nothing from a call's
@@ -68,7 +71,7 @@ def retry_policy(session: Session, config: Mapping[str, Any]) -> RetryPolicy:
         attempts = retries["max_attempts"] + 1  # in a `Config` it counts the retries only
     attempts = attempts or session.get_config_variable("max_attempts")
     if attempts:
-        policy = policy._replace(attempts=int(attempts), deadline=math.inf)
+        policy = policy._replace(attempts=int(attempts), deadline=math.inf, bears_throttling=False)
     if "read_timeout" in config:
         timeout = config["read_timeout"]
         policy = policy._replace(timeout=timeout, grow_timeout=False, deadline=math.inf)
@@ -163,14 +166,18 @@ def _s3fs_needs_retry(policy: RetryPolicy, **event: Any) -> float | None:
     counts = traffic.get()
     if event["attempts"] == 1:  # `RetryState` counts the others
         counts.requests += 1
+    context = event["request_dict"]["context"]
+    if "lazyres" not in context:
+        context["lazyres"] = RetryState(policy, server_of(event["endpoint"].host))
+    retries: RetryState = context["lazyres"]
     failure = _transient_failure(event)
     if failure is None:
+        if event["response"]:
+            retries.note_success()
         if event["operation"].name == "GetObject" and event["response"]:
             _, parsed = event["response"]
             counts.bytes += parsed.get("ContentLength", 0)
         return None
-    context = event["request_dict"]["context"]
-    retries: RetryState = context.setdefault("lazyres", RetryState(policy))
     delay = retries.next_delay(failure)
     if delay is not None:
         return delay

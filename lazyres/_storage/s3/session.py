@@ -27,8 +27,8 @@ from lazyres._os.private.multiprocessing import PassedToChildren
 from lazyres._runtime.errors import add_note, raise_faithfully
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import as_wait, waiting
-from lazyres._storage.http.pool import MAX_CONNECTIONS
-from lazyres._storage.retry import TIMEOUT, RetryState, explain_shortage
+from lazyres._storage.http.idle import MAX_CONNECTIONS
+from lazyres._storage.retry import TIMEOUT, RetryState, explain_shortage, server_of
 from lazyres._storage.s3.listing import parse_entries_quickly
 from lazyres._storage.s3.retries import (
     ClientCall,
@@ -79,6 +79,7 @@ class S3Session:
         config = _complete_config(core, given, self.policy.attempts, anonymous)
         client = boto3.Session(botocore_session=core).client("s3", config=config, **options)
         self.client: S3Client = client
+        self._server = server_of(client.meta.endpoint_url)
 
         take_over_retries(client)
         parse_entries_quickly(client)
@@ -117,14 +118,14 @@ class S3Session:
     def _call_for_user(self, operation: str, parameters: BotoDict) -> BotoDict:
         key = parameters.get("Key") or parameters.get("Prefix", "")
         url = f"s3://{parameters.get('Bucket', '')}/{key}"
-        retries = RetryState(self.policy)
+        retries = RetryState(self.policy, self._server)
         send = functools.partial(self.call, operation, call=ClientCall(retries))
         with waiting():
             traffic.get().requests += 1
             try:
                 if operation == "GetObject":
                     return retries.run(GetObjectCall(url, parameters, send, retries).attempt)
-                return send(parameters)
+                return retries.run(lambda timeout: send(parameters))
             except (BotoCoreError, ClientError) as error:
                 add_note(error, f"in {operation} of {url}")
                 # In a plain Dataset, a `NoSuchKey` raised as it is would hang the loader.

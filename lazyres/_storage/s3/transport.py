@@ -23,8 +23,18 @@ from lazyres._runtime.errors import add_note
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import waiting
 from lazyres._storage.assembly import get_of_version
-from lazyres._storage.backend import Version, changed_error, stated_checksum
+from lazyres._storage.backend import (
+    Version,
+    changed_error,
+    is_same_etag,
+    out_of_memory,
+    require_memory,
+    stated_checksum,
+    unsized_limit,
+    unsized_too_long,
+)
 from lazyres._storage.http.connection import (
+    ERROR_BODY_BYTES,
     PIECE_BYTES,
     LibraryResponse,
     NetworkError,
@@ -33,10 +43,18 @@ from lazyres._storage.http.connection import (
     encode_get,
     join_fields,
 )
-from lazyres._storage.http.parts import ResponsePart, check_range, range_header, stated_start
+from lazyres._storage.http.libraries import limited_pool_classes
+from lazyres._storage.http.parts import (
+    ResponsePart,
+    check_range,
+    range_header,
+    read_page,
+    stated_start,
+)
 from lazyres._storage.http.pool import ConnectionPool, Origin, PoolsByOrigin
 from lazyres._storage.retry import RetryState, Transient
 from lazyres._storage.s3.retries import current_call, status_and_code
+from lazyres._storage.urls import without_secrets
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -49,6 +67,8 @@ BotoDict = dict[str, Any]
 # Each wait costs a sample its turn. So a body up to this size is read along with its headers, and
 # small reads of a larger body are served from a buffer of this size.
 _SMALL_BODY = 1 << 18
+# A page of a thousand keys of the greatest length has 4 MB. Parsed, it takes ten times as much.
+_MAX_PAGE_BYTES = 64 << 20
 
 
 class DryRunEnded(Exception):
@@ -66,8 +86,11 @@ class PooledHttpSession:
     def __init__(self, session: URLLib3Session, config: Any) -> None:
         self._session = session
         self._config = config
+        pool_classes = private.pool_classes(session)
+        pool_classes.update(limited_pool_classes(pool_classes))
+        self._tls: ssl.SSLContext | None = None
         #: A server has None for a pool if only botocore's own session can reach it.
-        self.pools = PoolsByOrigin(self._make_pool, on_fork=session.close)
+        self.pools = PoolsByOrigin(self._make_pool, on_fork=self._forget_parents_state)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._session, name)
@@ -78,34 +101,55 @@ class PooledHttpSession:
         call.last_request = request
         if call.is_dry_run:
             raise DryRunEnded
-        url = urlsplit(request.url)
-        origin = Origin.of(url)
-        pool = self.pools.get(origin)
-        if pool is None or request.method != "GET":
-            private.set_read_timeout(request, call.retries.timeout)
+        private.set_read_timeout(request, call.retries.timeout)
+        if request.method != "GET":
+            self.pools.get(Origin.of(urlsplit(request.url)))  # which notices a fork
             return self._session.send(request)
-
-        headers = {} if "host" in request.headers else {"Host": origin.host}
-        headers["Accept-Encoding"] = "identity"
-        for name, value in request.headers.items():
-            headers[name] = value.decode("latin-1") if isinstance(value, bytes) else value
-        path = f"{url.path}?{url.query}" if url.query else url.path
+        is_object = request.stream_output
         try:
-            response = pool.send(encode_get(path, headers), call.retries.timeout)
-            raw = _RawBody(response, is_streamed=request.stream_output and response.status < 300)
+            response = self._get(request, call.retries.timeout)
+            raw = _RawBody(response, without_secrets(request.url), is_object)
         except NetworkError as error:
             raise as_botocore_error(error, request.url) from error.__cause__
+        call.has_response = True
         return AWSResponse(request.url, response.status, join_fields(response.fields), raw)  # type: ignore[arg-type]
 
     def close(self) -> None:
         self.pools.close()
         self._session.close()
 
+    def _forget_parents_state(self) -> None:
+        self._tls = None
+        self._session.close()
+
+    def _get(self, request: AWSPreparedRequest, timeout: float | None) -> Response:
+        url = urlsplit(request.url)
+        origin = Origin.of(url)
+        pool = self.pools.get(origin)
+        if pool is None:
+            request.stream_output = True  # or botocore would read the body, however long it is
+            answer = self._session.send(request)
+            body = answer.raw
+            fields = answer.headers.items()
+            return LibraryResponse(
+                answer.status_code, fields, body, timeout, lambda _: body.release_conn()
+            )
+
+        headers = {} if "host" in request.headers else {"Host": origin.host}
+        headers["Accept-Encoding"] = "identity"
+        for name, value in request.headers.items():
+            headers[name] = value.decode("latin-1") if isinstance(value, bytes) else value
+        path = f"{url.path}?{url.query}" if url.query else url.path
+        return pool.send(encode_get(path, headers), timeout)
+
     def _make_pool(self, origin: Origin) -> ConnectionPool | None:
         if private.proxy_for(self._session, origin.url) or self._config.client_cert:
             return None
-        tls = self._make_tls_context(origin) if origin.secure else None
-        return ConnectionPool(origin, tls, self._config.connect_timeout)
+        if not origin.secure:
+            return ConnectionPool(origin, None, self._config.connect_timeout)
+        if self._tls is None:  # one serves all buckets, each of which may have a host of its own
+            self._tls = self._make_tls_context(origin)
+        return ConnectionPool(origin, self._tls, self._config.connect_timeout)
 
     def _make_tls_context(self, origin: Origin) -> ssl.SSLContext:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -124,15 +168,22 @@ class PooledHttpSession:
 class _RawBody:
     """A `Response` with the methods that botocore uses of urllib3's."""
 
-    def __init__(self, response: Response, is_streamed: bool) -> None:
+    def __init__(self, response: Response, name: str, is_object: bool) -> None:
         self.response = response
-        self._whole = b"" if is_streamed else response.read()
+        self._name = name
+        self._whole = b""
+        if response.status >= 300:
+            self._whole = response.read_start(ERROR_BODY_BYTES)
+        elif not is_object:
+            self._whole = read_page(response, name, _MAX_PAGE_BYTES)
 
     def stream(self) -> list[bytes]:
         return [self._whole]
 
     def read(self, most: int | None = None) -> bytes:
-        return self.response.read() if most is None else self.response.read1(most)
+        if most is None:  # not for `get_object`, whose body gets a stream of its own
+            return read_page(self.response, self._name)
+        return self.response.read1(most)
 
     def close(self) -> None:
         self.response.close()
@@ -203,7 +254,7 @@ class GetObjectCall:
     def get(
         self, key: str, start: int, stop: int | None, version: Version, timeout: float | None
     ) -> ResponsePart:
-        parameters = {**self.parameters, "IfMatch": version.tag}
+        parameters = dict(self.parameters)
         span = range_header(start, stop)
         if span:
             parameters.update(span)
@@ -220,7 +271,7 @@ class GetObjectCall:
         return ResponsePart(response, self.name, found, None, _broken_body)
 
     def is_same(self, key: str, old: Version, new: Version) -> bool:
-        return old.tag == new.tag
+        return is_same_etag(old.tag, new.tag)
 
 
 def _broken_body(error: NetworkError, name: str) -> Transient:
@@ -252,11 +303,25 @@ class _ResumingStream(io.RawIOBase):
         return self._position - self._start
 
     def readall(self) -> bytes:
-        body = io.BytesIO()  # it grows in place, where a join would need twice the memory
-        with waiting():
-            while data := self._receive(PIECE_BYTES):
-                body.write(data)
-        return body.getvalue()
+        name = self._call.name
+        if self._stop is None:
+            most = unsized_limit()
+        else:
+            most = self._stop - self._position
+            require_memory(name, most)
+        # A BytesIO grows in place, where a join would need twice the memory.
+        with waiting(), io.BytesIO() as body:
+            try:
+                while data := self._receive(PIECE_BYTES):
+                    body.write(data)
+                    if body.tell() > most:
+                        self._has_lost_bytes = True
+                        self._part.close()
+                        raise unsized_too_long(name)
+            except MemoryError:
+                self._has_lost_bytes = True
+                raise out_of_memory(name, "this process has too little left") from None
+            return body.getvalue()
 
     def readinto(self, buffer: WriteableBuffer) -> int:
         view = memoryview(buffer)

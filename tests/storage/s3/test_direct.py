@@ -314,17 +314,15 @@ def test_access_point_is_a_bucket(serve, separator, monkeypatch):
     key=st.text(min_size=1),
     token=st.none() | st.just("to/ken+="),
     span=st.none() | st.just("bytes=1-2"),
-    etag=st.none() | st.just('"abc-2"'),
     other=st.none() | st.just('"abc-1"'),
     base=st.sampled_from(["https://b.s3.example:443/", "http://127.0.0.1:9/b/", "http://[::1]/b/"]),
     payer=st.sampled_from([None, "requester"]),
     checksum=st.sampled_from([None, "ENABLED"]),
 )
-def test_signature_equals_botocores(key, token, span, etag, other, base, payer, checksum):
+def test_signature_equals_botocores(key, token, span, other, base, payer, checksum):
     credentials = ReadOnlyCredentials("id", "se/cret", token)
     headers = {
         "Range": span,
-        "If-Match": etag,
         "If-None-Match": other,
         "x-amz-request-payer": payer,
         "x-amz-checksum-mode": checksum,
@@ -333,6 +331,6 @@ def test_signature_equals_botocores(key, token, span, etag, other, base, payer, 
     theirs = AWSRequest("GET", url, {name: value for name, value in headers.items() if value})
     S3SigV4Auth(credentials, "s3", "eu-west-3").add_auth(theirs)
     second = calendar.timegm(time.strptime(theirs.context["timestamp"], "%Y%m%dT%H%M%SZ"))
-    conditions = {"Range": span, "IfNoneMatch": other, "IfMatch": etag}
+    conditions = {"Range": span, "IfNoneMatch": other}
     ours = RequestTemplate.of(theirs, key).request(key, conditions, credentials, second)
     assert f"authorization: {theirs.headers['Authorization']}\r\n".encode() in ours

@@ -196,7 +196,7 @@ def test_rest_of_a_broken_body_may_come_in_chunks_and_break_off_too(kind, serve)
         (lambda request: request.send_s3_error(404, "NoSuchKey"), "changed"),
         (lambda request: request.send(200, bytes(3000), {"ETag": '"1"'}), "ignores range requests"),
     ],
-    ids=["If-Match ignored", "deleted", "range ignored"],
+    ids=["replaced", "deleted", "range ignored"],
 )
 def test_client_joins_no_other_bytes_to_a_broken_body(serve, answer_rest, problem):
     def answer(request):
