@@ -32,6 +32,11 @@ def serve_folder(folder, *args, **options):
 def no_backoff(monkeypatch):
     """Attempts follow each other at once, and a throttled one counts like any other."""
     monkeypatch.setattr(retry, "_FIRST_DELAY", 0.0001)
+    _bear_no_throttling(monkeypatch)
+
+
+def _bear_no_throttling(monkeypatch):
+    """Throttling is borne for minutes on the clock, however short the waits between attempts."""
     monkeypatch.setattr(retry, "_PATIENCE", 0)
     monkeypatch.setattr(retry, "_FIRST_PATIENCE", 0)
 
@@ -54,6 +59,7 @@ def set_retry_policy(monkeypatch, **limits):
 def replace_backoff(monkeypatch, function):
     """Call `function(seconds)` between two attempts, in the place of waiting that long."""
     monkeypatch.setattr(retry, "cancellable_sleep", function)
+    _bear_no_throttling(monkeypatch)
 
 
 def skip_waits(monkeypatch):
@@ -66,7 +72,7 @@ def skip_waits(monkeypatch):
 
     monkeypatch.setattr(retry, "time", clock)
     monkeypatch.setattr(retry, "_last_served", {}, raising=False)  # an earlier test had this port
-    replace_backoff(monkeypatch, wait)
+    monkeypatch.setattr(retry, "cancellable_sleep", wait)
     return clock
 
 
