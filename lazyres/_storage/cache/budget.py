@@ -34,6 +34,8 @@ _FULL_SECONDS = 0.1
 # The lock's holder may be collecting garbage that needs h5py's lock, which a thread that reads for
 # h5py holds. So that thread gives up after this long, and its entry is not cached.
 _LOCK_SECONDS = 10
+# From this many sources on, a scan takes about a millisecond, and is worth avoiding.
+_MANY_SOURCES = 64
 
 
 class _Source(NamedTuple):
@@ -66,8 +68,7 @@ class DiskBudget:
         self._sources: dict[str, _Source] = {}
         #: The bytes that this process has written so far.
         self._written = 0
-        #: The largest claim that leaves most of the room to the other processes which write.
-        self._fair_share = size
+        self._next_claim = 0
 
         # A dataset may open and close a field for each sample, so the claim outlasts its fields.
         process = current_process()
@@ -143,9 +144,7 @@ class DiskBudget:
         """Claim `count` bytes and some more, or as much of that as the folder has room for."""
         started = time.monotonic()
         self._unused_claim = 0
-        # Old entries may be evicted for a claim, so a process that writes little claims little.
-        wanted = min(max(self._written, self._size // 256), self._size // 32)
-        claim = max(count, min(wanted, self._fair_share))
+        claim = max(count, self._next_claim)
         self._write_claim(claim)
 
         # Bytes may move from a claim to a file during the scan. With claims first they are counted
@@ -155,7 +154,7 @@ class DiskBudget:
         # The claims include the new one, but to this process it is room.
         room = self._limit() - stored - sum(claims) + claim
         of_other_jobs = [source for source in sources if not source.is_in_this_job]
-        self._fair_share = (room + _disk_bytes(of_other_jobs)) // (4 * max(len(claims), 1))
+        self._next_claim = self._claim_size(room + _disk_bytes(of_other_jobs), len(claims))
         if room < claim:
             room += _evict(of_other_jobs, needed=count - room, wanted=claim - room)
         self._free_at_scan = room
@@ -171,6 +170,14 @@ class DiskBudget:
             self._next_scan = now + _FULL_SECONDS + 100 * (now - started)
         else:
             self._next_scan = now + _CLAIM_SECONDS
+
+    def _claim_size(self, available: int, writers: int) -> int:
+        """Larger claims save scans, but near the limit they keep room from the other writers."""
+        if len(self._sources) < _MANY_SOURCES:
+            return min(self._size // 256, available // 32)
+        # Old entries may be evicted for a claim, so a process that writes little claims little.
+        wanted = max(self._size // 256, self._written)
+        return min(wanted, self._size // 32, available // (4 * max(writers, 1)))
 
     def _write_claim(self, count: int) -> None:
         """Claim the writes in progress, and `count` bytes more."""

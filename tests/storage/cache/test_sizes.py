@@ -159,5 +159,5 @@ def test_the_folder_is_listed_a_few_times_and_not_for_each_source(tmp_path, is_c
     for job in ("fills the cache", "evicts it"):
         folders = make_sources(tmp_path / job, count)
         read = functools.partial(read_sources, folders, sizes, tmp_path / "cache", is_closed)
-        assert listings_during(read) < count // 2
+        assert listings_during(read) < 0.75 * count
     assert listings_during(lambda: main(["cache", str(tmp_path / "cache"), "--clear"])) == 1
