@@ -39,6 +39,7 @@ from lazyres._storage.backend import (
     folder_of,
     leads_out,
     missing,
+    require_memory,
 )
 from lazyres._storage.folder import read_range
 from lazyres._storage.retry import RetryPolicy, Transient
@@ -116,6 +117,7 @@ class ServedBackend(Backend):
             return first
         if version is not None and version != first.version:
             return first  # the reader will refuse this version, so the rest is of no use
+        require_memory(self.name + key, end - start)
         return self._get_rest(key, first, start, end, timeout)
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:

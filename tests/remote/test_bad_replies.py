@@ -141,3 +141,21 @@ def test_any_piece_gives_bytes_of_its_stated_size_or_an_error_with_the_url(reply
         assert url in str(error)  # noqa: PT017
     else:
         assert len(data) == piece[1]
+
+
+def test_file_that_no_memory_could_hold_is_refused_at_its_first_piece(replying):
+    served, url, store = replying
+    served.reply = (b"", 10**15, "tag")
+    with pytest.raises(OSError, match=f"{url}key does not fit in memory"):
+        store["key"]
+
+
+def test_listing_whose_pages_go_round_is_an_error():
+    class Circling(Replying):
+        def list_file_page(self, prefix, after, listing):
+            return {"a": (1, "tag")}, "a"
+
+    with lazyres.serve(Circling(), authkey=KEY) as server:
+        url = f"lazyres://{server.address}/"
+        with pytest.raises(OSError, match=f"{url} seems to have no end"):
+            lazyres.mount(url, authkey=KEY)
