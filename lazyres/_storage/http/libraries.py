@@ -67,21 +67,12 @@ def limited_pool_classes(classes: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _limited_pool_class(base: Any) -> type:
-    from urllib3.exceptions import ReadTimeoutError
-
     class Connection(base.ConnectionCls):  # type: ignore[misc]
         response_class = LimitedResponse
 
     class Pool(base):  # type: ignore[misc]
         ConnectionCls = Connection
         QueueCls = _IdleQueue
-
-        def urlopen(self, *args: Any, **options: Any) -> Any:
-            try:
-                return super().urlopen(*args, **options)
-            except ReadTimeoutError:
-                self.pool.close_idle()  # for the reason that `KeptConnections.clear` gives
-                raise
 
     return Pool
 
@@ -103,9 +94,3 @@ class _IdleQueue(queue.LifoQueue[Closable | None]):
         if item is None or not self._idle.take(item):
             return None
         return item
-
-    def close_idle(self) -> None:
-        with self.mutex:
-            for item in self.queue:
-                if item is not None and self._idle.take(item):
-                    item.close()
