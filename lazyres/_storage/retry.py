@@ -139,7 +139,8 @@ class RetryState:
             self._failures = 0
             self._deadline = now + policy.deadline
             if waited > _LONGEST_TIMEOUT:
-                warn_once(f"{self._server} keeps asking for fewer requests, so reads are slow.")
+                server = self._server or "A server"
+                warn_once(f"{server} keeps asking for fewer requests, so reads are slow.")
         else:
             if self._failures == 0:
                 self._deadline = now + policy.deadline
@@ -168,7 +169,8 @@ class RetryState:
 
     def note_success(self) -> None:
         """Tell the server's throttled reads that it still serves some. `run` does so itself."""
-        _last_served[self._server] = time.monotonic()
+        if self._server:  # or a local read would speak for every request that names no server
+            _last_served[self._server] = time.monotonic()
 
     def note_progress(self, received: int) -> None:
         """Renew the attempts if the body has come much further than at the last renewal.
