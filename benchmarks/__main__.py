@@ -6,11 +6,13 @@ import warnings
 
 from benchmarks import harness
 from testbed import isolate_aws
+from testbed.clouds import isolate_clouds
 
 NAMES = [
     "fields",
     "s3",
     "peers",
+    "clouds",
     "window",
     "stragglers",
     "throttling",
@@ -37,6 +39,7 @@ def main() -> int:
     if unknown := set(names) - {*NAMES, "soak"}:
         sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from: {', '.join(NAMES)}")
     isolate_aws()
+    isolate_clouds()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     for name in names:
         importlib.import_module(f"benchmarks.{name}").main()

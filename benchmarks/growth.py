@@ -6,6 +6,7 @@ To measure the memory of another backend, add a row to `BACKENDS`. This needs Li
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import re
@@ -24,6 +25,8 @@ import psutil
 import lazyres
 from benchmarks.harness import table, target
 from testbed import s3_store, slow_s3
+from testbed.clouds import Azure, Google, Hub
+from testbed.clouds.server import Cloud
 
 T = TypeVar("T")
 
@@ -90,8 +93,21 @@ def served(folder: Path) -> Iterator[Source]:
             server.kill()
 
 
+@contextlib.contextmanager
+def stand_in(kind: type[Cloud], folder: Path) -> Iterator[Source]:
+    """The keys of `memory`, in a bucket that this process serves."""
+    data = bytes(100_000)
+    with kind() as cloud:
+        for key in s3_store.generated_keys("folders", KEYS):
+            cloud.put(key, data)
+        yield Source(cloud.url, cloud.options)
+
+
 BACKENDS: dict[str, Backend] = {
     "s3://": generated_s3,
+    "gs://": functools.partial(stand_in, Google),
+    "az://": functools.partial(stand_in, Azure),
+    "hf://": functools.partial(stand_in, Hub),
     "a local folder": local,
     "http://": index_pages,
     "lazyres://": served,

@@ -37,6 +37,8 @@ from lazyres._stored import stored
 
 #: When this process made its latest log. A worker starts with its parent's time.
 _latest_log_time = PassedToChildren[int](f"{__name__} latest")
+#: The name of the first folder of logs in this process or its ancestors.
+_job_folder_name = PassedToChildren[str](f"{__name__} job folder")
 _passed_owners = PassedToChildren["_GlobalOwners"](f"{__name__} global owners")
 
 _log_numbers = itertools.count()
@@ -77,9 +79,7 @@ class VersionLog(str):
         if not self._folder() or not self._has_other_readers():
             return versions
         try:
-            folder = os.path.dirname(self._path())
-            os.makedirs(folder, mode=0o700, exist_ok=True)
-            _require_own(folder)
+            _make_folder(self._folder())
             with open(self._path(), "ab", buffering=0) as file:
                 line = pickle.dumps(versions).hex().encode() + b"\n"
                 file.write(line)
@@ -126,7 +126,20 @@ def _own_folder() -> str:
     """Return the name of the folder for this process's logs. The first writer creates it."""
     name = f"lazyres-versions-{os.urandom(8).hex()}"
     call_at_exit(functools.partial(_remove_folder, name), priority=-1)  # after the workers' end
+    _job_folder_name.setdefault(name)
     return name
+
+
+def job_folder() -> str:
+    """Return a private folder that a program shares with its workers, and removes at its end."""
+    return _make_folder(_job_folder_name.get() or _own_folder())
+
+
+def _make_folder(name: str) -> str:
+    folder = os.path.join(tempfile.gettempdir(), name)
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    _require_own(folder)
+    return folder
 
 
 def _remove_folder(name: str) -> None:

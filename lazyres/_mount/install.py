@@ -57,11 +57,9 @@ def mount(
     if is_local(url) and "::" not in url:
         url = local_path(url)
     location = Location.of(url, {**(storage_options or {}), **options}, cache, cache_dir, hedge)
-    if location.cache is not None:
-        # Cache entries that were revalidated after `since` are trusted. It moves to now, so that
-        # none of them is older than this listing.
-        settings = location.cache._replace(since=time.perf_counter_ns())
-        location = dataclasses.replace(location, cache=settings)
+    # Whatever was confirmed after `since` is trusted. It moves to now, so that nothing is older
+    # than this listing.
+    location = dataclasses.replace(location, since=time.perf_counter_ns())
     new = Mount.of(location)
     _patch_process()
 

@@ -63,6 +63,8 @@ class Backend(abc.ABC):
     policy = RetryPolicy()
     #: Whether a slow GET may be sent again, where the backend can do that.
     hedge = True
+    #: When the dataset was built, by `time.perf_counter_ns`. It is equal in all its workers.
+    since = 0
     #: Whether `get` itself adds a body's length to `traffic`. If not, the reader adds it.
     counts_bytes = False
     #: Whether the version must be asked for in a request of its own, since `get` does not learn it.
@@ -109,6 +111,10 @@ class Backend(abc.ABC):
     def is_same(self, key: str, old: Version, new: Version) -> bool:
         """Whether two versions that are unequal still stand for the same content."""
         return False
+
+    def is_listed_as(self, known: Version, listed: Version) -> bool:
+        """Whether a version from a listing, which tells less, is `known`. It makes no request."""
+        return known.size == listed.size and is_same_etag(known.tag, listed.tag)
 
 
 class TreeBackend(Backend):

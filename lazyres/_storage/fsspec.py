@@ -4,7 +4,6 @@ Besides the backend, this module corrects the clients below fsspec where they wo
 fork, leave keys out of a listing, leak credentials, or report an outage as a missing file.
 """
 
-import asyncio
 import contextlib
 import errno
 import os
@@ -59,8 +58,8 @@ _CLIENTS = {
 }
 # The environment variable with which users of zonal buckets turn on gcsfs's gRPC client.
 _GRPC_SWITCH = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"
-# A blob that has "true" under one of these names in its metadata stands for a folder.
-_AZURE_FOLDER_MARKS = ("hdi_isfolder", "Hdi_isfolder", "is_directory")
+#: A blob that has "true" under one of these names in its metadata stands for a folder.
+AZURE_FOLDER_MARKS = ("hdi_isfolder", "Hdi_isfolder", "is_directory")
 # fsspec's 5 MB would be wasted on each member of a remote archive that is read shuffled.
 _ARCHIVE_READ_AHEAD = 16 << 10
 # The options of aiohttp that only the server which the user named may see.
@@ -77,23 +76,29 @@ _NETWORK_ERRORS = {
     *("builtins.ConnectionError", "builtins.TimeoutError", "asyncio.TimeoutError"),
     *("aiohttp.ClientConnectionError", "aiohttp.ClientPayloadError"),
     *("azure.ServiceRequestError", "azure.ServiceResponseError", "azure.IncompleteReadError"),
-    *("requests.ConnectionError", "requests.Timeout"),
+    *("google.TransportError", "requests.ConnectionError", "requests.Timeout"),
     *("httpx.TransportError", "httpx2.TransportError"),
 }
 # `max_failures` would take these for bad samples, so they are raised as built-in errors.
-_VAGUE_ERRORS = {"gcsfs.HttpError", "httpx.TransportError", "httpx2.TransportError"}
+_VAGUE_ERRORS = {
+    *("gcsfs.HttpError", "google.TransportError"),
+    *("httpx.TransportError", "httpx2.TransportError"),
+}
+# What Google's and Azure's libraries raise if they cannot get a token.
+_LOGIN_ERRORS = {"gcsfs.NonRetryableError", "azure.ClientAuthenticationError"}
 
 
 @contextlib.contextmanager
 def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Iterator[Backend]:
-    with open_filesystem(url, options) as (fs, path):
+    fs, path = make_filesystem(url, options)
+    limit_read_ahead(fs, _ARCHIVE_READ_AHEAD)
+    try:
         yield FsspecBackend(fs, path, url, is_folder)
+    finally:
+        default_close(fs)
 
 
-@contextlib.contextmanager
-def open_filesystem(
-    url: str, options: Mapping[str, Any]
-) -> Iterator[tuple[AbstractFileSystem, str]]:
+def make_filesystem(url: str, options: Mapping[str, Any]) -> tuple[AbstractFileSystem, str]:
     """Give a new filesystem and the URL's path in it. fsspec's cached one would break in a fork."""
     prepare_clients(url)
     options = _guard_redirects(url, options) | {"skip_instance_cache": True}
@@ -103,14 +108,7 @@ def open_filesystem(
             return fsspec.core.url_to_fs(url, **options)
 
     fs, path = RetryState(RetryPolicy()).run(attempt)
-    limit_read_ahead(fs, _ARCHIVE_READ_AHEAD)
-    try:
-        yield fs, path
-    finally:
-        if _is_azure(fs):  # adlfs would keep its connections until the process ends
-            asyncio.run_coroutine_threadsafe(fs.service_client.close(), fs.loop)
-        else:
-            default_close(fs)
+    return fs, path
 
 
 def prepare_clients(url: str) -> None:
@@ -265,6 +263,8 @@ def _names_below(fs: AbstractFileSystem, folder: str) -> list[str]:
         return list(linked_names(folder, fs.ls(folder, detail=False)))
     if _is_azure(fs):
         return _list_azure(fs, folder)
+    if type(fs).__module__.startswith("gcsfs."):
+        return _list_google(fs, folder)
     if not inherits_find(fs):  # a bucket's own `find` lists all its folders at once
         return [name for name in fs.find(folder) if not name.endswith("/")]
     # fsspec's general `find` would leave out the folders that it fails to list.
@@ -292,12 +292,31 @@ def _list_azure(fs: AbstractFileSystem, folder: str) -> list[str]:
         client = fs.service_client.get_container_client(container)
         async for blob in client.list_blobs(name_starts_with=prefix, include=["metadata"]):
             metadata = blob.metadata or {}
-            is_marked = any(metadata.get(mark) == "true" for mark in _AZURE_FOLDER_MARKS)
+            is_marked = any(metadata.get(mark) == "true" for mark in AZURE_FOLDER_MARKS)
             if not is_marked and not blob.name.endswith("/"):
                 paths.append(f"{container}/{blob.name}")
 
     sync(fs.loop, collect)
     return paths
+
+
+def _list_google(fs: AbstractFileSystem, folder: str) -> list[str]:
+    """List the paths of all objects below "bucket/folder/", with gcsfs's own connections.
+
+    gcsfs's `find` ends in silence after ten million objects, and keeps all that it has listed.
+    """
+    bucket, _, prefix = folder.partition("/")
+    paths = []
+    tokens: set[str | None] = set()
+    token = None
+    while token not in tokens:
+        tokens.add(token)
+        page = fs.call("GET", "b/{}/o", bucket, prefix=prefix, pageToken=token, json_out=True)
+        paths += [f"{bucket}/{item['name']}" for item in page.get("items", ())]
+        token = page.get("nextPageToken")
+        if not token:
+            return [path for path in paths if not path.endswith("/")]
+    raise OSError(f"The listing of gs://{folder} leads round in a circle.")
 
 
 def _guard_redirects(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -374,7 +393,8 @@ def classifying(name: str) -> Iterator[None]:
             throttled = status in THROTTLING_STATUSES
             raise Transient(error, throttled=throttled, headers=headers) from None
         is_forbidden_by_google = text.startswith("Forbidden: ")  # a plain OSError in gcsfs
-        if is_forbidden_by_google or (status == 401 and is_vague):
+        has_no_token = bool(_LOGIN_ERRORS & _class_names(error))
+        if is_forbidden_by_google or has_no_token or (status == 401 and is_vague):
             raise PermissionError(errno.EACCES, text, name) from None
         # The caught error shows a URL's query, or only poses as a missing file.
         if text != str(caught) and not isinstance(error, FileNotFoundError):

@@ -37,8 +37,6 @@ _WEB_URL_WITH_QUERY = re.compile(r"(\w+::)*https?://.*\?")
 class CacheSettings(NamedTuple):
     size: int
     folder: str
-    #: No entry is used that was last confirmed before this time of `time.perf_counter_ns`.
-    since: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)  # the URL and the options may hold secrets
@@ -51,6 +49,8 @@ class Location:
     cache: CacheSettings | None
     #: Whether a late GET may be sent a second time.
     hedge: bool
+    #: Nothing is used that was last confirmed before this time of `time.perf_counter_ns`.
+    since: int
 
     @classmethod
     def of(
@@ -68,9 +68,9 @@ class Location:
         check_cache_arguments(cache, cache_dir)
         settings = None
         if cache is not None:
-            since = current_build().owner_built_at
-            settings = CacheSettings(parse_cache_size(cache), str(named_folder(cache_dir)), since)
-        return cls(os.fspath(path_or_url), options, settings, hedge)
+            settings = CacheSettings(parse_cache_size(cache), str(named_folder(cache_dir)))
+        since = current_build().owner_built_at
+        return cls(os.fspath(path_or_url), options, settings, hedge, since)
 
 
 class MountedFolder(Protocol):
@@ -90,6 +90,7 @@ def open_reader(location: Location, *, is_folder: bool) -> Iterator[Reader]:
         raise ValueError(f"{name} has a query, so keys cannot follow it. Use `headers=`.")
     with _open_backend(location, is_folder) as backend:
         backend.hedge = location.hedge
+        backend.since = location.since
         with reader_for(backend, location) as reader:
             yield reader
 
@@ -123,9 +124,9 @@ def reader_for(backend: Backend, location: Location) -> Iterator[Reader]:
     identity, is_everywhere = source_identity(backend, location.url, location.options)
     if backend.inode is not None:
         identity += f" {backend.inode}"
-    field_id = f"{job_process()} {cache.since}"  # equal in all workers of one dataset
+    field_id = f"{job_process()} {location.since}"  # equal in all workers of one dataset
     account = account_of(backend, location.url, location.options, field_id)
-    user = CacheUser(account, cache.since)
+    user = CacheUser(account, location.since)
     name = backend.name.partition("?")[0]
     source = CachedSource(cache.folder, cache.size, identity, name, user, is_everywhere)
     with contextlib.closing(source):
@@ -169,8 +170,20 @@ def _open_http(url: str, options: Options, is_folder: bool) -> AbstractContextMa
     return open_backend(url, options, is_folder)
 
 
+def _open_google(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
+    from lazyres._storage.clouds.google import open_backend
+
+    return open_backend(url, options, is_folder)
+
+
+def _open_azure(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
+    from lazyres._storage.clouds.azure import open_backend
+
+    return open_backend(url, options, is_folder)
+
+
 def _open_hub(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
-    from lazyres._storage.hub import open_backend
+    from lazyres._storage.clouds.hub import open_backend
 
     return open_backend(url, options, is_folder)
 
@@ -192,6 +205,11 @@ _SCHEMES: dict[str, Callable[[str, Options, bool], AbstractContextManager[Backen
     "s3": _open_s3,
     "http": _open_http,
     "https": _open_http,
+    "gs": _open_google,
+    "gcs": _open_google,
+    "az": _open_azure,
+    "abfs": _open_azure,
+    "abfss": _open_azure,
     "hf": _open_hub,
     "lazyres": _open_served,
 }

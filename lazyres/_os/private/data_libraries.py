@@ -67,10 +67,14 @@ def limit_read_ahead(fs: AbstractFileSystem, size: int) -> None:
 def keep_clients_off_global_random() -> None:
     """Stop the threads of cloud clients from drawing from `random`, and changing a sample's draws.
 
-    gcsfs draws for its backoff. Azure's SDK draws for a token's renewal, and through `uuid1` for
-    each request's id where Python lacks libuuid, as on Windows.
+    gcsfs and google-auth draw for their backoff. Azure's SDK draws for a token's renewal, and
+    through `uuid1` for each request's id where Python lacks libuuid, as on Windows.
     """
-    for name in ("gcsfs.retry", "azure.core.pipeline.policies._authentication_async"):
+    for name in (
+        "gcsfs.retry",
+        "google.auth._exponential_backoff",
+        "azure.core.pipeline.policies._authentication_async",
+    ):
         module = sys.modules.get(name)
         if module is not None:
             vars(module)["random"] = random.SystemRandom()
@@ -80,6 +84,11 @@ def keep_clients_off_global_random() -> None:
         patched_uuid = types.SimpleNamespace(**vars(uuid))
         patched_uuid.uuid1 = uuid.uuid4
         vars(policies)["uuid"] = patched_uuid
+
+
+def has_client_certificate(fs: AbstractFileSystem) -> bool:
+    """Whether gcsfs shows Google a certificate. Its older releases never do."""
+    return bool(getattr(fs, "_use_client_cert", False))
 
 
 def take_paths_literally(fs: AbstractFileSystem) -> None:

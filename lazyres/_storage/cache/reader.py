@@ -25,7 +25,6 @@ from lazyres._storage.backend import (
     RangesIgnored,
     Version,
     changed_error,
-    is_same_etag,
 )
 from lazyres._storage.cache.downloads import Download, downloads_in_progress, fetch_once
 from lazyres._storage.cache.source import (
@@ -105,7 +104,7 @@ class CachedReader(Reader):
             head = None if version is None else source.find_head(key, with_data=False)
             if version is not None and head is not None:
                 is_due = head.can_revalidate and head.stamp not in source.trusted_stamps
-                if is_due and _has_same_size_and_tag(head.version, version):
+                if is_due and self.backend.is_listed_as(head.version, version):
                     source.set_stamp(key, head, stamp)
             yield key, version
 
@@ -120,7 +119,7 @@ class CachedReader(Reader):
         if head is None or version is None:
             return head, version
         # A version from a listing lacks the time of change, which the head's has.
-        if not version.changed and _has_same_size_and_tag(version, head.version):
+        if not version.changed and self.backend.is_listed_as(head.version, version):
             return head, head.version
         return head, version
 
@@ -353,10 +352,6 @@ class _CachedRange:
 
 def _is_whole(start: int, stop: int | None) -> bool:
     return start == 0 and stop is None
-
-
-def _has_same_size_and_tag(one: Version, other: Version) -> bool:
-    return one.size == other.size and is_same_etag(one.tag, other.tag)
 
 
 def _second_in_tag(version: Version) -> int | None:

@@ -197,7 +197,7 @@ class HttpBackend(TreeBackend):
         is_index_page = self._is_folder and key[-1:] in ("", "/")
         hedge = self.hedge and not is_index_page
         try:
-            response = self._client.get(self._url(key), headers, timeout, checks_version, hedge)
+            response = self._get_response(key, headers, timeout, checks_version, hedge)
             if response.status in (200, 203, 206, 416):
                 return response
             if response.status == 304 and any(header.startswith("If-") for header in headers):
@@ -205,7 +205,20 @@ class HttpBackend(TreeBackend):
             response.read_start(ERROR_BODY_BYTES)  # which keeps the connection usable
         except NetworkError as error:
             raise translate_error(error, self.name + key) from None
-        raise status_error(response, self.name + key)
+        raise self._error_for(response, self.name + key)
+
+    def _get_response(
+        self,
+        key: str,
+        headers: Mapping[str, str],
+        timeout: float | None,
+        checks_version: bool,
+        hedge: bool,
+    ) -> Response:
+        return self._client.get(self._url(key), headers, timeout, checks_version, hedge)
+
+    def _error_for(self, response: Response, name: str) -> Exception:
+        return status_error(response, name)
 
 
 def linked_names(url: str, links: Iterable[str]) -> set[str]:

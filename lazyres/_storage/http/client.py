@@ -25,7 +25,8 @@ from lazyres._storage.http.connection import (
     Response,
     encode_get,
 )
-from lazyres._storage.http.pool import MAX_CONNECTIONS, ConnectionPool, Origin, PoolsByOrigin
+from lazyres._storage.http.idle import MAX_CONNECTIONS
+from lazyres._storage.http.pool import ConnectionPool, Origin, PoolsByOrigin
 from lazyres._storage.retry import TRANSIENT_STATUSES
 from lazyres._storage.urls import is_web, without_secrets
 
@@ -42,6 +43,8 @@ _MAX_REDIRECTS = 10
 _REDIRECT_SECONDS = 300
 # A store may have millions of keys, each with a redirect of its own.
 _MAX_KEPT_REDIRECTS = 4096
+# For each server, as many as RFC 6265 asks a browser to keep. The oldest is dropped first.
+_MAX_COOKIES = 50
 
 
 @contextlib.contextmanager
@@ -73,6 +76,8 @@ class WebClient:
         self._redirects: dict[str, _Redirect] = {}
         #: By name, the cookies that each server has set with a redirect, as a login often does.
         self._cookies: dict[Origin, dict[str, str]] = {}
+        #: Whether a redirect may be signed for the one range that was asked for, as the Hub's are.
+        self.signs_ranges = False
 
     def get(
         self,
@@ -88,52 +93,85 @@ class WebClient:
         expired one is then used until it fails, as a signed URL does in the end.
         """
         kept = self._redirects.get(url)
-        if kept is not None:
-            if checks_version or time.monotonic() < kept.expiry:
-                with contextlib.suppress(NetworkError):
-                    response = self._send(url, kept.target, headers, timeout, hedge)
-                    if response.status < 300 or response.status == 304:
-                        return response
-                    if response.status in TRANSIENT_STATUSES:
-                        self._redirects.pop(url, None)  # the next attempt asks for a new target
-                        return response
-                    response.close()
-            self._redirects.pop(url, None)
-        return self._follow_redirects(url, headers, timeout, hedge)
+        if kept is not None and (checks_version or time.monotonic() < kept.expiry):
+            response = self.get_at_target(url, kept.target, headers, timeout, hedge)
+            if response is not None:
+                return response
+        return self.follow_redirects(url, headers, timeout, hedge)
 
-    def _follow_redirects(
+    def get_at_target(
+        self, url: str, target: str, headers: Mapping[str, str], timeout: float | None, hedge: bool
+    ) -> Response | None:
+        """Go straight to where `url` has redirected before. Return None if that is refused."""
+        with contextlib.suppress(NetworkError):
+            response = self.send(url, target, headers, timeout, hedge)
+            if response.status < 300 or response.status in (304, 416):
+                return response
+            if response.status in TRANSIENT_STATUSES:
+                self._redirects.pop(url, None)  # the next attempt asks for a new target
+                return response
+            if response.status == 403 and "Range" in headers:
+                self.signs_ranges = True
+            response.close()
+        self._redirects.pop(url, None)
+        return None
+
+    def follow_redirects(
         self, url: str, headers: Mapping[str, str], timeout: float | None, hedge: bool
     ) -> Response:
+        """Ask for `url` itself, and keep where it redirects to."""
+        self._redirects.pop(url, None)
         target = url
         lifetime = math.inf
         for _ in range(_MAX_REDIRECTS + 1):
-            response = self._send(url, target, headers, timeout, hedge)
+            may_redirect = target == url or "?" not in target  # a signed URL has a query
+            if self.signs_ranges and may_redirect and "Range" in headers:
+                response = self._send_hiding_range(url, target, headers, timeout)
+            else:
+                response = self.send(url, target, headers, timeout, hedge)
             if response.status not in _REDIRECT_STATUSES or "location" not in response.headers:
                 if target != url:
-                    self._keep_redirect(url, target, lifetime)
+                    self.keep_redirect(url, target, lifetime)
                 return response
             response.read_start(ERROR_BODY_BYTES)
             lifetime = min(lifetime, _lifetime(response))
             self._keep_cookies(_parse(target).origin, response)
-            # The header was decoded as Latin-1, so this quotes the bytes that the server sent.
-            location = quote(response.headers["location"], f"{_UNQUOTED}#", "latin-1")
-            target = urljoin(target, location)
+            target = _next_target(target, response)
             if not is_web(target):
                 break
         raise OSError(f"{without_secrets(url)} redirects in a circle, or away from the web.")
 
-    def _keep_redirect(self, url: str, target: str, lifetime: float) -> None:
+    def kept_target(self, url: str) -> str:
+        """Return where `url` has last redirected to, or ""."""
+        kept = self._redirects.get(url)
+        return kept.target if kept else ""
+
+    def keep_redirect(self, url: str, target: str, lifetime: float) -> None:
         if len(self._redirects) >= _MAX_KEPT_REDIRECTS:
             self._redirects.clear()
         self._redirects[url] = _Redirect(target, time.monotonic() + lifetime)
 
+    def _send_hiding_range(
+        self, url: str, target: str, headers: Mapping[str, str], timeout: float | None
+    ) -> Response:
+        """Ask for a redirect that is good for every range. If none comes, ask for the range."""
+        others = {name: value for name, value in headers.items() if name != "Range"}
+        response = self.send(url, target, others, timeout, hedge=False)
+        if response.status != 200:
+            return response
+        response.close()
+        self.signs_ranges = False
+        return self.send(url, target, headers, timeout, hedge=False)
+
     def _keep_cookies(self, origin: Origin, response: Response) -> None:
         for name, value in response.fields:
             if name.lower() == "set-cookie":
-                cookie_name = value.partition("=")[0]
-                self._cookies.setdefault(origin, {})[cookie_name] = value.partition(";")[0]
+                cookies = self._cookies.setdefault(origin, {})
+                cookies[value.partition("=")[0]] = value.partition(";")[0]
+                if len(cookies) > _MAX_COOKIES:
+                    cookies.pop(next(iter(cookies)), None)
 
-    def _send(
+    def send(
         self, url: str, target: str, headers: Mapping[str, str], timeout: float | None, hedge: bool
     ) -> Response:
         """Send one GET to `target`, which is the user's `url` or where that has redirected to."""
@@ -181,10 +219,22 @@ def _parse(url: str) -> _ParsedUrl:
     return _ParsedUrl(Origin.of(parts), quote(path, _UNQUOTED), login)
 
 
+def _next_target(target: str, redirect: Response) -> str:
+    """Return the URL that a redirect leads to, or "" if it is malformed."""
+    # The header was decoded as Latin-1, so this quotes the bytes that the server sent.
+    location = quote(redirect.headers["location"], f"{_UNQUOTED}#", "latin-1")
+    try:
+        following = urljoin(target, location)
+        _parse(following)
+    except ValueError:
+        return ""
+    return following
+
+
 def _lifetime(redirect: Response) -> float:
     """Return the seconds for which a redirect may be used again."""
     cache_control = redirect.headers.get("cache-control", "")
-    stated = re.search(r"no-store|no-cache|max-age=(\d+)", cache_control)
+    stated = re.search(r"no-store|no-cache|max-age=(\d{1,18})", cache_control)
     if stated:
         return int(stated[1] or 0)
     # A temporary redirect to a URL without a signature may lead to a notice of maintenance.

@@ -258,13 +258,15 @@ def parse_response(connection: Connection) -> Response:
     names = head[1::2]
     values = list(map(str.strip, head[2::2]))
     headers = dict(zip(map(str.lower, names), values))  # noqa: B905 (`strict` is slow to pass)
+    if len(headers) < len(names):  # a name is repeated, as Google's Vary is in every response
+        headers = join_fields(zip(map(str.lower, names), values))  # noqa: B905
     status = _STATUSES_WITH_BODY.get(head[0][:12])
     body_length = parse_length(headers.get("content-length", ""))
     if status is None or body_length < 0 or "transfer-encoding" in headers:
         return _parse_with_library(connection)
     body_start = head_end + 4
-    if len(headers) < len(names) or filled - body_start > body_length:
-        return _parse_with_library(connection)  # a repeated header, or bytes after the body
+    if filled - body_start > body_length:
+        return _parse_with_library(connection)  # there are bytes after the body
     fields = zip(names, values)  # noqa: B905
     return SizedResponse(status, headers, fields, connection, body_start, body_length)
 

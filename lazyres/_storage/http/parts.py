@@ -31,6 +31,8 @@ _CONTENT_RANGE = re.compile(r"bytes (?P<first>\d{1,20})-(?P<last>\d{1,20})/(?P<s
 _LARGE_BODY = 1_000_000
 # An index page has up to 250 bytes for each file, so this is enough for two million in one folder.
 _MAX_PAGE_BYTES = 512 << 20
+#: For a bucket's page, whose keys have 20 MB at most. Parsed, it takes ten times its size.
+MAX_BUCKET_PAGE_BYTES = 64 << 20
 
 
 def range_header(start: int, stop: int | None) -> dict[str, str]:

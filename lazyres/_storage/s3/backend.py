@@ -32,7 +32,6 @@ from lazyres._storage.backend import (
     Part,
     RangesIgnored,
     Version,
-    is_same_etag,
     missing,
 )
 from lazyres._storage.http.connection import ERROR_BODY_BYTES, NetworkError, Response, header_lines
@@ -149,7 +148,7 @@ class S3Backend(Backend):
 
     def is_same(self, key: str, old: Version, new: Version) -> bool:
         # A version from a listing has no time, and S3's ETag tells every change.
-        return old.size == new.size and is_same_etag(old.tag, new.tag)
+        return self.is_listed_as(old, new)
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
         return self._bucket.lister.page(self._root, prefix, cursor, timeout)

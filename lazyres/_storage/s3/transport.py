@@ -45,6 +45,7 @@ from lazyres._storage.http.connection import (
 )
 from lazyres._storage.http.libraries import limited_pool_classes
 from lazyres._storage.http.parts import (
+    MAX_BUCKET_PAGE_BYTES,
     ResponsePart,
     check_range,
     range_header,
@@ -67,8 +68,6 @@ BotoDict = dict[str, Any]
 # Each wait costs a sample its turn. So a body up to this size is read along with its headers, and
 # small reads of a larger body are served from a buffer of this size.
 _SMALL_BODY = 1 << 18
-# A page of a thousand keys of the greatest length has 4 MB. Parsed, it takes ten times as much.
-_MAX_PAGE_BYTES = 64 << 20
 
 
 class DryRunEnded(Exception):
@@ -175,7 +174,7 @@ class _RawBody:
         if response.status >= 300:
             self._whole = response.read_start(ERROR_BODY_BYTES)
         elif not is_object:
-            self._whole = read_page(response, name, _MAX_PAGE_BYTES)
+            self._whole = read_page(response, name, MAX_BUCKET_PAGE_BYTES)
 
     def stream(self) -> list[bytes]:
         return [self._whole]

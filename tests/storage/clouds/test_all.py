@@ -1,13 +1,11 @@
-"""`gs://`, `az://` and `hf://`, through their real clients, against the stand-ins of `testbed`."""
+"""`gs://`, `az://` and `hf://`, alike, against the stand-ins of `testbed`."""
 
-import asyncio
 import io
 import itertools
 import os
 import random
 import subprocess
 import sys
-import types
 
 import fsspec
 import h5py
@@ -62,26 +60,8 @@ def cloud(request):
 
 
 @pytest.fixture
-def value_of():
-    """Builds a field's value, which is closed when the test ends."""
-    owners = []
-    yield lambda field: owners.append(owner_of(field)) or owners[-1].value
-    for owner in owners:
-        lazyres.close(owner)
-
-
-@pytest.fixture
 def store(cloud, value_of):
     return value_of(lazyres.object_store(f"{cloud.url}/root", **cloud.options))
-
-
-@pytest.fixture
-def quick_retries(monkeypatch, no_backoff):
-    """The clients retry by themselves, for up to a minute."""
-    monkeypatch.setattr("huggingface_hub.utils._http.time", types.SimpleNamespace(sleep=int))
-    no_sleep = types.SimpleNamespace(sleep=lambda _: asyncio.sleep(0))
-    monkeypatch.setattr("gcsfs.retry.asyncio", no_sleep)
-    monkeypatch.setattr("azure.storage.blob.aio.ExponentialRetry.get_backoff_time", lambda *_: 0)
 
 
 def test_keys_reach_the_objects_that_they_name(store):
@@ -95,7 +75,7 @@ def test_listings_are_complete_and_current(cloud, store):
     assert store.list("sub") == ["sub/a", "sub/deep/b", "subway"]
     assert store.list("none/") == store.list("data/") == []
     cloud.put("root/sub/deep/new", b"new")
-    del cloud.blobs["root/sub/a"]
+    cloud.delete("root/sub/a")
     assert store["sub/deep/new"] == b"new"
     assert "sub/a" not in store
     assert store.list("sub/") == ["sub/deep/b", "sub/deep/new"]
@@ -136,9 +116,7 @@ def test_missing_key(store, key):
 def test_mistyped_url_is_an_error_and_no_empty_store(cloud, value_of, mistake):
     field = lazyres.object_store(cloud.url + mistake, **cloud.options)
     for ask in (list, lambda store: store.list("sub/"), lambda store: store.get("a")):
-        with pytest.raises(
-            Exception, match=r"nothing below|ContainerNotFound|repository not found"
-        ):
+        with pytest.raises(FileNotFoundError, match=r"nothing below|does not exist|is not found"):
             ask(value_of(field))
 
 
@@ -152,9 +130,9 @@ def test_mount_leaves_out_only_an_empty_object_that_is_named_like_a_folder(cloud
 
 
 @pytest.mark.parametrize("fault", [503, "hang up"])
-def test_short_outage_changes_nothing(cloud, value_of, quick_retries, fault):
+def test_short_outage_changes_nothing(cloud, value_of, no_backoff, fault):
     def despite_faults(action):
-        cloud.faults = iter([fault] * 7)  # more than a client's own attempts
+        cloud.faults = iter([fault] * 7)
         return action()
 
     field, state = lazyres.object_store(f"{cloud.url}/root", **cloud.options), random.getstate()
@@ -191,18 +169,19 @@ def test_missing_key_is_a_bad_sample(store):
 
 
 @pytest.mark.parametrize("fault", [503, "hang up", 401, 403])
-def test_outage_or_refusal_is_no_missing_key_and_no_bad_sample(cloud, store, quick_retries, fault):
+def test_outage_or_refusal_is_no_missing_key_and_no_bad_sample(cloud, store, no_backoff, fault):
     cloud.faults = itertools.repeat(fault)
     for action in (lambda: store["a"], lambda: "a" in store, store.list):
-        with pytest.raises(Exception) as caught:  # noqa: PT011 (each client has its own classes)
+        with pytest.raises(OSError, match=cloud.url) as caught:
             action()
         assert not is_skipped(caught.value), shown(caught.value)
         assert not isinstance(caught.value, KeyError | FileNotFoundError)
 
 
-def test_listing_that_fails_halfway_is_an_error(cloud, store, quick_retries):
-    cloud.faults = itertools.chain([None], itertools.repeat(503))
-    with pytest.raises(Exception, match=r"503|Unavailable|ServerBusy"):
+def test_listing_that_fails_halfway_is_an_error(cloud, store, no_backoff):
+    cloud.page_size = 4
+    cloud.faults = itertools.chain([None], itertools.repeat(500))
+    with pytest.raises(ConnectionError, match="500"):
         store.list()
 
 
@@ -247,13 +226,12 @@ def test_cache_tells_azure_accounts_from_the_environment_apart(value_of, tmp_pat
             assert store["a"] == data
 
 
-@on(Azure)
 def test_close_hangs_up(cloud):
     owner = owner_of(lazyres.object_store(cloud.url, **cloud.options))
     assert owner.value["root/a"] == b"plain"
     assert cloud.connections
     lazyres.close(owner)
-    eventually(lambda: not cloud.connections, seconds=12)  # aiohttp would hang up after 15
+    eventually(lambda: not cloud.connections)
 
 
 def test_mount(cloud):
@@ -278,14 +256,6 @@ def test_hub_revision_and_bucket(cloud, value_of, url):
         pytest.skip("needs a huggingface_hub that has buckets")
     store = value_of(lazyres.object_store(f"{url}/root", **cloud.options))
     assert {key: store[key] for key in store} == OBJECTS
-
-
-@on(Google)
-def test_gcsfs_is_the_class_without_grpc(store):
-    """gcsfs uses no gRPC on an http:// endpoint, so no worker here would hang for it."""
-    from gcsfs.core import GCSFileSystem
-
-    assert type(store._reader.backend._fs) is GCSFileSystem
 
 
 class Samples(lazyres.LazyDataset):

@@ -1,0 +1,184 @@
+"""The backend for `hf://`, which reads the Hugging Face Hub as a web server.
+
+The Hub rations two kinds of request, in windows of five minutes: calls of its API, and *resolving*
+a file to a signed URL on its CDN. So only a listing calls the API, and a file is resolved once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from fsspec import AbstractFileSystem
+
+from lazyres._os import require
+from lazyres._storage.backend import (
+    Backend,
+    NoSuchObject,
+    Page,
+    folder_of,
+    leads_out,
+    source_absent,
+)
+from lazyres._storage.clouds.bucket import refusal_error, unreadable_answer
+from lazyres._storage.clouds.settings import shared_login
+from lazyres._storage.clouds.targets import shared_target
+from lazyres._storage.http.backend import HttpBackend, translate_error
+from lazyres._storage.http.client import WebClient, open_client
+from lazyres._storage.http.connection import ERROR_BODY_BYTES, NetworkError, Response
+from lazyres._storage.http.parts import MAX_BUCKET_PAGE_BYTES, read_page
+
+_URL = re.compile(
+    r"""hf://
+    (?:(?P<kind>datasets|models|spaces|kernels|buckets)/)?
+    (?P<id>[\w.-]+(?:/[\w.-]+|(?=@)))
+    (?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?
+    (?:/(?P<path>.*))?""",
+    re.VERBOSE | re.DOTALL,
+)
+_NEXT_PAGE_QUERY = re.compile(r'<[^<>?]*\?([^<>]*)>; *rel="next"')
+_ABSENT_CODES = ("RepoNotFound", "RevisionNotFound", "BucketNotFound")
+# All that an anonymous reader is told of a repository that is private or does not exist.
+_ABSENT_MESSAGE = "Invalid username or password."
+
+
+@contextlib.contextmanager
+def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Iterator[Backend]:
+    with shared_login(_filesystem_itself, url, options) as fs:
+        place = _Place.of(url, fs.endpoint)
+        token = require("huggingface_hub.utils", "hf").get_token_to_send(fs.token)
+        headers = {"authorization": f"Bearer {token}"} if token else {}
+        with open_client(headers) as client:
+            backend = HubBackend(client, place, is_folder)
+            backend.name = f"{url.rstrip('/')}/" if is_folder else url
+            backend.login = headers.get("authorization", "")
+            yield backend
+
+
+def _filesystem_itself(fs: AbstractFileSystem) -> AbstractFileSystem:
+    return fs
+
+
+class _Place(NamedTuple):
+    """A path in a repository or a bucket."""
+
+    #: The URLs of the top folder, for reading and for listing.
+    files_url: str
+    tree_url: str
+    path: str
+
+    @classmethod
+    def of(cls, url: str, endpoint: str) -> _Place:
+        parts = _URL.fullmatch(url)
+        if parts is None:
+            raise ValueError(f"{url} is not of the form hf://datasets/user/name/path.")
+        kind = parts["kind"] or "models"
+        revision = "/" + quote(unquote(parts["revision"] or "main"), safe="")
+        if kind == "buckets":
+            revision = ""
+        endpoint = endpoint.rstrip("/")
+        home = parts["id"] if kind == "models" else f"{kind}/{parts['id']}"
+        return cls(
+            files_url=f"{endpoint}/{home}/resolve{revision}",
+            tree_url=f"{endpoint}/api/{kind}/{parts['id']}/tree{revision}",
+            path=(parts["path"] or "").rstrip("/"),
+        )
+
+
+class HubBackend(HttpBackend):
+    def __init__(self, client: WebClient, place: _Place, is_folder: bool) -> None:
+        super().__init__(client, f"{place.files_url}/{quote(place.path)}", is_folder)
+        client.signs_ranges = True
+        self._tree_url = place.tree_url
+        self._root = f"{place.path}/" if place.path else ""
+
+    def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
+        """A cursor is the query of the Hub's link to the next page.
+
+        The files have no versions, since the hashes in a listing are not the ETags that reads get.
+        """
+        if leads_out(prefix):
+            return Page({}, [])
+        folder = (self._root + folder_of(prefix)).rstrip("/")
+        url = f"{self._tree_url}/{quote(folder, safe='')}" if folder else self._tree_url
+        try:
+            text, link = self._fetch_page(f"{url}?{cursor or 'recursive=true'}", timeout)
+        except NoSuchObject:
+            if cursor:
+                raise OSError(f"{self.name}{prefix} was removed while it was listed.") from None
+            return Page({}, [])
+
+        try:
+            paths = [entry["path"] for entry in json.loads(text) if entry["type"] == "file"]
+            wanted = [path for path in paths if path.startswith(self._root + prefix)]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise unreadable_answer(self.name) from None
+        keys = [path.removeprefix(self._root) for path in wanted]
+        # Only the link's query is used, since a mirror's link may name the Hub itself.
+        return Page(dict.fromkeys(keys), _NEXT_PAGE_QUERY.findall(link)[:1])
+
+    def is_empty(self, timeout: float | None) -> bool:
+        return Backend.is_empty(self, timeout)
+
+    def _fetch_page(self, url: str, timeout: float | None) -> tuple[bytes, str]:
+        """Return a page of a listing, and its `Link` header."""
+        _require_online(self.name)
+        try:
+            response = self._client.follow_redirects(url, {}, timeout, hedge=False)
+            if response.status == 200:
+                page = read_page(response, self.name, MAX_BUCKET_PAGE_BYTES)
+                return page, response.headers.get("link", "")
+            response.read_start(ERROR_BODY_BYTES)
+        except NetworkError as error:
+            raise translate_error(error, self.name) from None
+        raise self._error_for(response, self.name)
+
+    def _get_response(
+        self,
+        key: str,
+        headers: Mapping[str, str],
+        timeout: float | None,
+        checks_version: bool,
+        hedge: bool,
+    ) -> Response:
+        """Send a GET to where the file was resolved to, by this worker or by another."""
+        _require_online(self.name + key)
+        client = self._client
+        url = self._url(key)
+        if "Range" not in headers and not checks_version:  # `store[key]` gives the current version
+            return client.follow_redirects(url, headers, timeout, hedge)
+
+        while True:
+            tried = client.kept_target(url)
+            response = client.get_at_target(url, tried, headers, timeout, hedge) if tried else None
+            if response is not None:
+                return response
+            # A dataset that is built later must not get an earlier one's content.
+            with shared_target(f"{self.since} {self.login} {url}") as target:
+                if target.url in ("", tried):
+                    response = client.follow_redirects(url, headers, timeout, hedge)
+                    if response.status >= 400:
+                        return response
+                    target.url = client.kept_target(url) or url
+            client.keep_redirect(url, target.url, math.inf)
+            if response is not None:
+                return response
+
+    def _error_for(self, response: Response, name: str) -> Exception:
+        message = response.headers.get("x-error-message", "")
+        if response.headers.get("x-error-code") in _ABSENT_CODES or message == _ABSENT_MESSAGE:
+            return source_absent(
+                f"The repository or revision of {name} is not found. Check that the URL reads "
+                "hf://datasets/user/name/path. For a private one, log in or pass `token`."
+            )
+        return refusal_error(response, message, name)
+
+
+def _require_online(name: str) -> None:
+    if require("huggingface_hub.constants", "hf").HF_HUB_OFFLINE:
+        raise ConnectionError(f"Could not read {name}, because HF_HUB_OFFLINE is set.")
