@@ -145,7 +145,7 @@ def test_body_may_have_more_chunks_than_a_head_may_have_lines(store_for):
 
 def test_page_of_a_listing_has_a_limit(store_for, monkeypatch):
     shrink(monkeypatch, "http.parts._MAX_PAGE_BYTES", 100_000)
-    shrink(monkeypatch, "s3.transport._MAX_PAGE_BYTES", 100_000)
+    shrink(monkeypatch, "s3.transport.MAX_BUCKET_PAGE_BYTES", 100_000)
     with pytest.raises(OSError, match=r"/bucket/? cannot be listed: .* 100,000 bytes"):
         store_for(endless_body(200)).list()
 

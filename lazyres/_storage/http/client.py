@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 _DEFAULT_HEADERS = {"user-agent": "lazyres", "accept": "*/*", "accept-encoding": "identity"}
 # What keeps its meaning in a path or a query, and so is not percent-encoded.
 _UNQUOTED = "%/?:@!$&'()*+,;=[]"
+_SERVER_AND_PATH = re.compile(r"([^/]*//[^/?#]*)/?([^#]*)")
 _CONNECT_SECONDS = 10
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
@@ -175,12 +176,14 @@ class WebClient:
         self, url: str, target: str, headers: Mapping[str, str], timeout: float | None, hedge: bool
     ) -> Response:
         """Send one GET to `target`, which is the user's `url` or where that has redirected to."""
-        named = _parse(url)
         origin, path, login = _parse(target)
         # Any of the user's headers may hold a token, so only the server that they named gets them.
-        is_named_server = named.origin.is_same_server(origin)
-        if is_named_server:
-            login = named.login
+        is_named_server = True
+        if target != url:
+            named = _parse(url)
+            is_named_server = named.origin.is_same_server(origin)
+            if is_named_server:
+                login = named.login
         sent = {"host": origin.host, **_DEFAULT_HEADERS}
         if login:
             sent["authorization"] = login
@@ -206,17 +209,25 @@ class _ParsedUrl(NamedTuple):
     login: str
 
 
-@functools.lru_cache(maxsize=128)
 def _parse(url: str) -> _ParsedUrl:
+    """Every request has another path, and `urlsplit` is slow. So it only gets the server's part."""
+    if not url.isprintable():  # as with the line break of a URL that was read from a file
+        url = urlsplit(url).geturl()
+    parts = _SERVER_AND_PATH.match(url)
+    if parts is None:
+        raise ValueError(f"{without_secrets(url)} names no server.")
+    origin, login = _parse_server(parts[1])
+    return _ParsedUrl(origin, quote(f"/{parts[2]}", _UNQUOTED), login)
+
+
+@functools.lru_cache(maxsize=128)
+def _parse_server(url: str) -> tuple[Origin, str]:
     parts = urlsplit(url)
-    path = parts.path or "/"
-    if parts.query:
-        path += f"?{parts.query}"
     login = ""
     if parts.username:
         secret = unquote(f"{parts.username}:{parts.password or ''}").encode()
         login = f"Basic {base64.b64encode(secret).decode()}"
-    return _ParsedUrl(Origin.of(parts), quote(path, _UNQUOTED), login)
+    return Origin.of(parts), login
 
 
 def _next_target(target: str, redirect: Response) -> str:
