@@ -195,11 +195,11 @@ class JobLog(NamedTuple):
         """The size that the source counts towards, or 0 if no mark tells one.
 
         A job keeps to its own size. To all others the source has the largest that it has ever had,
-        or one look at a training set with a small `cache` would let small caches evict it.
+        or one look with a smaller `cache` would let still smaller ones evict it.
         """
-        own_size = self.size_in_this_job()
-        if own_size > 0:
-            return own_size
+        return self.size_in_this_job() or self.largest_size()
+
+    def largest_size(self) -> int:
         return max((mark.cache_size for mark in self.marks), default=0)
 
     def trusted_stamps(self, user: CacheUser, from_any_machine: bool) -> list[int]:

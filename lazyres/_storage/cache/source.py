@@ -107,13 +107,16 @@ class CachedSource:
         self, root: str, size: int, identity: str, url: str, user: CacheUser, is_everywhere: bool
     ) -> None:
         self._root = root
-        #: The field's `cache`, or a larger one with which this job has opened the same source.
+        #: The field's `cache`, or a similar one with which this job has opened the same source.
         self._size = size
         self._url = url
         self._user = user
         self._is_everywhere = is_everywhere
+        # A validation set may have the URL of a training set, which fills its own space.
+        if _largest_size(root, identity) >= 2 * size:
+            identity += f" under {1 << size.bit_length()}"
         self._seed = checksum(_encode(identity))
-        self._stem = f"{xxh3_128_intdigest(_encode(identity)):032x}"
+        self._stem = _stem_of(identity)
         opener = functools.partial(_open_table, root, self._stem)
         self._files = ReopenableFile(opener, descriptors=3)
         self._has_warned = False
@@ -433,6 +436,20 @@ class CachedSource:
 
 def _reads_folder(root: str) -> str:
     return str(private_subfolder(cache_folder(root), FOLDER))
+
+
+def _stem_of(identity: str) -> str:
+    """The name of a source's files, without their suffixes."""
+    return f"{xxh3_128_intdigest(_encode(identity)):032x}"
+
+
+def _largest_size(root: str, identity: str) -> int:
+    """The largest `cache` with which any job has opened the source, or 0."""
+    try:
+        log = JobLog.read(os.path.join(_reads_folder(root), f"{_stem_of(identity)}.jobs"))
+    except OSError:  # which the source's first use meets too, and warns of
+        return 0
+    return log.largest_size()
 
 
 def cell_size_for(length: int) -> int:

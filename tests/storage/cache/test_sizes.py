@@ -57,30 +57,38 @@ def test_a_job_of_the_same_size_takes_only_about_the_room_that_it_needs(train, v
     assert fetched_objects(train, LARGE) in range(15, 19)
 
 
-def test_fields_on_one_url_share_the_larger_size(bucket):
-    bucket.fill(25, OBJECT)
-    large = bucket.dataset(LARGE)
-    small = bucket.dataset(SMALL)
-    for number in range(20):
-        assert large[number] == (number, bucket.objects[number])
-    assert [bucket.epoch_cost(small) for _ in range(2)] == [5, 0]
+@pytest.mark.parametrize("is_validation_first", [False, True])
+def test_a_small_cache_lives_beside_a_full_large_one_on_its_url(train, is_validation_first):
+    def validate():
+        """Read the last five objects in a new job, and return how many were downloaded."""
+        with train.traffic() as counts:
+            read = in_another_job(lambda: [train.dataset(SMALL)[i][1] for i in range(35, 40)])
+        assert read == [train.objects[i] for i in range(35, 40)]
+        return counts["bytes"] // OBJECT
+
+    if is_validation_first:
+        validate()
+    in_another_job(lambda: [train.dataset(LARGE)[number] for number in range(35)])
+    assert [validate() for _ in range(2)] == [5, 0]
+    assert fetched_objects(train, LARGE) in (10, 11)
+    assert disk_use(train.cache_dir) <= 1.05 * (LARGE + SMALL)
 
 
 def test_a_lowered_size_is_kept_to_and_exposes_nothing_to_eviction(train, validation):
     in_another_job(lambda: [train.dataset(LARGE)[number] for number in range(20)])
-    assert [fetched_objects(train, SMALL) for _ in range(2)] == [20, 20]
-    assert [fetched_objects(validation, SMALL) for _ in range(2)] == [5, 0]
+    assert [fetched_objects(train, LARGE * 6 // 10) for _ in range(2)] == [20, 20]
+    assert [fetched_objects(validation, 2 * SMALL) for _ in range(2)] == [5, 0]
     assert fetched_objects(train, LARGE) == 20
 
 
 def test_a_source_keeps_its_size_when_its_log_is_rewritten(train, validation):
     def look_many_times():
         for _ in range(40):
-            train.dataset(SMALL)[0]
+            train.dataset(LARGE * 6 // 10)[0]
 
     fetched_objects(train, LARGE)
     in_another_job(look_many_times)
-    fetched_objects(validation, SMALL)
+    fetched_objects(validation, 2 * SMALL)
     assert fetched_objects(train, LARGE) in (10, 11)
 
 
