@@ -43,10 +43,12 @@ _SECRET_OPTION = re.compile(
 _LOGIN_METHODS = ("anon", "browser", "cache", "cloud", "google_default")
 # Any other header may be a server's own way to ask for a key.
 _PUBLIC_HEADER = re.compile(r"accept(-.*)?|user-agent|content-type|host", re.IGNORECASE)
-# `user:password@` in any URL. On the web a lone `token@` is a secret too. An AWS secret may hold
-# a slash, and only an access point's ARN has a colon in the place of a bucket.
 _URL_LOGIN = re.compile(
-    r"(?<=://)[^/@:]*:[^/]*@|(?<=http://)[^/]*@|(?<=https://)[^/]*@"
+    # `user:password@` in any URL, but not a port with an "@" in the query after it.
+    r"(?<=://)[^/@:?]*:(?!\d+\?)[^/]*@"
+    # On the web a lone `token@` is a secret too, and a colon with no port starts a password.
+    r"|(?:(?<=http://)|(?<=https://))(?:[^/?#]*@|[^/@:?#\[]*:(?!\d+[/?#])\S*?@)"
+    # An AWS secret may hold a slash. Only an access point's ARN has a colon in a bucket's place.
     r"|(?:(?<=s3://)|(?<=s3a://))(?!arn:)[^/@:]*:[^@]*@",
     re.IGNORECASE,
 )

@@ -31,7 +31,7 @@ Options: TypeAlias = Mapping[str, Any]
 CacheSize: TypeAlias = int | float | str | None
 CacheDir: TypeAlias = str | os.PathLike[str] | None
 
-_WEB_URL_WITH_QUERY = re.compile(r"(\w+::)*https?://.*\?")
+_WEB_URL_WITH_QUERY = re.compile(r"(\w+::)*https?://.*\?", re.IGNORECASE)
 
 
 class CacheSettings(NamedTuple):
@@ -147,7 +147,7 @@ def _open_backend(location: Location, is_folder: bool) -> AbstractContextManager
     if is_local(url) and not is_chain:
         folder_class = FolderBackend if location.cache is None else DiskFolder
         return contextlib.nullcontext(folder_class(url) if is_folder else DiskFile(url))
-    scheme = "s3" if is_s3(url) else url.partition("://")[0]
+    scheme = "s3" if is_s3(url) else url.partition("://")[0].lower()
     open_scheme = _SCHEMES.get(scheme, _open_fsspec)
     return open_scheme(url, location.options, is_folder)
 

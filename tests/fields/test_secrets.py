@@ -62,6 +62,7 @@ def web_store(**client_options):
 
 FIELDS = {
     "slash": lambda: lazyres.h5_file(f"s3://ID:{SECRET}/more@bucket/a.h5"),
+    "slash on the web": lambda: lazyres.h5_file(f"http://me:a/{SECRET}@127.0.0.1:9/a.h5"),
     "capitals": lambda: lazyres.pickle_dict(f"HTTP://127.0.0.1:9/a.pkl?sig={SECRET}"),
     "dataclass": lambda: lazyres.LazyResource(captures_settings(Login(SECRET))),
     "ordered": lambda: lazyres.LazyResource(captures_settings(OrderedDict(password=SECRET))),
@@ -94,6 +95,12 @@ def test_no_ordinary_pickle_holds_a_fields_secret(name):
     datasets = [lazyres.adopt(Holds(), value=FIELDS[name]()), InBody(), declared()]
     datasets.append(Holds(lazyres.per_worker(FIELDS[name]())))
     assert [SECRET.encode() in cloudpickle.dumps(each) for each in datasets] == [False] * 4
+
+
+@pytest.mark.parametrize("rest", ["127.0.0.1:9?by=a@b", "127.0.0.1?at=1:2@b", "127.0.0.1:9/a:b@c"])
+def test_an_at_sign_after_the_server_stays_in_a_pickle(rest):
+    dataset = lazyres.adopt(Holds(), value=lazyres.h5_file(f"http://{rest}"))
+    assert f"http://{rest}".encode() in cloudpickle.dumps(dataset)
 
 
 class Secrets:

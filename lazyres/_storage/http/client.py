@@ -11,7 +11,7 @@ import re
 import ssl
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
@@ -54,7 +54,8 @@ def open_client(headers: Mapping[str, str]) -> Iterator[WebClient]:
     proxies = urllib.request.getproxies()
     has_proxies = any(scheme != "no" for scheme in proxies)  # "no" stands for NO_PROXY
     bundle = os.environ.get("REQUESTS_CA_BUNDLE") or None  # OpenSSL reads SSL_CERT_FILE by itself
-    make_pool = functools.partial(_make_pool, has_proxies, bundle)
+    make_tls = functools.cache(ssl.create_default_context)  # one context serves all servers
+    make_pool = functools.partial(_make_pool, has_proxies, bundle, make_tls)
     key = (WebClient, frozenset(proxies.items()), bundle)
     with shared(key, lambda: PoolsByOrigin(make_pool)) as pools:
         yield WebClient(pools, dict(headers))
@@ -254,7 +255,7 @@ def _lifetime(redirect: Response) -> float:
 
 
 def _make_pool(
-    has_proxies: bool, bundle: str | None, origin: Origin
+    has_proxies: bool, bundle: str | None, make_tls: Callable[..., ssl.SSLContext], origin: Origin
 ) -> ConnectionPool | PoolManager:
     """Return a `ConnectionPool`, or urllib3's manager for the proxy that requests would choose."""
     ca_folder = bundle if bundle and os.path.isdir(bundle) else None
@@ -272,7 +273,7 @@ def _make_pool(
                 proxy, ca_certs=ca_file, ca_cert_dir=ca_folder
             )
             return manager
-    tls = ssl.create_default_context(cafile=ca_file, capath=ca_folder) if origin.secure else None
+    tls = make_tls(cafile=ca_file, capath=ca_folder) if origin.secure else None
     return ConnectionPool(origin, tls, _CONNECT_SECONDS)
 
 
