@@ -44,8 +44,8 @@ _LOGIN_METHODS = ("anon", "browser", "cache", "cloud", "google_default")
 # Any other header may be a server's own way to ask for a key.
 _PUBLIC_HEADER = re.compile(r"accept(-.*)?|user-agent|content-type|host", re.IGNORECASE)
 _URL_LOGIN = re.compile(
-    # `user:password@` in any URL, but not a port with an "@" in the query after it.
-    r"(?<=://)[^/@:?]*:(?!\d+\?)[^/]*@"
+    # `user:password@` in any URL but a web server's, whose query may hold an "@".
+    r"(?<=://)(?<!http://)(?<!https://)[^/@:]*:[^/]*@"
     # On the web a lone `token@` is a secret too, and a colon with no port starts a password.
     r"|(?:(?<=http://)|(?<=https://))(?:[^/?#]*@|[^/@:?#\[]*:(?!\d+[/?#])\S*?@)"
     # An AWS secret may hold a slash. Only an access point's ARN has a colon in a bucket's place.

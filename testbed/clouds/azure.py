@@ -33,8 +33,8 @@ class Azure(Cloud):
 
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         super().__init__(tls)
-        #: Whether anyone may read.
-        self.is_public = False
+        #: What anyone may read: nothing, each "blob", or the listing of the "container" too.
+        self.public_access = ""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -76,7 +76,8 @@ class Azure(Cloud):
             return 0 if login == self._login_by_azures_library(request) else 403
         if "sig" in query:
             return 0 if query["sig"] == "made+up=" else 403
-        return 0 if self.is_public else 404
+        allowed = ["container"] if "comp" in query else ["container", "blob"]
+        return 0 if self.public_access in allowed else 404
 
     def _login_by_azures_library(self, request: Handler) -> str:
         from azure.core.pipeline import PipelineContext, PipelineRequest

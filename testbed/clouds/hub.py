@@ -17,7 +17,7 @@ from testbed.clouds.server import Blob, Cloud, Handler
 
 _RESOLVE = re.compile("/(?:datasets/user/data/resolve/([^/]+)|buckets/user/data/resolve)/(.*)")
 _TREE = re.compile("/api/(?:datasets/user/data/tree/([^/]+)|buckets/user/data/tree)/?(.*)")
-_REVISIONS = (None, "main", "refs%2Fconvert%2Fparquet")
+_REVISIONS = (None, "main", "refs%2Fconvert%2Fparquet-v2")
 _IN_GIT = (".json", ".md", ".txt")
 
 

@@ -172,8 +172,7 @@ class _Conversion:
     def _find_by_content(self) -> _ConvertedCopy | None:
         """Find a copy of the same bytes, which was made on another machine or before a `touch`."""
         for record in self._records.all().values():
-            has_same_size = record.content_id.startswith(f"{self._source.size} ")
-            if not has_same_size or record.content_id != self._content.content_id():
+            if not self._has_content(record.content_id):
                 continue
             copy = self._open(record)
             if copy is not None:
@@ -181,6 +180,16 @@ class _Conversion:
                 self._records.set_own(copy.record._replace(version=_as_text(self.version)))
                 return copy
         return None
+
+    def _has_content(self, content_id: str) -> bool:
+        size, _, proof = content_id.partition(" ")
+        if size != str(self._source.size):
+            return False
+        if content_id == self._content.content_id():
+            return True
+        # A tag that came through fsspec is a list, in which a bucket's backend finds its own.
+        is_fsspecs = self._source.is_remote and proof.startswith("[")
+        return is_fsspecs and self._source.is_version(Version(self._source.size, proof))
 
     def _find_old(self) -> _ConvertedCopy | None:
         """Find a copy by lazyres 0.1.0, which kept no records, if it is provably current."""

@@ -146,6 +146,10 @@ class _Login:
         return await token if inspect.isawaitable(token) else token
 
 
+class _NotPublic(FileNotFoundError):
+    """An anonymous reader has asked for a container that is private, or does not exist."""
+
+
 class AzureBackend(BucketBackend):
     def __init__(
         self, client: WebClient, login: _Login, url: str, is_folder: bool, has_version_ids: bool
@@ -181,16 +185,23 @@ class AzureBackend(BucketBackend):
         objects = {name[len(self._root) :]: version for name, version in blobs.items()}
         return Page(objects, [marker] if marker else [])
 
+    def is_empty(self, timeout: float | None) -> bool:
+        try:
+            return super().is_empty(timeout)
+        except _NotPublic:  # a container may let anyone read its blobs, but not list them
+            return False
+
     def _download(
         self, key: str, tag: str, headers: Mapping[str, str], timeout: float | None
     ) -> Response:
         name = self.name + key
-        if leads_out(key):  # a server would follow the step
+        if leads_out(key.replace("\\", "/")):  # Azure would follow the step, after either slash
             raise missing(name)
         blob = self._root + key
         query = {}
         if self._has_version_ids and _VERSION_ID in blob:
-            blob, _, query["versionid"] = blob.partition(_VERSION_ID)
+            blob, _, version_id = blob.partition(_VERSION_ID)
+            query["versionid"] = unquote(version_id)
         url, sent = self._login.sign(f"{self._container}/{blob}", query, headers, name)
         response = self._send(url, sent, timeout, name, self.hedge)
 
@@ -222,7 +233,10 @@ class AzureBackend(BucketBackend):
         if code == "ContainerNotFound":
             return _no_container(name)
         if code == "ResourceNotFound":  # all that an anonymous reader learns of a private container
-            return source_absent(f"{name} is not found. If it is private, give its credentials.")
+            problem = f"{name} is not found. If it is private, give its credentials."
+            return _NotPublic(errno.EIO, problem)
+        if code == "PublicAccessNotPermitted":
+            return PermissionError(errno.EACCES, "The account allows no anonymous reads", name)
         challenge = response.headers.get("www-authenticate", "")
         if response.status == 401 and self._login.follow_challenge(challenge):
             return Transient(
@@ -244,7 +258,7 @@ def _parse_listing(text: bytes) -> tuple[dict[str, Version | None], str]:
         raise ValueError
 
     blobs: dict[str, Version | None] = {}
-    for blob in page.iter("Blob"):
+    for blob in page.iterfind("Blobs/Blob"):
         parts = {element.tag: element for element in blob}
         properties = {element.tag: element.text or "" for element in parts["Properties"]}
         metadata = {element.tag: element.text for element in parts.get("Metadata", ())}

@@ -102,7 +102,7 @@ class BucketBackend(Backend):
         return self._unpack(key, described.version.tag, timeout).version
 
     def is_same(self, key: str, old: Version, new: Version) -> bool:
-        return self.is_listed_as(old, new)
+        return self.is_listed_as(old, new) or self.is_listed_as(new, old)
 
     def is_listed_as(self, known: Version, listed: Version) -> bool:
         tags = re.findall(r"\w+", known.tag) if _is_fsspecs(known) else [known.tag]
@@ -116,6 +116,10 @@ class BucketBackend(Backend):
         encoding = response.headers.get("content-encoding", "").lower()
         if encoding not in COMPRESSIONS:
             return part
+        if encoding in ("br", "zstd"):
+            raise OSError(
+                f"{name} has the Content-Encoding {encoding}. Upload it with gzip or none."
+            )
         data = decompress(part.data, encoding, name)
         return Part(data, part.version._replace(size=len(data)))
 

@@ -80,16 +80,23 @@ class _Login:
 
     def headers(self, name: str) -> dict[str, str]:
         if time.monotonic() >= self._expiry:
-            with self._lock, fsspec.classifying(name):
+            with self._lock:
                 if time.monotonic() >= self._expiry:
-                    headers: dict[str, str] = {}
-                    self.fs.credentials.apply(headers)
-                    self._headers = headers
+                    self._headers = self._fetch_headers(name)
                     self._expiry = time.monotonic() + _SECONDS_BETWEEN_LOGINS
         return self._headers
 
     def expire(self) -> None:
         self._expiry = -math.inf
+
+    def _fetch_headers(self, name: str) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        try:
+            with fsspec.classifying(name):
+                self.fs.credentials.apply(headers)
+        except PermissionError as error:  # gcsfs reports an outage of the token's server alike
+            raise Transient(error) from None
+        return headers
 
 
 class GoogleBackend(BucketBackend):
@@ -119,7 +126,10 @@ class GoogleBackend(BucketBackend):
             self.policy = RetryPolicy(timeout=seconds, grow_timeout=False, deadline=math.inf)
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
-        """Here a `KeyRange` has the keys from `after` on, up to but without `last`."""
+        """Google's offsets take a `KeyRange` from `after` on, and up to but without `last`.
+
+        So a key that equals a cut is in the upper half, where on S3 it is in the lower.
+        """
         wanted = self._root + prefix
         keys = KeyRange.parse(cursor)
         listed, token = self._fetch_listing(wanted, keys, timeout)

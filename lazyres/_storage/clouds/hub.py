@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import re
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -27,17 +27,18 @@ from lazyres._storage.backend import (
 )
 from lazyres._storage.clouds.bucket import refusal_error, unreadable_answer
 from lazyres._storage.clouds.settings import shared_login
-from lazyres._storage.clouds.targets import shared_target
+from lazyres._storage.clouds.targets import Target, shared_slot
 from lazyres._storage.http.backend import HttpBackend, translate_error
 from lazyres._storage.http.client import WebClient, open_client
 from lazyres._storage.http.connection import ERROR_BODY_BYTES, NetworkError, Response
 from lazyres._storage.http.parts import MAX_BUCKET_PAGE_BYTES, read_page
+from lazyres._storage.retry import THROTTLING_STATUSES
 
 _URL = re.compile(
     r"""hf://
     (?:(?P<kind>datasets|models|spaces|kernels|buckets)/)?
     (?P<id>[\w.-]+(?:/[\w.-]+|(?=@)))
-    (?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?
+    (?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?
     (?:/(?P<path>.*))?""",
     re.VERBOSE | re.DOTALL,
 )
@@ -45,14 +46,15 @@ _NEXT_PAGE_QUERY = re.compile(r'<[^<>?]*\?([^<>]*)>; *rel="next"')
 _ABSENT_CODES = ("RepoNotFound", "RevisionNotFound", "BucketNotFound")
 # All that an anonymous reader is told of a repository that is private or does not exist.
 _ABSENT_MESSAGE = "Invalid username or password."
+# In a worker's own memory. Any others are found again among those that the workers share.
+_MAX_KEPT_TARGETS = 4096
 
 
 @contextlib.contextmanager
 def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Iterator[Backend]:
-    with shared_login(_filesystem_itself, url, options) as fs:
-        place = _Place.of(url, fs.endpoint)
-        token = require("huggingface_hub.utils", "hf").get_token_to_send(fs.token)
-        headers = {"authorization": f"Bearer {token}"} if token else {}
+    with shared_login(_Login, url, options) as login:
+        place = _Place.of(url, login.endpoint)
+        headers = login.headers()
         with open_client(headers) as client:
             backend = HubBackend(client, place, is_folder)
             backend.name = f"{url.rstrip('/')}/" if is_folder else url
@@ -60,8 +62,16 @@ def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Itera
             yield backend
 
 
-def _filesystem_itself(fs: AbstractFileSystem) -> AbstractFileSystem:
-    return fs
+class _Login:
+    """The settings of an `HfFileSystem`."""
+
+    def __init__(self, fs: AbstractFileSystem) -> None:
+        self.endpoint: str = fs.endpoint
+        self._token_option = fs.token
+
+    def headers(self) -> dict[str, str]:
+        token = require("huggingface_hub.utils", "hf").get_token_to_send(self._token_option)
+        return {"authorization": f"Bearer {token}"} if token else {}
 
 
 class _Place(NamedTuple):
@@ -96,6 +106,8 @@ class HubBackend(HttpBackend):
         client.signs_ranges = True
         self._tree_url = place.tree_url
         self._root = f"{place.path}/" if place.path else ""
+        #: By their files' URLs.
+        self._targets: dict[str, Target] = {}
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
         """A cursor is the query of the Hub's link to the next page.
@@ -148,26 +160,56 @@ class HubBackend(HttpBackend):
     ) -> Response:
         """Send a GET to where the file was resolved to, by this worker or by another."""
         _require_online(self.name + key)
-        client = self._client
         url = self._url(key)
-        if "Range" not in headers and not checks_version:  # `store[key]` gives the current version
-            return client.follow_redirects(url, headers, timeout, hedge)
+        known = self._targets.get(url)
+        wants_current = "Range" not in headers and not checks_version  # as `store[key]` does
+        if wants_current and known is None:
+            return self._client.follow_redirects(url, headers, timeout, hedge)
 
         while True:
-            tried = client.kept_target(url)
-            response = client.get_at_target(url, tried, headers, timeout, hedge) if tried else None
-            if response is not None:
-                return response
+            if known and not wants_current and (checks_version or known.is_recent()):
+                response = self._get_at(known, url, headers, timeout, hedge)
+                if response is not None:
+                    return response
             # A dataset that is built later must not get an earlier one's content.
-            with shared_target(f"{self.since} {self.login} {url}") as target:
-                if target.url in ("", tried):
-                    response = client.follow_redirects(url, headers, timeout, hedge)
-                    if response.status >= 400:
-                        return response
-                    target.url = client.kept_target(url) or url
-            client.keep_redirect(url, target.url, math.inf)
-            if response is not None:
-                return response
+            with shared_slot(f"{self.since} {self.login} {url}") as slot:
+                if wants_current or slot.target in (None, known):
+                    response, slot.target = self._resolve(url, headers, timeout, hedge)
+                    self._keep(url, slot.target)
+                    return response
+            known = slot.target  # which another worker has resolved since
+            self._keep(url, known)
+
+    def _get_at(
+        self,
+        target: Target,
+        url: str,
+        headers: Mapping[str, str],
+        timeout: float | None,
+        hedge: bool,
+    ) -> Response | None:
+        """Return None if the file must be resolved again."""
+        if target.has_failed:
+            return None
+        response = self._client.get_at_target(url, target.url, headers, timeout, hedge)
+        if response and response.status >= 500 and response.status not in THROTTLING_STATUSES:
+            target.has_failed = True  # the Hub may name another server for the next attempt
+        return response
+
+    def _resolve(
+        self, url: str, headers: Mapping[str, str], timeout: float | None, hedge: bool
+    ) -> tuple[Response, Target | None]:
+        response = self._client.follow_redirects(url, headers, timeout, hedge)
+        if response.status >= 400:
+            return response, None
+        return response, Target(self._client.kept_target(url) or url, time.time())
+
+    def _keep(self, url: str, target: Target | None) -> None:
+        self._targets.pop(url, None)
+        if len(self._targets) >= _MAX_KEPT_TARGETS:
+            self._targets.clear()
+        if target is not None:
+            self._targets[url] = target
 
     def _error_for(self, response: Response, name: str) -> Exception:
         message = response.headers.get("x-error-message", "")

@@ -16,17 +16,30 @@ from xxhash import xxh3_128_hexdigest
 from lazyres._fields.version_log import job_folder
 from lazyres._storage.cache_folder import file_lock
 
-_KEPT_SECONDS = 3600
+# A small file's target has no signature, and so would never expire by itself.
+_RECENT_SECONDS = 3600
 
 
 @dataclasses.dataclass
-class SharedTarget:
-    #: Empty if no worker has asked the Hub.
+class Target:
     url: str
+    #: By `time.time`.
+    resolved_at: float
+    #: Whether its server has failed to answer this worker.
+    has_failed: bool = dataclasses.field(default=False, compare=False)
+
+    def is_recent(self) -> bool:
+        return time.time() - self.resolved_at < _RECENT_SECONDS
+
+
+@dataclasses.dataclass
+class Slot:
+    #: None if no worker has a recent one.
+    target: Target | None
 
 
 @contextlib.contextmanager
-def shared_target(key: str) -> Iterator[SharedTarget]:
+def shared_slot(key: str) -> Iterator[Slot]:
     """Be the only one to look at the target for `key`, which the block may replace.
 
     Without a usable temporary folder, each worker is left to itself.
@@ -39,21 +52,26 @@ def shared_target(key: str) -> Iterator[SharedTarget]:
             candidate = Path(job_folder(), f"targets-{digest[:2]}")
             stack.enter_context(file_lock(candidate))
             path = candidate
-        entries = _load(path) if path else {}
-        known, _ = entries.get(digest, ("", 0.0))
-        target = SharedTarget(known)
-        yield target
-        if path and target.url != known:
-            entries[digest] = (target.url, time.time())
-            with contextlib.suppress(OSError):
-                path.write_text(json.dumps(entries))
+        targets = _load(path) if path else {}
+        known = targets.pop(digest, None)
+        slot = Slot(known)
+        yield slot
+        if slot.target is not None:
+            targets[digest] = slot.target
+        if path and slot.target != known:
+            _save(path, targets)
 
 
-def _load(path: Path) -> dict[str, tuple[str, float]]:
-    """Return the recent targets of one file, each with the time at which it was stored."""
+def _load(path: Path) -> dict[str, Target]:
     try:
-        entries = json.loads(path.read_text())
+        rows = json.loads(path.read_text())
     except (OSError, ValueError):  # there is no file yet, or its writer was killed
         return {}
-    oldest = time.time() - _KEPT_SECONDS
-    return {key: (url, stored) for key, (url, stored) in entries.items() if stored > oldest}
+    targets = {digest: Target(*row) for digest, row in rows.items()}
+    return {digest: target for digest, target in targets.items() if target.is_recent()}
+
+
+def _save(path: Path, targets: dict[str, Target]) -> None:
+    rows = {digest: (target.url, target.resolved_at) for digest, target in targets.items()}
+    with contextlib.suppress(OSError):
+        path.write_text(json.dumps(rows))

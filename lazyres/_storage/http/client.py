@@ -133,7 +133,7 @@ class WebClient:
                 response = self.send(url, target, headers, timeout, hedge)
             if response.status not in _REDIRECT_STATUSES or "location" not in response.headers:
                 if target != url:
-                    self.keep_redirect(url, target, lifetime)
+                    self._keep_redirect(url, target, lifetime)
                 return response
             response.read_start(ERROR_BODY_BYTES)
             lifetime = min(lifetime, _lifetime(response))
@@ -148,7 +148,7 @@ class WebClient:
         kept = self._redirects.get(url)
         return kept.target if kept else ""
 
-    def keep_redirect(self, url: str, target: str, lifetime: float) -> None:
+    def _keep_redirect(self, url: str, target: str, lifetime: float) -> None:
         if len(self._redirects) >= _MAX_KEPT_REDIRECTS:
             self._redirects.clear()
         self._redirects[url] = _Redirect(target, time.monotonic() + lifetime)

@@ -87,8 +87,19 @@ def test_an_anonymous_reader_is_told_that_a_container_may_be_private(cloud, stor
     for ask in (store.list, lambda: store["a b/c+d"]):
         with pytest.raises(FileNotFoundError, match=r"az://bucket/.*give its credentials"):
             ask()
-    cloud.is_public = True
+    cloud.public_access = "blob"
+    assert store.get("none") is None
     assert store["a b/c+d"] == b"data"
+    cloud.public_access = "container"
+    assert store.list() == ["a b/c+d"]
+    cloud.answer = lambda request, *_: cloud.refuse(request, 409, "PublicAccessNotPermitted")
+    with pytest.raises(PermissionError, match="no anonymous reads"):
+        store["a b/c+d"]
+
+
+def test_no_key_leads_out_by_a_backslash(cloud, store_with):
+    assert "..\\other" not in store_with(f"{cloud.url}/a b", account_key=KEY)
+    assert not any("other" in request for request in cloud.requests)
 
 
 @pytest.mark.parametrize("login", [{"account_key": "c2VjcmV0"}, {"sas_token": "sig=c2VjcmV0"}])
@@ -105,7 +116,7 @@ def test_the_url_of_a_data_lake(store_with):
 
 def test_a_folders_blob_is_no_key_and_an_encoded_name_is(cloud, store_with):
     cloud.put("a b", b"", hdi_isfolder="true")
-    cloud.put("odd\uffff%20", b"odd")
+    cloud.put("odd\uffff%20", b"odd", Blob="an element of the listing has this name too")
     store = store_with(account_key=KEY)
     assert dict(store) == {"a b/c+d": b"data", "odd\uffff%20": b"odd"}
     assert "a b" not in store
@@ -114,5 +125,5 @@ def test_a_folders_blob_is_no_key_and_an_encoded_name_is(cloud, store_with):
 
 def test_a_version_id_is_sent_only_where_it_is_asked_for(cloud, store_with):
     assert "a b/c+d?versionid=1" not in store_with(account_key=KEY)
-    assert store_with(account_key=KEY, version_aware=True)["a b/c+d?versionid=1"] == b"data"
-    assert cloud.requests[-1].endswith("/c%2Bd?versionid=1")
+    assert store_with(account_key=KEY, version_aware=True)["a b/c+d?versionid=1%3A2"] == b"data"
+    assert cloud.requests[-1].endswith("/c%2Bd?versionid=1%3A2")

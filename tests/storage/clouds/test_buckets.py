@@ -98,6 +98,22 @@ def test_reads_that_were_cached_through_fsspec_are_hits(cloud, tmp_path, monkeyp
     assert counts.bytes == before + 400_000
 
 
+def test_a_dict_that_was_converted_through_fsspec_is_kept(cloud, value_of, tmp_path, monkeypatch):
+    def labels():
+        url = f"{cloud.url}/labels.pkl"
+        return value_of(lazyres.pickle_dict(url, cache_dir=tmp_path, storage_options=cloud.options))
+
+    cloud.put("labels.pkl", pickle.dumps(LABELS))
+    with monkeypatch.context() as patch:
+        patch.delitem(location._SCHEMES, cloud.url[:2])
+        assert labels()["7.jpg"] == 7
+    (converted,) = tmp_path.glob("*.lazydict")
+    assert dict(labels()) == LABELS
+    assert list(tmp_path.glob("*.lazydict")) == [converted]
+    cloud.put("labels.pkl", pickle.dumps({**LABELS, "7.jpg": 8}))
+    assert labels()["7.jpg"] == 8
+
+
 @pytest.mark.parametrize("fault", ["stall", "truncate", "corrupt", 429])
 def test_a_bad_answer_is_asked_for_again(cloud, store_on, monkeypatch, no_backoff, fault):
     set_retry_policy(monkeypatch, timeout=0.3)
@@ -150,6 +166,12 @@ def test_a_packed_object_is_unpacked_in_every_way_of_reading(cloud, store_on, va
     assert dict(value_of(labels)) == LABELS
     mounted = Path(lazyres.mount(cloud.url, **cloud.options), "labels.pkl")
     assert (mounted.read_bytes(), mounted.stat().st_size) == (plain, len(plain))
+
+
+def test_another_compression_is_an_error_that_names_it(cloud, store_on):
+    cloud.put("packed", b"data", encoding="br")
+    with pytest.raises(OSError, match="bucket/packed has the Content-Encoding br"):
+        store_on(cloud)["packed"]
 
 
 def test_the_ranges_of_a_packed_file_cost_one_download(cloud, store_on):

@@ -115,6 +115,13 @@ def test_a_refused_login_is_a_permission_error_without_the_token(cloud, store_on
         store_on(cloud)["a"]
 
 
+def test_an_outage_of_the_source_of_tokens_is_borne(cloud, store_on, no_backoff):
+    cloud.is_private = True
+    cloud.faults = iter([400] * 3)  # Google's library would sleep after a 503, and then fail alike
+    assert store_on(cloud)["a"] == DATA
+    assert logins(cloud) == 4
+
+
 def test_requester_pays(cloud, store_on):
     cloud.payer = "my project"
     with pytest.raises(OSError, match="requester pays"):

@@ -4,6 +4,7 @@ import io
 import itertools
 import random
 import tempfile
+import time
 
 import h5py
 import numpy as np
@@ -112,6 +113,29 @@ def test_an_expired_target_is_resolved_again_once(hub, quick_start_method):
     assert hub.used["resolvers"] == 2
 
 
+@pytest.mark.parametrize(("status", "resolutions"), [(502, 2), (503, 1)])
+def test_a_failing_target_is_replaced_and_a_busy_one_is_not(hub, no_backoff, status, resolutions):
+    shard = Shard(hub, 0)
+    assert shard[0] == DATA[:1000]
+    hub.faults = iter([status])
+    assert shard[1] == DATA[1000:2000]
+    assert hub.used["resolvers"] == resolutions
+
+
+def test_a_target_without_a_signature_lasts_an_hour(hub, store_on, monkeypatch):
+    hub.put("notes.txt", b"old")
+    store = store_on(hub)
+    assert store.read("notes.txt", 0, 9) == b"old"
+    hub.put("notes.txt", b"newer")
+    assert store.size("notes.txt") == 3
+    later = time.time() + 3601
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert store.read("notes.txt", 0, 9) == b"newer"
+    hub.delete("notes.txt")
+    assert store.get("notes.txt") is None
+    assert "notes.txt" not in store
+
+
 def test_a_new_dataset_and_a_closed_one_get_the_new_content(hub):
     old = Shard(hub, 0)
     assert old[0] == DATA[:1000]
@@ -164,7 +188,9 @@ def test_windows_of_the_quota_are_waited_out(hub, store_on, monkeypatch):
     assert waits == [300] * 5
 
 
-@pytest.mark.parametrize("revision", ["main", "refs/convert/parquet", "refs%2Fconvert%2Fparquet"])
+@pytest.mark.parametrize(
+    "revision", ["main", "refs/convert/parquet-v2", "refs%2Fconvert%2Fparquet-v2"]
+)
 def test_a_revision_may_have_slashes(hub, value_of, revision):
     store = value_of(lazyres.object_store(f"{hub.url}@{revision}/0/", **hub.options))
     assert dict(store) == {"shard": DATA}
