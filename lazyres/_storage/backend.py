@@ -69,6 +69,8 @@ class Backend(abc.ABC):
     counts_bytes = False
     #: Whether the version must be asked for in a request of its own, since `get` does not learn it.
     must_ask_version = False
+    #: Whether a read can insist on a listed version. If not, that can only confirm a cached one.
+    lists_readable_versions = True
     #: How many pages of a listing may be asked for side by side.
     pages_at_once = 8
     #: After a download in parallel ranges has failed, large objects come on one connection until

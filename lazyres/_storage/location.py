@@ -14,7 +14,7 @@ from lazyres._fields.builtin import Argument, is_computed
 from lazyres._fields.factory import current_build
 from lazyres._os import require
 from lazyres._runtime.sizes import parse_cache_size
-from lazyres._storage.backend import Backend
+from lazyres._storage.backend import Backend, Version
 from lazyres._storage.cache.identity import account_of, source_identity
 from lazyres._storage.cache.jobs import CacheUser, job_process
 from lazyres._storage.cache.reader import CachedReader, DiskFile, DiskFolder
@@ -96,8 +96,8 @@ def open_reader(location: Location, *, is_folder: bool) -> Iterator[Reader]:
 
 
 @contextlib.contextmanager
-def open_file(location: Location) -> Iterator[File]:
-    """Open the current version of a file.
+def open_file(location: Location, known: Version | None = None) -> Iterator[File]:
+    """Open the current version of a file, or with no request the `known` one of a remote file.
 
     With a cache, a local file counts as remote: its reads are waits, and overlap. A mounted file
     is read with its mount's settings, and not with the location's.
@@ -110,7 +110,7 @@ def open_file(location: Location) -> Iterator[File]:
             yield file
     else:
         with open_reader(location, is_folder=False) as reader:
-            yield RemoteFile(reader)
+            yield RemoteFile(reader, "", known)
 
 
 @contextlib.contextmanager

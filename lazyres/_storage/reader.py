@@ -84,6 +84,12 @@ class Reader:
 
     def list(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
         """List every key that starts with `prefix`, in any order. A failed page is an error."""
+        listing = self._list_as_told(prefix)
+        if self.backend.lists_readable_versions:
+            return listing
+        return ((key, None) for key, _ in listing)
+
+    def _list_as_told(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
         with contextlib.closing(ListingProgress(self.backend.name + prefix)) as progress:
             for objects in _list_each_key_once(self.backend, prefix):
                 progress.add(len(objects))

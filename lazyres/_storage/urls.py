@@ -13,12 +13,15 @@ _SLASH_BEFORE_DRIVE = "(?:/(?=[A-Za-z]:))?" if os.name == "nt" else ""
 _LOCAL_SCHEME = re.compile(rf"\A(?:file|local):(?://|(?=/)){_SLASH_BEFORE_DRIVE}")
 # An access point's ARN takes the place of a bucket's name, and has colons and slashes in it.
 _ACCESS_POINT = re.compile(r"arn:[\w:-]+?:(?:outpost[/:][\w-]+[/:])?accesspoint[/:][^/]+")
-_LOGIN = re.compile(r"(?<=://)[^/?#]*@")
-# A password may hold "/", "?" or "#". Its colon then is one that no port follows, and that belongs
-# to no drive, IPv6 address, ARN or chain of URLs.
-_LOGIN_WITH_ODD_PASSWORD = re.compile(
-    r"(?<=://)(?<!file://)(?!\[|arn:)[^/?#:\s]*:(?!:|\d+(?:[/?#]|$))\S*?@"
+# A password may hold "/". Its colon then is one that no port follows, and that belongs to no drive,
+# IPv6 address, ARN or chain of URLs.
+_LOGIN_WITH_SLASH = re.compile(
+    r"(?<=://)(?<!file://)(?!\[|arn:)[^/?#:\s]*:(?!:|\d+(?:[/?#]|$))(?:(?!::\w+://)\S)*?@(?:[^/]*@)?"
 )
+# A password may also hold "?" or "#", which must not be taken for a port's query.
+_LOGIN = re.compile(r"(?<=://)(?:[^/?#:\[]*:(?!\d+\?\w+=|:)[^/]*@|[^/?#]*@)")
+# What `pathlib` makes of a URL.
+_URL_WITH_ONE_SLASH = re.compile(r"(s3|gs|gcs|az|abfss?|hf|https?|lazyres):[/\\]")
 
 # s3fs's names of options, each with the name that `open_session` takes.
 _FROM_S3FS = {
@@ -72,12 +75,18 @@ def is_s3(url: str) -> bool:
 def local_path(path_or_url: str | os.PathLike[str]) -> str:
     """The absolute path that a path or a file:// URL names."""
     path = _LOCAL_SCHEME.sub("", os.fspath(path_or_url))
+    mangled = _URL_WITH_ONE_SLASH.match(path)
+    if mangled and not os.path.exists(path):
+        raise ValueError(
+            f"A URL starts with {mangled[1]}://, and this one with {mangled[0]}. Give it as text, "
+            "since a `pathlib.Path` drops the second slash."
+        )
     return os.path.abspath(os.path.expanduser(path))
 
 
 def without_secrets(url: str) -> str:
     """Make a URL fit for a message: drop its login, and its query, which may hold a signature."""
-    url = _LOGIN.sub("", _LOGIN_WITH_ODD_PASSWORD.sub("", url))
+    url = _LOGIN.sub("", _LOGIN_WITH_SLASH.sub("", url))
     return re.sub(r"(\bhttps?://[^?]*)\?.*", r"\1", url, flags=re.IGNORECASE)
 
 

@@ -6,6 +6,7 @@ one was. Small text files are served by the Hub itself. "user/old-name" was rena
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 import ssl
@@ -147,9 +148,16 @@ class Hub(Cloud):
         blob = self.blobs.get(key)
         if blob is None:
             return {"type": "directory", "path": key, "oid": "0", "size": 0}
-        hashes = {"oid": f"{blob.generation:040x}", "xetHash": f"{blob.generation:064x}"}
+        hashes = {"oid": _hash(blob)}
+        if not key.endswith(_IN_GIT):  # git then has only a pointer to the file
+            hashes = {"oid": f"{blob.generation:040x}", "xetHash": _hash(blob)}
         return {"type": "file", "path": key, "size": len(blob.data), **hashes}
 
 
 def _hash(blob: Blob) -> str:
-    return hashlib.sha256(blob.data).hexdigest()
+    return _sha256(blob.data)
+
+
+@functools.lru_cache(16)  # a benchmark has a million files with one content
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

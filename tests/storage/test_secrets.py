@@ -82,6 +82,12 @@ def test_errors_of_the_hub():
     [
         ("http://me:pa/ss@host/a", "http://host/a"),
         ("https://me:/p?a#s@s@host:8/a@b?s=1", "https://host:8/a@b"),
+        *(
+            (f"ftp://me:{secret}@host/a", "ftp://host/a")
+            for secret in ["p@s#s", "1#2", "1?x", "a b#c"]
+        ),
+        ("zip://a:b::https://host/a@b.zip", "zip://a:b::https://host/a@b.zip"),
+        ("http://host:8?mail=me@example.org", "http://host:8"),
         ("HTTP://token@host?s=1", "HTTP://host"),
         ("http://host?mail=me@example.org", "http://host"),
         ("zip://a::http://me:p/w@host/a@b.zip", "zip://a::http://host/a@b.zip"),

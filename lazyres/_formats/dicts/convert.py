@@ -84,8 +84,10 @@ def open_converted(arguments: DictArguments, versions: dict[str, Version]) -> Di
     """Open the source's copy. `versions` has the version to open, or gets the current one."""
     path_or_url = os.fspath(arguments.path_or_url)
     expected = versions.get(path_or_url)
+    # A worker that finds the copy of its parent's version need not ask the source at all.
+    known = expected if expected is not None and expected.tag else None
     for _ in range(_ATTEMPTS):
-        with open_file(arguments.location) as source:
+        with open_file(arguments.location, known) as source:
             folder = cache_folder(arguments.cache_dir)
             try:
                 with _explaining_machine_errors(source, folder), contextlib.ExitStack() as stack:

@@ -152,7 +152,8 @@ class DiskBudget:
         claims = self.claims()
         stored, sources = self._scan()
         # The claims include the new one, but to this process it is room.
-        room = self._limit() - stored - sum(claims) + claim
+        own_sizes = [source.size for source in sources if source.is_in_this_job]
+        room = _limit(max([self._size, *own_sizes])) - stored - sum(claims) + claim
         of_other_jobs = [source for source in sources if not source.is_in_this_job]
         self._next_claim = self._claim_size(room + _disk_bytes(of_other_jobs), len(claims))
         if room < claim:
@@ -218,12 +219,13 @@ class DiskBudget:
         if known is not None and known.files.log_time_and_length == files.log_time_and_length:
             return _Source(files, known.log, known.size, known.is_in_this_job)
         log = JobLog.read(f"{files.path}.jobs")
-        return _Source(files, log, log.cache_size(), log.size_in_this_job() > 0)
+        return _Source(files, log, log.counted_size(), log.size_in_this_job() > 0)
 
-    def _limit(self) -> int:
-        # Data of exactly the size must fit with its headers and its index, which take up to 3%. The
-        # manual promises at most 5% more than the size, which also covers two partly used blocks.
-        return min(self._size * 103 // 100, self._size * 105 // 100 - 2 * BLOCK)
+
+def _limit(size: int) -> int:
+    # Data of exactly the size must fit with its headers and its index, which take up to 3%. The
+    # manual promises at most 5% more than the size, which also covers two partly used blocks.
+    return min(size * 103 // 100, size * 105 // 100 - 2 * BLOCK)
 
 
 def budget_of(folder: str, size: int) -> DiskBudget:

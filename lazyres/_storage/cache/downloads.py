@@ -18,8 +18,12 @@ class Download(Generic[T]):
         #: Held until the download has ended. An `Event` would cost each miss ten times as much.
         self.running = threading.Lock()
         self.running.acquire()
+        self._thread = threading.get_ident()
 
     def wait(self) -> T | None:
+        # Greenlets may share a thread, where one that waits would stop the download for good.
+        if self._thread == threading.get_ident():
+            return self.result
         with self.running:
             return self.result
 

@@ -191,7 +191,7 @@ class JobLog(NamedTuple):
         job = job_process()
         return max((mark.cache_size for mark in self.marks if mark.process == job), default=0)
 
-    def cache_size(self) -> int:
+    def counted_size(self) -> int:
         """The size that the source counts towards, or 0 if no mark tells one.
 
         A job keeps to its own size. To all others the source has the largest that it has ever had,

@@ -11,7 +11,6 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from email.utils import mktime_tz, parsedate_tz
 
 from lazyres._os import files
 from lazyres._runtime.sample import traffic
@@ -38,6 +37,7 @@ from lazyres._storage.cache.source import (
 from lazyres._storage.file import LocalFile, ReopenableFile, is_same_file
 from lazyres._storage.folder import FolderBackend, on_its_disk
 from lazyres._storage.reader import Reader
+from lazyres._storage.retry import parse_date
 from lazyres._storage.urls import local_path
 
 # Each label of 8 bytes would cost a request, and several times its size on disk. So a shorter
@@ -96,11 +96,11 @@ class CachedReader(Reader):
         self._last_stat = (key, head)
         return head.version
 
-    def list(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
+    def _list_as_told(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
         """A listing that tells versions also revalidates the entries of its keys."""
         source = self._source
         stamp = source.stamp
-        for key, version in self._uncached.list(prefix):
+        for key, version in super()._list_as_told(prefix):
             head = None if version is None else source.find_head(key, with_data=False)
             if version is not None and head is not None:
                 is_due = head.can_revalidate and head.stamp not in source.trusted_stamps
@@ -362,10 +362,10 @@ def _second_in_tag(version: Version) -> int | None:
     is_date = version.tag == version.changed
     if not is_date and "-" not in version.tag:
         return None
-    date = parsedate_tz(version.changed)
+    date = parse_date(version.changed)
     if date is None:
         return None
-    second = mktime_tz(date)
+    second = int(date)
     return second if is_date or f"{second:x}-" in version.tag else None
 
 

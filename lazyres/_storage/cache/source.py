@@ -107,14 +107,13 @@ class CachedSource:
         self, root: str, size: int, identity: str, url: str, user: CacheUser, is_everywhere: bool
     ) -> None:
         self._root = root
-        #: The field's `cache`, or a similar one with which this job has opened the same source.
+        #: The field's `cache`, or a larger one with which this job has opened the same source.
         self._size = size
         self._url = url
         self._user = user
         self._is_everywhere = is_everywhere
-        # A validation set may have the URL of a training set, which fills its own space.
-        if _largest_size(root, identity) >= 2 * size:
-            identity += f" under {1 << size.bit_length()}"
+        with contextlib.suppress(OSError):  # which the first use meets too, and warns of
+            identity = _identity_for_size(_reads_folder(root), identity, size)
         self._seed = checksum(_encode(identity))
         self._stem = _stem_of(identity)
         opener = functools.partial(_open_table, root, self._stem)
@@ -443,13 +442,26 @@ def _stem_of(identity: str) -> str:
     return f"{xxh3_128_intdigest(_encode(identity)):032x}"
 
 
-def _largest_size(root: str, identity: str) -> int:
-    """The largest `cache` with which any job has opened the source, or 0."""
-    try:
-        log = JobLog.read(os.path.join(_reads_folder(root), f"{_stem_of(identity)}.jobs"))
-    except OSError:  # which the source's first use meets too, and warns of
-        return 0
-    return log.largest_size()
+def _identity_for_size(folder: str, identity: str, size: int) -> str:
+    """The source's identity, or one of its own for a field whose size is far from the source's.
+
+    A validation set may have the URL of a training set, and each needs its own space.
+    """
+    own = f"{identity} under {1 << size.bit_length()}"
+    path = os.path.join(folder, _stem_of(identity))
+    log = JobLog.read(f"{path}.jobs")
+    if not log.marks:
+        return identity
+    stated = log.largest_size()
+    if stated == 0:  # an older release stated no sizes
+        return own if os.path.getsize(f"{path}.data") >= 2 * size else identity
+    if stated >= 2 * size:
+        return own
+    # If no job has the smaller size any more, the user has raised it, and keeps the entries.
+    has_own = os.path.exists(os.path.join(folder, f"{_stem_of(own)}.jobs"))
+    if 2 * stated <= size and (has_own or log.is_in_use()):
+        return own
+    return identity
 
 
 def cell_size_for(length: int) -> int:

@@ -21,7 +21,9 @@ from lazyres._storage.backend import (
     Backend,
     NoSuchObject,
     Page,
+    Version,
     folder_of,
+    is_same_etag,
     leads_out,
     source_absent,
 )
@@ -43,6 +45,7 @@ _URL = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _NEXT_PAGE_QUERY = re.compile(r'<[^<>?]*\?([^<>]*)>; *rel="next"')
+_BROWSERS_PATH = re.compile(r"(tree|blob|resolve)/main/")
 _ABSENT_CODES = ("RepoNotFound", "RevisionNotFound", "BucketNotFound")
 # All that an anonymous reader is told of a repository that is private or does not exist.
 _ABSENT_MESSAGE = "Invalid username or password."
@@ -101,6 +104,10 @@ class _Place(NamedTuple):
 
 
 class HubBackend(HttpBackend):
+    """A listed version has all of a file's hashes. A read's ETag is usually one of them."""
+
+    lists_readable_versions = False
+
     def __init__(self, client: WebClient, place: _Place, is_folder: bool) -> None:
         super().__init__(client, f"{place.files_url}/{quote(place.path)}", is_folder)
         client.signs_ranges = True
@@ -110,10 +117,7 @@ class HubBackend(HttpBackend):
         self._targets: dict[str, Target] = {}
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
-        """A cursor is the query of the Hub's link to the next page.
-
-        The files have no versions, since the hashes in a listing are not the ETags that reads get.
-        """
+        """A cursor is the query of the Hub's link to the next page."""
         if leads_out(prefix):
             return Page({}, [])
         folder = (self._root + folder_of(prefix)).rstrip("/")
@@ -126,16 +130,22 @@ class HubBackend(HttpBackend):
             return Page({}, [])
 
         try:
-            paths = [entry["path"] for entry in json.loads(text) if entry["type"] == "file"]
-            wanted = [path for path in paths if path.startswith(self._root + prefix)]
+            objects = {
+                entry["path"].removeprefix(self._root): _listed_version(entry)
+                for entry in json.loads(text)
+                if entry["type"] == "file" and entry["path"].startswith(self._root + prefix)
+            }
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise unreadable_answer(self.name) from None
-        keys = [path.removeprefix(self._root) for path in wanted]
         # Only the link's query is used, since a mirror's link may name the Hub itself.
-        return Page(dict.fromkeys(keys), _NEXT_PAGE_QUERY.findall(link)[:1])
+        return Page(objects, _NEXT_PAGE_QUERY.findall(link)[:1])
 
     def is_empty(self, timeout: float | None) -> bool:
         return Backend.is_empty(self, timeout)
+
+    def is_listed_as(self, known: Version, listed: Version) -> bool:
+        has_hash = any(is_same_etag(known.tag, tag) for tag in listed.tag.split())
+        return has_hash and known.size == listed.size
 
     def _fetch_page(self, url: str, timeout: float | None) -> tuple[bytes, str]:
         """Return a page of a listing, and its `Link` header."""
@@ -163,8 +173,8 @@ class HubBackend(HttpBackend):
         url = self._url(key)
         known = self._targets.get(url)
         wants_current = "Range" not in headers and not checks_version  # as `store[key]` does
-        if wants_current and known is None:
-            return self._client.follow_redirects(url, headers, timeout, hedge)
+        if wants_current and known is None:  # most likely a loose file, which no other worker reads
+            return self._resolve(url, headers, timeout, hedge)
 
         while True:
             if known and not wants_current and (checks_version or known.is_recent()):
@@ -174,8 +184,8 @@ class HubBackend(HttpBackend):
             # A dataset that is built later must not get an earlier one's content.
             with shared_slot(f"{self.since} {self.login} {url}") as slot:
                 if wants_current or slot.target in (None, known):
-                    response, slot.target = self._resolve(url, headers, timeout, hedge)
-                    self._keep(url, slot.target)
+                    response = self._resolve(url, headers, timeout, hedge)
+                    slot.target = self._targets.get(url)
                     return response
             known = slot.target  # which another worker has resolved since
             self._keep(url, known)
@@ -198,11 +208,11 @@ class HubBackend(HttpBackend):
 
     def _resolve(
         self, url: str, headers: Mapping[str, str], timeout: float | None, hedge: bool
-    ) -> tuple[Response, Target | None]:
+    ) -> Response:
         response = self._client.follow_redirects(url, headers, timeout, hedge)
-        if response.status >= 400:
-            return response, None
-        return response, Target(self._client.kept_target(url) or url, time.time())
+        target = Target(self._client.kept_target(url) or url, time.time())
+        self._keep(url, target if response.status < 400 else None)
+        return response
 
     def _keep(self, url: str, target: Target | None) -> None:
         self._targets.pop(url, None)
@@ -218,7 +228,20 @@ class HubBackend(HttpBackend):
                 f"The repository or revision of {name} is not found. Check that the URL reads "
                 "hf://datasets/user/name/path. For a private one, log in or pass `token`."
             )
+        if response.status == 404 and _BROWSERS_PATH.match(self._root):
+            return source_absent(
+                f"{name} is not found. Leave out the `tree/main`, `blob/main` or `resolve/main` "
+                "that a browser's address has."
+            )
         return refusal_error(response, message, name)
+
+
+def _listed_version(entry: Mapping[str, Any]) -> Version | None:
+    if not isinstance(entry.get("size"), int):
+        return None
+    large_file = entry.get("lfs") or {}
+    hashes = [entry.get("oid"), entry.get("xetHash"), large_file.get("oid")]
+    return Version(entry["size"], " ".join(filter(None, hashes)))
 
 
 def _require_online(name: str) -> None:

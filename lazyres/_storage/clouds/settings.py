@@ -1,5 +1,6 @@
 """A service's fsspec filesystem, as the holder of its endpoint and credentials."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -15,6 +16,9 @@ T = TypeVar("T")
 
 # The beginnings of the environment variables that the filesystems and their libraries read.
 _VARIABLES = ("AZURE_", "CLOUDSDK_", "GCSFS_", "GOOGLE_", "HF_", "STORAGE_EMULATOR_")
+# What fsspec takes for every filesystem.
+_COMMON_OPTIONS = {"listings_expiry_time", "max_paths", "skip_instance_cache", "use_listings_cache"}
+_PLAIN_FILESYSTEMS = ("adlfs.spec", "gcsfs.core", "huggingface_hub.hf_file_system")
 
 
 def shared_login(
@@ -31,6 +35,24 @@ def shared_login(
 
     def build() -> T:
         fs, _ = make_filesystem(url, options)
+        _require_known_options(fs, options, url)
         return make_login(fs)
 
     return shared(key, build)
+
+
+def _require_known_options(fs: AbstractFileSystem, options: Mapping[str, Any], url: str) -> None:
+    """The filesystems ignore any other option, such as `revision="v2"` or a misspelt `cache`."""
+    # adlfs passes further options on to the credential that it makes, if it makes one.
+    if type(fs).__module__ not in _PLAIN_FILESYSTEMS or getattr(fs, "sync_credential", None):
+        return
+    known = set(_COMMON_OPTIONS)
+    for kind in type(fs).__mro__[:-1]:
+        arguments = inspect.getfullargspec(kind.__init__)  # type: ignore[misc]
+        known.update(arguments.args[1:], arguments.kwonlyargs)
+    unknown = sorted(options.keys() - known)
+    if "revision" in unknown and url.startswith("hf://"):
+        raise TypeError("A revision goes in the URL, as in hf://datasets/user/name@revision/path.")
+    if unknown:
+        names = ", ".join(sorted(known))
+        raise TypeError(f"{unknown[0]!r} is not an option of {url}. They are: {names}.")

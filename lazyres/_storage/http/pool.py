@@ -29,7 +29,6 @@ from lazyres._storage.http.connection import (
     Response,
     parse_response,
 )
-from lazyres._storage.http.idle import MAX_CONNECTIONS as MAX_CONNECTIONS
 from lazyres._storage.http.libraries import limited_pool_classes
 from lazyres._storage.retry import THROTTLING_STATUSES, TRANSIENT_STATUSES
 

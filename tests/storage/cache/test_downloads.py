@@ -8,7 +8,7 @@ import pytest
 import lazyres
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.cache.downloads import Download
-from tests.support import eventually, in_forked_child, needs_fork
+from tests.support import eventually, in_forked_child, needs_fork, run_script
 from tests.support.cache import content
 from tests.support.servers import owner_of
 
@@ -180,3 +180,21 @@ def test_a_forked_child_does_not_wait_for_its_parents_download(serve, tmp_path, 
     assert in_forked_child(lambda: owner.value["clip"]) == b"2"
     server.release()
     assert held.result() == b"1"
+
+
+def test_greenlets_on_one_thread_do_not_wait_for_each_other(serve_s3, tmp_path):
+    pytest.importorskip("gevent")
+    (tmp_path / "bucket").mkdir()
+    (tmp_path / "bucket/clip").write_text("data")
+    script = """
+        from gevent import monkey
+        monkey.patch_all(thread=False)
+        import sys, gevent, lazyres
+
+        store = lazyres.per_worker(lazyres.object_store(sys.argv[1], cache="1MB"))
+        read = store.read
+        reads = gevent.joinall([gevent.spawn(read, "clip") for _ in range(2)], raise_error=True)
+        print(*(each.value.decode() for each in reads))
+    """
+    url = f"{serve_s3(tmp_path, delay_ms=50).url}/bucket"
+    assert run_script(tmp_path, script, url, timeout=30).split() == ["data", "data"]

@@ -74,6 +74,36 @@ def test_a_small_cache_lives_beside_a_full_large_one_on_its_url(train, is_valida
     assert disk_use(train.cache_dir) <= 1.05 * (LARGE + SMALL)
 
 
+def test_a_small_cache_that_opens_the_url_first_keeps_its_entries(train):
+    small = train.dataset(SMALL)
+    assert small[39] == (39, train.objects[39])
+    in_another_job(lambda: [train.dataset(LARGE)[number] for number in range(35)])
+    for downloads in (4, 0):
+        with train.traffic() as counts:
+            assert all(small[i] == (i, train.objects[i]) for i in range(35, 40))
+        assert counts["bytes"] // OBJECT == downloads
+    assert fetched_objects(train, LARGE) in (10, 11)
+
+
+def test_a_raised_size_keeps_the_entries(validation):
+    assert [fetched_objects(validation, size) for size in (SMALL, LARGE)] == [5, 0]
+
+
+def test_a_job_fills_the_larger_of_two_similar_sizes(new_bucket, validation):
+    train = new_bucket().fill(22, OBJECT)
+    datasets = [(train, train.dataset(LARGE)), (validation, validation.dataset(LARGE * 6 // 10))]
+    assert [bucket.epoch_cost(dataset) for bucket, dataset in datasets * 2] == [22, 5, 0, 0]
+
+
+def test_a_small_cache_does_not_take_over_entries_with_no_size(train, validation):
+    fetched_objects(train, LARGE)
+    (log,) = files_of(train.cache_dir, ".jobs")
+    log.write_text(log.read_text().replace(f'/{LARGE}"', '"'))
+    in_another_job(lambda: train.dataset(SMALL)[0])
+    fetched_objects(validation, SMALL)
+    assert fetched_objects(train, LARGE) in (10, 11)
+
+
 def test_a_lowered_size_is_kept_to_and_exposes_nothing_to_eviction(train, validation):
     in_another_job(lambda: [train.dataset(LARGE)[number] for number in range(20)])
     assert [fetched_objects(train, LARGE * 6 // 10) for _ in range(2)] == [20, 20]

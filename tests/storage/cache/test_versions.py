@@ -22,7 +22,7 @@ from tests.support.storage import cache_new_files_for_all_jobs, serve_folder
 
 
 def test_a_subprocess_is_another_job_and_confirms_without_the_bodies(bucket, tmp_path):
-    dataset = bucket.fill(8, 5000).dataset()
+    dataset = bucket.fill(8, 5000).dataset("1GB")
     bucket.epoch_cost(dataset)
     bucket.write("3", b"new")
     source = """
@@ -381,3 +381,10 @@ def test_a_source_that_another_node_has_just_used_is_kept_for_an_hour(new_bucket
     os.utime(marks, (time.time() - 3700,) * 2)
     in_another_job(mine.dataset("260KB").shuffled)
     assert data.stat().st_size < 60_000
+
+
+def test_a_time_of_change_that_is_no_date_is_cached_too(serve, tmp_path):
+    headers = {"ETag": '"a-b"', "Last-Modified": "Mon, 01 Jan 99999 00:00:00 GMT"}
+    server = serve(lambda request: request.send_file(b"data", headers))
+    owner = owner_of(lazyres.object_store(server.url, cache="1MB", cache_dir=tmp_path))
+    assert [owner.value["a"], owner.value["a"], len(server.requests)] == [b"data", b"data", 1]

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import fsspec
 import h5py
@@ -96,6 +97,17 @@ def test_folder_markers_are_no_keys_and_hide_none(cloud, store):
     if isinstance(cloud, Azure):
         cloud.put("root/é", b"", hdi_isfolder="true")
     assert list(store) == sorted(OBJECTS)
+
+
+def test_a_misspelt_option_is_an_error(cloud, store_on):
+    assert store_on(cloud, use_listings_cache=False)["root/a"] == b"plain"
+    with pytest.raises(TypeError, match=f"'cahce' is not an option of {cloud.url}"):
+        store_on(cloud, cahce="9MB")
+
+
+def test_a_url_that_went_through_pathlib_is_an_error():
+    with pytest.raises(ValueError, match="starts with gs://"):
+        lazyres.mount(Path("gs://bucket/root"))
 
 
 def test_ranges_are_slices(store):

@@ -2,9 +2,11 @@
 
 import io
 import itertools
+import pickle
 import random
 import tempfile
 import time
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -47,6 +49,12 @@ def test_a_file_is_resolved_once_for_all_its_ranges(hub, store_on, value_of):
     assert store.size("0/shard") == len(DATA)
     assert store.open("0/shard").read() == DATA
     assert (hub.used["resolvers"], hub.used["api"]) == (2, 0)
+
+
+def test_a_large_file_in_parallel_ranges_is_resolved_once(hub, store_on):
+    hub.put("large", DATA * 45)
+    assert store_on(hub, hedge=False)["large"] == DATA * 45
+    assert hub.used["resolvers"] == 1
 
 
 class Shard(lazyres.LazyDataset):
@@ -103,6 +111,52 @@ def test_a_cached_epoch_needs_no_hub(hub, quick_start_method):
     assert epoch(loader(dataset, quick_start_method)) == first
     assert b"".join(first) == DATA[:16_000] * SHARDS
     assert hub.requests == []
+
+
+class Labels(lazyres.LazyDataset):
+    labels = lazyres.pickle_dict(f"{Hub.url}/labels.pkl", storage_options=lambda self: self.options)
+
+    def __init__(self, hub):
+        self.options = hub.options
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, i):
+        return self.labels[i]
+
+
+def test_a_converted_dict_needs_no_hub_in_later_epochs(hub, quick_start_method):
+    hub.put("labels.pkl", pickle.dumps({i: -i for i in range(8)}))
+    batches = loader(Labels(hub), quick_start_method)
+    assert epoch(batches) == [-i for i in range(8)]
+    hub.requests.clear()
+    assert epoch(batches) == [-i for i in range(8)]
+    assert hub.requests == []
+
+
+def test_a_listing_confirms_the_cache_for_a_new_mount(hub, tmp_path):
+    def read_all():
+        root = lazyres.mount(hub.url, cache="9MB", cache_dir=tmp_path, **hub.options)
+        return [Path(root, key).read_bytes() for key in ("0/shard", "small", "a.txt", "other")]
+
+    for key in ("small", "a.txt", "other"):
+        hub.put(key, b"old")
+    assert read_all() == [DATA, b"old", b"old", b"old"]
+    hub.put("other", b"new")
+    hub.requests.clear()
+    assert read_all() == [DATA, b"old", b"old", b"new"]
+    resolved = {request for request in hub.requests if "/resolve" in request}
+    assert resolved == {"GET /datasets/user/data/resolve/main/other"}
+
+
+def test_a_revision_as_an_option_and_a_browsers_address_are_errors(hub, store_on, value_of):
+    with pytest.raises(TypeError, match="name@revision"):
+        store_on(hub, revision="v2")
+    store = value_of(lazyres.object_store(f"{hub.url}/tree/main/0", **hub.options))
+    for ask in (store.list, lambda: store["shard"]):
+        with pytest.raises(FileNotFoundError, match="Leave out the `tree/main`"):
+            ask()
 
 
 def test_an_expired_target_is_resolved_again_once(hub, quick_start_method):
