@@ -13,13 +13,17 @@ _SLASH_BEFORE_DRIVE = "(?:/(?=[A-Za-z]:))?" if os.name == "nt" else ""
 _LOCAL_SCHEME = re.compile(rf"\A(?:file|local):(?://|(?=/)){_SLASH_BEFORE_DRIVE}")
 # An access point's ARN takes the place of a bucket's name, and has colons and slashes in it.
 _ACCESS_POINT = re.compile(r"arn:[\w:-]+?:(?:outpost[/:][\w-]+[/:])?accesspoint[/:][^/]+")
+# Its group is a web URL with no path, up to its query. An "@" in that query ends no login.
+_QUERY_AFTER_SERVER = re.compile(
+    r"(\bhttps?://(?:[^/?#]*@)?(?:[\w.-]+|\[[\w:.]+\])(?::\d+)?)\?.*", re.IGNORECASE
+)
 # A password may hold "/". Its colon then is one that no port follows, and that belongs to no drive,
 # IPv6 address, ARN or chain of URLs.
 _LOGIN_WITH_SLASH = re.compile(
-    r"(?<=://)(?<!file://)(?!\[|arn:)[^/?#:\s]*:(?!:|\d+(?:[/?#]|$))(?:(?!::\w+://)\S)*?@(?:[^/]*@)?"
+    r"(?<=://)(?<!file://)(?!\[|arn:)[^/?#:\s]*:(?!:|\d+(?:[/?#]|$))(?:(?!::\w+://)\S)*?@(?:[^/?]*@)?"
 )
-# A password may also hold "?" or "#", which must not be taken for a port's query.
-_LOGIN = re.compile(r"(?<=://)(?:[^/?#:\[]*:(?!\d+\?\w+=|:)[^/]*@|[^/?#]*@)")
+# A password may also hold "?" or "#".
+_LOGIN = re.compile(r"(?<=://)(?:[^/:\[]*:(?!:)[^/]*@|[^/?#]*@)")
 # What `pathlib` makes of a URL.
 _URL_WITH_ONE_SLASH = re.compile(r"(s3|gs|gcs|az|abfss?|hf|https?|lazyres):[/\\]")
 
@@ -86,7 +90,9 @@ def local_path(path_or_url: str | os.PathLike[str]) -> str:
 
 def without_secrets(url: str) -> str:
     """Make a URL fit for a message: drop its login, and its query, which may hold a signature."""
-    url = _LOGIN.sub("", _LOGIN_WITH_SLASH.sub("", url))
+    url = _QUERY_AFTER_SERVER.sub(r"\1", url)
+    url = _LOGIN_WITH_SLASH.sub("", url)
+    url = _LOGIN.sub("", url)
     return re.sub(r"(\bhttps?://[^?]*)\?.*", r"\1", url, flags=re.IGNORECASE)
 
 

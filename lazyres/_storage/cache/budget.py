@@ -152,8 +152,7 @@ class DiskBudget:
         claims = self.claims()
         stored, sources = self._scan()
         # The claims include the new one, but to this process it is room.
-        own_sizes = [source.size for source in sources if source.is_in_this_job]
-        room = _limit(max([self._size, *own_sizes])) - stored - sum(claims) + claim
+        room = self._room(stored, sources) - sum(claims) + claim
         of_other_jobs = [source for source in sources if not source.is_in_this_job]
         self._next_claim = self._claim_size(room + _disk_bytes(of_other_jobs), len(claims))
         if room < claim:
@@ -171,6 +170,14 @@ class DiskBudget:
             self._next_scan = now + _FULL_SECONDS + 100 * (now - started)
         else:
             self._next_scan = now + _CLAIM_SECONDS
+
+    def _room(self, stored: int, sources: list[_Source]) -> int:
+        """The job's largest similar size bounds the space, and this size all the rest in it."""
+        largest = max((source.size for source in sources if source.is_in_this_job), default=0)
+        if largest <= self._size:
+            return _limit(self._size) - stored
+        rest = stored - _disk_bytes([source for source in sources if source.size == largest])
+        return min(_limit(largest) - stored, _limit(self._size) - rest)
 
     def _claim_size(self, available: int, writers: int) -> int:
         """Larger claims save scans, but near the limit they keep room from the other writers."""

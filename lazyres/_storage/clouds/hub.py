@@ -127,6 +127,8 @@ class HubBackend(HttpBackend):
         except NoSuchObject:
             if cursor:
                 raise OSError(f"{self.name}{prefix} was removed while it was listed.") from None
+            if not prefix and _BROWSERS_PATH.match(self._root):
+                raise _browsers_address(self.name) from None
             return Page({}, [])
 
         try:
@@ -183,7 +185,7 @@ class HubBackend(HttpBackend):
                     return response
             # A dataset that is built later must not get an earlier one's content.
             with shared_slot(f"{self.since} {self.login} {url}") as slot:
-                if wants_current or slot.target in (None, known):
+                if wants_current or not _is_newer(slot.target, known):
                     response = self._resolve(url, headers, timeout, hedge)
                     slot.target = self._targets.get(url)
                     return response
@@ -228,12 +230,13 @@ class HubBackend(HttpBackend):
                 f"The repository or revision of {name} is not found. Check that the URL reads "
                 "hf://datasets/user/name/path. For a private one, log in or pass `token`."
             )
-        if response.status == 404 and _BROWSERS_PATH.match(self._root):
-            return source_absent(
-                f"{name} is not found. Leave out the `tree/main`, `blob/main` or `resolve/main` "
-                "that a browser's address has."
-            )
+        if response.status == 404 and not self._is_folder and _BROWSERS_PATH.match(self._root):
+            return _browsers_address(name)
         return refusal_error(response, message, name)
+
+
+def _is_newer(shared: Target | None, own: Target | None) -> bool:
+    return shared is not None and (own is None or shared.resolved_at > own.resolved_at)
 
 
 def _listed_version(entry: Mapping[str, Any]) -> Version | None:
@@ -242,6 +245,13 @@ def _listed_version(entry: Mapping[str, Any]) -> Version | None:
     large_file = entry.get("lfs") or {}
     hashes = [entry.get("oid"), entry.get("xetHash"), large_file.get("oid")]
     return Version(entry["size"], " ".join(filter(None, hashes)))
+
+
+def _browsers_address(name: str) -> FileNotFoundError:
+    return source_absent(
+        f"{name} is not found. Leave out the `tree/main`, `blob/main` or `resolve/main` that a "
+        "browser's address has."
+    )
 
 
 def _require_online(name: str) -> None:

@@ -95,6 +95,13 @@ def test_a_job_fills_the_larger_of_two_similar_sizes(new_bucket, validation):
     assert [bucket.epoch_cost(dataset) for bucket, dataset in datasets * 2] == [22, 5, 0, 0]
 
 
+def test_a_field_keeps_to_its_size_beside_a_larger_one_that_is_unused(train, validation):
+    larger = validation.dataset(LARGE)
+    assert larger[0] == (0, validation.objects[0])
+    train.epoch_cost(train.dataset(LARGE * 6 // 10))
+    assert disk_use(train.cache_dir) <= 1.05 * LARGE * 0.6 + 2 * OBJECT
+
+
 def test_a_small_cache_does_not_take_over_entries_with_no_size(train, validation):
     fetched_objects(train, LARGE)
     (log,) = files_of(train.cache_dir, ".jobs")

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset
 
 import lazyres
 from testbed.clouds import Hub
-from tests.support import epoch, loader
+from tests.support import epoch, in_forked_child, loader
 from tests.support.servers import owner_of
 from tests.support.storage import replace_backoff
 
@@ -157,6 +157,8 @@ def test_a_revision_as_an_option_and_a_browsers_address_are_errors(hub, store_on
     for ask in (store.list, lambda: store["shard"]):
         with pytest.raises(FileNotFoundError, match="Leave out the `tree/main`"):
             ask()
+    hub.put("tree/main/0/a", b"a folder may really have that name")
+    assert (store.get("shard"), store.list("none/")) == (None, [])
 
 
 def test_an_expired_target_is_resolved_again_once(hub, quick_start_method):
@@ -174,6 +176,15 @@ def test_a_failing_target_is_replaced_and_a_busy_one_is_not(hub, no_backoff, sta
     hub.faults = iter([status])
     assert shard[1] == DATA[1000:2000]
     assert hub.used["resolvers"] == resolutions
+
+
+def test_a_worker_never_goes_back_to_older_content(hub, no_backoff):
+    shard = Shard(hub, 0)
+    assert in_forked_child(lambda: shard[0]) == DATA[:1000]
+    hub.put("0/shard", DATA[::-1])
+    assert shard.store["shard"] == DATA[::-1]
+    hub.faults = iter([500])
+    assert shard[0] == DATA[::-1][:1000]
 
 
 def test_a_target_without_a_signature_lasts_an_hour(hub, store_on, monkeypatch):
