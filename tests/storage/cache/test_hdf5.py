@@ -16,6 +16,8 @@ from tests.support.servers import WORKERS
 from tests.support.storage import cache_new_files_for_all_jobs
 
 ROWS = np.random.default_rng(0).integers(1 << 20, size=(320, 128), dtype="i4")  # of 512 bytes
+# Where there are no workers, a copy of the dataset stands in for them, and confirms the file anew.
+CONFIRMATIONS = 0 if WORKERS else 1
 LAYOUTS = {
     "contiguous": {},
     "chunks": {"chunks": (1, 128)},
@@ -71,7 +73,7 @@ def test_shuffled_batches_and_opening_cost_nothing_in_the_next_epoch(bucket, lay
     write(bucket, **LAYOUTS[layout])
     dataset = Rows(bucket)
     assert epoch_cost(bucket, dataset, 0)["requests"]
-    assert epoch_cost(bucket, dataset, 1)["requests"] == 0
+    assert epoch_cost(bucket, dataset, 1)["requests"] == CONFIRMATIONS
 
 
 def test_small_rows_take_little_more_than_their_bytes_and_three_inodes(bucket):
@@ -123,7 +125,7 @@ def test_a_file_replaced_between_jobs_takes_the_room_of_the_old_one(bucket):
     write(bucket, ROWS + 1)
     dataset = Rows(bucket, "250KB")
     assert np.array_equal(dataset.array[:], ROWS + 1)
-    assert epoch_cost(bucket, dataset, 1, ROWS + 1)["requests"] == 0
+    assert epoch_cost(bucket, dataset, 1, ROWS + 1)["requests"] == CONFIRMATIONS
 
 
 def test_cached_rows_of_an_old_version_never_join_rows_of_a_new_one(bucket):

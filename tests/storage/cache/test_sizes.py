@@ -8,7 +8,7 @@ import pytest
 
 import lazyres
 from lazyres._cli import main
-from tests.support import epoch, loader, needs_fork
+from tests.support import WINDOWS, epoch, loader, needs_fork
 from tests.support.cache import content, disk_use, files_of, in_another_job
 from tests.support.servers import owner_of
 
@@ -175,7 +175,8 @@ def test_many_fields_share_one_size(tmp_path, step):
     sizes = [1_000_000 + number * step for number in range(200)]  # on both sides of 2**20
     folders = make_sources(tmp_path / "data", 200)
     in_another_job(lambda: read_sources(folders, sizes, tmp_path / "cache"))
-    assert 900_000 < disk_use(tmp_path / "cache") <= 1.05 * max(sizes)
+    least = 450_000 if WINDOWS else 900_000  # which tells the files' lengths, and not their blocks
+    assert least < disk_use(tmp_path / "cache") <= 1.05 * max(sizes)
 
 
 @needs_fork
