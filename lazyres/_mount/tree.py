@@ -43,7 +43,6 @@ class Tree:
         self.listed_at = time.time_ns()
         rows = write_rows(map(_make_page, batches(records, _FILES_PER_PAGE)))
         self._pages: Sequence[_Page] = SharedSequence(rows, range(rows.count), is_tuple=False)
-        # Made before the records are freed, these few strings would pin the memory around them.
         self._first_paths = [start + text.split("\0", 2)[1][1:] for start, text in self._pages]
         #: By number. A walk keeps coming back to the pages on which its folder begins and ends.
         self._split_pages: dict[int, _SplitPage] = {}

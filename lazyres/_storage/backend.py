@@ -164,6 +164,11 @@ def leads_out(key: str) -> bool:
     return ".." in key and ".." in key.split("/")
 
 
+def leads_out_by_either_slash(key: str) -> bool:
+    """Windows takes a backslash for a slash, and a remote filesystem may have Windows behind it."""
+    return leads_out(key.replace("\\", "/"))
+
+
 class Version(NamedTuple):
     """What tells one content of an object from another."""
 

@@ -32,7 +32,7 @@ from lazyres._storage.backend import (
     TreeBackend,
     Version,
     changed_error,
-    leads_out,
+    leads_out_by_either_slash,
     missing,
 )
 from lazyres._storage.folder import NOT_A_FILE
@@ -178,7 +178,7 @@ class FsspecBackend(TreeBackend):
             return self._version(path)
 
     def children(self, folder: str, timeout: float | None) -> list[tuple[str, None]]:
-        if _leads_out(folder):
+        if leads_out_by_either_slash(folder):
             return []
         path = self._path(folder)
         with self._lock, classifying(self.name + folder):
@@ -226,7 +226,7 @@ class FsspecBackend(TreeBackend):
     def _reading(self, key: str) -> Iterator[str]:
         """Give the key's path, and turn the filesystem's errors into those of a backend."""
         path = self._path(key)
-        if _leads_out(key):
+        if leads_out_by_either_slash(key):
             raise missing(self.name + key)
         with self._lock, classifying(self.name + key):
             try:
@@ -250,11 +250,6 @@ class FsspecBackend(TreeBackend):
         except NOT_A_FILE:
             return False
         return True
-
-
-def _leads_out(key: str) -> bool:
-    # Windows takes a backslash for a slash, and any filesystem may have Windows behind it.
-    return leads_out(key.replace("\\", "/"))
 
 
 def _names_below(fs: AbstractFileSystem, folder: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import email.utils
+import math
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -74,6 +75,10 @@ class RetryPolicy(NamedTuple):
     deadline: float = 42.0
     #: If not, a throttled attempt counts like any other, as when the user has set their number.
     bears_throttling: bool = True
+
+    def with_users_timeout(self, seconds: float | None) -> "RetryPolicy":
+        """A timeout that the user has set stays as it is, and lifts the deadline."""
+        return self._replace(timeout=seconds, grow_timeout=False, deadline=math.inf)
 
 
 def server_of(url: str) -> str:

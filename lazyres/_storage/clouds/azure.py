@@ -26,7 +26,7 @@ from lazyres._storage.backend import (
     NoSuchObject,
     Page,
     Version,
-    leads_out,
+    leads_out_by_either_slash,
     missing,
     source_absent,
 )
@@ -65,7 +65,7 @@ def open_backend(url: str, options: Mapping[str, Any], is_folder: bool) -> Itera
         backend = AzureBackend(client, login, url, is_folder, has_version_ids)
         seconds = options.get("read_timeout")
         if seconds is not None:
-            backend.policy = RetryPolicy(timeout=seconds, grow_timeout=False, deadline=math.inf)
+            backend.policy = RetryPolicy().with_users_timeout(seconds)
         yield backend
 
 
@@ -195,7 +195,7 @@ class AzureBackend(BucketBackend):
         self, key: str, tag: str, headers: Mapping[str, str], timeout: float | None
     ) -> Response:
         name = self.name + key
-        if leads_out(key.replace("\\", "/")):  # Azure would follow the step, after either slash
+        if leads_out_by_either_slash(key):  # Azure would follow the step
             raise missing(name)
         blob = self._root + key
         query = {}

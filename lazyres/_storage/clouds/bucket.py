@@ -8,9 +8,10 @@ so it is fetched whole, and its ranges are cut from memory.
 from __future__ import annotations
 
 import abc
+import contextlib
 import errno
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from lazyres._storage.backend import (
@@ -22,7 +23,7 @@ from lazyres._storage.backend import (
 )
 from lazyres._storage.http.backend import status_error, translate_error
 from lazyres._storage.http.client import WebClient
-from lazyres._storage.http.compression import COMPRESSIONS, decompress
+from lazyres._storage.http.compression import COMPRESSIONS, content_encoding, decompress
 from lazyres._storage.http.connection import ERROR_BODY_BYTES, NetworkError, Response
 from lazyres._storage.http.parts import (
     MAX_BUCKET_PAGE_BYTES,
@@ -113,7 +114,7 @@ class BucketBackend(Backend):
         # Google would otherwise unpack the object itself, with no length or checksum to verify.
         response = self._download(key, tag, {"accept-encoding": "gzip"}, timeout)
         part = part_of_response(response, name, 0, None, translate_error)
-        encoding = response.headers.get("content-encoding", "").lower()
+        encoding = content_encoding(response.headers)
         if encoding not in COMPRESSIONS:
             return part
         if encoding in ("br", "zstd"):
@@ -189,7 +190,7 @@ def split_bucket(path: str, url: str, is_folder: bool) -> tuple[str, str]:
 
 
 def is_packed(headers: Mapping[str, str]) -> bool:
-    return headers.get("content-encoding", "").lower() in COMPRESSIONS
+    return content_encoding(headers) in COMPRESSIONS
 
 
 def refusal_error(response: Response, reason: str, name: str) -> Exception:
@@ -205,6 +206,15 @@ def unreadable_answer(name: str) -> Transient:
     """For a page with the status 200 that the service cannot have written, such as a proxy's."""
     problem = f"The server of {name} sent an answer that is cut off, or is not the service's."
     return Transient(ConnectionError(problem))
+
+
+@contextlib.contextmanager
+def reading_json(name: str) -> Iterator[None]:
+    """Raise one error for all that text of another shape than the service's may cause."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise unreadable_answer(name) from None
 
 
 def _is_fsspecs(version: Version) -> bool:

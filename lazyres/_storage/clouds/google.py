@@ -29,6 +29,7 @@ from lazyres._storage.backend import (
 from lazyres._storage.clouds.bucket import (
     BucketBackend,
     Description,
+    reading_json,
     refusal_error,
     split_bucket,
     unreadable_answer,
@@ -122,8 +123,7 @@ class GoogleBackend(BucketBackend):
             project = fs.requester_pays if isinstance(fs.requester_pays, str) else fs.project
             self._payer = f"&userProject={quote(project or '', safe='')}"
         if isinstance(fs.requests_timeout, int | float):
-            seconds = fs.requests_timeout
-            self.policy = RetryPolicy(timeout=seconds, grow_timeout=False, deadline=math.inf)
+            self.policy = RetryPolicy().with_users_timeout(fs.requests_timeout)
 
     def list(self, prefix: str, cursor: str, timeout: float | None) -> Page:
         """Google's offsets take a `KeyRange` from `after` on, and up to but without `last`.
@@ -174,7 +174,7 @@ class GoogleBackend(BucketBackend):
         except NoSuchObject:
             raise _no_bucket(self.name) from None
 
-        with _reading_json(self.name):
+        with reading_json(self.name):
             page = json.loads(text)
             items = page.get("items") or ()
             listed = {item["name"]: _description(item) for item in items}
@@ -206,7 +206,7 @@ class GoogleBackend(BucketBackend):
         if generation:
             url += f"&generation={generation}"
         text = self._fetch_page(url, self._login.headers(name), timeout, name)
-        with _reading_json(name):
+        with reading_json(name):
             return _description(json.loads(text))
 
     def _locate(self, key: str) -> tuple[str, str]:
@@ -240,15 +240,6 @@ def _description(item: Mapping[str, Any]) -> Description:
     if version.size < 0 or not re.fullmatch(r"\d*", version.tag):
         raise ValueError
     return Description(version, item.get("contentEncoding", "").lower() in COMPRESSIONS)
-
-
-@contextlib.contextmanager
-def _reading_json(name: str) -> Iterator[None]:
-    """Raise one error for all that text of another shape than Google's may cause in the block."""
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-        raise unreadable_answer(name) from None
 
 
 def _lie_in_order(names: list[str], keys: KeyRange) -> bool:

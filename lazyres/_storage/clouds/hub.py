@@ -27,7 +27,7 @@ from lazyres._storage.backend import (
     leads_out,
     source_absent,
 )
-from lazyres._storage.clouds.bucket import refusal_error, unreadable_answer
+from lazyres._storage.clouds.bucket import reading_json, refusal_error
 from lazyres._storage.clouds.settings import shared_login
 from lazyres._storage.clouds.targets import Target, shared_slot
 from lazyres._storage.http.backend import HttpBackend, translate_error
@@ -131,14 +131,12 @@ class HubBackend(HttpBackend):
                 raise _browsers_address(self.name) from None
             return Page({}, [])
 
-        try:
+        with reading_json(self.name):
             objects = {
                 entry["path"].removeprefix(self._root): _listed_version(entry)
                 for entry in json.loads(text)
                 if entry["type"] == "file" and entry["path"].startswith(self._root + prefix)
             }
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise unreadable_answer(self.name) from None
         # Only the link's query is used, since a mirror's link may name the Hub itself.
         return Page(objects, _NEXT_PAGE_QUERY.findall(link)[:1])
 

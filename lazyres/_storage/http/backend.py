@@ -22,7 +22,7 @@ from lazyres._storage.backend import (
     unsized_too_long,
 )
 from lazyres._storage.http.client import WebClient, open_client
-from lazyres._storage.http.compression import COMPRESSIONS, decompress
+from lazyres._storage.http.compression import COMPRESSIONS, content_encoding, decompress
 from lazyres._storage.http.connection import ERROR_BODY_BYTES, NetworkError, Response
 from lazyres._storage.http.parts import (
     is_settled,
@@ -85,13 +85,13 @@ class HttpBackend(TreeBackend):
             return Part(b"", PAST_THE_END)
         # In a folder, Content-Encoding is undone, as a browser would. A single file's bytes stay as
         # they are stored, so that they agree with its ranges.
-        if not self._is_folder or _encoding(response) not in COMPRESSIONS:
+        if not self._is_folder or content_encoding(response.headers) not in COMPRESSIONS:
             return part_of_response(response, name, start, stop, translate_error)
         if "Range" in headers:
             response.close()
             raise ranges_ignored(name)
         compressed = part_of_response(response, name, start, stop, translate_error)
-        data = decompress(compressed.data, _encoding(response), name)
+        data = decompress(compressed.data, content_encoding(response.headers), name)
         return Part(data, compressed.version._replace(size=len(data)))
 
     def stat(self, key: str, timeout: float | None) -> Version:
@@ -303,7 +303,3 @@ def _count_body(response: Response, name: str) -> int:
 def _has_strong_etag(version: Version) -> bool:
     """Whether the tag is an ETag that any change of the bytes must change."""
     return version.tag != version.changed and not version.tag.startswith("W/")
-
-
-def _encoding(response: Response) -> str:
-    return response.headers.get("content-encoding", "").lower()

@@ -3,7 +3,7 @@
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from lazyres._storage.backend import unsized_limit
 
@@ -17,6 +17,10 @@ _MAX_RATIO = 100
 _UNPACKED_PIECE = 1 << 20
 # Deflate expands about a thousandfold at most, so this much of it unpacks to 4 MB or less.
 _PACKED_PIECE = 1 << 12
+
+
+def content_encoding(headers: Mapping[str, str]) -> str:
+    return headers.get("content-encoding", "").lower()
 
 
 def decompress(data: bytes, encoding: str, name: str, most: int | None = None) -> bytes:

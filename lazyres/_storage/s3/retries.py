@@ -73,8 +73,7 @@ def retry_policy(session: Session, config: Mapping[str, Any]) -> RetryPolicy:
     if attempts:
         policy = policy._replace(attempts=int(attempts), deadline=math.inf, bears_throttling=False)
     if "read_timeout" in config:
-        timeout = config["read_timeout"]
-        policy = policy._replace(timeout=timeout, grow_timeout=False, deadline=math.inf)
+        policy = policy.with_users_timeout(config["read_timeout"])
     return policy
 
 
