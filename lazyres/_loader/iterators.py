@@ -1,7 +1,7 @@
-"""The iterators of `lazyres.DataLoader`: with worker processes, with threads, and with no workers.
+"""The iterators of `lazyres.DataLoader`: their base, and those with threads and with no workers.
 
-Each takes the worker's report off a batch before the training loop gets it. The first and the last
-are otherwise torch's own. Under gevent the threads are greenlets.
+Each takes the worker's report off a batch before the training loop gets it. The one with no workers
+is otherwise torch's own. Under gevent the threads are greenlets.
 """
 
 from __future__ import annotations
@@ -19,17 +19,16 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from lazyres._loader.failures import raise_too_many
+from lazyres._loader.report import WorkerReport
 from lazyres._loader.rng import GlobalRngState, in_these_modes
 from lazyres._loader.runner import end_this_threads_epochs
 from lazyres._loader.stats import EpochRecord
-from lazyres._loader.transport import WorkerReport
 from lazyres._os.private.multiprocessing import call_at_exit
 from lazyres._os.private.torch import (
     BaseIterator,
     CustomIterator,
     Fetcher,
     StockInlineIterator,
-    StockProcessIterator,
 )
 from lazyres._os.processes import times_blocked
 from lazyres._runtime.errors import add_note
@@ -104,10 +103,6 @@ class RecordingIterator(BaseIterator):
         if loader is not None and loader not in _hinted_loaders:
             _hinted_loaders.add(loader)
             warnings.warn(_OVERLAP_HINT, stacklevel=3)
-
-
-class ProcessIterator(RecordingIterator, StockProcessIterator):
-    pass
 
 
 class InlineIterator(RecordingIterator, StockInlineIterator):

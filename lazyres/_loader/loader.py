@@ -19,10 +19,11 @@ from lazyres._loader.concurrent import (
 from lazyres._loader.failures import checked_max_failures
 from lazyres._loader.iterators import (
     InlineIterator,
-    ProcessIterator,
     RecordingIterator,
     ThreadIterator,
 )
+from lazyres._loader.processes import ProcessIterator
+from lazyres._loader.report import Collate, collate_and_report
 from lazyres._loader.request import Lookahead
 from lazyres._loader.reseed import WorkerSetup
 from lazyres._loader.seeded import (
@@ -35,8 +36,8 @@ from lazyres._loader.seeded import (
 )
 from lazyres._loader.stats import EpochRecord, LoaderSettings, LoaderStats
 from lazyres._loader.trainers import iterate_under_lightning, rebuild_for_accelerate
-from lazyres._loader.transport import Collate, collate_and_pickle, collate_and_report
-from lazyres._objects.pickling import pickled_by_value
+from lazyres._loader.transport import collate_and_pickle
+from lazyres._loader.workers import prepare_workers
 from lazyres._os import gevent
 from lazyres._os.private.torch import (
     forget_iterator,
@@ -306,14 +307,7 @@ class _LoaderProxy:
         if self._concurrent is not None:
             self.in_order = True  # only then does torch deal in rotation, as `Lookahead` expects
         self.collate_fn = functools.partial(collate_and_pickle, self.collate_fn)
-
-        context = self.multiprocessing_context or multiprocessing
-        # torch's iterator inspects a DataPipe, so it must get the real one.
-        is_datapipe = isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
-        if context.get_start_method() != "fork" and not is_datapipe:
-            self.dataset, self.collate_fn, self.worker_init_fn = pickled_by_value(
-                self.dataset, self.collate_fn, self.worker_init_fn
-            )
+        prepare_workers(self)
         return ProcessIterator(self, self._loader, self._record, self._max_failures)
 
     def _seeded_per_worker(self) -> list[Any]:

@@ -28,11 +28,11 @@ from lazyres._loader.position import (
     to_state,
     with_defaults,
 )
+from lazyres._loader.report import Collate, WorkerReport
 from lazyres._loader.request import BatchRequest
 from lazyres._loader.reseed import HeldRngState
 from lazyres._loader.rng import GlobalRngState, Seed, SharedRngState, with_own_draws
 from lazyres._loader.runner import run_unscheduled
-from lazyres._loader.transport import Collate, WorkerReport
 from lazyres._os.private.torch import default_device
 from lazyres._os.private.trainers import calling_fit_loop, is_called_by_fabric
 from lazyres._runtime.scopes import in_thread_worker, worker_info

@@ -11,8 +11,8 @@ from lazyres._runtime.sample import Traffic
 from lazyres._runtime.sizes import format_size
 from lazyres._stored import public, stored
 
-if TYPE_CHECKING:  # `transport` imports torch
-    from lazyres._loader.transport import WorkerReport
+if TYPE_CHECKING:  # only an annotation needs it
+    from lazyres._loader.report import WorkerReport
 
 _TRAFFIC_COUNTS = [field.name for field in dataclasses.fields(Traffic) if field.name != "failures"]
 

@@ -5,61 +5,20 @@ them, so a batch that cannot be pickled is an error. In the stock loader the que
 does the pickling, and after a failure there the training loop waits for ever.
 """
 
-import copy
-import os
 import pickle
-import time
-from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
+from lazyres._loader.report import Collate
 from lazyres._objects.pickling import Reduced, reduce_class
 from lazyres._objects.tensors import tensor_bytes, tensor_from_bytes
-from lazyres._os.processes import times_blocked
 from lazyres._runtime.errors import add_note
-from lazyres._runtime.sample import traffic
-
-Collate = Callable[[Any], Any]
 
 # Handing over shared memory takes a new connection for each tensor, which costs as much as
 # copying about this many bytes through the queue.
 _SMALL_TENSOR_BYTES = 512 << 10
-
-
-class WorkerReport:
-    """A worker's totals up to one batch. It is no tuple, which torch would take apart to pin it."""
-
-    def __init__(self, samples: int, taken: int | None = None) -> None:
-        #: How many this batch has.
-        self.samples = samples
-        #: With a seed: the samples that this rank has then received, for `Position.taken`.
-        self.taken = taken
-        counts = traffic.get()
-        #: Tells workers apart, whether they are processes or threads.
-        self.worker = (os.getpid(), id(counts))
-        self.traffic = copy.copy(counts)
-        counts.failures = []  # each is reported once
-        self.cpu_seconds = time.process_time()
-        self.times_blocked = times_blocked()
-
-
-def collate_and_report(
-    collate: Collate, is_batched: bool, samples: Any
-) -> tuple[Any, WorkerReport]:
-    count = _count_samples(samples) if is_batched else 1
-    batch = collate(samples)
-    return batch, WorkerReport(count)
-
-
-def _count_samples(samples: Any) -> int:
-    if isinstance(samples, Mapping):  # columns, from a dataset's own `__getitems__`
-        samples = next(iter(samples.values()), ())
-    try:
-        return len(samples)
-    except TypeError:
-        return 1
 
 
 def collate_and_pickle(collate: Collate, samples: Any) -> Reduced:
