@@ -12,7 +12,6 @@ import numpy as np
 import lazyres
 from benchmarks import epochs
 from benchmarks.harness import table, target
-from testbed import slow_s3
 
 FEW = 300
 MANY = 3000
@@ -71,7 +70,7 @@ def main() -> None:
     costs = {}
     with tempfile.TemporaryDirectory() as name:
         _write_files(Path(name))
-        with slow_s3.running(Path(name)) as server:
+        with epochs.https_server(Path(name)) as server:
             for count, rounds in ROUNDS.items():
                 runs = [_two_jobs(server.url, count) for _ in range(rounds)]
                 costs[count] = [statistics.median(stage) for stage in zip(*runs, strict=True)]

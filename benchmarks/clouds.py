@@ -1,4 +1,7 @@
-"""`gs://` beside `s3://` on the cloud profile, and the requests for a mounted file."""
+"""`gs://` beside `s3://` on the cloud profile, and the requests for a mounted file.
+
+The speeds are over HTTPS. The stand-ins that count a mount's requests speak only HTTP.
+"""
 
 from __future__ import annotations
 

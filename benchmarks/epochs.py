@@ -1,6 +1,7 @@
 """Whole shuffled epochs over objects on the test server, each reader in a process of its own.
 
-For a quick look, set BENCH_ROUNDS=1 and BENCH_OBJECTS=512.
+The server speaks HTTPS, and every reader verifies it against a full bundle of certificates.
+For a quick look, set BENCH_ROUNDS=1 and BENCH_OBJECTS=512. BENCH_SIZE is an object's bytes.
 """
 
 from __future__ import annotations
@@ -18,17 +19,22 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from unittest import mock
 
+import certifi
 import psutil
 
 from benchmarks.harness import interleave
 from testbed import slow_s3
+from testbed.tls import write_certificates
 
 T = TypeVar("T")
 
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))
-OBJECTS = int(os.environ.get("BENCH_OBJECTS", 4096))
-SIZE = 100_000
+OBJECTS = int(os.environ.get("BENCH_OBJECTS", 8192))
+SIZE = int(os.environ.get("BENCH_SIZE", 100_000))
+# Where boto3, OpenSSL and obstore, requests, and curl look for the certificates to trust.
+_BUNDLE_VARIABLES = ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 # An object is its number, and then a stretch of this, from that offset on.
 _NOISE = random.Random(0).randbytes(OBJECTS + SIZE)
@@ -59,6 +65,29 @@ def objects() -> Iterator[Path]:
         for number in range(OBJECTS):
             Path(root, "raw", key(number)).write_bytes(content(number))
         yield Path(root)
+
+
+@contextlib.contextmanager
+def https_server(root: Path | str, **options: Any) -> Iterator[slow_s3.Endpoint]:
+    """Run the test server on HTTPS, with the `options` of `slow_s3.running`.
+
+    Within the block, the environment has clients trust certifi's bundle and the server's authority,
+    so they need no option. `os.environ["SSL_CERT_FILE"]` is that bundle.
+    """
+    folder = Path(_certificates().name)
+    trust = dict.fromkeys(_BUNDLE_VARIABLES, str(folder / "bundle.crt"))
+    with mock.patch.dict(os.environ, trust), slow_s3.running(root, tls=folder, **options) as server:
+        yield server
+
+
+@functools.cache
+def _certificates() -> tempfile.TemporaryDirectory[str]:
+    """One authority for all servers, since several may run at once."""
+    temporary = tempfile.TemporaryDirectory()
+    folder = write_certificates(Path(temporary.name), like_s3=True)
+    bundle = Path(certifi.where()).read_bytes() + (folder / "ca.crt").read_bytes()
+    (folder / "bundle.crt").write_bytes(bundle)
+    return temporary
 
 
 class Shuffle:
@@ -103,6 +132,8 @@ class Epoch(NamedTuple):
     requests: float
     throttled: float
     server_cpu_ms: float
+    #: In the whole epoch. Each has cost a handshake.
+    connections: float
 
 
 def compare(
@@ -111,7 +142,7 @@ def compare(
     """The medians of each case's epochs. Without `servers`, there is one on the cloud profile."""
     with contextlib.ExitStack() as stack:
         running = {
-            name: stack.enter_context(slow_s3.running(root, static=True, **options))
+            name: stack.enter_context(https_server(root, static=True, **options))
             for name, options in (servers or {"cloud": {"cloud": True}}).items()
         }
         runs = interleave(
@@ -139,12 +170,18 @@ def in_new_process(function: Callable[..., T], *args: Any) -> T:
     """obstore hangs in a fork made after its first use, and no reader should warm up another."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
-    with ProcessPoolExecutor(1, context) as pool:
+    with ProcessPoolExecutor(1, context, _set_up, (dict(os.environ),)) as pool:
         return pool.submit(function, *args).result()
 
 
+def _set_up(environment: dict[str, str]) -> None:
+    """Undo two effects of the forkserver: an older environment, and its own start method."""
+    os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)
+
+
 def _measure(case: Case, server: slow_s3.Endpoint, root: Path) -> list[Epoch]:
-    """Imports and the listing come before the clock. The start of workers is in the first epoch."""
+    """Imports and the listing come before the clock. It starts at `iter`, and so before workers do."""
     warnings.filterwarnings("ignore", "This DataLoader will create")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         loader = case.loader(Source(server.url, root, case.count, scratch))
@@ -158,10 +195,10 @@ def _epoch(loader: Any, server: slow_s3.Endpoint, count: int) -> Epoch:
     cpu, counts = _cpu_seconds() - cpu, server.stats() - counts
     if sorted(numbers) != list(range(count)) or numbers == sorted(numbers):
         raise AssertionError("an epoch is not a shuffle of all the objects")
-    if isinstance(loader.sampler, Shuffle) and numbers != loader.sampler.order:
+    if isinstance(getattr(loader, "sampler", None), Shuffle) and numbers != loader.sampler.order:
         raise AssertionError("an epoch is not in the sampler's order")
     costs = cpu * 1000, counts["requests"], counts["throttled"], counts["cpu_ms"]
-    return Epoch(count / seconds, *(cost / count for cost in costs))
+    return Epoch(count / seconds, *(cost / count for cost in costs), counts["connections"] - 1)
 
 
 def _cpu_seconds() -> float:

@@ -17,8 +17,8 @@ import s3fs
 from torch.utils.data import ConcatDataset, DataLoader
 
 import lazyres
+from benchmarks.epochs import https_server
 from benchmarks.harness import medians, table, target
-from testbed import slow_s3
 
 SAMPLES, WORKERS, BATCH = 4096, 2, 32
 # No sample is read twice, so no reader gains by keeping its data.
@@ -209,6 +209,6 @@ def main() -> None:
     ):
         (folder := Path(name, "data")).mkdir()
         write_files(folder)
-        with slow_s3.running(Path(name), cloud=True) as server:
+        with https_server(Path(name), cloud=True) as server:
             for title, (make, lead) in LAYOUTS.items():
                 compare(title, make, lead, server)

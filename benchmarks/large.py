@@ -16,8 +16,8 @@ from pathlib import Path
 import boto3
 
 import lazyres
+from benchmarks.epochs import https_server
 from benchmarks.harness import interleave, table, target
-from testbed import slow_s3
 
 HUGE, LARGE, COUNT = 256_000_000, 16_000_000, 32
 
@@ -64,7 +64,7 @@ def main() -> None:
         (data := Path(root, "data")).mkdir()
         write(data / "small", 1000)
         huge, large = write(data / "huge", HUGE), write(data / "large", LARGE)
-        with slow_s3.running(root, cloud=True) as server:
+        with https_server(root, cloud=True) as server:
             reads = {
                 "256 MB, one GET of boto3": (True, server.url, ["huge"], huge),
                 "256 MB, object_store": (False, server.url, ["huge"], huge),

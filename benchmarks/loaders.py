@@ -1,8 +1,9 @@
 """The contenders of `epochs`: lazyres, and each rival at its best settings.
 
-All have two persistent forked workers and batches of 32. A rival is imported in its own process
-only. The stock loader may queue eight batches a worker and hand them over in any order, so that one
-worker's slow request never holds up the other.
+All have two workers and batches of 32. lazyres has its default arguments, so each epoch starts new
+workers. A rival's are persistent, and it is imported in its own process only. Its stock loader may
+queue eight batches a worker and hand them over in any order, so that one worker's slow request
+never holds up the other.
 """
 
 from __future__ import annotations
@@ -24,22 +25,22 @@ import lazyres
 from benchmarks.epochs import OBJECTS, SIZE, Shuffle, Source, content, key, number_of
 
 WORKERS, BATCH = 2, 32
-OPTIONS: dict[str, Any] = {
-    "batch_size": BATCH,
-    "num_workers": WORKERS,
+OPTIONS: dict[str, Any] = {"batch_size": BATCH, "num_workers": WORKERS}
+PERSISTENT = {
+    **OPTIONS,
     "persistent_workers": True,
     "multiprocessing_context": "fork",
     "timeout": 120,
 }
-RIVAL_OPTIONS = {**OPTIONS, "prefetch_factor": 8, "in_order": False}
-SHARDS = 16  # of 26 MB. Fewer would leave litdata's workers nothing to download side by side.
+RIVAL_OPTIONS = {**PERSISTENT, "prefetch_factor": 8, "in_order": False}
+SHARDS = 16  # of 51 MB. Fewer would leave litdata's workers nothing to download side by side.
 
 
 def ours(
     source: Source,
     concurrency: int | str = "auto",
     stock: bool = False,
-    prefetch_factor: int = 2,
+    persistent: bool = False,
     **options: Any,
 ) -> DataLoader[int]:
     """`options` are those of `object_store`."""
@@ -60,9 +61,10 @@ def ours(
                 raise AssertionError(f"another object's bytes for {index}")
             return index
 
-    dataset = lazyres.Concurrent(Objects(), concurrency)
-    kind = DataLoader if stock else lazyres.DataLoader
-    return kind(dataset, sampler=Shuffle(source.count), prefetch_factor=prefetch_factor, **OPTIONS)
+    settings = {**OPTIONS, "sampler": Shuffle(source.count), "persistent_workers": persistent}
+    if stock:
+        return DataLoader(lazyres.Concurrent(Objects(), concurrency), **settings)
+    return lazyres.DataLoader(Objects(), concurrency=concurrency, **settings)
 
 
 def ours_and_a_write(source: Source) -> DataLoader[int]:
@@ -80,8 +82,7 @@ def ours_and_a_write(source: Source) -> DataLoader[int]:
             return number_of(data)
 
     (dataset := Objects()).store.list()  # as `ours` does, which spares the workers their imports
-    concurrent = lazyres.Concurrent(dataset, "auto")
-    return lazyres.DataLoader(concurrent, sampler=Shuffle(source.count), **OPTIONS)
+    return lazyres.DataLoader(dataset, sampler=Shuffle(source.count), concurrency="auto", **OPTIONS)
 
 
 def local_folder(source: Source) -> DataLoader[int]:
@@ -93,49 +94,68 @@ def local_folder(source: Source) -> DataLoader[int]:
             with open(f"{source.root}/raw/{key(index)}", "rb") as file:
                 return number_of(file.read())
 
-    return DataLoader(Files(), shuffle=True, **OPTIONS)
+    return DataLoader(Files(), shuffle=True, **PERSISTENT)
 
 
-def spdl(source: Source, in_flight: int = 128) -> DataLoader[Any]:
-    """A pipeline in each worker, over obstore's async GET on uvloop, in order of arrival."""
-    import obstore
-    import uvloop
-    from spdl.pipeline import AsyncQueue, PipelineBuilder
+class SpdlPipeline:
+    """One share of each epoch, by obstore's async GET on uvloop, in order of arrival."""
 
-    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+    def __init__(self, source: Source, in_flight: int, shares: int) -> None:
+        import obstore  # noqa: F401  (or each worker would import these on the clock)
+        import spdl.pipeline  # noqa: F401
+        import uvloop
 
-    class Batches(IterableDataset[torch.Tensor]):
-        epoch = 0
+        asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+        self.source = source
+        self.in_flight = in_flight
+        self.shares = shares
+        self.epoch = 0
 
-        @functools.cached_property
-        def store(self) -> Any:
-            options = {"allow_http": True}
-            return obstore.store.S3Store("raw", endpoint=source.url, client_options=options)
+    @functools.cached_property
+    def store(self) -> Any:
+        import obstore
 
-        async def numbers(self) -> AsyncIterator[int]:  # a plain iterable would get a thread
-            order = random.Random(self.epoch).sample(range(source.count), source.count)
-            for number in order[get_worker_info().id :: WORKERS]:
-                yield number
+        return obstore.store.S3Store("raw", endpoint=self.source.url)
 
-        async def fetch(self, number: int) -> int:
-            response = await obstore.get_async(self.store, key(number))
-            return number_of(await response.bytes_async())
+    async def numbers(self) -> AsyncIterator[int]:  # a plain iterable would get a thread
+        order = random.Random(self.epoch).sample(range(self.source.count), self.source.count)
+        worker = get_worker_info()
+        for number in order[worker.id if worker else 0 :: self.shares]:
+            yield number
 
-        def __iter__(self) -> Iterator[torch.Tensor]:
-            self.epoch += 1
-            builder = PipelineBuilder().add_source(self.numbers())
-            builder.pipe(self.fetch, concurrency=in_flight).aggregate(BATCH).add_sink(8)
-            pipeline = builder.build(
-                num_threads=1,
-                max_failures=0,
-                queue_class=AsyncQueue,  # this and the next turn its statistics off
-                task_hook_factory=lambda _: [],
-                use_thread_output_queue=True,
-            )
-            with pipeline.auto_stop():
-                yield from map(torch.tensor, pipeline)
+    async def fetch(self, number: int) -> int:
+        response = await self.store.get_async(key(number))
+        return number_of(await response.bytes_async())
 
-    return DataLoader(Batches(), **{**RIVAL_OPTIONS, "batch_size": None})
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        from spdl.pipeline import AsyncQueue, PipelineBuilder
+
+        self.epoch += 1
+        builder = PipelineBuilder().add_source(self.numbers())
+        builder.pipe(self.fetch, concurrency=self.in_flight).aggregate(BATCH).add_sink(8)
+        pipeline = builder.build(
+            num_threads=1,
+            max_failures=0,
+            queue_class=AsyncQueue,  # this and the next turn its statistics off
+            task_hook_factory=lambda _: [],
+            use_thread_output_queue=True,
+        )
+        with pipeline.auto_stop():
+            yield from map(torch.tensor, pipeline)
+
+
+def spdl_in_workers(source: Source, in_flight: int) -> DataLoader[Any]:
+    """A pipeline in each worker of the stock loader."""
+
+    class Batches(SpdlPipeline, IterableDataset[torch.Tensor]):
+        pass
+
+    return DataLoader(Batches(source, in_flight, WORKERS), **{**RIVAL_OPTIONS, "batch_size": None})
+
+
+def spdl_alone(source: Source, in_flight: int) -> SpdlPipeline:
+    """One pipeline in the training process, with no loader."""
+    return SpdlPipeline(source, in_flight, shares=1)
 
 
 def _litdata() -> Any:
@@ -143,8 +163,6 @@ def _litdata() -> Any:
     import litdata
     import obstore  # noqa: F401  (or each worker would import it on the clock)
 
-    # It has no public way to reach an http:// endpoint.
-    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     return litdata
 
 

@@ -13,7 +13,6 @@ import psutil
 import lazyres
 from benchmarks import epochs, loaders
 from benchmarks.harness import interleave, table, target
-from testbed import slow_s3
 
 FILES, SAMPLES, SIZE, BATCH = 8, 128, 16_000_000, 2
 
@@ -45,6 +44,7 @@ def measure(url: str, concurrency: int | str) -> tuple[float, float]:
         shuffle=True,
         collate_fn=added,
         worker_init_fn=lambda _: at_start.append(psutil.Process().memory_info().rss),
+        multiprocessing_context="fork",
         **{**loaders.OPTIONS, "batch_size": BATCH},
     )
     started = time.perf_counter()
@@ -58,7 +58,7 @@ def main() -> None:
         Path(root, "large").mkdir()
         for number in range(FILES):
             Path(root, "large", str(number)).write_bytes(noise[number : number + SIZE])
-        with slow_s3.running(root, cloud=True) as server:
+        with epochs.https_server(root, cloud=True) as server:
             cases = {
                 name: lambda n=concurrency: epochs.in_new_process(measure, server.url, n)
                 for name, concurrency in [('"auto", max_bytes="128MB"', "auto"), ("32", 32)]

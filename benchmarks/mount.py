@@ -19,7 +19,7 @@ import lazyres
 from benchmarks import epochs, loaders
 from benchmarks.epochs import Case, Shuffle, Source, in_new_process, number_of
 from benchmarks.harness import medians, table, target
-from testbed import s3_store, slow_s3
+from testbed import s3_store
 
 VISION = Path(__file__).parent.parent / ".tools/vision/bin/python"
 FILES = 100_000
@@ -45,8 +45,9 @@ class Files:
 def mounted(source: Source, cache: int | None = None) -> lazyres.DataLoader[int]:
     cache_dir = source.scratch if cache else None
     root = lazyres.mount("s3://raw", endpoint_url=source.url, cache=cache, cache_dir=cache_dir)
-    dataset = lazyres.Concurrent(Files(root, source.count), "auto")
-    return lazyres.DataLoader(dataset, sampler=Shuffle(source.count), **loaders.OPTIONS)
+    dataset = Files(root, source.count)
+    sampler = Shuffle(source.count)
+    return lazyres.DataLoader(dataset, sampler=sampler, concurrency="auto", **loaders.OPTIONS)
 
 
 def reads() -> None:
@@ -105,7 +106,7 @@ def _after_imports(name: str, endpoint: str) -> float:
 
 
 def image_folder_seconds() -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as root, slow_s3.running(root, cloud=True) as server:
+    with tempfile.TemporaryDirectory() as root, epochs.https_server(root, cloud=True) as server:
         list_keys(server.url)  # the server makes its keys
         run = functools.partial(functools.partial, in_new_process, _after_imports)
         return medians({name: run(name, server.url) for name in ("list", "build")}, epochs.ROUNDS)

@@ -1,4 +1,4 @@
-"""The first epoch on the cloud profile, against readers of the same files and of shards."""
+"""Epochs on the cloud profile over HTTPS, against readers of the same files and of shards."""
 
 from __future__ import annotations
 
@@ -9,7 +9,15 @@ from benchmarks import epochs, loaders
 from benchmarks.epochs import Case, Epoch
 from benchmarks.harness import table, target
 
-AUTO, SPDL = 'lazyres, "auto"', "SPDL over obstore, 128 in flight"
+AUTO = 'lazyres, "auto"'
+# These are within the noise of each other, so each target takes the best of them in that run.
+# `run_pipeline_in_subprocess` and more in flight are no faster, and cost more CPU.
+SPDL = {
+    "SPDL alone, 128 in flight": Case(partial(loaders.spdl_alone, in_flight=128)),
+    "SPDL alone, 192 in flight": Case(partial(loaders.spdl_alone, in_flight=192)),
+    "SPDL in workers, 64 in flight each": Case(partial(loaders.spdl_in_workers, in_flight=64)),
+    "SPDL in workers, 96 in flight each": Case(partial(loaders.spdl_in_workers, in_flight=96)),
+}
 RAW = "litdata StreamingRawDataset"
 # An early hedge shortens a batch's wait most, and a late one leaves the cores free.
 HEDGED = {
@@ -17,9 +25,9 @@ HEDGED = {
     for ms in (25, 70)
 }
 CASES = {
-    AUTO: Case(partial(loaders.ours, prefetch_factor=loaders.RIVAL_OPTIONS["prefetch_factor"])),
-    f"{AUTO}, the default prefetch_factor": Case(loaders.ours),
-    SPDL: Case(loaders.spdl),
+    AUTO: Case(loaders.ours),
+    f"{AUTO}, persistent workers": Case(partial(loaders.ours, persistent=True)),
+    **SPDL,
     RAW: Case(loaders.litdata_raw),
     **HEDGED,
     f"{RAW}, batches of 256": Case(partial(loaders.litdata_raw, batch_size=256)),
@@ -32,7 +40,7 @@ PLOT = Path("out/peers.png")
 def plot(results: dict[str, list[Epoch]]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 4.4), layout="constrained")
     axes = figure.subplots()
     colours = [
         "#0072b2" if AUTO in name else "#ccc" if name.startswith("Repacked") else "#888"
@@ -42,7 +50,7 @@ def plot(results: dict[str, list[Epoch]]) -> None:
         list(results), [first.per_second for first, _ in results.values()], color=colours
     )
     axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-    axes.set_title("The first shuffled epoch on the cloud profile", loc="left")
+    axes.set_title("The first shuffled epoch on the cloud profile, over HTTPS", loc="left")
     axes.set_xlabel("Samples of 100 KB a second, two workers")
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.1)
@@ -63,7 +71,13 @@ def main() -> None:
     ]
     table("Samples a second on the cloud profile, and the costs of epoch 1", header, rows)
     first = {name: result[0].per_second for name, result in results.items()}
-    target(f"First epoch: {AUTO} / {SPDL}", first[AUTO] / first[SPDL], at_least=1.3)
+    later = {name: result[1].per_second for name, result in results.items()}
+    cpu = {name: result[0].cpu_ms for name, result in results.items()}
+    best = max(SPDL, key=first.get)
+    target(f"First epoch: {AUTO} / {best}", first[AUTO] / first[best], at_least=1.5)
+    target(f"First epoch, CPU a sample: {AUTO} / {best}", cpu[AUTO] / cpu[best], at_most=0.5)
+    best = max(SPDL, key=later.get)
+    target(f"Later epoch, new workers: {AUTO} / {best}", later[AUTO] / later[best], at_least=1.5)
     for name in (RAW, max(HEDGED, key=first.get)):
         target(f"First epoch: {AUTO} / {name}", first[AUTO] / first[name], at_least=2.5)
     plot(results)

@@ -20,7 +20,6 @@ from benchmarks import epochs, loaders
 from benchmarks.harness import medians, table, target
 from lazyres._loader.position import from_state, to_state
 from lazyres._runtime.sample import traffic
-from testbed import slow_s3
 from testbed.thin_link import thin_link
 
 LONG, BATCH = 10_000_000, 250
@@ -46,7 +45,9 @@ def seconds_to_resume(sampler: str) -> float:
 
 def shuffled(source: epochs.Source, seed: int | None) -> data.DataLoader[int]:
     dataset = loaders.ours(source).dataset
-    return lazyres.DataLoader(dataset, shuffle=True, seed=seed, **loaders.OPTIONS)
+    return lazyres.DataLoader(
+        dataset, shuffle=True, concurrency="auto", seed=seed, **loaders.OPTIONS
+    )
 
 
 def statistics_ms() -> float:
@@ -91,7 +92,7 @@ def seed_ms() -> float:
 
     def per_sample(seed: int | None) -> float:
         dataset, before = lazyres.Concurrent(Waits(), "auto"), epochs._cpu_seconds()
-        loader = lazyres.DataLoader(dataset, shuffle=True, seed=seed, **loaders.OPTIONS)
+        loader = lazyres.DataLoader(dataset, shuffle=True, seed=seed, **loaders.PERSISTENT)
         list(loader)
         return (epochs._cpu_seconds() - before) / len(dataset)
 
@@ -122,7 +123,7 @@ class Objects(lazyres.LazyDataset[int]):
 
 
 def second_epoch(dataset: Any, concurrency: Any = "auto", **options: Any) -> lazyres.LoaderStats:
-    options = {**loaders.OPTIONS, "batch_size": 8, **options}
+    options = {**loaders.PERSISTENT, "batch_size": 8, **options}
     loader = lazyres.DataLoader(lazyres.Concurrent(dataset, concurrency), **options)
     for _ in range(2):
         if torch.cat(list(loader)).tolist() != list(range(len(dataset))):
@@ -132,7 +133,7 @@ def second_epoch(dataset: Any, concurrency: Any = "auto", **options: Any) -> laz
 
 def follow_advice(root: Path) -> None:
     with (
-        slow_s3.running(root, cloud=True, static=True) as server,
+        epochs.https_server(root, cloud=True, static=True) as server,
         thin_link(server.url, 20e6) as thin,
         tempfile.TemporaryDirectory() as folder,
     ):

@@ -1,4 +1,4 @@
-"""Objects of 100 KB at 20 ms: a fixed `concurrency` against the plain S3 clients."""
+"""Objects of 100 KB at 20 ms over HTTPS: a fixed `concurrency` against the plain S3 clients."""
 
 from __future__ import annotations
 
@@ -21,9 +21,8 @@ from torch.utils.data import DataLoader
 
 import lazyres
 from benchmarks import s3_readers as readers
+from benchmarks.epochs import ROUNDS, https_server
 from benchmarks.harness import interleave, table, target, total_pss_mb
-from testbed import slow_s3
-from testbed.tls import write_certificates
 
 OBJECTS, SIZE = 128, 100_000
 WARM_UP_SECONDS, SECONDS = 0.5, 2.0
@@ -34,11 +33,6 @@ class Case(NamedTuple):
     loader: type[DataLoader[Any]] = DataLoader
     workers: int = 2
     batch_size: int = 32
-
-
-class Scenario(NamedTuple):
-    https: bool = False
-    jpeg: bool = False
 
 
 class Result(NamedTuple):
@@ -98,16 +92,15 @@ def measure(case: Case, *arguments: Any) -> Result:
     )
 
 
-def compare(cases: dict[str, Case], scenario: Scenario, rounds: int) -> dict[str, Result]:
-    objects = [(_jpeg if scenario.jpeg else _noise)(number) for number in range(OBJECTS)]
+def compare(cases: dict[str, Case], rounds: int, jpeg: bool = False) -> dict[str, Result]:
+    objects = [(_jpeg if jpeg else _noise)(number) for number in range(OBJECTS)]
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (root / readers.BUCKET).mkdir()
         for number, data in enumerate(objects):
             (root / readers.BUCKET / str(number)).write_bytes(data)
-        tls = write_certificates(root / "tls") if scenario.https else None
-        server = stack.enter_context(slow_s3.running(root, delay_ms=20, tls=tls))
-        arguments = server, objects, scenario.jpeg
+        server = stack.enter_context(https_server(root, delay_ms=20))
+        arguments = server, objects, jpeg
         runs = interleave(
             {name: functools.partial(measure, case, *arguments) for name, case in cases.items()},
             rounds,
@@ -132,7 +125,7 @@ def _jpeg(seed: int) -> bytes:
 
 
 def main() -> None:
-    results = compare({**CASES, **SINGLES}, Scenario(), rounds=5)
+    results = compare({**CASES, **SINGLES}, rounds=ROUNDS + 2)
     report("S3 at 20 ms", results.items())
     for ours, theirs, bound in [
         ("object_store", "boto3", 16),
@@ -150,5 +143,4 @@ def main() -> None:
     memory = results["object_store"].total_mb / results["boto3, 16 workers"].total_mb
     target("object_store / boto3, 16 workers: PSS of all processes", memory, at_most=0.25)
     fastest = {name: CASES[name] for name in FASTEST}
-    for title, scenario in {"HTTPS": Scenario(https=True), "JPEG": Scenario(jpeg=True)}.items():
-        report(f"S3 at 20 ms, {title}", compare(fastest, scenario, rounds=3).items())
+    report("S3 at 20 ms, JPEG", compare(fastest, ROUNDS, jpeg=True).items())

@@ -10,7 +10,6 @@ import io
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import boto3
@@ -51,9 +50,7 @@ class Reader(Dataset[Any]):
 
 
 class Store(Reader):
-    store = lazyres.object_store(
-        f"s3://{BUCKET}", endpoint_url=lambda s: s.server.url, verify=lambda s: s.server.ca_bundle
-    )
+    store = lazyres.object_store(f"s3://{BUCKET}", endpoint_url=lambda s: s.server.url)
 
     def read(self, key: str) -> bytes:
         return self.store[key]
@@ -63,16 +60,14 @@ class Boto3(Reader):
     @functools.cached_property
     def s3(self) -> Any:
         config = Config(max_pool_connections=IN_FLIGHT)
-        return boto3.Session().client(
-            "s3", endpoint_url=self.server.url, verify=self.server.ca_bundle, config=config
-        )
+        return boto3.Session().client("s3", endpoint_url=self.server.url, config=config)
 
     def read(self, key: str) -> bytes:
         return self.s3.get_object(Bucket=BUCKET, Key=key)["Body"].read()
 
 
 class Client(Boto3):
-    s3 = lazyres.s3_client(endpoint_url=lambda s: s.server.url, verify=lambda s: s.server.ca_bundle)
+    s3 = lazyres.s3_client(endpoint_url=lambda s: s.server.url)
 
 
 class OnThreads(Reader):
@@ -91,10 +86,7 @@ class Boto3Threads(OnThreads, Boto3):
 class ObstoreThreads(OnThreads):
     @functools.cached_property
     def store(self) -> Any:
-        options: dict[str, Any] = {"allow_http": True}
-        if self.server.ca_bundle:
-            options["root_certificate"] = Path(self.server.ca_bundle).read_bytes()
-        return obstore.store.S3Store(BUCKET, endpoint=self.server.url, client_options=options)
+        return obstore.store.S3Store(BUCKET, endpoint=self.server.url)
 
     def read(self, key: str) -> bytes:
         return bytes(obstore.get(self.store, key).bytes())
@@ -107,7 +99,6 @@ class S3fsBatches(Reader):
     def fs(self) -> Any:
         return s3fs.S3FileSystem(
             endpoint_url=self.server.url,
-            client_kwargs={"verify": self.server.ca_bundle},
             config_kwargs={"max_pool_connections": IN_FLIGHT},
             max_concurrency=1,
             skip_instance_cache=True,

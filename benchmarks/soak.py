@@ -15,9 +15,9 @@ from botocore.config import Config
 from torch.utils.data import DataLoader
 
 import lazyres
+from benchmarks.epochs import https_server
 from benchmarks.harness import table, target
 from lazyres._runtime.window import LARGEST_WINDOW
-from testbed import slow_s3
 
 OBJECTS, SIZE, EPOCHS = 2000, 20_000, 50
 FAULTS = {"503": 0.05, "reset": 0.05, "truncate": 0.048, "stall": 0.002}
@@ -112,7 +112,7 @@ def seconds_to_notice_a_killed_worker(loader: DataLoader[Any]) -> float:
 
 
 def soak_auto(root: str, expected: list[tuple[int, bytes]]) -> None:
-    with slow_s3.running(root, delay_ms=2, faults=FAULTS, static=True) as server:
+    with https_server(root, delay_ms=2, faults=FAULTS, static=True) as server:
         dataset = lazyres.Concurrent(
             CachedObjects(server.url, cache := Path(root, "cache")), "auto"
         )
@@ -123,7 +123,7 @@ def soak_auto(root: str, expected: list[tuple[int, bytes]]) -> None:
 
 
 def soak_fixed(root: str, expected: list[tuple[int, bytes]]) -> None:
-    with slow_s3.running(root, delay_ms=2, faults=FAULTS, static=True) as server:
+    with https_server(root, delay_ms=2, faults=FAULTS, static=True) as server:
         dataset = lazyres.Concurrent(Objects(server.url), 32)
         dataset[1]  # the parent has used its client before any fork
         persistent = lazyres.DataLoader(dataset, persistent_workers=True, **LOADER)

@@ -43,6 +43,6 @@ def thin_link(url: str, bytes_a_second: float) -> Iterator[str]:
     with Server(("127.0.0.1", 0), Relay) as relay:
         threading.Thread(target=relay.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{relay.server_address[1]}"
+            yield f"{urlsplit(url).scheme}://127.0.0.1:{relay.server_address[1]}"
         finally:
             relay.shutdown()
