@@ -135,7 +135,6 @@ class EpochOrder:
         return samplers.count_groups(length - position.taken, batching.size, batching.drop_last)
 
     def _this_ranks_steps(self, sharding: BatchSharding) -> Iterator[_OrderStep]:
-        """Here `taken` counts the samples of all ranks, so a resumed run may have more or fewer."""
         start = self._pass.position
         first_steps: list[_OrderStep] = []
         if start.taken:
@@ -143,19 +142,7 @@ class EpochOrder:
             epochs_start = dataclasses.replace(start, taken=0)
             from_zero = _SamplerPass(self._batching, self._seed, epochs_start)
             first_steps += itertools.islice(from_zero.steps, sharding.batches_per_step)
-        taken = start.taken
-
-        def all_batches() -> Batches:
-            nonlocal taken
-            for step in first_steps:
-                yield step.batch
-            for step in self._pass.steps:
-                taken = step.taken
-                yield step.batch
-
-        for batch in sharding.select(all_batches()):
-            if taken > start.taken:  # or else it is one of `first_steps`
-                yield _OrderStep(batch, taken)
+        return _selected(sharding, first_steps, self._pass.steps, start.taken)
 
 
 class _SamplerPass:
@@ -230,7 +217,7 @@ class _SamplerPass:
         if self._distributed is not None:
             rank = None  # all ranks have the same state
         self._resume(saved, _checksum(head), rank, can_divide_anew=True)
-        return self._in_batches(self._share_of(whole))
+        return _in_batches(self._batching, self._share_of(whole))
 
     def _batches_from_sampler(self, saved: Position, rank: int | None) -> Batches:
         items = self.read_sampler()
@@ -245,10 +232,10 @@ class _SamplerPass:
             self.seed_key += (getattr(self._distributed, "rank", 0),)
 
         if self._batching.size:
-            return self._in_batches(self._counted(items, skip=self.position.taken))
+            return _in_batches(self._batching, self._counted(items, skip=self.position.taken))
         if saved.rank is not None:
             self._resume_by_batch_count(saved, rank)
-        return self._rest_of_own_batches(items, skip=self.position.taken)
+        return _rest_of_own_batches(self._batching, items, skip=self.position.taken)
 
     def _resume(self, saved: Position, order: str, rank: int | None, can_divide_anew: bool) -> None:
         """Set `position`. Raise if the epoch cannot go on from `saved` in this order."""
@@ -319,21 +306,6 @@ class _SamplerPass:
             counter.count_all(chunk)
         return map(counter.count, indices)
 
-    def _in_batches(self, occurrences: Iterator[Occurrence]) -> Batches:
-        size = self._batching.size
-        while chunk := list(itertools.islice(occurrences, size)):
-            if len(chunk) == size or not self._batching.drop_last:
-                yield chunk
-
-    def _rest_of_own_batches(self, batches: Iterable[Iterable[Any]], skip: int) -> Batches:
-        """Yield a batch sampler's own batches, less the first `skip` samples."""
-        counter = _IndexCounter(self._batching.length)
-        for indices in batches:
-            batch = [counter.count(index) for index in indices]
-            if skip == 0 or len(batch) > skip:
-                yield batch[skip:]
-            skip = max(skip - len(batch), 0)
-
 
 class _IndexCounter:
     """Counts how often each index has come.
@@ -378,6 +350,50 @@ def seed_for(*key: object) -> Seed:
 def rank_key(rank: int | None) -> tuple[object, ...]:
     """Return what a rank adds to its seeds' keys. Rank 0 adds nothing, like a lone process."""
     return ("rank", rank) if rank else ()
+
+
+# These generators are no methods. One that its object keeps would be in a cycle with it, and the
+# order of an epoch that ended with `break` would stay in memory until a full collection.
+
+
+def _in_batches(batching: Batching, occurrences: Iterator[Occurrence]) -> Batches:
+    while chunk := list(itertools.islice(occurrences, batching.size)):
+        if len(chunk) == batching.size or not batching.drop_last:
+            yield chunk
+
+
+def _rest_of_own_batches(
+    batching: Batching, batches: Iterable[Iterable[Any]], skip: int
+) -> Batches:
+    """Yield a batch sampler's own batches, less the first `skip` samples."""
+    counter = _IndexCounter(batching.length)
+    for indices in batches:
+        batch = [counter.count(index) for index in indices]
+        if skip == 0 or len(batch) > skip:
+            yield batch[skip:]
+        skip = max(skip - len(batch), 0)
+
+
+def _selected(
+    sharding: BatchSharding, first_steps: list[_OrderStep], steps: Iterator[_OrderStep], start: int
+) -> Iterator[_OrderStep]:
+    """Yield this rank's share of `steps`, which begin after `start` samples.
+
+    Here `taken` counts the samples of all ranks, so a resumed run may have more or fewer.
+    """
+    taken = start
+
+    def all_batches() -> Batches:
+        nonlocal taken
+        for step in first_steps:
+            yield step.batch
+        for step in steps:
+            taken = step.taken
+            yield step.batch
+
+    for batch in sharding.select(all_batches()):
+        if taken > start:  # or else it is one of `first_steps`
+            yield _OrderStep(batch, taken)
 
 
 def _as_steps(batches: Batches, taken: int) -> Iterator[_OrderStep]:
