@@ -34,11 +34,10 @@ from lazyres._os.processes import times_blocked
 from lazyres._runtime.errors import add_note
 from lazyres._runtime.sample import Traffic, traffic
 from lazyres._runtime.scopes import process_local, thread_worker
+from lazyres._runtime.threads import join_busy_threads
 
 # Ctrl-C does not interrupt a wait on Windows, so the training loop waits in steps of this length.
 _POLL_SECONDS = 0.1
-# At exit, a process that uses less CPU than this in a second has only threads that wait.
-_IDLE_CPU_SECONDS = 0.02
 _SAMPLER_ENDED = object()
 
 _OVERLAP_HINT = (
@@ -311,22 +310,13 @@ class _WorkerThreads:
 
 @process_local
 def _threads_to_join_at_exit() -> weakref.WeakSet[_WorkerThreads]:
-    call_at_exit(_join_busy_threads, priority=2)  # before the fields are released
+    call_at_exit(_end_worker_threads, priority=2)  # before the fields are released
     return weakref.WeakSet()
 
 
-def _join_busy_threads() -> None:
-    """Wait for the worker threads that compute, but not for those that wait, perhaps for good.
-
-    At exit Python ends a daemon thread by unwinding it, which aborts inside torch's C++.
-    """
+def _end_worker_threads() -> None:
     threads = []
     for workers in list(_threads_to_join_at_exit()):
         workers.stop()
         threads += workers.started
-    for thread in threads:
-        while thread.is_alive():
-            cpu_before = time.process_time()
-            thread.join(1)
-            if thread.is_alive() and time.process_time() - cpu_before < _IDLE_CPU_SECONDS:
-                return
+    join_busy_threads(threads)

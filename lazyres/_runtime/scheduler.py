@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import math
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -21,7 +22,7 @@ from typing import Any, Literal
 
 from lazyres._os import gevent
 from lazyres._os.processes import wake_without_preempting
-from lazyres._runtime.errors import ResourceError
+from lazyres._runtime.errors import ResourceError, warn_once
 from lazyres._runtime.sample import (
     DONE,
     NEW,
@@ -39,6 +40,7 @@ from lazyres._runtime.sample import (
     traffic,
 )
 from lazyres._runtime.scopes import end_thread
+from lazyres._runtime.threads import ThreadAllowance, cancelled_threads
 from lazyres._runtime.watchdog import Watchdog
 from lazyres._runtime.window import FixedWindow, ReadAheadMemory, Window
 
@@ -46,6 +48,8 @@ from lazyres._runtime.window import FixedWindow, ReadAheadMemory, Window
 _SMALL_BATCH = 16
 # How long `close` waits for idle threads, which release their own field values as they end.
 _JOIN_SECONDS = 1.0
+
+_THREADS_CURE = "Raise `ulimit -u` or the container's limit on processes, or lower `num_workers`."
 
 #: The threads that have lent the turn to some scheduler's samples, and wait to get it back.
 lenders: set[int] = set()
@@ -82,6 +86,9 @@ class Scheduler(TurnScheduler):
         #: sample has the turn again or the scheduler is closed.
         self._threads: dict[queue.SimpleQueue[Sample | None], threading.Thread] = {}
         self._idle_threads: list[queue.SimpleQueue[Sample | None]] = []
+        self._allowance = ThreadAllowance()
+        #: It is lowered when the system runs short of threads.
+        self._most_threads = sys.maxsize
         self._callers_wakeup: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
         self._holder: Sample | None = None
@@ -139,6 +146,8 @@ class Scheduler(TurnScheduler):
         self.closed = True
         threads = dict(self._threads)
         idle = list(self._idle_threads)
+        if threads and not gevent.is_patched("threading"):  # Python does not unwind a greenlet
+            cancelled_threads().add(threads.values())
         for wakeup in threads:
             wakeup.put(None)
         deadline = time.monotonic() + _JOIN_SECONDS
@@ -229,11 +238,23 @@ class Scheduler(TurnScheduler):
             try:
                 wakeup = self._idle_threads.pop() if self._idle_threads else self._start_thread()
             except RuntimeError as error:  # the system has no more threads
-                self._callers_wakeup.put(error)
+                self._unstarted.appendleft(sample)
+                self._go_on_with_fewer_threads(error)
             else:
                 self._in_flight.add(sample)
                 sample.wakeup = wakeup
                 wakeup.put(sample)
+
+    def _go_on_with_fewer_threads(self, error: RuntimeError) -> None:
+        """Give half of the threads back as their samples end, since others need some too."""
+        if not self._threads:
+            failure = ResourceError(f"No thread could be started for a sample. {_THREADS_CURE}")
+            failure.__cause__ = error
+            self._callers_wakeup.put(failure)
+            return
+        warn_once(f"Threads have run out, so fewer samples overlap. {_THREADS_CURE}")
+        self._most_threads = max(len(self._threads) // 2, 1)
+        self._pass_turn()
 
     def _choose_next(self) -> Sample | None:
         """Return whose turn it is, or None for the caller's. This alone decides the order.
@@ -253,7 +274,10 @@ class Scheduler(TurnScheduler):
         return self._unstarted.popleft()
 
     def _may_start(self) -> bool:
-        if self._due is None or not self._unstarted or len(self._in_flight) >= self.window.size:
+        if self._due is None or not self._unstarted:
+            return False
+        in_flight = len(self._in_flight)
+        if in_flight >= self.window.size or in_flight >= self._most_threads:
             return False
         return self._unstarted[0].batch is self._due or self._memory.has_room()
 
@@ -267,7 +291,13 @@ class Scheduler(TurnScheduler):
         name = f"lazyres-sample-{len(self._threads)}"
         thread = threading.Thread(target=self._work, args=(wakeup,), name=name, daemon=True)
         self._threads[wakeup] = thread
-        Context().run(thread.start)  # a thread may inherit the context, which holds the dataset
+        try:
+            Context().run(thread.start)  # a thread may inherit the context, which holds the dataset
+        except RuntimeError:
+            del self._threads[wakeup]
+            raise
+        if self.concurrency == "auto" and not self._allowance.allows_more_than(len(self._threads)):
+            self._most_threads = len(self._threads)
         return wakeup
 
     # What a sample's thread does.
@@ -282,6 +312,11 @@ class Scheduler(TurnScheduler):
             sample.context.run(self._run, sample)
             self._in_flight.discard(sample)
             sample = self._holder = None  # an idle thread must not keep the dataset alive
+            if len(self._threads) > self._most_threads and not self.closed:
+                end_thread()
+                del self._threads[wakeup]
+                self._pass_turn()
+                return
             self._idle_threads.append(wakeup)
             self._pass_turn()
         end_thread()
@@ -353,6 +388,7 @@ class Scheduler(TurnScheduler):
             self._queue_for_turn(sample)
         sample.state = RUNNING
         if self.closed:
+            cancelled_threads().resume()
             sample.raise_cancelled()
         self.rng.restore(sample.rng_state)
         if self._settings is not None:

@@ -30,6 +30,7 @@ from lazyres._runtime.sample import (
     current_sample,
 )
 from lazyres._runtime.scopes import process_local
+from lazyres._runtime.threads import ThreadAllowance
 from lazyres._stored import public
 
 P = ParamSpec("P")
@@ -237,17 +238,34 @@ class _GatherThreads:
         #: An idle thread is known by its inbox.
         self._idle: list[queue.SimpleQueue[Callable[[], None]]] = []
         # Each read holds a connection, and so a descriptor.
-        self._room = threading.Semaphore(min(_MAX_THREADS, descriptor_limit() // 4))
+        self._most_threads = min(_MAX_THREADS, descriptor_limit() // 4)
+        self._allowance = ThreadAllowance()
+        self._threads = 0
+        self._lock = threading.Lock()
 
     def offer(self, task: Callable[[], None]) -> None:
         """Run `task` on another thread if one is idle or may be started, and otherwise drop it."""
         try:
             inbox = self._idle.pop()
         except IndexError:
-            if self._room.acquire(blocking=False):
+            if self._take_room():
                 self._start_thread(task)
         else:
             inbox.put(task)
+
+    def _take_room(self) -> bool:
+        with self._lock:
+            if self._threads >= self._most_threads:
+                return False
+            if not self._allowance.allows_more_than(self._threads):
+                self._most_threads = self._threads
+                return False
+            self._threads += 1
+            return True
+
+    def _give_room_back(self) -> None:
+        with self._lock:
+            self._threads -= 1
 
     def _start_thread(self, task: Callable[[], None]) -> None:
         inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -259,7 +277,7 @@ class _GatherThreads:
             # A thread may inherit the context, and would then keep this sample alive.
             contextvars.Context().run(thread.start)
         except RuntimeError:  # the system has no more threads
-            self._room.release()
+            self._give_room_back()
 
     def _serve(self, inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
         while True:
@@ -270,7 +288,7 @@ class _GatherThreads:
                     self._idle.remove(inbox)
                 except ValueError:  # `offer` has just picked this thread
                     continue
-                self._room.release()
+                self._give_room_back()
                 return
             task()
             del task  # an idle thread must not keep the sample or its results alive
