@@ -19,18 +19,17 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from lazyres._loader.failures import raise_too_many
-from lazyres._loader.report import WorkerReport
+from lazyres._loader.report import TimedRequest, WorkerReport
 from lazyres._loader.rng import GlobalRngState, in_these_modes
 from lazyres._loader.runner import end_this_threads_epochs
 from lazyres._loader.stats import EpochRecord
 from lazyres._os.private.multiprocessing import call_at_exit
 from lazyres._os.private.torch import (
-    BaseIterator,
     CustomIterator,
     Fetcher,
+    RequestWrapper,
     StockInlineIterator,
 )
-from lazyres._os.processes import times_blocked
 from lazyres._runtime.errors import add_note
 from lazyres._runtime.sample import Traffic, traffic
 from lazyres._runtime.scopes import process_local, thread_worker
@@ -47,7 +46,7 @@ _OVERLAP_HINT = (
 _hinted_loaders: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-class RecordingIterator(BaseIterator):
+class RecordingIterator(RequestWrapper):
     """Mixed into an iterator whose batches come with a `WorkerReport`."""
 
     #: Set by a loader with a seed. It is told each report's `taken`, and None at the epoch's end.
@@ -68,11 +67,12 @@ class RecordingIterator(BaseIterator):
         self._failed_keys.clear()
         record.add_wait(since=record.started)
 
+    def wrap_request(self, indices: Any) -> Any:
+        return TimedRequest(indices) if self._record.settings.uses_processes else indices
+
     def __next__(self) -> Any:
         record = self._record
         started = time.perf_counter()
-        cpu_before = time.process_time()
-        blocks_before = times_blocked()
         try:
             batch, report = super().__next__()
         except StopIteration:
@@ -82,12 +82,10 @@ class RecordingIterator(BaseIterator):
         finally:
             record.add_wait(since=started)
 
-        if not record.settings.uses_processes:
-            record.add_work(time.process_time() - cpu_before, times_blocked() - blocks_before)
         record.add_batch(report, self._latest_reports.get(report.worker))
         self._latest_reports[report.worker] = report
         # Each worker knows only its own failures, so the limit for all of them is kept here.
-        for failure in report.traffic.failures:
+        for failure in report.failures:
             self._failed_keys.add(failure.key)
             if 0 < self._max_failures < len(self._failed_keys):
                 raise_too_many(failure, self._max_failures)
@@ -112,6 +110,7 @@ class InlineIterator(RecordingIterator, StockInlineIterator):
 
     def __next__(self) -> Any:
         token = traffic.set(self._traffic)
+        self._traffic.clock.begin_batch()
         try:
             return super().__next__()
         finally:
@@ -286,6 +285,7 @@ class _WorkerThreads:
         fetcher_by_epoch: dict[int, Fetcher] = {}
 
         def fetch(task: _FetchTask) -> Any:
+            traffic.get().clock.begin_batch()
             if task.epoch not in fetcher_by_epoch:
                 fetcher_by_epoch.clear()
                 fetcher_by_epoch[task.epoch] = self._new_fetcher()

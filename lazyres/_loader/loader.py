@@ -235,8 +235,11 @@ class DataLoader(data.DataLoader[T_co]):
     def _new_record(self) -> EpochRecord:
         workers = self.num_workers if self._can_have_workers() else 0
         concurrency = self.concurrency
-        if concurrency is None and isinstance(self.dataset, Concurrent):
-            concurrency = self.dataset.concurrency
+        dataset = self.dataset
+        while type(dataset) is data.Subset:  # it passes whole batches on
+            dataset = dataset.dataset
+        if concurrency is None and isinstance(dataset, Concurrent):
+            concurrency = dataset.concurrency
         settings = LoaderSettings(
             workers,
             uses_processes=workers > 0 and self.worker_type != "thread",

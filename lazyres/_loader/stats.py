@@ -1,29 +1,28 @@
 """`loader.stats()`: an epoch's figures over all workers, and advice on what to change."""
 
-import collections
 import dataclasses
-import os
-import sys
+import operator
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from lazyres._runtime.sample import Traffic
+from lazyres._loader.report import COUNTS, WorkerReport
+from lazyres._os.limits import load_on_each_core, usable_cores
 from lazyres._runtime.sizes import format_size
+from lazyres._runtime.window import LARGEST_WINDOW
 from lazyres._stored import public, stored
 
-if TYPE_CHECKING:  # only an annotation needs it
-    from lazyres._loader.report import WorkerReport
-
-_TRAFFIC_COUNTS = [field.name for field in dataclasses.fields(Traffic) if field.name != "failures"]
+_NO_COUNTS = (0,) * len(COUNTS)
+_REQUESTS, _LOCAL_READS, _CALLS = map(COUNTS.index, ("requests", "local_reads", "calls"))
 
 # Loading keeps up if the training loop waits for less than this share of the epoch.
 _NEGLIGIBLE_WAIT = 0.1
-# The CPU is the limit if each worker uses this share of a core.
-_BUSY_SHARE = 0.6
-# The same for a worker that hardly waits. On a crowded machine it gets little of a core.
-_BUSY_SHARE_IF_CROWDED = 0.03
-# The smallest window of "auto": at least so many reads overlap.
-_SURE_OVERLAP = 8
+# The CPU is the limit if the workers wait for data for less than this share of their work.
+_SMALL_WAITING_SHARE = 0.4
+# Cores are short if a worker that computes gets less than this share of one.
+_FULL_CORE_SHARE = 0.6
+# The first few requests may only have opened a file or listed a folder.
+_FIRST_SAMPLES = 8
 # In a sample that takes less CPU than this, about half goes into the request.
 _CHEAP_SAMPLE_SECONDS = 0.0005
 # At a connection's 90 MB/s, a body of this size takes as long as S3's latency.
@@ -39,6 +38,8 @@ class LoaderStats:
 
     The counts are sums over all workers: `samples`, `requests`, `bytes`, `retries`, `hedges` and
     `cache_hits`. Of the epoch's `seconds`, the training loop `waited` so many for a batch.
+    The workers' seconds, added up, divide into `starting`, `waiting`, `computing` and
+    `handing_over`. A worker that is idle because the loop is not asking adds to none of them.
     `failures` are the samples that `max_failures` replaced, and `advice` says what to change.
     """
 
@@ -54,6 +55,14 @@ class LoaderStats:
     failures: list[tuple[Any, str]]
     #: One sentence: the thing to change, or that loading keeps up.
     advice: str
+    #: Until a worker's first request, and what its first batch takes beyond a usual one.
+    starting: float = 0.0
+    #: For data, with nothing to compute.
+    waiting: float = 0.0
+    #: Loading and collating, with the time in the queue for a core.
+    computing: float = 0.0
+    #: Packing batches for the training process.
+    handing_over: float = 0.0
 
     def __str__(self) -> str:
         seconds = self.seconds or 1
@@ -65,6 +74,13 @@ class LoaderStats:
             f"{self.requests:,} requests for {format_size(self.bytes)}, with {self.retries:,} "
             f"retries and {self.hedges:,} hedges. {self.cache_hits:,} cache hits.",
         ]
+        worked = self.starting + self.waiting + self.computing + self.handing_over
+        if worked:
+            lines.append(
+                f"Loading took {worked:.1f} s over all workers: {self.starting / worked:.0%} "
+                f"starting, {self.waiting / worked:.0%} waiting, {self.computing / worked:.0%} "
+                f"computing, {self.handing_over / worked:.0%} handing over."
+            )
         if self.failures:
             index, error = self.failures[0]
             count = "1 sample" if len(self.failures) == 1 else f"{len(self.failures):,} samples"
@@ -93,52 +109,62 @@ class EpochRecord:
         self.settings = settings
         self.started = time.perf_counter()
         self.ended = self.started
-        #: The seconds that the training loop has waited: in all, and for the first batch.
+        #: The seconds that the training loop has waited.
         self.waited = 0.0
-        self.first_wait = 0.0
         self.batches = 0
+        self.samples = 0
         self.failures: list[tuple[Any, str]] = []
-        #: The counts of `Traffic` by name, with "samples", "cpu" (seconds) and "blocked" (times).
-        self.totals: dict[str, float] = collections.defaultdict(int)
+        #: The sums of the reports' `counts`.
+        self.counts: Sequence[float] = _NO_COUNTS
+
+        # Of the workers that started in this epoch: how many, their seconds until the first
+        # request, and the counts of their first batches.
+        self.new_workers = 0
+        self.launching = 0.0
+        self.first_counts: Sequence[float] = _NO_COUNTS
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "totals" in state:  # the pickles of earlier releases have the counts by name
+            totals = state.pop("totals")
+            state = vars(EpochRecord(state["settings"])) | state
+            state["samples"] = totals.get("samples", 0)
+            state["counts"] = [totals.get(name, 0) for name in COUNTS]
+        vars(self).update(state)
 
     def add_wait(self, since: float) -> None:
         """Count the time from `since` until now as the training loop's wait."""
         self.ended = time.perf_counter()
         self.waited += self.ended - since
-        if not self.batches:
-            self.first_wait = self.waited
 
-    def add_batch(self, report: "WorkerReport", previous: "WorkerReport | None") -> None:
+    def add_batch(self, report: WorkerReport, previous: WorkerReport | None) -> None:
         """Count what a worker has done since its previous report, of this epoch or the last."""
         self.batches += 1
-        self.failures += [(failure.key, failure.text) for failure in report.traffic.failures]
-        self.totals["samples"] += report.samples
-        before = Traffic() if previous is None else previous.traffic
-        for name in _TRAFFIC_COUNTS:
-            self.totals[name] += getattr(report.traffic, name) - getattr(before, name)
-        # A process's first report has the CPU time of its start in it.
-        if previous is not None and self.settings.uses_processes:
-            cpu_seconds = report.cpu_seconds - previous.cpu_seconds
-            self.add_work(cpu_seconds, report.times_blocked - previous.times_blocked)
-
-    def add_work(self, cpu_seconds: float, times_blocked: int) -> None:
-        self.totals["cpu"] += cpu_seconds
-        self.totals["blocked"] += times_blocked
+        self.samples += report.samples
+        for failure in report.failures:
+            self.failures.append((failure.key, failure.text))
+        if previous is not None:
+            added = map(operator.sub, report.counts, previous.counts)
+            self.counts = list(map(operator.add, self.counts, added))
+            return
+        self.counts = list(map(operator.add, self.counts, report.counts))
+        self.new_workers += 1
+        self.first_counts = list(map(operator.add, self.first_counts, report.counts))
+        if self.settings.workers:  # without them, the loop's own code runs before the first request
+            self.launching += max(report.first_began - self.started, 0)
 
     def reads_without_overlap(self) -> bool:
         """Whether most samples read remote data, and `concurrency` could overlap those reads."""
         if self.settings.concurrency is not None or self.settings.is_stream:
             return False
-        totals = self.totals
-        remote_reads = totals["requests"] - totals["local_reads"] + totals["calls"]
-        # The first few requests may only have opened a file or listed a folder.
-        return totals["samples"] >= _SURE_OVERLAP and remote_reads >= totals["samples"] / 2
+        remote_reads = self.counts[_REQUESTS] - self.counts[_LOCAL_READS] + self.counts[_CALLS]
+        return self.samples >= _FIRST_SAMPLES and remote_reads >= self.samples / 2
 
     def stats(self) -> LoaderStats:
-        totals = self.totals
+        totals = dict(zip(COUNTS, self.counts, strict=True))
+        times = self._divide_time(totals)
         return LoaderStats(
-            samples=int(totals["samples"]),
-            seconds=self._seconds(),
+            samples=self.samples,
+            seconds=self.ended - self.started,
             waited=self.waited,
             requests=int(totals["requests"]),
             bytes=int(totals["bytes"]),
@@ -146,93 +172,131 @@ class EpochRecord:
             hedges=int(totals["hedges"]),
             cache_hits=int(totals["cache_hits"]),
             failures=list(dict.fromkeys(self.failures)),
-            advice=self._advice(),
+            advice=_Adviser(self, totals, times).advise(),
+            **times._asdict(),
         )
 
-    def _seconds(self) -> float:
-        return self.ended - self.started
+    def _divide_time(self, totals: dict[str, float]) -> "_Times":
+        first = dict(zip(COUNTS, self.first_counts, strict=True))
+        warming_share = self._warming_share(totals, first["loading"])
+        loading = totals["loading"] - warming_share * first["loading"]
+        cpu = totals["cpu"] - warming_share * first["cpu"]
+        computing = min(cpu * _crowding(totals), loading)
+        return _Times(
+            starting=self.launching + warming_share * first["loading"],
+            waiting=loading - computing,
+            computing=computing,
+            handing_over=totals["handing_over"],
+        )
 
-    def _advice(self) -> str:
-        settings = self.settings
-        if not self.batches:
+    def _warming_share(self, totals: dict[str, float], first_seconds: float) -> float:
+        """Return the share of the first batches that went into imports, clients and the like.
+
+        That is what they took beyond a usual batch. Later batches were read ahead and may take no
+        time at all, so a first batch is also allowed the time of one read.
+        """
+        later_batches = self.batches - self.new_workers
+        if not later_batches or not first_seconds:
+            return 0.0
+        usual_batch = (totals["loading"] - first_seconds) / later_batches
+        usual_read = totals["reading"] / max(totals["requests"], 1)
+        return max(1 - max(usual_batch, usual_read) * self.new_workers / first_seconds, 0.0)
+
+
+def _crowding(totals: dict[str, float]) -> float:
+    """Return how long it takes a worker to get one second of CPU time."""
+    if totals["ran"]:
+        return 1 + totals["queued"] / totals["ran"]
+    return max(load_on_each_core(), 1)
+
+
+class _Times(NamedTuple):
+    """As in `LoaderStats`."""
+
+    starting: float
+    waiting: float
+    computing: float
+    handing_over: float
+
+
+class _Adviser:
+    """Names the largest part of the workers' time, and a cure that is not in use yet."""
+
+    def __init__(self, record: EpochRecord, totals: dict[str, float], times: _Times) -> None:
+        self._record = record
+        self._settings = record.settings
+        self._totals = totals
+        self._times = times
+        self._has_cache = totals["cache_hits"] + totals["cache_misses"] > 0
+        self._cores = usable_cores()
+
+    def advise(self) -> str:
+        record = self._record
+        times = self._times
+        if not record.batches:
             return "No batch has been loaded yet."
-        if self.waited < _NEGLIGIBLE_WAIT * self._seconds():
+        if record.waited < _NEGLIGIBLE_WAIT * (record.ended - record.started):
             return "Loading keeps up with training."
-        if self._mostly_waits_for_start():
-            if settings.is_persistent:
-                return "Loading keeps up once the workers have started."
-            return "Most of the wait is for workers to start: set `persistent_workers=True`."
-        if self._is_limited_by_cpu():
-            return self._advice_on_cpu()
-        if self._is_limited_by_bandwidth():
-            return "Bandwidth is the limit: give the fields a `cache`, as large as the disk allows."
-        if settings.concurrency is None and not settings.is_stream:
-            return 'Samples wait one by one: give the loader `concurrency="auto"`.'
-        if not self.totals["waits"]:
-            return "Samples block outside `lazyres.waiting()`, one at a time: raise `num_workers`."
-        if settings.concurrency != "auto":
-            return 'Latency is the limit: raise `concurrency`, or set it to "auto".'
-        if self.totals["requests"]:
+        if times.starting > record.new_workers * record.waited / 2:
+            if self._settings.workers and not self._settings.is_persistent:
+                return "Most of the wait is for workers to start: set `persistent_workers=True`."
+            return "Most of the wait is for the first batch, and later ones come much sooner."
+        if sum(times) < record.waited / 2:
+            return "Workers are mostly idle: the time goes into sampling and receiving batches."
+        if times.waiting > _SMALL_WAITING_SHARE * (sum(times) - times.starting):
+            return self._on_waiting()
+        if times.handing_over > times.computing:
+            return "Handing over is the limit: put fewer objects or fewer bytes in a batch."
+        return self._on_computing()
+
+    def _on_computing(self) -> str:
+        settings = self._settings
+        totals = self._totals
+        core_share = totals["cpu"] / (totals["loading"] or 1)
+        if core_share < _FULL_CORE_SHARE and _crowding(totals) > 1 / _FULL_CORE_SHARE:
             return (
-                "The network is the limit: give the fields a `cache`, as large as the disk allows."
+                f"The CPU is the limit, and a worker gets only {core_share:.0%} of a core: more "
+                "`num_workers` need more cores."
             )
-        return "Each worker has all the samples in flight that it can use: raise `num_workers`."
-
-    def _mostly_waits_for_start(self) -> bool:
-        """The start is what the first batch took beyond a usual batch, or beyond a usual read."""
-        workers = self.settings.workers
-        if not workers:
-            return False
-        later_batches = max(self.batches - 1, 1)
-        usual_batch = (self.waited - self.first_wait) / later_batches * workers
-        usual_read = self.totals["reading"] / max(self.totals["requests"], 1)
-        return self.first_wait - max(usual_batch, usual_read) > self.waited / 2
-
-    def _is_limited_by_bandwidth(self) -> bool:
-        totals = self.totals
-        if not totals["requests"]:
-            return False
-        mostly_receives = totals["receiving"] > totals["reading"] / 2
-        return mostly_receives or totals["bytes"] > _LARGE_REQUEST_BYTES * totals["requests"]
-
-    def _is_limited_by_cpu(self) -> bool:
-        if self.settings.uses_processes:
-            measured_seconds = self._seconds() - self.first_wait
-        else:  # the training loop shares the process, so CPU time was measured only while it waited
-            measured_seconds = self.waited
-        busy_share = _BUSY_SHARE_IF_CROWDED if self._computes_more_than_it_waits() else _BUSY_SHARE
-        return self.totals["cpu"] >= busy_share * self._usable_cores() * measured_seconds
-
-    def _computes_more_than_it_waits(self) -> bool:
-        totals = self.totals
-        if totals["waits"] > totals["requests"] + totals["cache_hits"]:
-            return False  # the user's own `waiting()` blocks, which are not timed
-        if not totals["reading"]:
-            # Windows does not count how often a process blocks.
-            seldom_blocks = sys.platform != "win32" and totals["blocked"] <= totals["samples"] / 2
-            return seldom_blocks and not totals["requests"]
-        concurrency = self.settings.concurrency or 1
-        overlap = _SURE_OVERLAP if isinstance(concurrency, str) else min(concurrency, _SURE_OVERLAP)
-        return totals["cpu"] > totals["reading"] / overlap
-
-    def _usable_cores(self) -> int:
-        processes = self.settings.workers if self.settings.uses_processes else 1
-        return min(processes, _core_count())
-
-    def _advice_on_cpu(self) -> str:
-        totals = self.totals
-        cores = _core_count()
-        if self._usable_cores() < cores:
-            has_threads = self.settings.workers > 0 and not self.settings.uses_processes
-            how = " as processes" if has_threads else ""
-            return f"The CPU is the limit, as in decoding: raise `num_workers`{how}, up to {cores}."
-        samples_are_cheap = totals["cpu"] < _CHEAP_SAMPLE_SECONDS * totals["samples"]
-        if samples_are_cheap and totals["requests"] > totals["samples"] / 2:
+        processes = settings.workers if settings.uses_processes else 1
+        if processes < self._cores:
+            how = " as processes" if settings.workers and not settings.uses_processes else ""
+            cure = f"raise `num_workers`{how}, up to {self._cores}"
+            return f"The CPU is the limit, as in decoding: {cure}."
+        samples = self._record.samples
+        samples_are_cheap = totals["cpu"] < _CHEAP_SAMPLE_SECONDS * samples
+        remote_reads = totals["requests"] - totals["local_reads"]
+        if samples_are_cheap and remote_reads > samples / 2 and not self._has_cache:
             return "Requests keep the cores busy: give the fields a `cache`."
-        return f"All {cores} cores are busy, as with decoding: more `num_workers` need more cores."
+        return "The CPU is the limit, and every core is busy: more `num_workers` need more cores."
 
+    def _on_waiting(self) -> str:
+        totals = self._totals
+        concurrency = self._settings.concurrency
+        mostly_receives = totals["receiving"] > totals["reading"] / 2
+        are_large = totals["bytes"] > _LARGE_REQUEST_BYTES * totals["requests"]
+        if totals["requests"] and (mostly_receives or are_large):
+            return f"Bandwidth is the limit: {self._cache_cure()}."
+        if self._settings.is_stream:
+            return "The stream waits for one read at a time: fetch side by side with `read_many`."
+        if concurrency is None:
+            return 'Samples wait one by one: give the loader `concurrency="auto"`.'
+        if not totals["waits"]:
+            cure = self._workers_cure("mark a call that is thread-safe with it")
+            return f"Samples block outside `lazyres.waiting()`, one at a time: {cure}."
+        if isinstance(concurrency, int) and concurrency < LARGEST_WINDOW:
+            return 'Latency is the limit: raise `concurrency`, or set it to "auto".'
+        if totals["requests"]:
+            return f"The network is the limit: {self._cache_cure()}."
+        cure = self._workers_cure("only a faster source can help")
+        return f"Each worker has all the samples in flight that it can use: {cure}."
 
-def _core_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    def _cache_cure(self) -> str:
+        if self._has_cache:
+            return "what is not cached yet, or does not fit, has to be fetched"
+        return "give the fields a `cache`, as large as the disk allows"
+
+    def _workers_cure(self, otherwise: str) -> str:
+        if self._settings.workers < self._cores:
+            return f"raise `num_workers`, up to {self._cores}"
+        return otherwise

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lazyres._loader.report import Collate
+from lazyres._loader.report import Collate, end_handover
 from lazyres._objects.pickling import Reduced, reduce_class
 from lazyres._objects.tensors import tensor_bytes, tensor_from_bytes
 from lazyres._runtime.errors import add_note
@@ -29,6 +29,7 @@ def collate_and_pickle(collate: Collate, samples: Any) -> Reduced:
     except Exception as error:
         add_note(error, "A batch must be picklable to leave its worker. Return plain data.")
         raise
+    end_handover()
     return Reduced(pickle.loads, lambda: (data,))
 
 

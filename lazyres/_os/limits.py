@@ -1,13 +1,59 @@
-"""How many threads and cores Linux lets this process use, by `ulimit -u` and by its cgroups."""
+"""How many threads and how much of the CPU the system lets this process have."""
 
 import contextlib
 import math
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+class CoreTimes(NamedTuple):
+    """A thread's seconds on a core, and in the queue for one. A spent CPU quota means queueing."""
+
+    ran: float = 0.0
+    queued: float = 0.0
+
+
+def core_times(native_id: int) -> CoreTimes:
+    """Return the times of one of this process's threads. They are 0 where Linux does not tell."""
+    try:
+        with open(f"/proc/self/task/{native_id}/schedstat", "rb", buffering=0) as file:
+            ran, queued, *_ = file.read(128).split()
+        return CoreTimes(int(ran) / 1e9, int(queued) / 1e9)
+    except (OSError, ValueError):
+        return CoreTimes()
+
+
+def load_on_each_core() -> float:
+    """Return how many threads have lately wanted each core of the machine. 0 on Windows."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            return os.getloadavg()[0] / (os.cpu_count() or 1)
+    return 0.0
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may keep busy, by its affinity and its CPU quota."""
+    cores = os.cpu_count() or 1
+    if sys.platform == "linux":
+        cores = len(os.sched_getaffinity(0))
+    for folder in _cgroup_folders("cpu"):
+        with contextlib.suppress(OSError, ValueError):  # it may say "max"
+            cores = min(cores, _cores_in_quota(folder) or cores)
+    return cores
+
+
+def _cores_in_quota(folder: Path) -> int | None:
+    if (folder / "cpu.max").exists():
+        quota, period = (folder / "cpu.max").read_text().split()
+    else:
+        quota = (folder / "cpu.cfs_quota_us").read_text()
+        period = (folder / "cpu.cfs_period_us").read_text()
+    return math.ceil(int(quota) / int(period)) if int(quota) > 0 else None
 
 
 def spare_threads() -> float:

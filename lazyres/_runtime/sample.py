@@ -19,6 +19,7 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from lazyres._os.private.python import set_warning_state, warning_state
+from lazyres._runtime.clock import WorkerClock
 
 T = TypeVar("T")
 
@@ -289,6 +290,7 @@ class Traffic:
     throttles: int = 0
     hedges: int = 0
     cache_hits: int = 0
+    cache_misses: int = 0
     waits: int = 0
     #: The seconds of all reads, added up even where they overlap.
     reading: float = 0.0
@@ -296,6 +298,7 @@ class Traffic:
     receiving: float = 0.0
     #: The samples that were replaced, until they are reported.
     failures: list[ReplacedSample] = dataclasses.field(default_factory=list)
+    clock: WorkerClock = dataclasses.field(default_factory=WorkerClock, compare=False)
 
 
 #: A worker has its own counts, and so has the iterator of a loader without workers.

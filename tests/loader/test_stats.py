@@ -1,13 +1,18 @@
 import functools
+import os
 import re
+import subprocess
+import sys
 import time
 
 import pytest
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 import lazyres
+from lazyres._loader import stats as stats_module
+from lazyres._os import limits
 from testbed.thin_link import thin_link
-from tests.support import THREADS, epoch, loader, posix_only
+from tests.support import THREADS, epoch, in_forked_child, linux_only, loader, posix_only
 from tests.support.buckets import content, fill
 from tests.support.samples import Function
 
@@ -107,7 +112,9 @@ def test_figures_grow_within_an_epoch_and_waiting_leaves_out_the_loops_own_time(
         time.sleep(0.01)
     stats = batches.stats()
     assert 0.08 <= stats.waited <= stats.seconds - 0.08
-    assert re.fullmatch(rf"8 samples in .*\n0 requests .*\n{re.escape(stats.advice)}", str(stats))
+    times = r"Loading took .*% starting, .*% waiting, .*% computing, 0% handing over\."
+    lines = ["8 samples in .*", "0 requests .*", times, re.escape(stats.advice)]
+    assert re.fullmatch("\n".join(lines), str(stats))
 
 
 def advised(batches, step=lambda: None):
@@ -121,7 +128,7 @@ def advised(batches, step=lambda: None):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@posix_only("a count of context switches")
+@posix_only("a measure of the load")
 def test_decoding_calls_for_workers(workers):
     decoded = Function(lambda index: compute(0.001), 384)
     assert advised(ours(decoded, workers=workers, batch_size=48)) == ["num_workers"]
@@ -169,7 +176,132 @@ def test_a_slow_training_step_calls_for_nothing():
 
 
 @posix_only("a count of context switches")
-def test_waits_that_are_not_marked_call_for_workers():
+def test_waits_that_are_not_marked_call_for_workers(monkeypatch):
+    monkeypatch.setattr(stats_module, "usable_cores", lambda: 2)
     dataset = lazyres.Concurrent(Function(lambda index: time.sleep(0.01)))
     with pytest.warns(UserWarning, match="waiting"):
         assert advised(ours(dataset, workers=0)) == ["num_workers"]
+
+
+def sleep_and_compute(index):
+    time.sleep(0.02)
+    compute(0.01)
+    return index
+
+
+def start_slowly(worker):
+    time.sleep(0.2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"workers": 0}, {"seed": 0}, THREADS, {"method": "spawn"}, {"method": "forkserver"}],
+)
+def test_the_workers_time_is_divided_and_their_idle_time_left_out(options):
+    options = {"workers": 1, "batch_size": 1, **options}
+    if options["workers"]:
+        options |= {"worker_init_fn": start_slowly, "persistent_workers": True}
+    batches = ours(Function(sleep_and_compute, 6), **options)
+    epoch(batches)
+    assert batches.stats().starting >= 0.2 * options["workers"]
+
+    idle = 0
+    for number, _ in enumerate(batches):
+        if number == 0:
+            started = time.perf_counter()
+            time.sleep(0.5)  # the worker fills its queue, and then has nothing to do
+            idle = time.perf_counter() - started
+    stats = batches.stats()
+    assert stats.starting == 0 or not options["workers"]
+    assert stats.computing >= 0.03
+    assert stats.waiting >= 0.03
+    worked = stats.starting + stats.waiting + stats.computing + stats.handing_over
+    assert 0.18 <= worked <= stats.seconds - idle / 2
+
+
+class SlowToPickle:
+    def __reduce__(self):
+        time.sleep(0.02)
+        return int, ()
+
+
+def test_pickling_counts_as_handing_over():
+    batches = ours(Function(lambda index: SlowToPickle(), 8), workers=1, persistent_workers=True)
+    epoch(batches)
+    epoch(batches)
+    assert batches.stats().handing_over >= 0.16
+    assert batches.stats().advice.startswith("Handing over is the limit")
+
+
+def test_a_slow_sampler_is_not_blamed_on_the_workers():
+    class Slow:
+        def __iter__(self):
+            for index in range(8):
+                time.sleep(0.04)
+                yield index
+
+    batches = ours(Function(int), workers=1, sampler=Slow(), batch_size=1, persistent_workers=True)
+    epoch(after_one_batch(batches))
+    assert "sampling" in batches.stats().advice
+
+
+@linux_only("the time that threads queue for a core")
+def test_a_core_that_others_use_too_is_not_taken_for_a_slow_network(serve_s3, tmp_path):
+    keys, server = fill(tmp_path, 64), serve_s3(tmp_path, delay_ms=10)
+    dataset = Objects(server.url, keys, decoding=0.004)
+
+    def on_a_shared_core():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        spin = [sys.executable, "-c", "import time\nwhile time.process_time() < 20: pass"]
+        others = [subprocess.Popen(spin) for _ in range(2)]
+        try:
+            batches = ours(dataset, workers=1, concurrency="auto", persistent_workers=True)
+            epoch(batches)
+            epoch(batches)
+            return batches.stats()
+        finally:
+            for other in others:
+                other.kill()
+                other.wait()
+
+    stats = in_forked_child(on_a_shared_core)
+    assert stats.computing > 2 * stats.waiting
+    assert re.match(r"The CPU is the limit, and a worker gets only \d+% of a core", stats.advice)
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/", {"cpu.max": "100000 100000"}),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "80000", "cpu/cpu.cfs_period_us": "100000"}),
+    ],
+)
+@posix_only("a measure of the load")
+def test_no_more_workers_are_advised_than_a_quota_has_cores(line, files, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in {"own": line, **files}.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_OWN_CGROUPS", tmp_path / "own")
+    for load in (lambda index: compute(0.01), lambda index: time.sleep(0.01)):
+        batches = ours(Function(load, 16), workers=1, concurrency=1, persistent_workers=True)
+        epoch(after_one_batch(batches))
+        assert "raise `num_workers`" not in batches.stats().advice
+
+
+def test_a_cache_that_is_set_is_not_advised(serve_s3, tmp_path):
+    keys, server = fill(tmp_path, 24), serve_s3(tmp_path, delay_ms=200)
+    objects = Objects(server.url, keys, cache="10MB")
+    objects[0]
+    batches = ours(objects, workers=0, concurrency="auto")
+    epoch(batches)
+    assert "give the fields" not in batches.stats().advice
+
+
+def test_concurrency_that_is_set_inside_a_subset_is_not_advised():
+    def load(index):
+        with lazyres.waiting():
+            time.sleep(0.03)
+
+    batches = ours(Subset(lazyres.Concurrent(Function(load)), range(16)), workers=0)
+    assert "concurrency" not in advised(batches)

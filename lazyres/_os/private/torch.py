@@ -60,6 +60,16 @@ class CustomIterator(BaseIterator):
         return pin(batch, self._pin_memory_device)
 
 
+class RequestWrapper(BaseIterator):
+    """Mixed into an iterator to change what it sends for each item of its sampler."""
+
+    def wrap_request(self, indices: Any) -> Any:
+        raise NotImplementedError
+
+    def _next_index(self) -> Any:
+        return self.wrap_request(next(self._sampler_iter))
+
+
 def set_iterator_factory(loader_class: Any, method: Callable[[Any], BaseIterator]) -> None:
     """Make a DataLoader subclass get its iterators from `method`."""
     loader_class._get_iterator = method
