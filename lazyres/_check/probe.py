@@ -274,6 +274,13 @@ def _set_up_worker(log: EventLog, definitions: bytes) -> None:
 
 
 def _call_target(_set_up: object, target: Callable[..., object], args: tuple[object, ...]) -> None:
+    from lazyres._loader.worker import unpickling_error
+
+    # A worker of `lazyres.DataLoader` keeps this error for its first batch, and here it gets none.
+    error = unpickling_error(args)
+    if error is not None:
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
     target(*args)
 
 

@@ -5,7 +5,7 @@ import gc
 import sys
 import types
 
-from lazyres._objects.bases import DatasetCarrier, FieldBase
+from lazyres._objects.bases import FieldBase
 from lazyres._objects.walk import Node, attributes, length, referents, values, walk
 from lazyres._runtime.errors import ResourceError
 
@@ -55,7 +55,7 @@ def _links(node: Node) -> list[Node]:
 
 
 def _may_lead_to_dataset(kind: type) -> bool:
-    return kind in _LINK_CLASSES or issubclass(kind, DatasetCarrier) or _is_dataset_like(kind)
+    return kind in _LINK_CLASSES or _is_dataset_like(kind)
 
 
 def _is_dataset_like(kind: type) -> bool:

@@ -1,19 +1,141 @@
-"""How the worker processes of `lazyres.DataLoader` start and end."""
+"""How `lazyres.DataLoader` starts its worker processes.
+
+torch's iterator makes its queues and processes from a multiprocessing context, so it is given a
+`_WorkerContext`. The queues are those of `channels.py`, and a process runs `run_worker`.
+"""
 
 import multiprocessing
+import threading
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from torch.utils import data
+import torch
 
-from lazyres._objects.pickling import pickled_by_value
+from lazyres._formats.shared_rows import Segment
+from lazyres._loader import forkserver
+from lazyres._loader.channels import ResultQueue, TaskQueue
+from lazyres._loader.orphans import Trainer
+from lazyres._loader.worker import Job, receive_job, run_worker
+from lazyres._objects.pickling import Reduced, WorkerPickle
+from lazyres._os.private.multiprocessing import (
+    handle_classes,
+    take_passed_values,
+    watch_passed_handles,
+)
+from lazyres._os.private.worker_loop import WorkerArguments
+
+# A pipe is read in steps of 64 KB, and each step allocates all that is left of the message.
+_PIECE_BYTES = 1 << 20
 
 
 def prepare_workers(proxy: Any) -> None:
     """Change what torch's iterator starts its workers with. `proxy` stands for the loader."""
     context = proxy.multiprocessing_context or multiprocessing
-    # torch's iterator inspects a DataPipe, so it must get the real one.
-    is_datapipe = isinstance(proxy.dataset, data.IterDataPipe | data.MapDataPipe)
-    if context.get_start_method() != "fork" and not is_datapipe:
-        proxy.dataset, proxy.collate_fn, proxy.worker_init_fn = pickled_by_value(
-            proxy.dataset, proxy.collate_fn, proxy.worker_init_fn
-        )
+    proxy.multiprocessing_context = _WorkerContext(context, proxy.num_workers)
+
+
+class _WorkerContext:
+    """Serves one iterator, which asks for the queue of results before those of the tasks."""
+
+    def __init__(self, context: Any, workers: int) -> None:
+        self._context = context
+        self._results: ResultQueue | None = None
+        #: Each worker takes one, so that the pickle is freed once all have started.
+        self._picklers = [_JobPickler()] * workers
+
+    def Queue(self) -> ResultQueue | TaskQueue:
+        if self._results is not None:
+            return TaskQueue()
+        self._results = ResultQueue()
+        return self._results
+
+    def Event(self) -> threading.Event:
+        return threading.Event()  # a worker learns of the end from its tasks
+
+    def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> "_Worker":
+        return _Worker(self._context, self._picklers.pop(), target, WorkerArguments.of(args))
+
+
+class _Worker:
+    """Stands for a process of `context`, which it makes in `start`."""
+
+    def __init__(
+        self,
+        context: Any,
+        pickler: "_JobPickler",
+        loop: Callable[..., None],
+        arguments: WorkerArguments,
+    ) -> None:
+        self._process: Any = None
+        #: Dropped at the start, as it holds the dataset and its pickle.
+        self._unstarted = context, pickler, loop, arguments
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._process, name)
+
+    def start(self) -> None:
+        context, pickler, loop, arguments = self._unstarted
+        del self._unstarted
+        method = context.get_start_method()
+        tasks: TaskQueue = arguments.tasks
+        results: ResultQueue = arguments.results
+        trainer = Trainer.this_process(uses_forkserver=method == "forkserver")
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        job = Job(arguments.dataset, arguments.collate, arguments.init)
+        pieces: list[bytes] = []
+
+        # `Process.start` waits until a long pickle has been read, which is after the worker's
+        # imports, and for ever if the worker dies. So the job follows through the task queue.
+        def pickle_job() -> tuple[Any, ...]:
+            pieces.extend(pickler.pieces_for_next_worker(job, passed_values))
+            return trainer, tasks.worker_end, len(pieces)
+
+        sent_job = job if method == "fork" else Reduced(receive_job, pickle_job)
+        with tasks.worker_end, writer:  # closed here, so that the worker's death ends the pipes
+            self._process = context.Process(
+                target=run_worker,
+                args=(loop, arguments.settings(), sent_job, trainer, tasks.worker_end, writer),
+            )
+            self._process.daemon = True
+            if method != "fork":
+                passed_values = take_passed_values(self._process)
+            if method == "forkserver":
+                forkserver.start(self._process)
+            else:
+                self._process.start()
+        results.add_worker(reader, self._process, tasks)
+        for piece in pieces:
+            tasks.send(piece)
+
+
+class _JobPickler:
+    """Pickles a job once for all workers, apart from what each must be handed by the system."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._handles: list[object] = []
+        self._is_reusable = False
+
+    def pieces_for_next_worker(self, job: Job, passed_values: object) -> list[bytes]:
+        """The first piece is this worker's own. Call this while the worker is being pickled."""
+        if not self._is_reusable:
+            with watch_passed_handles() as passed:
+                pickled = WorkerPickle.of(job, _is_handle)
+            # An object's own `__reduce__` may pass a descriptor, which is good for one worker only.
+            self._is_reusable = not passed
+            self._handles = pickled.left_out
+            starts = range(0, len(pickled.data), _PIECE_BYTES)
+            self._pieces = [pickled.data[start : start + _PIECE_BYTES] for start in starts]
+        own_piece = bytes(ForkingPickler.dumps((passed_values, self._handles)))
+        return [own_piece, *self._pieces]
+
+
+_HANDLE_CLASSES = (torch.UntypedStorage, Segment, *handle_classes())
+
+
+def _is_handle(value: Any) -> bool:
+    """Whether each pickle of it passes a descriptor, or counts as one reference."""
+    if issubclass(type(value), torch.Tensor):
+        return type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_cpu
+    return issubclass(type(value), _HANDLE_CLASSES)

@@ -42,7 +42,3 @@ class StandIn:
 def owner_of(stand_in: StandIn) -> object:
     """Return the object that owns a stand-in's field."""
     return stand_in._lazyres_inner
-
-
-class DatasetCarrier:
-    """What a loader gives torch in the place of a dataset that it sends to workers."""

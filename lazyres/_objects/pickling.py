@@ -1,7 +1,7 @@
 """Sending classes and functions that a spawned worker cannot import, such as a notebook's.
 
 `Script` knows what such a worker will find in `__main__`, and `ByValuePickler` sends the rest as
-code. `lazyres.DataLoader` uses it for a whole dataset, through `pickled_by_value`. `ByValue` uses
+code. `lazyres.DataLoader` uses it for a whole dataset, through `WorkerPickle`. `ByValue` uses
 it for one part of a pickle that somebody else makes, such as the stock loader.
 """
 
@@ -14,7 +14,6 @@ import dataclasses
 import functools
 import inspect
 import io
-import operator
 import os
 import pickle
 import sys
@@ -24,11 +23,10 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 
-from lazyres._objects.bases import DatasetCarrier
 from lazyres._objects.walk import Node, is_opaque, referents, walk
 from lazyres._os.private.multiprocessing import extra_reducers, is_pickling_for_worker
 from lazyres._os.private.python import thread_frames
@@ -237,19 +235,20 @@ def _reduce_from_main(definition: Definition) -> Any:
     """Send a definition by name, and also by value unless the worker is certain to have it."""
     if outermost_name(definition) in _top_level_names():
         return NotImplemented
+    file = io.BytesIO()
     try:
-        by_value = _dumps(definition, prefer_main=False)
+        _dump(definition, ByValuePickler(file, for_worker=True))
     except Exception:  # the worker's import may still define it
         return NotImplemented
-    return _load_from_main, (definition.__qualname__, by_value)
+    return _load_from_main, (definition.__qualname__, file.getvalue())
 
 
 def _load_from_main(qualified_name: str, by_value: bytes) -> object:
     found = _find_in_main(qualified_name)
-    return _loads(by_value) if found is None else found
+    return _load(pickle.Unpickler(io.BytesIO(by_value))) if found is None else found
 
 
-class Reduced(DatasetCarrier):
+class Reduced:
     """Unpickles as `function(*arguments())`. `arguments` is called as this is pickled."""
 
     def __init__(self, function: Callable[..., object], arguments: Callable[[], tuple[Any, ...]]):
@@ -260,30 +259,63 @@ class Reduced(DatasetCarrier):
         return self.function, self.arguments()
 
 
-def pickled_by_value(*values: object) -> list[Any]:
-    """Return objects that unpickle as `values`. One pickle holds all, as they may share parts."""
-    has_script = hasattr(sys.modules["__main__"], "__file__")
-    together = Reduced(_loads, lambda: (_dumps(values, prefer_main=has_script),))
+class WorkerPickle(NamedTuple):
+    """A value for a spawned worker, with the definitions that the worker cannot import."""
 
-    def item(index: int) -> Reduced:
-        return Reduced(operator.getitem, lambda: (together, index))
+    data: bytes
+    #: The objects that `data` only refers to. They must reach the worker in another way.
+    left_out: list[object]
 
-    return [item(index) for index in range(len(values))]
+    @classmethod
+    def of(cls, value: object, is_left_out: Callable[[Any], bool]) -> WorkerPickle:
+        file = io.BytesIO()
+        pickler = _PartialPickler(file, is_left_out)
+        _dump(value, pickler)
+        return cls(file.getvalue(), pickler.left_out)
+
+    def load(self) -> Any:
+        return _load(_PartialUnpickler(self))
 
 
-def _dumps(value: object, prefer_main: bool) -> bytes:
+class _PartialPickler(ByValuePickler):
+    """Does without `persistent_id`, which would be called for every string and number too."""
+
+    def __init__(self, file: IO[bytes], is_left_out: Callable[[Any], bool]) -> None:
+        has_script = hasattr(sys.modules["__main__"], "__file__")
+        super().__init__(file, for_worker=True, prefer_main=has_script)
+        self._is_left_out = is_left_out
+        self.left_out: list[object] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if not self._is_left_out(value):
+            return super().reducer_override(value)
+        self.left_out.append(value)
+        return _left_out_object, (len(self.left_out) - 1,)
+
+
+def _left_out_object(index: int) -> object:
+    raise NotImplementedError("only a name, which `_PartialUnpickler` looks for")
+
+
+class _PartialUnpickler(pickle.Unpickler):
+    def __init__(self, pickled: WorkerPickle) -> None:
+        super().__init__(io.BytesIO(pickled.data))
+        self._left_out = pickled.left_out
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._left_out.__getitem__ if found is _left_out_object else found
+
+
+def _dump(value: object, pickler: ByValuePickler) -> None:
     """Pickle a value for a worker, followed by the ids of the classes that went by value."""
-    file = io.BytesIO()
-    pickler = ByValuePickler(file, for_worker=True, prefer_main=prefer_main)
     pickler.dump(value)
     _sent_classes.update(pickler.classes)
     pickler.dump(dict(pickler.classes))  # the memo is kept, so this only refers to them
-    return file.getvalue()
 
 
-def _loads(data: bytes) -> object:
-    """Load what `_dumps` made. Samples and errors of its classes can then go back to the parent."""
-    unpickler = pickle.Unpickler(io.BytesIO(data))
+def _load(unpickler: pickle.Unpickler) -> object:
+    """Load what `_dump` wrote. Samples and errors of its classes can then go back to the parent."""
     value = unpickler.load()
     for parent_id, kind in unpickler.load().items():
         name = kind.__qualname__

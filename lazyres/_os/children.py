@@ -37,6 +37,8 @@ _COLLECTION_POLLS = 500
 # Options of Linux's `prctl`.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# Linux never sends this signal itself, and programs do not use it.
+_SIGSTKFLT = 16
 
 #: The streams that `silence_stdio` has replaced. If freed, they would write what the parent has
 #: buffered a second time.
@@ -220,6 +222,18 @@ def end_with_forking_thread() -> None:
     """In a forked child, have Linux kill this process when the thread that forked it ends."""
     if sys.platform == "linux":
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def alarm_after_forking_thread() -> None:
+    """The same, but 16 s later, which leaves the process time to end by itself.
+
+    The signal's handler is C's `alarm`, which takes the signal's number for its seconds. So this
+    works in a process whose GIL is never released.
+    """
+    if sys.platform == "linux":
+        c_library = ctypes.CDLL(None)
+        c_library.signal(_SIGSTKFLT, c_library.alarm)
+        _prctl(_PR_SET_PDEATHSIG, _SIGSTKFLT)
 
 
 def reset_signals(action: signal.Handlers) -> None:

@@ -3,8 +3,8 @@
 The stock loader pickles only an error's class and its traceback as text, and calls `cls(text)` in
 the parent. Attributes are lost, and a class that cannot be pickled hangs the loader. So in a worker
 `raise_faithfully` raises a *substitute*, whose class is made for that one error. The class is a
-subclass, so `except` clauses still match. It pickles as an `_ErrorFactory`, which rebuilds the
-original error when the loader calls it.
+subclass, so `except` clauses still match. It pickles as an `ErrorFactory`, which rebuilds the
+original error when the loader calls it. `lazyres.DataLoader` sends such a factory for any error.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ import pickle
 import types
 from typing import Any, NamedTuple, NoReturn
 
+from lazyres._objects.pickling import reduce_class
 from lazyres._runtime.scopes import logger, worker_info
 from lazyres._stored import public, stored
 
@@ -112,7 +113,7 @@ def _reduce_substitute(error: BaseException, protocol: int) -> tuple[Any, ...]:
 
 def _reduce_substitute_class(kind: Any) -> tuple[Any, ...]:
     # Packing this late lets the notes that were added on the error's way up travel too.
-    return _ErrorFactory, (kind.__name__, _pack(vars(kind)[_SUBSTITUTE]))
+    return ErrorFactory, (kind.__name__, _pack(vars(kind)[_SUBSTITUTE]))
 
 
 def _attributes_of(error: BaseException) -> dict[str, Any]:
@@ -139,7 +140,7 @@ def _assemble(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> B
         error: BaseException = builtin_new(kind)
     except TypeError:  # an exception group needs its members
         error = builtin_new(kind, *args)
-    object.__setattr__(error, "args", args)
+    vars(BaseException)["args"].__set__(error, args)
     for name, value in attributes.items():
         with contextlib.suppress(AttributeError, TypeError):  # the slot is read-only
             object.__setattr__(error, name, value)
@@ -161,9 +162,33 @@ class _PackedValue(NamedTuple):
             return self.description
 
 
+class _PackedClass(NamedTuple):
+    pickled: _PackedValue
+    module: str
+    name: str
+    #: Tells classes of one name apart, if the worker is a fork.
+    address: int
+
+    def load(self) -> type | None:
+        """A class without a pickle may yet exist here: a local one, or an extension's."""
+        loaded = self.pickled.load()
+        if isinstance(loaded, type):
+            return loaded
+        kinds: list[type] = [BaseException]
+        for kind in kinds:  # the list grows, so this reaches subclasses at any depth
+            kinds += type.__subclasses__(kind)
+        named = {
+            id(kind): kind
+            for kind in kinds
+            if (kind.__module__, kind.__qualname__) == (self.module, self.name)
+        }
+        return named.popitem()[1] if len(named) == 1 else named.get(self.address)
+
+
 class _PackedError(NamedTuple):
-    #: The error's class and then its bases, for a parent that cannot import the class.
-    classes: list[_PackedValue]
+    #: The error's class and then its bases, for a parent that does not have the class.
+    classes: list[_PackedClass]
+    text: str | None
     args: list[_PackedValue]
     attributes: dict[str, _PackedValue]
 
@@ -180,12 +205,30 @@ def _pack(error: BaseException, enclosing_ids: tuple[int, ...] = ()) -> _PackedE
             return _PackedValue(b"", description)
         return _PackedValue(file.getvalue(), description)
 
-    classes = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
+    classes = [
+        _PackedClass(pack_value(kind), str(kind.__module__), kind.__qualname__, id(kind))
+        for kind in type(error).__mro__
+        if issubclass(kind, BaseException) and not _is_substitute_class(kind)
+    ]
     return _PackedError(
-        [pack_value(kind) for kind in classes if not _is_substitute_class(kind)],
-        [pack_value(argument) for argument in error.args],
+        classes,
+        _text_of(error),
+        [pack_value(argument) for argument in _args_of(error)],
         {name: pack_value(value) for name, value in _attributes_of(error).items()},
     )
+
+
+def _args_of(error: BaseException) -> tuple[Any, ...]:
+    """A class may have put something else in the place of `args`."""
+    args: tuple[Any, ...] = vars(BaseException)["args"].__get__(error)
+    return args
+
+
+def _text_of(error: BaseException) -> str | None:
+    try:
+        return str(error)
+    except Exception:
+        return None
 
 
 class _ErrorPickler(pickle.Pickler):
@@ -196,6 +239,8 @@ class _ErrorPickler(pickle.Pickler):
         self._enclosing_ids = enclosing_ids
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type):
+            return reduce_class(value)
         if not isinstance(value, BaseException):
             return NotImplemented
         if id(value) in self._enclosing_ids:
@@ -208,16 +253,24 @@ def _unpack(packed: _PackedError) -> BaseException:
     attributes = {name: value.load() for name, value in packed.attributes.items()}
     for kind in packed.classes:
         with contextlib.suppress(Exception):
-            return _assemble(kind.load(), args, attributes)
+            error = _assemble(kind.load(), args, attributes)
+            is_base = kind is not packed.classes[0]
+            if is_base and packed.text is not None and _text_of(error) != packed.text:
+                error.args = (packed.text,)  # the class that is missing here has its own `__str__`
+            return error
     raise AssertionError("BaseException itself always assembles")
 
 
-class _ErrorFactory:
+class ErrorFactory:
     """Arrives in the parent where the loader expects the error's class."""
 
     def __init__(self, name: str, packed: _PackedError) -> None:
         self.__name__ = name
         self._packed = packed
+
+    @classmethod
+    def of(cls, error: BaseException) -> "ErrorFactory":
+        return cls(type(error).__name__, _pack(error))
 
     def __call__(self, text: str) -> BaseException:
         error = _unpack(self._packed)
@@ -225,5 +278,6 @@ class _ErrorFactory:
             error = RuntimeError("A sample raised StopIteration, which would end the epoch early.")
         # Python 3.10 prints no notes, so they join the text of the cause.
         notes = [note for note in vars(error).get("__notes__", ()) if note not in text]
-        error.__cause__ = WorkerTraceback("\n".join([text.rstrip(), *notes]))
+        cause = WorkerTraceback("\n".join([text.rstrip(), *notes]))
+        object.__setattr__(error, "__cause__", cause)  # it may be a frozen dataclass
         return error

@@ -165,6 +165,7 @@ class Process(Scope):
         """
         if not self._is_exit_call_due():
             self._is_exit_call_due = call_at_exit(self._end_all)
+            keep_worker_info()
 
     def _end_all(self) -> None:
         for scope in list(self.scopes):
@@ -302,6 +303,25 @@ def worker_info() -> Any:
     if get_worker_info is None or in_thread_worker():
         return None
     return get_worker_info()
+
+
+def keep_worker_info() -> None:
+    """In a worker process, have `get_worker_info()` answer during the calls at exit too.
+
+    From torch 2.14 it is None by then, but samples that were read ahead and cleanups still run.
+    """
+    info = worker_info()
+    if info is not None:
+        call_at_exit(functools.partial(_restore_worker_info, info), priority=100)
+
+
+def _restore_worker_info(info: object) -> None:
+    from lazyres._os.private.worker_loop import replace_worker_info
+
+    if worker_info() is None:
+        replace_worker_info(info)
+        # torch has dropped it so that the dataset's `__del__` runs, which it still should.
+        call_at_exit(functools.partial(replace_worker_info, None), priority=-100)
 
 
 def worker_id() -> int | None:

@@ -24,7 +24,7 @@ class InSlots(Exception):
 
 
 def made_at_run_time():
-    kind = type("NoSuchKey", (ClientError,), {})
+    kind = type("NoSuchKey", (ClientError,), {"__module__": f"only_in_{os.getpid()}"})
     return kind({"Error": {"Code": "NoSuchKey"}}, "GetObject")
 
 

@@ -65,6 +65,16 @@ def _passed_values() -> dict[Hashable, Any]:
     return passed
 
 
+def take_passed_values(process: object) -> dict[Hashable, Any]:
+    """Keep the values of `PassedToChildren` out of a process's pickle, to send them another way."""
+    passed: dict[Hashable, Any] = vars(process)["_config"].pop("lazyres", {})
+    return passed
+
+
+def restore_passed_values(passed: dict[Hashable, Any]) -> None:
+    _passed_values().update(passed)
+
+
 def extra_reducers() -> dict[type, Any]:
     """Return the live table by which multiprocessing pickles connections, and torch its tensors."""
     reducers: dict[type, Any] = _module("reduction").ForkingPickler._extra_reducers
@@ -105,6 +115,34 @@ def descriptor_for_worker(descriptor: int) -> PassedDescriptor:
         else:
             passed[descriptor] = _module("reduction").DupFd(descriptor)
     return passed[descriptor]
+
+
+def handle_classes() -> tuple[type, ...]:
+    """Return the classes inside locks, queues and `Value`s that hand something to one process."""
+    import socket
+
+    classes = [socket.socket, _module("connection")._ConnectionBase, _module("heap").Arena]
+    with contextlib.suppress(ImportError):  # the system has no semaphores
+        classes.append(_module("synchronize").SemLock)
+    return tuple(classes)
+
+
+@contextlib.contextmanager
+def watch_passed_handles() -> Iterator[list[int]]:
+    """Yield the descriptors that the block passes to the worker that this thread pickles for."""
+    launch = _module("context").get_spawning_popen()
+    duplicate = launch.duplicate_for_child
+    passed: list[int] = []
+
+    def record(handle: int) -> Any:
+        passed.append(handle)
+        return duplicate(handle)
+
+    launch.duplicate_for_child = record
+    try:
+        yield passed
+    finally:
+        del launch.duplicate_for_child
 
 
 class _PassedWindowsHandle(NamedTuple):
