@@ -17,7 +17,6 @@ import dataclasses
 import mmap
 import os
 import sys
-import tempfile
 import types
 import uuid
 import weakref
@@ -30,6 +29,7 @@ from lazyres._formats.dicts import values
 from lazyres._formats.dicts.values import PICKLED
 from lazyres._os.files import pwrite
 from lazyres._os.private.multiprocessing import descriptor_for_worker
+from lazyres._os.shared_memory import nameless_file
 from lazyres._runtime.errors import ResourceError, add_note
 from lazyres._runtime.scopes import current_process, process_local
 
@@ -294,7 +294,7 @@ def write_shared(chunks: Iterable[bytes | bytearray | memoryview]) -> tuple[Segm
             break
     else:
         return _common_segment().append(head, capacity=4 * own_segment_bytes)
-    file = _nameless_file()
+    file = nameless_file("lazyres.share")
     try:
         file.write(head)
         del head  # it may be gigabytes, and the rest is still to be made
@@ -343,9 +343,3 @@ class _CommonSegment:
 def _common_segment() -> _CommonSegment:
     """Each process has its own, since a forked child must not fill its parent's."""
     return _CommonSegment()
-
-
-def _nameless_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # memory that does not count against the size of /dev/shm
-        return open(os.memfd_create("lazyres.share"), "r+b")
-    return tempfile.TemporaryFile()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch.utils import data
 
+from lazyres._loader.buffers import Borrower
 from lazyres._loader.concurrent import (
     DEFAULT_MAX_BYTES,
     Concurrent,
@@ -34,9 +35,10 @@ from lazyres._loader.seeded import (
     epochs_of,
     seed_of,
 )
+from lazyres._loader.stacking import StackingDataset, can_stack, collate_stacked
 from lazyres._loader.stats import EpochRecord, LoaderSettings, LoaderStats
 from lazyres._loader.trainers import iterate_under_lightning, rebuild_for_accelerate
-from lazyres._loader.transport import collate_and_pickle
+from lazyres._loader.transport import collate_and_send, init_sending
 from lazyres._loader.workers import prepare_workers
 from lazyres._os import gevent
 from lazyres._os.private.torch import (
@@ -305,11 +307,13 @@ class _LoaderProxy:
 
     def process_iterator(self) -> ProcessIterator:
         setup = WorkerSetup(self._loader.dataset, self.worker_init_fn, self._seeded_per_worker())
-        self.worker_init_fn = setup.init_worker
-        self._wrap_parts()
+        self.worker_init_fn = functools.partial(init_sending, setup.init_worker)
+        stacks = self.batch_sampler is not None and can_stack(self.dataset, self.collate_fn)
+        self._wrap_parts(stacks)
         if self._concurrent is not None:
             self.in_order = True  # only then does torch deal in rotation, as `Lookahead` expects
-        self.collate_fn = functools.partial(collate_and_pickle, self.collate_fn)
+        self.borrower = Borrower()
+        self.collate_fn = functools.partial(collate_and_send, self.collate_fn, self.borrower.id)
         prepare_workers(self)
         return ProcessIterator(self, self._loader, self._record, self._max_failures)
 
@@ -321,16 +325,23 @@ class _LoaderProxy:
             return [self.dataset, self.collate_fn]
         return [self.collate_fn] if options_of(self._concurrent).reseed else []
 
-    def _wrap_parts(self) -> None:
-        """Make the sampler yield requests where they are needed, and each batch bring a report."""
+    def _wrap_parts(self, stacks: bool = False) -> None:
+        """Make the sampler yield requests where they are needed, and each batch bring a report.
+
+        With `stacks`, each sample is copied into its batch as soon as it is loaded.
+        """
+        if stacks:
+            self.collate_fn = collate_stacked
         is_batched = self.batch_sampler is not None
         sampler = index_sampler(self._loader)
         if self._epochs is not None:
             sampler = SeededBatchSampler(self._epochs, with_spares=self._max_failures > 0)
-            self.dataset = SeededFetcher(self.dataset, self.collate_fn, is_batched)
+            self.dataset = SeededFetcher(self.dataset, self.collate_fn, is_batched, stacks)
             self.collate_fn = _already_collated
             self.in_order = True  # a position counts the batches that were delivered, in order
         else:
+            if stacks:
+                self.dataset = StackingDataset(self.dataset)
             if self._concurrent is not None and not is_batched:
                 self.collate_fn = functools.partial(_convert_only_sample, self.collate_fn)
             self.collate_fn = functools.partial(collate_and_report, self.collate_fn, is_batched)
@@ -341,8 +352,9 @@ class _LoaderProxy:
             set_batch_sampler(self, sampler)
 
 
-def _already_collated(batch_with_report: Any) -> Any:
-    return batch_with_report
+def _already_collated(box: list[Any]) -> Any:
+    """Take the batch out of the list, which torch holds on to while the batch is sent."""
+    return box.pop()
 
 
 def _convert_only_sample(convert: Collate, samples: list[Any]) -> Any:

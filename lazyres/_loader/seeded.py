@@ -33,6 +33,7 @@ from lazyres._loader.request import BatchRequest
 from lazyres._loader.reseed import HeldRngState
 from lazyres._loader.rng import GlobalRngState, Seed, SharedRngState, with_own_draws
 from lazyres._loader.runner import run_unscheduled
+from lazyres._loader.stacking import Stacker
 from lazyres._os.private.torch import default_device
 from lazyres._os.private.trainers import calling_fit_loop, is_called_by_fabric
 from lazyres._runtime.scopes import in_thread_worker, worker_info
@@ -236,10 +237,11 @@ class SeededBatchSampler:
 class SeededFetcher:
     """What torch's iterator takes for its dataset. It loads and collates with a request's seeds."""
 
-    def __init__(self, dataset: Any, collate: Collate, is_batched: bool) -> None:
+    def __init__(self, dataset: Any, collate: Collate, is_batched: bool, stacks: bool) -> None:
         self.dataset = dataset
         self._collate = collate
         self._is_batched = is_batched
+        self._stacks = stacks
 
     @resource
     def _dataset_rng(self) -> GlobalRngState:
@@ -249,12 +251,12 @@ class SeededFetcher:
     def _collate_rng(self) -> GlobalRngState:
         return SharedRngState() if in_thread_worker() else HeldRngState(self._collate)
 
-    def __getitems__(self, request: BatchRequest) -> tuple[Any, WorkerReport]:
+    def __getitems__(self, request: BatchRequest) -> list[tuple[Any, WorkerReport]]:
         samples = self._load(request)
         if not self._is_batched:
             samples = samples[0]
         (batch,) = _run_seeded(self._collate, [samples], [request.collate_seed], self._collate_rng)
-        return batch, WorkerReport(len(request), request.taken)
+        return [(batch, WorkerReport(len(request), request.taken))]
 
     def _load(self, request: BatchRequest) -> Any:
         if isinstance(self.dataset, Concurrent):
@@ -265,7 +267,9 @@ class SeededFetcher:
             (samples,) = _run_seeded(getitems, [list(request)], [request.batch_seed], rng)
             return samples
         assert request.seeds is not None
-        getitem = functools.partial(operator.getitem, self.dataset)
+        getitem: Callable[[Any], Any] = functools.partial(operator.getitem, self.dataset)
+        if self._stacks:
+            getitem = Stacker(self.dataset, len(request)).load
         return _run_seeded(getitem, request, request.seeds, rng)
 
 

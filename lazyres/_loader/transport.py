@@ -1,54 +1,123 @@
-"""How a batch of `lazyres.DataLoader` gets from its worker to the training loop.
+"""How a batch of `lazyres.DataLoader` gets from its worker process to the training loop.
 
-Each batch travels with a `WorkerReport`. A worker process pickles the two right where it has made
-them, so a batch that cannot be pickled is an error. In the stock loader the queue's own thread
-does the pickling, and after a failure there the training loop waits for ever.
+The worker pickles the batch right where it has made it, so one that cannot be pickled is an error.
+In the stock loader the queue's own thread does that, and after a failure there the training loop
+waits for ever.
+
+Each large tensor or array travels in a buffer of the worker's pool, and the loop gets it there.
+`default_collate` stacks straight into such a buffer, and other data is copied into one. All the
+rest is in the pickle, which takes a buffer too unless it is short. So only a short message passes
+through torch's queue.
 """
 
 import pickle
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
-from lazyres._loader.report import Collate, end_handover
-from lazyres._objects.pickling import Reduced, reduce_class
-from lazyres._objects.tensors import tensor_bytes, tensor_from_bytes
+from lazyres._loader.batch_pickler import LARGE_BYTES, BatchPickler, Chunks, storage_over
+from lazyres._loader.buffers import Buffer, BufferId, BufferPool, Bytes, Loan, borrowers
+from lazyres._loader.report import Collate
+from lazyres._objects.pickling import Reduced
+from lazyres._os.private.torch import replace_shared_allocator
 from lazyres._runtime.errors import add_note
+from lazyres._runtime.scopes import process_local
 
-# Handing over shared memory takes a new connection for each tensor, which costs as much as
-# copying about this many bytes through the queue.
-_SMALL_TENSOR_BYTES = 512 << 10
+# A pipe holds 64 KB. A longer message would pass in turns, with a wait for the GIL at each.
+_LONGEST_MESSAGE_BYTES = 32 << 10
+
+_pool = process_local(BufferPool)
 
 
-def collate_and_pickle(collate: Collate, samples: Any) -> Reduced:
-    """Return an object that arrives in the parent process as `collate(samples)`."""
+def init_sending(init_worker: Callable[[int], None], number: int) -> None:
+    """A `worker_init_fn` that has batches collated into the pool, and then calls `init_worker`."""
+    replace_shared_allocator(new_batch_storage)
+    init_worker(number)
+
+
+def new_batch_storage(size: int) -> torch.UntypedStorage:
+    """Return a storage that can go to the training loop without a copy, if that is worth it."""
+    data = _pool().try_take(size) if size >= LARGE_BYTES else None
+    if data is None:
+        return torch.UntypedStorage(size, device="cpu")
+    return storage_over(data)
+
+
+def collate_and_send(collate: Collate, borrower_id: int, samples: Any) -> Reduced:
+    """Return an object that arrives in the training process as `collate(samples)`."""
     batch = collate(samples)
+    parcel = _Parcel(_pool())
     try:
-        data = bytes(_BatchPickler.dumps(batch))
+        parcel.pack(batch)
     except Exception as error:
         add_note(error, "A batch must be picklable to leave its worker. Return plain data.")
         raise
-    end_handover()
-    return Reduced(pickle.loads, lambda: (data,))
+    del batch  # or the worker would seem to be keeping it
+    message = parcel.send()
+    return Reduced(_receive, lambda: (borrower_id, *message))
 
 
-class _BatchPickler(ForkingPickler):
-    """Copies small tensors into the pickle. torch sends any other through shared memory."""
+class _Parcel:
+    """One batch on its way out."""
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and _is_small_and_plain(value):
-            data = bytearray(tensor_bytes(value).data)
-            return tensor_from_bytes, (data, value.dtype, tuple(value.shape))
-        if isinstance(value, type):
-            return reduce_class(value)
-        return NotImplemented
+    def __init__(self, pool: BufferPool) -> None:
+        self._pool = pool
+        #: The buffers in the pickle's order, and how many bytes of each are used.
+        self._sizes: dict[Buffer, int] = {}
+        self._short_pickle: bytes | None = None
 
+    def pack(self, batch: object) -> None:
+        chunks = Chunks()
+        BatchPickler(chunks, self._stays_in_band).dump(batch)
+        size = sum(chunk.nbytes for chunk in chunks)
+        if size <= _LONGEST_MESSAGE_BYTES:
+            self._short_pickle = b"".join(chunks)
+            return
+        data = self._pool.take(size)
+        np.concatenate([np.frombuffer(chunk, np.uint8) for chunk in chunks], out=data)
+        self._add(data)
 
-def _is_small_and_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is small, and its bytes, dtype and shape are all that there is to it."""
-    if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_nested:
+    def _stays_in_band(self, offered: pickle.PickleBuffer) -> bool:
+        data = np.frombuffer(offered.raw(), np.uint8)
+        if data.size < LARGE_BYTES:
+            return True
+        buffer = self._pool.buffer_of(data)
+        if buffer is None or buffer in self._sizes:
+            copy = self._pool.try_take(data.size)
+            if copy is None:
+                return True
+            copy[:] = data
+            data = copy
+        self._add(data)
         return False
-    if tensor.requires_grad or tensor.is_quantized or vars(tensor):
-        return False
-    return 0 < tensor.nbytes <= _SMALL_TENSOR_BYTES and tensor.is_contiguous()
+
+    def _add(self, data: Bytes) -> None:
+        self._sizes[self._reserve(data)] = data.size
+
+    def _reserve(self, data: Bytes) -> Buffer:
+        buffer = self._pool.buffer_of(data)
+        assert buffer is not None
+        buffer.reserve_for(self)
+        return buffer
+
+    def send(self) -> tuple[bytes | None, list[Loan], list[BufferId]]:
+        loans = [self._lend(buffer, size) for buffer, size in self._sizes.items()]
+        return self._short_pickle, loans, self._pool.drop_unneeded()
+
+    def _lend(self, buffer: Buffer, size: int) -> Loan:
+        if buffer.is_taken():
+            # The dataset or `collate_fn` has kept this tensor. It may write to it or send it again.
+            copy = self._pool.take(size)
+            copy[:] = buffer.read(size)
+            buffer = self._reserve(copy)
+        return buffer.lend(size)
+
+
+def _receive(
+    borrower_id: int, short_pickle: bytes | None, loans: list[Loan], dropped: list[BufferId]
+) -> Any:
+    pieces = borrowers[borrower_id].receive(loans, dropped)
+    pickled = pieces.pop().data if short_pickle is None else short_pickle
+    return pickle.loads(pickled, buffers=pieces)

@@ -7,11 +7,15 @@ import gc
 import mmap
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
 # The mmap module has no names for these.
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_READ_AND_WRITE = 0x3  # Windows has no `mmap.PROT_READ`
+_MREMAP_TO_ADDRESS = 0x3  # MREMAP_MAYMOVE and MREMAP_FIXED
 _MADV_WIPEONFORK = 18  # from Linux 4.14
 # A container's own limit, under cgroups 2 and 1.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -70,15 +74,55 @@ def mapped_files() -> Iterator[MappedRange]:
             yield MappedRange(int(start, 16), int(end, 16), os.fsdecode(path))
 
 
-def map_over(address: int, size: int, protection: int, flags: int, descriptor: int = -1) -> None:
-    """Replace the memory at `address`, which the caller must own, with a new map."""
-    c_mmap = ctypes.CDLL(None, use_errno=True).mmap
-    c_mmap.restype = ctypes.c_void_p
-    c_int = ctypes.c_int
-    c_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, c_int, c_int, c_int, ctypes.c_long]
-    if c_mmap(address, size, protection, flags | _MAP_FIXED, descriptor, 0) != address:
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    address = ctypes.c_void_p
+    size = ctypes.c_size_t
+    number = ctypes.c_int
+    library.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
+    library.mmap.restype = address
+    library.munmap.argtypes = [address, size]
+    if sys.platform == "linux":
+        library.mremap.argtypes = [address, size, size, number, address]
+        library.mremap.restype = address
+    return library
+
+
+def _checked(address: int) -> int:
+    if address == _MAP_FAILED:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+    return address
+
+
+def map_over(address: int, size: int, protection: int, flags: int, descriptor: int = -1) -> None:
+    """Replace the memory at `address`, which the caller must own, with a new map."""
+    _checked(_c_library().mmap(address, size, protection, flags | _MAP_FIXED, descriptor, 0))
+
+
+def map_file(descriptor: int, size: int, flags: int) -> "ctypes.Array[ctypes.c_char]":
+    """Map a file for reading and writing, until the result is collected. It needs POSIX.
+
+    `mmap.mmap` would keep a descriptor open for each map.
+    """
+    address = _checked(_c_library().mmap(None, size, _READ_AND_WRITE, flags, descriptor, 0))
+    memory = (ctypes.c_char * size).from_address(address)
+    unmap = weakref.finalize(memory, _c_library().munmap, address, size)
+    unmap.atexit = False  # the memory may be in use until the very end
+    vars(memory)["unmap"] = unmap
+    return memory
+
+
+def move_map(memory: "ctypes.Array[ctypes.c_char]", onto: "ctypes.Array[ctypes.c_char]") -> None:
+    """Put one result of `map_file` in the place of another of its size, in one step. Linux only.
+
+    `memory` must not be used afterwards.
+    """
+    source = ctypes.addressof(memory)
+    target = ctypes.addressof(onto)
+    _checked(_c_library().mremap(source, len(memory), len(onto), _MREMAP_TO_ADDRESS, target))
+    vars(memory)["unmap"].detach()  # its addresses are free, and may soon be another map's
 
 
 def make_private(path: str) -> bool:

@@ -5,6 +5,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch.utils._device import DeviceContext
 from torch.utils.data import DataLoader, _utils, dataloader
@@ -16,7 +17,6 @@ STORAGE_LOADER = "_load_from_bytes"
 
 BaseIterator = dataloader._BaseDataLoaderIter
 StockInlineIterator = dataloader._SingleProcessDataLoaderIter
-StockProcessIterator = dataloader._MultiProcessingDataLoaderIter
 
 
 # The loader and its iterators
@@ -26,6 +26,15 @@ class Fetcher(Protocol):
     """torch's object that loads and collates a batch."""
 
     def fetch(self, indices: Any, /) -> Any: ...
+
+
+class StockProcessIterator(dataloader._MultiProcessingDataLoaderIter):
+    def after_workers_ended(self) -> None:
+        """For a subclass. It may be called more than once."""
+
+    def _shutdown_workers(self) -> None:
+        super()._shutdown_workers()  # type: ignore[no-untyped-call, unused-ignore]
+        self.after_workers_ended()
 
 
 class CustomIterator(BaseIterator):
@@ -119,6 +128,41 @@ def replace_worker_dataset(info: object, dataset: object) -> None:
 def ignore_dead_workers() -> None:
     """Keep later loaders from raising in the main thread, wherever it is, when a worker dies."""
     _utils.signal_handling._SIGCHLD_handler_set = True
+
+
+# Collating
+
+
+def replace_shared_allocator(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """Call `allocate(size)` wherever this process would make a storage in /dev/shm to collate into.
+
+    `default_collate` does that in a worker, and so do its many copies, such as PyG's.
+    """
+
+    def new_shared(size: int, *, device: Any = "cpu") -> torch.UntypedStorage:
+        if torch.device(device).type == "cpu":
+            return allocate(size)
+        return torch.UntypedStorage(size, device=device)
+
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
+
+
+def collates_as_shipped() -> bool:
+    """Whether `default_collate` has not been given other functions for tensors or arrays."""
+    functions = _utils.collate.default_collate_fn_map
+    return (
+        functions.get(torch.Tensor) is _utils.collate.collate_tensor_fn
+        and functions.get(np.ndarray) is _utils.collate.collate_numpy_array_fn
+    )
+
+
+def default_collate_with(
+    samples: list[Any], kind: type, collate: Callable[[list[Any]], Any]
+) -> Any:
+    """Like `default_collate`, with `collate` for the values where the first sample has a `kind`."""
+    functions = dict(_utils.collate.default_collate_fn_map)
+    functions[kind] = lambda values, collate_fn_map: collate(values)
+    return _utils.collate.collate(samples, collate_fn_map=functions)
 
 
 # Devices
