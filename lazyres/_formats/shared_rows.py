@@ -325,7 +325,7 @@ class _CommonSegment:
         with current_process().lock:
             segment = self._current()
             if segment is None or segment.used_bytes + len(data) > len(segment.memory):
-                file = _nameless_file()
+                file = nameless_file("lazyres.share")
                 file.truncate(capacity)  # it takes memory only where it is written
                 segment = Segment(file, uuid.uuid4().hex)
                 self._current = weakref.ref(segment)

@@ -42,7 +42,7 @@ _HEADER_BYTES = 4096
 _MOST_NEW_BUFFERS = 8
 # A buffer that no batch has needed for this long, as after a burst of large ones, is dropped.
 _IDLE_BATCHES = 16
-# A loop that keeps many batches gets copies instead: soon where a copy costs less than a new buffer,
+# A loop that keeps many batches gets copies instead: soon if a copy costs less than a new buffer,
 # and in any case before it reaches Linux's limit of 65,530 maps.
 _CHEAP_COPY_BYTES = 4 << 20
 _MOST_BORROWED_IF_CHEAP = 512

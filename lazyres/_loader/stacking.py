@@ -120,5 +120,10 @@ def _with_rows(value: Any, columns: _Columns, number: int) -> Any:
 def _collate_rows(values: Sequence[Any]) -> Any:
     if all(type(value) is _Row for value in values):
         return values[0].column
-    tensors = [value.column[value.number] if type(value) is _Row else value for value in values]
-    return data.default_collate(tensors)
+    return data.default_collate([_as_tensor(value) for value in values])
+
+
+def _as_tensor(value: Any) -> Any:
+    if type(value) is _Row:
+        return value.column[value.number]
+    return torch.as_tensor(value) if isinstance(value, np.ndarray) else value
