@@ -21,6 +21,7 @@ from lazyres._loader.batch_pickler import LARGE_BYTES, BatchPickler, Chunks, sto
 from lazyres._loader.buffers import Buffer, BufferId, BufferPool, Bytes, Loan, borrowers
 from lazyres._loader.report import Collate
 from lazyres._objects.pickling import Reduced
+from lazyres._os.memory import keep_freed_memory
 from lazyres._os.private.torch import replace_shared_allocator
 from lazyres._runtime.errors import add_note
 from lazyres._runtime.scopes import process_local
@@ -34,6 +35,7 @@ _pool = process_local(BufferPool)
 def init_sending(init_worker: Callable[[int], None], number: int) -> None:
     """A `worker_init_fn` that has batches collated into the pool, and then calls `init_worker`."""
     replace_shared_allocator(new_batch_storage)
+    keep_freed_memory()  # for the samples, and for what a `collate_fn` makes of them
     init_worker(number)
 
 

@@ -82,6 +82,9 @@ def _c_library() -> ctypes.CDLL:
     number = ctypes.c_int
     library.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
     library.mmap.restype = address
+    library.malloc.argtypes = [size]
+    library.malloc.restype = address
+    library.free.argtypes = [address]
     library.munmap.argtypes = [address, size]
     if sys.platform == "linux":
         library.mremap.argtypes = [address, size, size, number, address]
@@ -123,6 +126,17 @@ def move_map(memory: "ctypes.Array[ctypes.c_char]", onto: "ctypes.Array[ctypes.c
     target = ctypes.addressof(onto)
     _checked(_c_library().mremap(source, len(memory), len(onto), _MREMAP_TO_ADDRESS, target))
     vars(memory)["unmap"].detach()  # its addresses are free, and may soon be another map's
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep up to 62 MB of freed memory for reuse, and not fault in fresh pages for it.
+
+    It keeps twice the largest block that was ever freed, counting only blocks below 32 MB. So one
+    such block is enough. It is never touched, and the user's own `MALLOC_` settings still hold.
+    """
+    if sys.platform == "linux":
+        library = _c_library()
+        library.free(library.malloc(31 << 20))
 
 
 def make_private(path: str) -> bool:
