@@ -179,7 +179,11 @@ def _capacity_for(size: int) -> int:
 
 class _BorrowedBuffer:
     def __init__(self, loan: Loan) -> None:
-        self._memory = ReceivedSharedMemory(loan.ticket, _HEADER_BYTES + loan.capacity)
+        try:
+            self._memory = ReceivedSharedMemory(loan.ticket, _HEADER_BYTES + loan.capacity)
+        except (ConnectionError, EOFError) as error:
+            pid, _ = loan.buffer_id
+            raise RuntimeError(f"DataLoader worker (pid {pid}) exited unexpectedly") from error
         self._is_retired = False
 
     def borrow(self, size: int) -> Bytes:

@@ -1,39 +1,195 @@
+"""What arrives from a worker of `lazyres.DataLoader` is what the stock loader would give."""
+
+import collections
 import threading
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+from torch.utils import data
 
 import lazyres
-from tests.support import epoch, loader, needs_fork, shown
+from tests.support import QUICKEST, epoch, loader, needs_fork, shown
 
 pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
-TENSORS = [
-    torch.tensor(7),
-    torch.arange(12.0).reshape(3, 4)[1],
-    torch.arange(12).reshape(3, 4).T,
-    torch.arange(12).reshape(3, 4)[:1, 2],
-    torch.tensor([True, False]),
-    torch.ones(2, 3, dtype=torch.bfloat16),
-    torch.tensor([1 + 2j]).conj(),
-    torch.empty(0, 3),
-    torch.ones(2, requires_grad=True),
-    torch.eye(2).to_sparse(),
-    torch.ones(1 << 18),
-]
+LARGE = 1 << 16  # elements
+
+
+class Picture(torch.Tensor):
+    pass
+
+
+def labelled(tensor):
+    tensor.label = "cat"
+    return tensor
+
+
+def tensors_of(side):
+    square = torch.arange(side * side, dtype=torch.float32).reshape(side, side)
+    return [
+        square,
+        square[1],
+        square[1:],
+        square.T,
+        square[:, ::3],
+        square[:1, 2],
+        square[0].expand(5, side),
+        square > 3,
+        square.to(torch.bfloat16),
+        (square * 1j).conj(),
+        (square * 1j).conj().imag,
+        square.clone().requires_grad_(),
+        square[:1].requires_grad_(),
+        torch.nn.Parameter(square.clone()),
+        square.clone().share_memory_(),
+        square.to_sparse(),
+        square.as_subclass(Picture),
+        labelled(square[: side // 4].as_subclass(Picture)),
+        square.reshape(1, 4, side // 4, side).contiguous(memory_format=torch.channels_last),
+    ]
+
+
+def arrays_of(side):
+    square = np.arange(side * side, dtype=np.float64).reshape(side, side)
+    return [
+        square,
+        square.T,
+        square[::-1, ::2],
+        np.frombuffer(square.tobytes()),
+        np.broadcast_to(square[0], (side, side)),
+        square.astype(">i4"),
+        square.astype("datetime64[s]"),
+        square.astype("U6"),
+        square.astype(object),
+        square.astype([("x", "f4"), ("y", "i2")]),
+        np.ma.masked_greater(square, 3),
+    ]
+
+
+def sent(values, method=QUICKEST, **options):
+    return epoch(loader(values, method, kind=lazyres.DataLoader, **options))
 
 
 @needs_fork
-def test_tensors_arrive_equal_and_large_ones_in_shared_memory():
-    arrived = epoch(loader(TENSORS, kind=lazyres.DataLoader))
-    torch.testing.assert_close(arrived, TENSORS, rtol=0, atol=0)
-    assert [t.requires_grad for t in arrived] == [t.requires_grad for t in TENSORS]
-    assert (arrived[0].is_shared(), arrived[-1].is_shared()) == (False, True)
-    assert arrived[0].add_(1).resize_(9)[0] == 8
+@pytest.mark.parametrize("side", [4, 512])
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_tensors_arrive_equal_and_writable(side):
+    tensors = [*tensors_of(side), torch.tensor(7), torch.empty(0, 3)]
+    received = sent(tensors)
+    for arrived, original in zip(received, tensors, strict=True):
+        torch.testing.assert_close(arrived, original, rtol=0, atol=0)
+        assert type(arrived) is type(original)
+        assert arrived.requires_grad == original.requires_grad
+        assert getattr(arrived, "label", None) == getattr(original, "label", None)
+        if original.dim() == 4:
+            assert arrived.is_contiguous(memory_format=torch.channels_last)
+    for arrived in received:
+        arrived.detach().zero_()
+    torch.testing.assert_close(tensors[:-2], tensors_of(side), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("side", [4, 512])
+def test_arrays_arrive_equal_and_writable(side):
+    arrays = arrays_of(side)
+    for arrived, original in zip(sent(arrays), arrays, strict=True):
+        np.testing.assert_array_equal(arrived, original)
+        assert type(arrived) is type(original)
+        assert arrived.dtype == original.dtype.newbyteorder("=")
+        assert arrived.flags.writeable
+        assert arrived.flags.aligned
+
+
+def test_other_large_values_arrive_whole(quick_start_method):
+    noise = np.random.default_rng(0).bytes(1 << 20)
+    frame = pd.DataFrame({"x": np.arange(LARGE), "y": np.arange(LARGE) / 2})
+    values = [noise, bytearray(noise), noise.hex(), list(range(LARGE)), b"", frame]
+    *plain, arrived_frame = sent(values, quick_start_method, workers=1)
+    assert plain == values[:-1]
+    assert list(map(type, plain)) == list(map(type, values[:-1]))
+    pd.testing.assert_frame_equal(arrived_frame, frame)
+
+
+@needs_fork
+def test_small_tensor_can_be_resized():
+    assert sent([torch.tensor(7)])[0].add_(1).resize_(9)[0] == 8
+
+
+@needs_fork
+def test_row_does_not_bring_the_whole_dataset():
+    table = torch.zeros(64, LARGE)
+    rows = sent([table[1], table[2].as_subclass(Picture), table[:, 5]])
+    assert [row.untyped_storage().nbytes() for row in rows] == [4 * LARGE, 4 * LARGE, 4 * 64]
+
+
+def with_views(samples):
+    batch = data.default_collate(samples)
+    return batch, batch[1:], batch.numpy(), batch[:1]
+
+
+def test_views_of_a_collated_batch_arrive_with_their_values():
+    rows = torch.arange(8.0 * LARGE).reshape(8, LARGE)
+    batches = loader(rows, kind=lazyres.DataLoader, collate_fn=with_views)
+    for (whole, tail, array, head), known in zip(batches, rows.split(4), strict=True):
+        arrived = (whole, tail, torch.from_numpy(array), head)
+        torch.testing.assert_close(arrived, (known, known[1:], known, known[:1]), rtol=0, atol=0)
 
 
 @needs_fork
 def test_batch_that_cannot_be_pickled_is_an_error_and_not_a_hang():
     with pytest.raises(TypeError, match="cannot pickle") as arrived:
-        epoch(loader([threading.Lock()], kind=lazyres.DataLoader))
+        sent([threading.Lock()])
     assert "A batch must be picklable" in shown(arrived.value)
+
+
+# With `default_collate`, each sample is copied into its batch as soon as it is loaded.
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+def large(i, dtype=torch.float32):
+    return (torch.arange(LARGE) + i).to(dtype)
+
+
+SAMPLES = {
+    "tensor": large,
+    "tuple": lambda i: (large(i), i, f"name {i}", large(-i).numpy()),
+    "nested": lambda i: {"x": [large(i), {"y": large(i).view(256, -1).T}], "z": torch.ones(2) * i},
+    "namedtuple": lambda i: Pair(large(i), large(i + 1)),
+    "many": lambda i: {name: large(i + name) for name in range(20)},
+    "dtypes differ": lambda i: large(i, torch.int32 if i % 2 else torch.float64),
+    "arrays' dtypes differ": lambda i: large(i, torch.int32 if i % 2 else torch.float64).numpy(),
+    "containers differ": lambda i: Pair(large(i), i) if i % 4 == 1 else (large(i), i),
+    "keys in another order": lambda i: dict(sorted({1: large(i), 2: i}.items(), reverse=i % 2)),
+}
+
+
+@needs_fork
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("name", SAMPLES)
+def test_collated_batches_are_the_stock_loaders(name, seed):
+    dataset = data.Subset([SAMPLES[name](i) for i in range(12)], range(2, 12))
+    known = list(loader(dataset, workers=1, collate_fn=None))
+    batches = list(loader(dataset, workers=1, collate_fn=None, kind=lazyres.DataLoader, seed=seed))
+    assert list(map(type, batches)) == list(map(type, known))
+    for batch, known_batch in zip(batches, known, strict=True):
+        if name == "tuple":
+            assert batch.pop(2) == known_batch.pop(2)
+        torch.testing.assert_close(batch, known_batch, rtol=0, atol=0)
+
+
+@needs_fork
+def test_samples_of_unequal_size_are_the_stock_loaders_error():
+    with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):
+        sent([large(0), large(1).repeat(2)], collate_fn=None)
+
+
+@needs_fork
+def test_collate_function_that_the_user_has_registered_is_called(monkeypatch):
+    def add_up(tensors, collate_fn_map):
+        return sum(tensors)
+
+    monkeypatch.setitem(data._utils.collate.default_collate_fn_map, torch.Tensor, add_up)
+    (batch,) = loader([large(0), large(1)], collate_fn=None, kind=lazyres.DataLoader)
+    assert batch.equal(large(0) + large(1))
