@@ -40,7 +40,7 @@ class BatchPickler(pickle.Pickler):
                 return _unchanged, (_compact_copy(value),)
         elif kind is torch.UntypedStorage and value.device.type == "cpu":
             as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value)
-            return storage_over, (pickle.PickleBuffer(as_bytes.numpy()),)
+            return storage_over, (pickle.PickleBuffer(as_bytes.numpy().data),)
         elif kind is np.ndarray:
             return _reduce_array(value)
         elif issubclass(kind, type):
@@ -91,10 +91,14 @@ def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def new_storage(size: int) -> torch.UntypedStorage:
+    return torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+
+
 def storage_over(data: Any) -> torch.UntypedStorage:
     """Return a storage that uses the memory of `data`, and keeps that alive."""
     if len(data) == 0:  # `frombuffer` refuses an empty buffer
-        return torch.UntypedStorage(0, device="cpu")
+        return new_storage(0)
     storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
     # `share_memory_`, which a queue calls too, moves a storage and lets its old memory go. An
     # earlier `.numpy()` still points there, and holds the storage.
@@ -110,7 +114,8 @@ def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
         return array.__reduce__()  # under protocol 5, a read-only array would stay so
     order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     flat = np.require(array, requirements=[order, "WRITEABLE"]).reshape(-1, order=order)
-    return _array_over, (pickle.PickleBuffer(flat.view(np.uint8)), array.dtype, array.shape, order)
+    data = pickle.PickleBuffer(flat.view(np.uint8).data)
+    return _array_over, (data, array.dtype, array.shape, order)
 
 
 def _array_over(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], order: Any) -> Any:

@@ -90,7 +90,7 @@ def _columns_for(value: Any, count: int) -> _Columns:
     if tensor is None:
         return None
     storage = new_batch_storage(count * tensor.nbytes)
-    return tensor.new_empty(0).set_(storage, 0, (count, *tensor.shape))
+    return tensor.new_empty(0).set_(storage).view(count, *tensor.shape)
 
 
 def _as_large_tensor(value: Any) -> torch.Tensor | None:

@@ -17,9 +17,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyres._loader.batch_pickler import LARGE_BYTES, BatchPickler, Chunks, storage_over
+from lazyres._loader.batch_pickler import (
+    LARGE_BYTES,
+    BatchPickler,
+    Chunks,
+    new_storage,
+    storage_over,
+)
 from lazyres._loader.buffers import Buffer, BufferId, BufferPool, Bytes, Loan, borrowers
-from lazyres._loader.report import Collate
+from lazyres._loader.report import Collate, end_handover
 from lazyres._objects.pickling import Reduced
 from lazyres._os.memory import keep_freed_memory
 from lazyres._os.private.torch import replace_shared_allocator
@@ -43,7 +49,7 @@ def new_batch_storage(size: int) -> torch.UntypedStorage:
     """Return a storage that can go to the training loop without a copy, if that is worth it."""
     data = _pool().try_take(size) if size >= LARGE_BYTES else None
     if data is None:
-        return torch.UntypedStorage(size, device="cpu")
+        return new_storage(size)
     return storage_over(data)
 
 
@@ -58,6 +64,7 @@ def collate_and_send(collate: Collate, borrower_id: int, samples: Any) -> Reduce
         raise
     del batch  # or the worker would seem to be keeping it
     message = parcel.send()
+    end_handover()
     return Reduced(_receive, lambda: (borrower_id, *message))
 
 

@@ -94,9 +94,8 @@ def keep_storage(batch):
 
 
 def keep_array_and_share(batch):
-    tensor = torch.as_tensor(batch)
-    array = tensor.numpy()
-    tensor.share_memory_()  # as putting it in a queue does
+    array = np.asarray(batch)
+    torch.as_tensor(batch).share_memory_()  # as putting it in a queue does
     return array
 
 
@@ -144,7 +143,7 @@ class Loop:
 
     def kill_worker(self):
         """torch reports a dead worker from a signal handler."""
-        with pytest.raises(RuntimeError, match="DataLoader worker"):
+        with pytest.raises(RuntimeError, match="DataLoader worker"):  # noqa: PT012
             self.iterator._workers[0].kill()
             time.sleep(20)
         self.iterator._shutdown_workers()
@@ -343,7 +342,8 @@ class Mixed(torch.utils.data.Dataset):
 resource.setrlimit(resource.RLIMIT_NOFILE, (80, 80))
 assert shutil.disk_usage("/dev/shm").total <= 1 << 18
 for options in [{}, {"seed": 0}, {"concurrency": 2}, {"collate_fn": lambda samples: samples}]:
-    batches = lazyres.DataLoader(Mixed(), 2, num_workers=2, multiprocessing_context="fork", **options)
+    options.update(num_workers=2, multiprocessing_context="fork")
+    batches = lazyres.DataLoader(Mixed(), 2, **options)
     for number, batch in enumerate(batches):
         if "collate_fn" in options:
             batch = torch.utils.data.default_collate(batch)

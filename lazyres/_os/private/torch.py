@@ -142,7 +142,7 @@ def replace_shared_allocator(allocate: Callable[[int], torch.UntypedStorage]) ->
     def new_shared(size: int, *, device: Any = "cpu") -> torch.UntypedStorage:
         if torch.device(device).type == "cpu":
             return allocate(size)
-        return torch.UntypedStorage(size, device=device)
+        return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
 
     torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
 
