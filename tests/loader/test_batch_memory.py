@@ -195,7 +195,7 @@ ACTIONS = st.one_of(
 
 
 @linux_only("a fork that has memory of its own")
-@settings(max_examples=20)
+@settings(max_examples=20, phases=["generate"])
 @given(
     actions=st.lists(ACTIONS, min_size=10, max_size=25),
     collate=st.sampled_from(sorted(COLLATES)),
