@@ -16,6 +16,7 @@ _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _READ_AND_WRITE = 0x3  # Windows has no `mmap.PROT_READ`
 _MREMAP_TO_ADDRESS = 0x3  # MREMAP_MAYMOVE and MREMAP_FIXED
+_MFD_CLOEXEC = 0x1
 _MADV_WIPEONFORK = 18  # from Linux 4.14
 # A container's own limit, under cgroups 2 and 1.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -92,11 +93,16 @@ def _c_library() -> ctypes.CDLL:
     return library
 
 
-def _checked(address: int) -> int:
-    if address == _MAP_FAILED:
+def _checked(result: int) -> int:
+    if result in (-1, _MAP_FAILED):
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
-    return address
+    return result
+
+
+def memory_file(label: str) -> int:
+    """Like `os.memfd_create`, which conda's builds of Python lack. Linux only."""
+    return _checked(_c_library().memfd_create(label.encode(), _MFD_CLOEXEC))
 
 
 def map_over(address: int, size: int, protection: int, flags: int, descriptor: int = -1) -> None:

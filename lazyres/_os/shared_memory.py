@@ -6,7 +6,6 @@ It has no name in any folder, so nothing is left after `kill -9`, and on Linux i
 
 import ctypes
 import mmap
-import os
 import sys
 import tempfile
 import uuid
@@ -14,14 +13,15 @@ import weakref
 from multiprocessing import reduction
 from typing import IO, Any
 
-from lazyres._os.memory import map_file, move_map
+from lazyres._os.memory import map_file, memory_file, move_map
 
 
 def nameless_file(label: str) -> IO[bytes]:
     """Open a new file that is in memory, where the system has those. /proc shows the label."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create(label), "r+b")
-    return tempfile.TemporaryFile()
+    if sys.platform == "linux":
+        return open(memory_file(label), "r+b")
+    else:
+        return tempfile.TemporaryFile()
 
 
 if sys.platform == "win32":

@@ -157,6 +157,7 @@ class Loop:
         if pid == 0:
             status = 1
             try:
+                os.close(tell_to_end)  # or it would outlive a trainer that has crashed
                 if behaviour == "writes":
                     for read, _, _ in self.kept:
                         torch.as_tensor(read()).numpy()[...] = -1
@@ -280,10 +281,18 @@ def test_persistent_workers_do_not_grow_with_each_fork_of_the_trainer(mapped_buf
     assert len(mapped_buffers()) <= 2 * 4 + 1
 
 
+def tell(asked, samples):
+    asked.release()
+    return torch.stack(samples)
+
+
 @needs_fork
 def test_batch_of_a_worker_that_has_died_since_is_an_error_that_says_so():
-    iterator = iter(ours(Numbered(), workers=1))
-    eventually(lambda: not iterator._data_queue.empty())
+    asked = multiprocessing.get_context("fork").Semaphore(0)
+    iterator = iter(ours(Numbered(), workers=1, collate_fn=functools.partial(tell, asked)))
+    asked.acquire()
+    asked.acquire()  # so the first batch is on its way
+    time.sleep(0.1)
     handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's would raise first
     try:
         iterator._workers[0].kill()
