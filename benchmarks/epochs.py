@@ -181,7 +181,7 @@ def _set_up(environment: dict[str, str]) -> None:
 
 
 def _measure(case: Case, server: slow_s3.Endpoint, root: Path) -> list[Epoch]:
-    """Imports and the listing come before the clock. It starts at `iter`, and so before workers do."""
+    """Imports and the listing come before the clock, which starts at `iter`."""
     warnings.filterwarnings("ignore", "This DataLoader will create")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         loader = case.loader(Source(server.url, root, case.count, scratch))
