@@ -4,12 +4,14 @@ The *window* is the number of samples in flight. By Little's law, `rate * latenc
 a rate. Under "auto" the window is a few times that, for the measured rate and the *lowest* latency
 seen. While latency is what limits the rate, each round of waits therefore multiplies the window.
 Once the CPU, the link or the server is the limit, more samples only queue: the rate stays, and so
-does the window.
+does the window. Nor does it go far beyond what one core can keep up with, since each further sample
+costs a connection, and so a TLS handshake.
 """
 
 import itertools
 import math
 import sys
+import time
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -25,8 +27,11 @@ _SMALLEST_WINDOW = 8
 # Above 1, or the window could not grow. The rest makes up for latencies that spread, and for a
 # lowest latency that was a lucky one.
 _GAIN = 2.5
-# The least CPU time that a sample with a wait takes. There is no use in starting them faster.
-_LEAST_CPU_SECONDS = 250e-6
+# The CPU time of a sample that only fetches a small object over TLS, with its share of handshakes.
+# A higher measured time may be the training loop's, or that of waits which compute on other cores.
+_FETCH_CPU_SECONDS = 400e-6
+# Answers come unevenly, so keeping a core busy takes this many times the samples of Little's law.
+_CPU_HEADROOM = 1.3
 # A shorter round would take one time slice of another process for the network's latency.
 _SHORTEST_ROUND_SECONDS = 0.02
 
@@ -76,6 +81,7 @@ class Window:
         self.size = min(_FIRST_WINDOW, self._largest)
         self.is_started = False
         self._waits = 0
+        self._cpu_at_start = time.process_time()
 
         #: The size that latency and rate call for.
         self._useful = float(self.size)
@@ -96,7 +102,8 @@ class Window:
         """
         self.is_started = True
         latency = self._round_waited / max(self._round_waits, 1)
-        self._useful = max(self._useful, latency / max(turn_seconds, _LEAST_CPU_SECONDS))
+        # The first waits include connecting, so they overstate the latency about twice.
+        self._useful = max(self._useful, latency / max(turn_seconds, 2 * _FETCH_CPU_SECONDS))
         self._resize()
 
     def record(self, waited: float, queued: float, in_flight: int) -> None:
@@ -134,7 +141,9 @@ class Window:
         rate = self._round_in_flight / seconds
         # Samples that queue for the turn show that the CPU is busy, and each one more costs some.
         gain = 1 + (_GAIN - 1) * self._round_waited / seconds
-        self._useful = max(gain * rate * self._lowest_latency, _SMALLEST_WINDOW)
+        cpu_per_wait = (time.process_time() - self._cpu_at_start + 1e-9) / self._waits
+        wanted_rate = min(gain * rate, _CPU_HEADROOM / min(cpu_per_wait, _FETCH_CPU_SECONDS))
+        self._useful = max(wanted_rate * self._lowest_latency, _SMALLEST_WINDOW)
         self._resize()
         self._start_round()
 

@@ -8,29 +8,37 @@ import heapq
 import math
 import random
 import statistics
+import types
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from lazyres._runtime import window as window_module
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.window import ReadAheadMemory, Window
 
 pytestmark = [pytest.mark.versions, pytest.mark.quick]
 
 
-def simulate(latency, cpu=1e-5, link=1e-6, limit=math.inf, faults=0.0, samples=20_000):
+@mock.patch("lazyres._runtime.window.time", types.SimpleNamespace())
+def simulate(
+    latency, cpu=1e-5, link=1e-6, limit=math.inf, faults=0.0, samples=20_000, cpu_in_waits=0.0
+):
     """The rate, the median window and the share of retries, over the second half of a run.
 
     `latency(sample)` is the median. `cpu` and `link` are a sample's seconds of each. The server
-    answers 503 above `limit` requests a second, and to a share `faults` of all.
+    answers 503 above `limit` requests a second, and to a share `faults` of all. `cpu_in_waits`
+    is spent outside the turn.
     """
     rng = random.Random(0)
     counts = traffic.get()
+    sizes, times, retries = [], [], []
+    window_module.time.process_time = lambda: len(times) * (cpu + cpu_in_waits)
     window = Window()
     events = []
-    sizes, times, retries = [], [], []
     now = cpu_free = link_free = tokens = refilled = 0.0
     in_flight = 0
     while len(times) < samples:
@@ -75,6 +83,13 @@ def cloud(_):
 
 def test_it_is_the_largest_while_latency_is_the_limit():
     assert simulate(cloud)[1] == 256
+
+
+@pytest.mark.parametrize("seconds", [0.0003, 0.02])
+def test_cpu_outside_the_turn_bounds_it_but_never_starves_the_reads(seconds):
+    rate, size, _ = simulate(cloud, cpu_in_waits=seconds)
+    assert size < 150
+    assert rate > 2000
 
 
 @pytest.mark.parametrize("limit", ["cpu", "link"])
