@@ -4,7 +4,6 @@ import collections
 import contextlib
 import pickle
 import socket
-import ssl
 import subprocess
 import sys
 import threading
@@ -18,7 +17,7 @@ import lazyres
 from lazyres._storage.http import pool
 from tests.support.buckets import content
 from tests.support.remote import until_closed
-from tests.support.servers import owner_of, scripted_server
+from tests.support.servers import encode_head, owner_of, scripted_server
 from tests.support.storage import set_retry_policy
 
 WARM = 50  # requests, which earn two hedges
@@ -91,12 +90,8 @@ def warm_store(url, kind="http", **options):
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.parametrize("kind", ["http", "s3"])
 def test_straggler_is_sent_again_and_its_late_answer_reaches_nobody(
-    script, counts, certificates, monkeypatch, kind, secure
+    script, counts, tls, kind, secure
 ):
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificates / "public.crt", certificates / "private.key")
-    for name in ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"):
-        monkeypatch.setenv(name, str(certificates / "ca.crt"))
     script.steps["late"] = [straggle]
     with scripted_server(script, tls if secure else None) as server:
         owner = warm_store(server.url, kind)
@@ -107,6 +102,42 @@ def test_straggler_is_sent_again_and_its_late_answer_reaches_nobody(
         assert counts.requests - counts.hedges == WARM + 1
         server.release()
         assert owner.value.read_many([*"abcdef"]) == [*map(content, "abcdef")]
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("late", ["whole", "half", "chunked", "missing", "and more"])
+def test_overtaken_connection_is_used_again_only_after_its_whole_answer(script, tls, secure, late):
+    data = bytes(40_000)  # several records of TLS
+    overtaken, sent, second = threading.Event(), threading.Event(), threading.Event()
+    ports = []
+
+    def straggler(request):
+        ports.append(request.client_address[1])
+        overtaken.wait(30)
+        head = encode_head(200, {"Content-Length": len(data)})
+        if late == "chunked":
+            request.send(200, data, chunked=True)
+        elif late != "missing":
+            body = {"whole": data, "half": data[:20_000], "and more": data + head}[late]
+            request.wfile.write(head + body)
+        sent.set()
+
+    def one_of_two(request):
+        """Two requests at once need both connections."""
+        ports.append(request.client_address[1])
+        if len(ports) == 3:
+            second.set()
+        second.wait(30)
+        answer(request)
+
+    script.steps.update(late=[straggler], a=[one_of_two], b=[one_of_two])
+    with scripted_server(script, tls if secure else None) as server:
+        owner = warm_store(server.url)
+        assert owner.value["late"] == content("late")
+        overtaken.set()
+        sent.wait(30)
+        assert owner.value.read_many([*"ab"]) == [*map(content, "ab")]
+    assert (ports[0] in ports[1:]) == (late == "whole")
 
 
 @pytest.mark.parametrize("failure", [refuse, hang_up])
@@ -232,7 +263,7 @@ def test_server_that_throttles_gets_no_hedges(serve, script, counts):
 
 
 def test_delay_follows_the_recent_latencies():
-    server = pool.Hedging()
+    server = pool.Hedging(pool.KeptConnections())
     for latency in (0.2, 2.0, 0.4):
         for number in range(200):
             server.record(latency * (1 if number % 20 else 10), 200)

@@ -103,14 +103,21 @@ class KeptConnections:
         self.of_process.add(connection)
         self._newest_last.append(connection)
 
+    def add_unanswered(self, connection: Connection) -> None:
+        """Keep a connection whose request a hedge has overtaken, and use it last.
+
+        By then its answer has usually come, and skipping that costs far less than a TLS handshake.
+        """
+        connection.has_unwanted_response = True
+        self.of_process.add(connection)
+        self._newest_last.insert(0, connection)
+
     def take(self) -> Connection | None:
-        while True:
-            try:
-                connection = self._newest_last.pop()
-            except IndexError:
-                return None
-            if self.of_process.take(connection):
+        while connection := self._pop():
+            if not connection.has_unwanted_response or connection.skip_response():
                 return connection
+            connection.socket.close()
+        return None
 
     def forget(self, connection: Connection) -> None:
         with contextlib.suppress(ValueError):
@@ -122,8 +129,17 @@ class KeptConnections:
         A NAT that forgets one idle connection, or a lost front end, silences the others too. Each
         retry would take the next of them, while a new connection would be answered at once.
         """
-        while connection := self.take():
+        while connection := self._pop():
             connection.socket.close()
+
+    def _pop(self) -> Connection | None:
+        while True:
+            try:
+                connection = self._newest_last.pop()
+            except IndexError:
+                return None
+            if self.of_process.take(connection):
+                return connection
 
 
 class Connection:
@@ -136,6 +152,8 @@ class Connection:
         self.buffer = memoryview(self.memory)
         #: How many bytes the latest receive gave. It is 0 until a response begins.
         self.last_count = 0
+        #: If so, the next request would get the answer to the last one.
+        self.has_unwanted_response = False
         #: The seconds of silence after which the current request fails.
         self._timeout: float | None = None
         #: Shorter than `_timeout` while a request may be hedged. It is -1 until it is first set.
@@ -180,6 +198,20 @@ class Connection:
             raise ConnectionResetError("the server closed the connection")
         self.last_count = count
         return count
+
+    def skip_response(self) -> bool:
+        """Drop the response to the last request, without waiting. Return whether all had come."""
+        try:
+            response = _parse_usual(self) if self.receive_first(0) else None
+            if response is None or response.unreceived > PIECE_BYTES:
+                return False
+            left = response.unreceived
+            while left > 0 and self.receive_first(0):
+                left -= self.last_count
+        except OSError:
+            return False
+        self.has_unwanted_response = left != 0
+        return left == 0
 
     def set_timeout(self, seconds: float | None) -> None:
         self._timeout = seconds
@@ -249,10 +281,14 @@ class _MinimumSpeed:
 
 def parse_response(connection: Connection) -> Response:
     """Return the response whose start `receive_first` has put in the connection's buffer."""
+    return _parse_usual(connection) or _parse_with_library(connection)
+
+
+def _parse_usual(connection: Connection) -> SizedResponse | None:
     filled = connection.last_count
     head_end = connection.memory.find(b"\r\n\r\n", 0, filled)
     if head_end < 0:
-        return _parse_with_library(connection)
+        return None
     # The split gives the status line, and then names and values in turn.
     head = _FIELD_NAME.split(str(connection.buffer[:head_end], "latin-1"))
     names = head[1::2]
@@ -263,10 +299,10 @@ def parse_response(connection: Connection) -> Response:
     status = _STATUSES_WITH_BODY.get(head[0][:12])
     body_length = parse_length(headers.get("content-length", ""))
     if status is None or body_length < 0 or "transfer-encoding" in headers:
-        return _parse_with_library(connection)
+        return None
     body_start = head_end + 4
     if filled - body_start > body_length:
-        return _parse_with_library(connection)  # there are bytes after the body
+        return None  # there are bytes after the body
     fields = zip(names, values)  # noqa: B905
     return SizedResponse(status, headers, fields, connection, body_start, body_length)
 
@@ -371,24 +407,38 @@ class SizedResponse(Response):
         #: How many bytes of the body the caller has not been given.
         self._left = body_length
 
+    @property
+    def unreceived(self) -> int:
+        return self._left - (self._filled - self._start)
+
     def read_start(self, most: int) -> bytes:
         connection = self._connection
-        if connection is None or self._left > most or self._start + self._left > PIECE_BYTES:
+        if connection is None or self._left > min(most, PIECE_BYTES):
             return super().read_start(most)
-        # The body fits the buffer, so its rest is received right behind its start.
-        body = connection.buffer[self._start : self._start + self._left]
-        count = self._filled - self._start
-        try:
-            while count < self._left:
-                count += connection.receive(body[count:])
-        except OSError as error:
-            self.received = bytes(body[:count])
-            self.close()
-            raise NetworkError(error) from error
-        data = bytes(body)
+        data = self._whole_body(connection)
         self._left = 0
         self.close()
         return data
+
+    def _whole_body(self, connection: Connection) -> bytes:
+        start = connection.buffer[self._start : self._filled]
+        if len(start) == self._left:
+            return bytes(start)
+        # Under TLS the start is at most one 16 KB record. The rest goes straight into the result,
+        # since the buffers of a hundred connections push each other out of the processor's cache.
+        result = io.BytesIO(bytes(self._left))  # which hands its bytes over without a copy
+        count = len(start)
+        with result.getbuffer() as body:
+            body[:count] = start
+            try:
+                while count < self._left:
+                    with body[count:] as rest:  # or a traceback would keep `result` from closing
+                        count += connection.receive(rest)
+            except OSError as error:
+                self.received = bytes(body[:count])
+                self.close()
+                raise NetworkError(error) from error
+        return result.getvalue()
 
     def read1(self, most: int) -> bytes:
         connection = self._connection

@@ -90,7 +90,7 @@ class ConnectionPool:
         self._tls = tls
         self._connect_timeout = connect_timeout
         self._kept = KeptConnections()
-        self._hedging = Hedging()
+        self._hedging = Hedging(self._kept)
 
     def send(self, request: bytes, timeout: float | None, hedge: bool = False) -> Response:
         """Return the response to a GET as soon as its head has arrived, or raise `NetworkError`."""
@@ -174,7 +174,8 @@ class ConnectionPool:
 class Hedging:
     """Knows when a GET to one server is late, and whether it may be sent again. Thread-safe."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: KeptConnections) -> None:
+        self._kept = kept
         #: The seconds after which a request is late.
         self.delay = _SHORTEST_DELAY
         #: How many requests have added to the budget.
@@ -202,8 +203,7 @@ class Hedging:
     ) -> Connection:
         """Go on waiting for a late request, and hedge it. Return the connection that answered.
 
-        `send_again` is given the seconds that it may take to connect. The connection that loses is
-        closed, or its next request would get this request's answer.
+        `send_again` is given the seconds that it may take to connect.
         """
         connections = [first]
         wait = 0.0
@@ -213,6 +213,8 @@ class Hedging:
                 winner = self._wait_for_answer(connections, wait)
                 if winner is not None:
                     connections.remove(winner)
+                    if connections:
+                        self._kept.add_unanswered(connections.pop())
                     return winner
                 waited = time.monotonic() - started
                 left = (timeout or math.inf) - waited
