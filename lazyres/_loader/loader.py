@@ -56,6 +56,7 @@ from lazyres._os.private.trainers import (
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.sizes import parse_size
 from lazyres._runtime.window import LARGEST_WINDOW
+from lazyres._storage.preload import preload_for_workers
 from lazyres._stored import public
 
 T_co = TypeVar("T_co", covariant=True)
@@ -314,6 +315,7 @@ class _LoaderProxy:
             self.in_order = True  # only then does torch deal in rotation, as `Lookahead` expects
         self.borrower = Borrower()
         self.collate_fn = functools.partial(collate_and_send, self.collate_fn, self.borrower.id)
+        preload_for_workers()
         prepare_workers(self)
         return ProcessIterator(self, self._loader, self._record, self._max_failures)
 

@@ -109,6 +109,16 @@ def new_session(profile: str | None) -> Session:
     return session
 
 
+def load_s3_models() -> None:
+    """Parse the files that a client of a later `new_session` needs."""
+    loader = new_session(None).get_component("data_loader")
+    # The loader keeps each result by the call's arguments, so these are spelt as in botocore.
+    loader.load_data_with_path("endpoints")
+    loader.load_data("partitions")
+    for kind in ("service-2", "endpoint-rule-set-1"):
+        loader.load_service_model("s3", kind, api_version=None)
+
+
 @functools.cache
 def _builtin_events(handler_count: int) -> HierarchicalEmitter:
     """`handler_count` is only the cache's key: moto, for one, adds a built-in handler later."""

@@ -28,6 +28,7 @@ from lazyres._runtime.errors import add_note, raise_faithfully
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import as_wait, waiting
 from lazyres._storage.http.idle import MAX_CONNECTIONS
+from lazyres._storage.preload import note_s3_opened
 from lazyres._storage.retry import TIMEOUT, RetryState, explain_shortage, server_of
 from lazyres._storage.s3.listing import parse_entries_quickly
 from lazyres._storage.s3.retries import (
@@ -68,6 +69,7 @@ class S3Session:
 
     def __init__(self, *, profile: str | None, anonymous: bool, **options: Any) -> None:
         _check_options(options)
+        note_s3_opened()
         mend_ssl_imports()
         core = private.new_session(profile)
         private.set_timestamp_parser(core, _parse_timestamp)

@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import sys
 
 import moto
 import pytest
@@ -11,8 +12,8 @@ from botocore.exceptions import ClientError
 from torch.utils.data import Dataset
 
 import lazyres
-from tests.support import epoch, loader, shown
-from tests.support.buckets import ODD_KEYS, ByClient, ByFilesystem, ByStore, content
+from tests.support import epoch, loader, run_script, shown
+from tests.support.buckets import ODD_KEYS, ByClient, ByFilesystem, ByStore, content, fill
 from tests.support.servers import WORKERS
 
 
@@ -138,3 +139,26 @@ def test_large_body_from_motos_mock_in_the_process_is_read_to_its_end(monkeypatc
         dataset.s3.put_object(Bucket="bucket", Key="data/a", Body=data)
         dataset.s3.download_fileobj("bucket", "data/a", file)
         assert file.getvalue() == dataset.read("a") == ByStore(dataset.url).read("a") == data
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
+def test_workers_of_later_epochs_inherit_boto3_though_the_parent_reads_nothing(tmp_path, serve_s3):
+    fill(tmp_path, 1)
+    script = """
+        import sys, lazyres
+
+        class Objects(lazyres.LazyDataset):
+            store = lazyres.object_store("s3://bucket/data", endpoint_url=sys.argv[1])
+
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, index):
+                return "boto3" in sys.modules, len(self.store["0000"])
+
+        loader = lazyres.DataLoader(Objects(), None, num_workers=1, multiprocessing_context="fork")
+        print(*loader, *loader)
+    """
+    server = serve_s3(tmp_path)
+    assert run_script(tmp_path, script, server.url).strip() == "[False, 3000] [True, 3000]"
+    assert server.stats()["requests"] == 2
