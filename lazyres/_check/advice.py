@@ -91,6 +91,11 @@ class Fix(enum.Enum):
         "to overlap remote reads:",
         _LOADER,
     )
+    NO_SHM = (
+        "This loader's batches need no room in /dev/shm. If a framework builds the loader, give "
+        "the container more instead, as with docker run --shm-size=8g:",
+        _LOADER,
+    )
     NEW_WORKERS = "Start new workers for each epoch, after set_epoch:", _LOADER
 
     def __init__(self, prose: str, template: str) -> None:

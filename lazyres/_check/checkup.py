@@ -1,5 +1,6 @@
 """`check`: inspect a dataset, try it in real workers, and report."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -33,7 +34,7 @@ from lazyres._check.evidence import (
 from lazyres._check.measures import is_own_generator
 from lazyres._check.pickling import PickleTester
 from lazyres._check.report import CODES, Finding, Report, condensed, listed
-from lazyres._check.rules import duplicates, failures, memory, mismatch, sharing, unpicklable
+from lazyres._check.rules import duplicates, failures, memory, mismatch, sharing, shm, unpicklable
 from lazyres._check.samples import draw_indices
 from lazyres._check.trial import INSIDE_CHECK, is_under_gevent, run_forked, run_trials
 from lazyres._objects.pickling import Script
@@ -61,6 +62,7 @@ _TRIAL_RULES: list[Rule] = [
     mismatch.find_sample_mismatch,
     mismatch.find_stale_epoch,
     failures.find_unsafe_host,
+    shm.find_small_shared_memory,
     failures.find_worker_error,
     failures.find_unpicklable_sample,
     failures.find_worker_hang,
@@ -260,6 +262,9 @@ def _log_inspection(evidence: Evidence, log: EventLog) -> None:
         samplers = evidence.loader.sampler, evidence.loader.batch_sampler
         if evidence.forks:
             inventory.drawn = draw_indices(evidence.dataset, *samplers)
+            if inventory.drawn:  # a stream's length does not bound its workers' batches
+                with contextlib.suppress(Exception):  # the sampler may have no length
+                    inventory.batch_count = len(evidence.loader)
         else:
             trusted = {id(evidence.dataset): evidence.dataset}
             inventory.can_copy_sampler = evidence.tester.can_send_by_value(samplers, trusted)
@@ -329,7 +334,7 @@ def _drop_pointless_methods(
         drop(_PICKLING_METHODS, "they cannot be sent the dataset")
     if "large-object" in codes:
         drop(_PICKLING_METHODS, "each would copy the dataset")
-    room = failures.free_shared_memory() if evidence.forks else shutil.disk_usage(folder).free
+    room = shm.free_shared_memory() if evidence.forks else shutil.disk_usage(folder).free
     if evidence.inventory.tensor_bytes * 2 >= room:
         place = "shared memory" if evidence.forks else "the temporary folder"
         drop(_PICKLING_METHODS, f"{place} is short for the dataset's tensors")

@@ -75,6 +75,8 @@ class Inventory:
     knows_workers: bool = False
     #: Becomes `ReadPlan.drawn`.
     drawn: bytes = b""
+    #: How many batches the loader gives in an epoch, if that is known.
+    batch_count: int | None = None
     #: Whether the dataset holds a handle that forked workers would share.
     has_handles: bool = False
     #: Whether a spawned child can be sent the loader's sampler, to draw indices itself.
@@ -115,6 +117,8 @@ class SampleReading:
     states: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     #: The bytes of arrays and tensors in the largest sample.
     sample_bytes: int = 0
+    #: The bytes of tensors in the loader's first batch, as its `collate_fn` made it.
+    batch_bytes: int = 0
     #: By its path, the size of each large value that a field has built.
     large_fields: dict[str, float] = dataclasses.field(default_factory=dict)
     #: The name of a sample that cannot leave its worker, and why.

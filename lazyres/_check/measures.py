@@ -52,8 +52,9 @@ class Fingerprinter:
     """Makes the fingerprint of one sample, and notes what it met on the way."""
 
     def __init__(self) -> None:
-        #: The bytes of arrays and tensors, which a loader passes through shared memory.
+        #: The bytes of arrays and tensors, and of the tensors alone.
         self.array_bytes = 0
+        self.tensor_bytes = 0
         #: The objects that are not plain data, and may not survive the trip from a worker.
         self.objects: list[object] = []
         # The digests so far, by id. `_kept` keeps those objects alive, so that no id is reused.
@@ -119,6 +120,7 @@ class Fingerprinter:
         if tensor.layout != torch.strided:
             sparse = tensor.to_sparse_coo().coalesce()  # type: ignore[no-untyped-call]
             return self._content([sparse.indices(), sparse.values()], depth)
+        self.tensor_bytes += tensor.nbytes if tensor.is_cpu else 0
         return str(tensor.dtype), tuple(tensor.shape), self._checksum(tensor_bytes(tensor.cpu()))
 
     def _digest_of_state(self, value: Any, depth: int) -> str:

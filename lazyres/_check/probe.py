@@ -220,8 +220,13 @@ def _read_and_exit(plan: ReadPlan, log: EventLog, watches_descriptors: bool = Fa
 
 
 def _read_in_worker(plan: ReadPlan, log: EventLog, watches_descriptors: bool) -> None:
+    import torch
     from torch.utils.data import get_worker_info
 
+    from lazyres._os.private.torch import replace_shared_allocator
+
+    # No batch leaves this worker. In a /dev/shm that is too small, collating would only kill it.
+    replace_shared_allocator(functools.partial(torch.UntypedStorage, device="cpu"))
     watch = descriptors.DescriptorWatch() if watches_descriptors else None
     worker = get_worker_info()
     assert worker is not None

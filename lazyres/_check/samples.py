@@ -197,6 +197,7 @@ class SampleReader(abc.ABC):
             self.log.add(COLLATING)
             fingerprinter = Fingerprinter()
             fingerprinter.parts(collate(batch[0] if self.plan.batch_size is None else batch))
+            self.reading.batch_bytes = max(self.reading.batch_bytes, fingerprinter.tensor_bytes)
             self._try_sending(fingerprinter.objects, "a batch")
             self._note_generator_states()
 

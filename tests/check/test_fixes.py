@@ -320,6 +320,8 @@ PROOFS = {
 }
 # These have tests of their own below, since equal samples are not what they promise or need.
 PROVED_BELOW = {Fix.RESEED, Fix.SPAWN, Fix.NO_WORKERS}
+# Its proof needs a small /dev/shm, and is in test_shm.py.
+PROVED_BELOW.add(Fix.NO_SHM)
 
 
 def loads(batches):

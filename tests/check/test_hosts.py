@@ -3,7 +3,6 @@
 import bdb
 import json
 import multiprocessing
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import textwrap
 
 import psutil
 import pytest
-import torch
 
 import lazyres
 from tests.support import ROOT, eventually, in_forked_child, run_script
@@ -20,7 +18,6 @@ from tests.support.check import (
     example_with_threads,
     forked,
     found,
-    inspect_only,
     is_alive,
     needs_forking_check,
     paste,
@@ -166,16 +163,6 @@ def test_attached_debugger_is_reported_and_the_fix_loads():
     assert found(report) == [("unsafe-host", "dataset")]
     assert "debugger" in report.findings[0].message
     assert samples == [0, 1, 2]
-
-
-def test_shared_memory_is_weighed_against_what_the_dataset_needs(monkeypatch):
-    usage = shutil.disk_usage(".")._replace(free=64 * 2**20)  # a container's default
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    assert under_fork(Holder()).ok
-    images = forked(reading(lambda self, index: torch.zeros(3, 224, 224)))
-    assert found(images) == [("unsafe-host", "dataset")]
-    assert "67.1 MB free" in images.findings[0].message
-    assert found(inspect_only(Holder(rows=torch.empty(20_000_000)))) == found(images)
 
 
 def test_caller_that_ignores_sigchld_gets_its_report():

@@ -5,11 +5,9 @@ a process that was still busy when the time was up. `unsafe-host` is a process o
 workers fail, whatever the dataset.
 """
 
-import math
 import multiprocessing
 import os
 import re
-import shutil
 import signal
 import sys
 from collections.abc import Hashable, Iterator
@@ -35,7 +33,6 @@ from lazyres._check.samples import COLLATING
 from lazyres._mount import folder
 from lazyres._mount.folder import ROOT_PARENT, ROOT_PREFIX, UNSENT_OPTIONS, Mount, locate
 from lazyres._os import gevent
-from lazyres._runtime.sizes import format_size
 
 # What unpickling raises for a class that the worker does not have.
 _NOT_FOUND = ("AttributeError", "ImportError", "ModuleNotFoundError")
@@ -44,13 +41,6 @@ _OUT_OF_DESCRIPTORS = ("Too many open files", "too many fds", "items of ancdata"
 # Where a path may end in a text: at a quote or a bracket, or at a space after any punctuation.
 _END_OF_PATH = re.compile(r"""['"`>)]|[:,;.]?(?:\s|$)""")
 _MOUNT_PACKAGE = os.path.dirname(folder.__file__)
-
-_SHARED_MEMORY = "/dev/shm"
-# Bytes. With less, even small batches may run out of it.
-_LEAST_SHARED_MEMORY = 32 * 2**20
-# Two batches of 32 are in flight for each worker. Huge samples come in smaller batches.
-_SAMPLES_IN_FLIGHT = 2 * 32
-_MOST_BYTES_IN_FLIGHT = 2**30
 
 _MANY_TENSORS = (
     "It holds many tensors, and each goes to a spawn or forkserver worker as an open file. That is "
@@ -329,15 +319,6 @@ def find_unsafe_host(evidence: Evidence) -> Iterator[Finding]:
             "a breakpoint in one has no terminal."
         )
         yield finding("unsafe-host", "dataset", message, without_processes(evidence.loader))
-    free = free_shared_memory()
-    needed = _needed_shared_memory(evidence)
-    if free < needed:
-        message = (
-            f"{_SHARED_MEMORY} has {format_size(free)} free, and workers need about "
-            f"{format_size(needed)} of shared memory for their tensors. When it runs out they die "
-            "of a bus error. Give the container more, as with docker run --shm-size=8g."
-        )
-        yield finding("unsafe-host", "dataset", message, without_processes(evidence.loader))
 
 
 def _attached_debugger() -> str | None:
@@ -352,20 +333,3 @@ def _attached_debugger() -> str | None:
     module = getattr(owner, "__module__", type(owner).__module__)
     package = str(module).partition(".")[0]
     return None if package in ("coverage", "hypothesis", "trace") else package
-
-
-def free_shared_memory() -> float:
-    try:
-        return shutil.disk_usage(_SHARED_MEMORY).free
-    except OSError:  # only Linux has this folder
-        return math.inf
-
-
-def _needed_shared_memory(evidence: Evidence) -> int:
-    largest_sample = 0
-    for readings in evidence.trials.readings().values():
-        for reading in readings:
-            largest_sample = max(largest_sample, reading.sample_bytes)
-    in_flight = largest_sample * _SAMPLES_IN_FLIGHT * evidence.plan.num_workers
-    held = evidence.inventory.tensor_bytes if evidence.with_pickling else 0
-    return max(_LEAST_SHARED_MEMORY, held + min(in_flight, _MOST_BYTES_IN_FLIGHT))
