@@ -34,7 +34,13 @@ from lazyres._os.processes import times_blocked
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.sample import Batch, context_sample, traffic
 from lazyres._runtime.scheduler import Scheduler, lenders
-from lazyres._runtime.scopes import current_process, in_thread_worker, process_local, worker_info
+from lazyres._runtime.scopes import (
+    current_process,
+    in_thread_worker,
+    keep_worker_info,
+    process_local,
+    worker_info,
+)
 from lazyres._runtime.waits import unscheduled_rng
 
 #: After a `break`, samples in flight are given up once none has had a turn for this long.
@@ -176,6 +182,7 @@ class _ReadAheadRunners:
             if not self._will_end_at_exit():
                 # The priority puts this before the release of the fields, which samples still use.
                 self._will_end_at_exit = call_at_exit(self._end_at_exit, priority=1)
+                keep_worker_info()
 
     def runnable_here(self) -> list[BatchRunner]:
         with current_process().lock:

@@ -99,7 +99,7 @@ class _ErrorGuard:
         self._fetcher: Fetcher | FailedBatch | None = None
 
     def init_worker(self, number: int) -> None:
-        keep_worker_info()
+        keep_worker_info()  # for the user's own calls at exit
         try:
             if self._init is not None:
                 self._init(number)

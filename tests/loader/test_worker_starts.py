@@ -208,13 +208,16 @@ def test_a_cleanup_still_knows_its_worker(kind, quick_start_method, tmp_path):
 @linux_only("a mount namespace")
 def test_workers_need_no_room_in_dev_shm():
     in_namespace = ["unshare", "--mount", "sh", "-c"]
-    fill = "mount -t tmpfs -o size=4k tmpfs /dev/shm && head -c 4096 /dev/zero > /dev/shm/full"
-    if not shutil.which("unshare") or subprocess.run([*in_namespace, fill]).returncode:
+    # Read-only and not full, since LLVM's OpenMP, which some builds of torch use, crashes on that.
+    mount = "mount -t tmpfs -o ro tmpfs /dev/shm"
+    if not shutil.which("unshare") or subprocess.run([*in_namespace, mount]).returncode:
         pytest.skip("needs the right to mount")
     program = (
-        "import lazyres\n"
+        "import lazyres, torch\n"
+        "rows = [torch.ones(1 << 20).numpy()] * 4\n"
         "for method in ('fork', 'forkserver'):\n"
-        "    print(*lazyres.DataLoader('ab', None, num_workers=2, multiprocessing_context=method))"
+        "    loader = lazyres.DataLoader(rows, 2, num_workers=2, multiprocessing_context=method)\n"
+        "    print(*[int(batch.sum()) >> 20 for batch in loader])"
     )
-    command = [*in_namespace, f'{fill} && exec "$0" -c "$1"', sys.executable, program]
-    assert subprocess.check_output(command, cwd=ROOT, text=True) == "a b\na b\n"
+    command = [*in_namespace, f'{mount} && exec "$0" -c "$1"', sys.executable, program]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "2 2\n2 2\n"
