@@ -26,6 +26,12 @@ _POLL_SECONDS = 0.5
 # Samples in flight get 3 s to end, and then the fields are released.
 _EXIT_SECONDS = 6.0
 
+# Not SIGINT, which many a `worker_init_fn` ignores. Nothing else sends these to a worker.
+if sys.platform == "win32":
+    _INTERRUPT = signal.SIGTERM
+else:
+    _INTERRUPT = signal.SIGIO
+
 
 class Trainer(NamedTuple):
     pid: int
@@ -60,9 +66,9 @@ def _watch(trainer: Trainer, parent: int, main_thread: int) -> None:
         with contextlib.suppress(OSError):  # whatever fails from now on is of no interest
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         if sys.platform == "win32":
-            _thread.interrupt_main()
-        else:  # not SIGINT, which many a `worker_init_fn` ignores
-            signal.pthread_kill(main_thread, signal.SIGIO)
+            _thread.interrupt_main(_INTERRUPT)
+        else:
+            signal.pthread_kill(main_thread, _INTERRUPT)
         time.sleep(_EXIT_SECONDS)
     finally:
         os._exit(1)
@@ -86,8 +92,7 @@ def interruptible() -> Iterator[None]:
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, interrupt)
-    if sys.platform != "win32":
-        signal.signal(signal.SIGIO, interrupt)
+    signal.signal(_INTERRUPT, interrupt)
     try:
         with contextlib.suppress(Interrupted):
             yield

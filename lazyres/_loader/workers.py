@@ -5,6 +5,9 @@ torch's iterator makes its queues and processes from a multiprocessing context, 
 """
 
 import multiprocessing
+import os
+import shutil
+import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -23,7 +26,8 @@ from lazyres._os.private.multiprocessing import (
     take_passed_values,
     watch_passed_handles,
 )
-from lazyres._os.private.worker_loop import WorkerArguments
+from lazyres._os.private.worker_loop import WorkerArguments, shared_copy
+from lazyres._os.shared_memory import nameless_file
 
 # A pipe is read in steps of 64 KB, and each step allocates all that is left of the message.
 _PIECE_BYTES = 1 << 20
@@ -124,7 +128,7 @@ class _JobPickler:
                 pickled = WorkerPickle.of(job, _is_handle)
             # An object's own `__reduce__` may pass a descriptor, which is good for one worker only.
             self._is_reusable = not passed
-            self._handles = pickled.left_out
+            self._handles = _within_dev_shm(pickled.left_out)
             starts = range(0, len(pickled.data), _PIECE_BYTES)
             self._pieces = [pickled.data[start : start + _PIECE_BYTES] for start in starts]
         own_piece = bytes(ForkingPickler.dumps((passed_values, self._handles)))
@@ -139,3 +143,23 @@ def _is_handle(value: Any) -> bool:
     if issubclass(type(value), torch.Tensor):
         return type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_cpu
     return issubclass(type(value), _HANDLE_CLASSES)
+
+
+def _within_dev_shm(handles: list[Any]) -> list[Any]:
+    """torch moves the dataset's tensors to /dev/shm. If they do not fit, put copies elsewhere."""
+    if sys.platform == "linux":
+        size = sum(handle.nbytes() for handle in handles if _would_move(handle))
+        room = shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
+        if size > room // 2:  # other ranks may be doing the same
+            handles = handles.copy()
+            for index, handle in enumerate(handles):
+                if _would_move(handle):
+                    with nameless_file("lazyres-dataset") as file:
+                        handles[index] = shared_copy(handle, file.fileno())
+    return handles
+
+
+def _would_move(handle: object) -> bool:
+    if type(handle) is not torch.UntypedStorage or handle.device.type != "cpu":
+        return False
+    return handle.nbytes() > 0 and not handle.is_shared()

@@ -214,7 +214,7 @@ def test_workers_need_no_room_in_dev_shm():
         pytest.skip("needs the right to mount")
     program = (
         "import lazyres, torch\n"
-        "rows = [torch.ones(1 << 20).numpy()] * 4\n"
+        "rows = [torch.ones(1 << 20)] * 4\n"
         "for method in ('fork', 'forkserver'):\n"
         "    loader = lazyres.DataLoader(rows, 2, num_workers=2, multiprocessing_context=method)\n"
         "    print(*[int(batch.sum()) >> 20 for batch in loader])"

@@ -1,5 +1,6 @@
 """The private parts of torch's loop in a worker process. Importing this imports torch."""
 
+import os
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -66,6 +67,15 @@ def replace_fetchers(create: Callable[..., Fetcher]) -> None:
 def replace_worker_info(info: Any) -> None:
     """Set what `get_worker_info()` returns."""
     _utils.worker._worker_info = info
+
+
+def shared_copy(storage: torch.UntypedStorage, descriptor: int) -> torch.UntypedStorage:
+    """Copy a storage into an empty file. torch then passes that file to a worker."""
+    os.ftruncate(descriptor, storage.nbytes())
+    kind: Any = torch.UntypedStorage
+    copy: torch.UntypedStorage = kind._new_shared_fd_cpu(descriptor, storage.nbytes())
+    copy.copy_(storage)
+    return copy
 
 
 class FailedBatch(ExceptionWrapper):
