@@ -128,6 +128,12 @@ def test_stop_iteration_from_a_streams_collate_fn_is_an_error():
         epoch(ours(FailsInSecondEpoch(), collate_fn=lambda samples: next(iter(()))))
 
 
+def test_stop_iteration_from_a_sample_is_an_error_without_workers_too():
+    last = len(ERRORS) + len(ODD_ERRORS) - 1
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(lazyres.DataLoader(Raising(), sampler=[-1, last, -1]))
+
+
 class FailsToLoad(list):
     def __setstate__(self, state):
         if state == "exit":

@@ -17,7 +17,7 @@ NAMES = {
     "_utils.pin_memory.pin_memory _utils.signal_handling._SIGCHLD_handler_set",
     "loader": "_get_iterator _index_sampler _auto_collation",
     "iterator": "_sampler_iter _dataset _dataset_kind _auto_collation _collate_fn _drop_last "
-    "_pin_memory",
+    "_pin_memory _dataset_fetcher",
 }
 
 

@@ -16,7 +16,6 @@ REBUILD_FROM_DESCRIPTOR = "rebuild_storage_fd"
 STORAGE_LOADER = "_load_from_bytes"
 
 BaseIterator = dataloader._BaseDataLoaderIter
-StockInlineIterator = dataloader._SingleProcessDataLoaderIter
 
 
 # The loader and its iterators
@@ -26,6 +25,27 @@ class Fetcher(Protocol):
     """torch's object that loads and collates a batch."""
 
     def fetch(self, indices: Any, /) -> Any: ...
+
+
+class StockInlineIterator(dataloader._SingleProcessDataLoaderIter):
+    """torch's own, except that only the sampler can end an epoch of a map-style dataset."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)  # type: ignore[no-untyped-call, unused-ignore]
+        if self._dataset_kind == dataloader._DatasetKind.Map:
+            self._dataset_fetcher: Fetcher = _FetcherWithoutStop(self._dataset_fetcher)
+
+
+class _FetcherWithoutStop:
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
+
+    def fetch(self, indices: Any) -> Any:
+        try:
+            return self._fetcher.fetch(indices)
+        except StopIteration as error:
+            message = "A sample raised StopIteration, which would end the epoch early."
+            raise RuntimeError(message) from error
 
 
 class StockProcessIterator(dataloader._MultiProcessingDataLoaderIter):
