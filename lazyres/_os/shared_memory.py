@@ -20,8 +20,7 @@ def nameless_file(label: str) -> IO[bytes]:
     """Open a new file that is in memory, where the system has those. /proc shows the label."""
     if sys.platform == "linux":
         return open(memory_file(label), "r+b")
-    else:
-        return tempfile.TemporaryFile()
+    return tempfile.TemporaryFile()
 
 
 if sys.platform == "win32":

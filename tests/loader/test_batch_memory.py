@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -301,6 +302,28 @@ def test_batch_of_a_worker_that_has_died_since_is_an_error_that_says_so():
     finally:
         stop(iterator)
         signal.signal(signal.SIGCHLD, handler)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="older releases ask CUDA itself")
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_batches_pass_through_the_pinning_thread(monkeypatch, is_persistent):
+    """Without a GPU, a copy stands in for pinning. `test_cuda.py` has the real thing."""
+    pinned_on = set()
+
+    def pin_memory(tensor):
+        pinned_on.add(threading.current_thread())
+        return tensor.clone()
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    batches = ours(Numbered(40), pin_memory=True, persistent_workers=is_persistent)
+    assert is_batch(next(iter(batches)), 0)
+    kept = list(batches)
+    assert [is_batch(batch, number) for number, batch in enumerate(kept)] == [True] * 20
+    assert pinned_on
+    assert threading.current_thread() not in pinned_on
 
 
 class Echoing(data.IterableDataset):

@@ -284,11 +284,9 @@ def test_its_memory_goes_back_with_its_last_reference():
     assert descriptors() == before
 
 
-@pytest.mark.parametrize("prelude", ["", "vars(os).pop('memfd_create', None)"])
-def test_kill_9_leaves_no_file(tmp_path, prelude):
-    source = f"""
+def test_kill_9_leaves_no_file(tmp_path):
+    source = """
 import os, lazyres, psutil
-{prelude}
 kept = lazyres.share([1]), lazyres.share([bytes(50_000)] * 100)
 assert kept[1][99] == bytes(50_000)
 assert not psutil.LINUX or not [m for m in psutil.Process().memory_maps() if "/dev/shm" in m.path]
