@@ -27,7 +27,7 @@ from lazyres._os.private.multiprocessing import call_at_exit
 from lazyres._os.private.torch import (
     CustomIterator,
     Fetcher,
-    RequestWrapper,
+    IteratorMixin,
     StockInlineIterator,
 )
 from lazyres._runtime.errors import add_note
@@ -46,7 +46,7 @@ _OVERLAP_HINT = (
 _hinted_loaders: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-class RecordingIterator(RequestWrapper):
+class RecordingIterator(IteratorMixin):
     """Mixed into an iterator whose batches come with a `WorkerReport`."""
 
     #: Set by a loader with a seed. It is told each report's `taken`, and None at the epoch's end.

@@ -6,6 +6,7 @@ import sys
 import time
 
 import pytest
+import torch
 from torch.utils.data import IterableDataset, Subset
 
 import lazyres
@@ -305,3 +306,9 @@ def test_concurrency_that_is_set_inside_a_subset_is_not_advised():
 
     batches = ours(Subset(lazyres.Concurrent(Function(load)), range(16)), workers=0)
     assert "concurrency" not in advised(batches)
+
+
+def test_the_profiler_still_sees_each_batch():
+    with torch.autograd.profiler.profile() as profile:
+        epoch(ours(Function(int, 8), workers=0))
+    assert sum("DataLoader" in event.name for event in profile.function_events) == 3

@@ -15,6 +15,8 @@ REBUILD_FROM_DESCRIPTOR = "rebuild_storage_fd"
 #: The function in `torch.storage` with which a plain pickle loads a tensor's `torch.save` file.
 STORAGE_LOADER = "_load_from_bytes"
 
+_is_profiling = torch._C._autograd._profiler_enabled
+
 BaseIterator = dataloader._BaseDataLoaderIter
 
 
@@ -89,14 +91,23 @@ class CustomIterator(BaseIterator):
         return pin(batch, self._pin_memory_device)
 
 
-class RequestWrapper(BaseIterator):
-    """Mixed into an iterator to change what it sends for each item of its sampler."""
+class IteratorMixin(BaseIterator):
+    """Lets an iterator change what it sends for each item of its sampler, and saves it time."""
 
     def wrap_request(self, indices: Any) -> Any:
         raise NotImplementedError
 
     def _next_index(self) -> Any:
         return self.wrap_request(next(self._sampler_iter))
+
+    def __next__(self) -> Any:
+        # torch's own also checks a stream's stated length, and marks the call for the profiler.
+        # That mark takes as long as a small batch, even with no profiler to read it.
+        if self._IterableDataset_len_called is not None or _is_profiling():
+            return super().__next__()
+        batch = self._next_data()  # type: ignore[no-untyped-call, var-annotated, unused-ignore]
+        self._num_yielded += 1
+        return batch
 
 
 def set_iterator_factory(loader_class: Any, method: Callable[[Any], BaseIterator]) -> None:
