@@ -21,6 +21,8 @@ _NEGLIGIBLE_WAIT = 0.1
 _SMALL_WAITING_SHARE = 0.4
 # Cores are short if a worker that computes gets less than this share of one.
 _FULL_CORE_SHARE = 0.6
+# Receiving computes too. Inside waits, a second of CPU time is taken to last at most this long.
+_CROWDING_IN_WAITS = 2
 # The first few requests may only have opened a file or listed a folder.
 _FIRST_SAMPLES = 8
 # In a sample that takes less CPU than this, about half goes into the request.
@@ -181,7 +183,11 @@ class EpochRecord:
         warming_share = self._warming_share(totals, first["loading"])
         loading = totals["loading"] - warming_share * first["loading"]
         cpu = totals["cpu"] - warming_share * first["cpu"]
-        computing = min(cpu * _crowding(totals), loading)
+        all_waiting = totals["all_waiting"] - warming_share * first["all_waiting"]
+        # Samples that wake together queue for a core together, which counts that time many times
+        # over. So where all of them were in waits, little more than the CPU time itself counts.
+        at_most = loading - max(all_waiting - _CROWDING_IN_WAITS * cpu, 0)
+        computing = min(cpu * _crowding(totals), at_most)
         return _Times(
             starting=self.launching + warming_share * first["loading"],
             waiting=loading - computing,

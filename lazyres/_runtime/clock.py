@@ -19,7 +19,11 @@ class WorkerClock:
         #: From each request until its batch is collated, and the process's CPU time meanwhile.
         self.loading = 0.0
         self.cpu = 0.0
-        #: From then until the batch is ready to leave.
+        #: The part of `loading` in which every sample in flight was inside `waiting()`.
+        self.all_waiting = 0.0
+        #: When a sample, or the caller, last gave up the turn.
+        self.turn_ended = 0.0
+        #: From the collation until the batch is ready to leave.
         self.handing_over = 0.0
         #: For how long some of the worker's threads ran, and queued for a core. Only the ratio of
         #: the two means anything.
@@ -34,6 +38,7 @@ class WorkerClock:
 
     def begin_batch(self) -> None:
         self._marked_at = time.perf_counter()
+        self.turn_ended = self._marked_at
         if not self.first_began:
             self.first_began = self._marked_at
             thread = threading.get_native_id()

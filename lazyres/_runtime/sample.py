@@ -14,6 +14,7 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
@@ -80,13 +81,20 @@ class Sample:
         self.scheduler = scheduler
         self.batch = batch
         self.position = position
-        self.load = load
+        self._load = load
+        self.clock = traffic.get().clock
         self.seed = seed
         self.context = contextvars.copy_context()
         #: The `get_ident()` of the sample's thread, once it has started.
         self.thread = 0
         self.state = NEW
         self.cancel_delivered = False
+
+    def load(self) -> object:
+        try:
+            return self._load()
+        finally:
+            self.clock.turn_ended = time.perf_counter()
 
     @property
     def may_yield(self) -> bool:

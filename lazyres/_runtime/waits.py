@@ -70,12 +70,17 @@ class waiting:
             self._sample = None
             return
         self._sample = sample
+        sample.clock.turn_ended = time.perf_counter()
         sample.scheduler.begin_wait(sample, sys._getframe(1))
 
     def __exit__(self, *_: object) -> None:
         sample = self._sample
         if sample is not None:
+            ready_at = time.perf_counter()
             sample.scheduler.end_wait(sample)
+            clock = sample.clock
+            if ready_at > clock.turn_ended:  # the turn was free until this wait ended
+                clock.all_waiting += ready_at - clock.turn_ended
 
 
 def as_wait(function: Callable[P, T]) -> Callable[P, T]:
