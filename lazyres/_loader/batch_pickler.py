@@ -50,6 +50,12 @@ class BatchPickler(pickle.Pickler):
         return NotImplemented if reduce is None else reduce(value)
 
 
+def pickled_in_band(value: object) -> bytes:
+    chunks = Chunks()
+    BatchPickler(chunks, stays_in_band=lambda data: True).dump(value)
+    return b"".join(chunks)
+
+
 # Tensors
 
 

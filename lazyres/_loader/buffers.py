@@ -27,6 +27,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyres._os.shared_memory import NewSharedMemory, ReceivedSharedMemory
+from lazyres._runtime.errors import warn_once
 
 Bytes = NDArray[np.uint8]
 #: The worker's process id, and its number for the buffer.
@@ -77,7 +78,7 @@ class Buffer:
         self.capacity = capacity
         self._memory = NewSharedMemory(_HEADER_BYTES + capacity)
         self.address = address_of(self.read(1))
-        self.is_new = True
+        self._is_new = True
         self.idle_batches = 0
         # Weak references: to the array that `take` gave out, and to the owner of a reservation.
         self._taken: Callable[[], object] = lambda: None
@@ -109,8 +110,8 @@ class Buffer:
         return not self._memory.view[_IS_LENT] and not self.is_retired()
 
     def lend(self, size: int) -> Loan:
-        ticket = self._memory.hand_over() if self.is_new else None
-        self.is_new = False
+        ticket = self._memory.hand_over() if self._is_new else None
+        self._is_new = False
         self._memory.view[_IS_LENT] = True
         return Loan(self.id, size, self.capacity, ticket)
 
@@ -121,6 +122,8 @@ class BufferPool:
     def __init__(self) -> None:
         self._by_address: dict[int, Buffer] = {}
         self._numbers = itertools.count()
+        self._added_for_batch = 0
+        self._can_lend = True
         #: The dataset's own threads may collate too.
         self._lock = threading.RLock()
 
@@ -133,20 +136,32 @@ class BufferPool:
     def try_take(self, size: int) -> Bytes | None:
         """The same, but None if the pool would have to grow and has enough new buffers for now."""
         with self._lock:
-            if self._find_free(size) is None:
-                new_buffers = sum(buffer.is_new for buffer in self._by_address.values())
-                if new_buffers >= _MOST_NEW_BUFFERS:
-                    return None
+            if self._added_for_batch >= _MOST_NEW_BUFFERS and self._find_free(size) is None:
+                return None
             return self.take(size)
 
     def buffer_of(self, data: Bytes) -> Buffer | None:
         """Return the buffer whose data starts where `data` does."""
         return self._by_address.get(address_of(data))
 
+    def lend(self, buffer: Buffer, size: int) -> Loan | bytearray:
+        """Where no descriptor can be passed, the result is a copy of the data."""
+        if self._can_lend:
+            try:
+                return buffer.lend(size)
+            except OSError as error:
+                self._can_lend = False
+                warn_once(
+                    "Batches are copied through a pipe, which is slow, because a worker cannot "
+                    f"make a socket in its temporary folder ({error}). Set TMPDIR to a short path."
+                )
+        return bytearray(buffer.read(size).data)
+
     def drop_unneeded(self) -> list[BufferId]:
         """Call this once a batch. Returns the ids of the buffers that the borrower may forget."""
         dropped = []
         with self._lock:
+            self._added_for_batch = 0
             for buffer in list(self._by_address.values()):
                 if buffer.is_free():
                     buffer.idle_batches += 1
@@ -166,6 +181,7 @@ class BufferPool:
     def _add(self, size: int) -> Buffer:
         buffer = Buffer(next(self._numbers), _capacity_for(size))
         self._by_address[buffer.address] = buffer
+        self._added_for_batch += 1
         return buffer
 
 
@@ -179,11 +195,14 @@ def _capacity_for(size: int) -> int:
 
 class _BorrowedBuffer:
     def __init__(self, loan: Loan) -> None:
+        pid, _ = loan.buffer_id
+        death = f"DataLoader worker (pid {pid}) exited unexpectedly"
         try:
             self._memory = ReceivedSharedMemory(loan.ticket, _HEADER_BYTES + loan.capacity)
         except (ConnectionError, EOFError) as error:
-            pid, _ = loan.buffer_id
-            raise RuntimeError(f"DataLoader worker (pid {pid}) exited unexpectedly") from error
+            raise RuntimeError(death) from error
+        if not self._memory.view[_IS_LENT]:  # Windows makes new memory for a name that has gone
+            raise RuntimeError(death)
         self._is_retired = False
 
     def borrow(self, size: int) -> Bytes:
@@ -214,14 +233,16 @@ class Borrower:
         self._buffers: dict[BufferId, _BorrowedBuffer] = {}
         borrowers[self.id] = self
 
-    def receive(self, loans: list[Loan], dropped: list[BufferId]) -> list[Bytes]:
+    def receive(self, loans: list[Loan | bytearray], dropped: list[BufferId]) -> list[Bytes]:
         """Return each loan's data. Its buffer goes back once all references to that have gone."""
         received = [self._borrow(loan) for loan in loans]
         for buffer_id in dropped:
             self._buffers.pop(buffer_id, None)
         return received
 
-    def _borrow(self, loan: Loan) -> Bytes:
+    def _borrow(self, loan: Loan | bytearray) -> Bytes:
+        if isinstance(loan, bytearray):
+            return np.frombuffer(loan, np.uint8)
         if loan.ticket is not None:
             self._buffers[loan.buffer_id] = _BorrowedBuffer(loan)
         with _no_fork:

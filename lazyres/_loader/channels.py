@@ -18,8 +18,9 @@ import time
 import weakref
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
+
+from lazyres._loader.batch_pickler import pickled_in_band
 
 if sys.platform == "win32":
     Connection = connection.PipeConnection
@@ -27,7 +28,11 @@ else:
     Connection = connection.Connection
 
 # The pickle of the None with which torch tells a worker to end.
-_LAST_TASK = bytes(ForkingPickler.dumps(None))
+_LAST_TASK = pickled_in_band(None)
+#: A worker's first message, once it has done its imports and loaded the dataset.
+STARTED = b""
+# After this long, a worker that has not started is left to the loader's `timeout`.
+_LONGEST_START_SECONDS = 300
 # A dying process closes its pipes a moment before it counts as dead.
 _DEATH_POLL_SECONDS = 0.05
 
@@ -44,16 +49,15 @@ class Sender:
         self._finish = weakref.finalize(self, self._messages.put, None)
         self._finish.atexit = False
 
-    def start(self) -> None:
+    def put(self, value: object) -> None:
+        # torch would pass an index that is a tensor by a descriptor, which a skipped task leaks.
+        self.send(pickled_in_band(value))
+
+    def send(self, message: bytes) -> None:
+        # The thread starts this late so that the workers are forked from a process without it.
         # A fork may collect its parent's iterator, and must not tell the parent's workers to end.
         if self._thread.ident is None and self._pid == os.getpid():
             self._thread.start()
-
-    def put(self, value: object) -> None:
-        self.send(bytes(ForkingPickler.dumps(value)))
-
-    def send(self, message: bytes) -> None:
-        self.start()  # this late, so that the workers are forked from a process with no threads
         self._messages.put(message)
 
     def close(self) -> None:
@@ -123,6 +127,12 @@ class ResultQueue:
     def add_worker(self, pipe: Connection, process: BaseProcess, tasks: TaskQueue) -> None:
         self._workers[pipe] = process, tasks
 
+    def await_starts(self) -> None:
+        """Return once each worker has started or died."""
+        deadline = time.monotonic() + _LONGEST_START_SECONDS
+        for pipe in self._workers:
+            connection.wait([pipe], max(deadline - time.monotonic(), 0))
+
     def get(self, timeout: float) -> Any:
         """Raises `Empty` early once a worker has died, since torch then looks for dead ones."""
         deadline = time.monotonic() + timeout
@@ -138,7 +148,8 @@ class ResultQueue:
                 if not tasks.has_ended:
                     self._dying.append(process)
             else:
-                return pickle.loads(message)
+                if message != STARTED:
+                    return pickle.loads(message)
 
     def _wait(self, deadline: float) -> None:
         while True:

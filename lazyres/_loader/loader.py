@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch.utils import data
 
-from lazyres._loader.buffers import Borrower
 from lazyres._loader.concurrent import (
     DEFAULT_MAX_BYTES,
     Concurrent,
@@ -38,8 +37,6 @@ from lazyres._loader.seeded import (
 from lazyres._loader.stacking import StackingDataset, can_stack, collate_stacked
 from lazyres._loader.stats import EpochRecord, LoaderSettings, LoaderStats
 from lazyres._loader.trainers import iterate_under_lightning, rebuild_for_accelerate
-from lazyres._loader.transport import collate_and_send, init_sending
-from lazyres._loader.workers import prepare_workers
 from lazyres._os import gevent
 from lazyres._os.private.torch import (
     forget_iterator,
@@ -308,15 +305,12 @@ class _LoaderProxy:
 
     def process_iterator(self) -> ProcessIterator:
         setup = WorkerSetup(self._loader.dataset, self.worker_init_fn, self._seeded_per_worker())
-        self.worker_init_fn = functools.partial(init_sending, setup.init_worker)
+        self.worker_init_fn = setup.init_worker
         stacks = self.batch_sampler is not None and can_stack(self.dataset, self.collate_fn)
         self._wrap_parts(stacks)
         if self._concurrent is not None:
             self.in_order = True  # only then does torch deal in rotation, as `Lookahead` expects
-        self.borrower = Borrower()
-        self.collate_fn = functools.partial(collate_and_send, self.collate_fn, self.borrower.id)
         preload_for_workers()
-        prepare_workers(self)
         return ProcessIterator(self, self._loader, self._record, self._max_failures)
 
     def _seeded_per_worker(self) -> list[Any]:

@@ -111,21 +111,24 @@ class _Parcel:
         buffer.reserve_for(self)
         return buffer
 
-    def send(self) -> tuple[bytes | None, list[Loan], list[BufferId]]:
+    def send(self) -> tuple[bytes | None, list[Loan | bytearray], list[BufferId]]:
         loans = [self._lend(buffer, size) for buffer, size in self._sizes.items()]
         return self._short_pickle, loans, self._pool.drop_unneeded()
 
-    def _lend(self, buffer: Buffer, size: int) -> Loan:
+    def _lend(self, buffer: Buffer, size: int) -> Loan | bytearray:
         if buffer.is_taken():
             # The dataset or `collate_fn` has kept this tensor. It may write to it or send it again.
             copy = self._pool.take(size)
             copy[:] = buffer.read(size)
             buffer = self._reserve(copy)
-        return buffer.lend(size)
+        return self._pool.lend(buffer, size)
 
 
 def _receive(
-    borrower_id: int, short_pickle: bytes | None, loans: list[Loan], dropped: list[BufferId]
+    borrower_id: int,
+    short_pickle: bytes | None,
+    loans: list[Loan | bytearray],
+    dropped: list[BufferId],
 ) -> Any:
     pieces = borrowers[borrower_id].receive(loans, dropped)
     pickled = pieces.pop().data if short_pickle is None else short_pickle

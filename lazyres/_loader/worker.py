@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from lazyres._loader.channels import Connection, Sender, TaskReceiver
+from lazyres._loader.channels import STARTED, Connection, Sender, TaskReceiver
 from lazyres._loader.orphans import Interrupted, Trainer, end_with, interruptible
 from lazyres._loader.report import Collate
 from lazyres._objects.pickling import WorkerPickle
@@ -69,7 +69,7 @@ def run_worker(
     replace_fetchers(guard.start_epoch)
     receiver = TaskReceiver(tasks)
     sender = Sender(results)
-    sender.start()  # now, since samples may take all the threads that the system allows
+    sender.send(STARTED)  # which starts its thread, before samples take all that the system allows
     arguments = settings._replace(
         dataset=job.dataset,
         collate=job.collate,

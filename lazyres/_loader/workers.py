@@ -1,7 +1,7 @@
 """How `lazyres.DataLoader` starts its worker processes.
 
 torch's iterator makes its queues and processes from a multiprocessing context, so it is given a
-`_WorkerContext`. The queues are those of `channels.py`, and a process runs `run_worker`.
+`WorkerContext`. The queues are those of `channels.py`, and a process runs `run_worker`.
 """
 
 import multiprocessing
@@ -33,13 +33,7 @@ from lazyres._os.shared_memory import nameless_file
 _PIECE_BYTES = 1 << 20
 
 
-def prepare_workers(proxy: Any) -> None:
-    """Change what torch's iterator starts its workers with. `proxy` stands for the loader."""
-    context = proxy.multiprocessing_context or multiprocessing
-    proxy.multiprocessing_context = _WorkerContext(context, proxy.num_workers)
-
-
-class _WorkerContext:
+class WorkerContext:
     """Serves one iterator, which asks for the queue of results before those of the tasks."""
 
     def __init__(self, context: Any, workers: int) -> None:
@@ -53,6 +47,10 @@ class _WorkerContext:
             return TaskQueue()
         self._results = ResultQueue()
         return self._results
+
+    def await_starts(self) -> None:
+        assert self._results is not None
+        self._results.await_starts()
 
     def Event(self) -> threading.Event:
         return threading.Event()  # a worker learns of the end from its tasks

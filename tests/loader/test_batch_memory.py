@@ -398,6 +398,33 @@ def test_batches_need_no_room_in_dev_shm_and_no_descriptor_for_each_tensor():
     assert done.stdout.split() == ["7"] * 4, done.stderr
 
 
+@needs_fork
+def test_batches_arrive_where_the_temporary_folder_is_too_deep_for_a_socket(tmp_path):
+    source = f"""
+        import numpy as np, lazyres
+
+        rows = np.arange(40.0).repeat({LARGE}).reshape(40, -1)
+        options = dict(num_workers=2, collate_fn=np.stack, multiprocessing_context="fork")
+        batches = list(lazyres.DataLoader(rows, 2, **options))
+        print((np.concatenate(batches) == rows).all(), batches[0].flags.writeable)
+    """
+    deep = tmp_path / ("scratch" * 16)
+    deep.mkdir()
+    assert run_script(tmp_path, source, env={"TMPDIR": str(deep)}).split() == ["True", "True"]
+
+
+@linux_only("/proc")
+def test_indices_that_are_tensors_leave_no_descriptor_behind():
+    sampler = data.SubsetRandomSampler(torch.randperm(200))
+    batches = ours(torch.arange(200), sampler=sampler)
+    assert sorted(torch.cat(list(batches)).tolist()) == list(range(200))
+    descriptors = psutil.Process().num_fds()
+    for _ in range(8):
+        next(iter(batches))
+    eventually(lambda: psutil.Process().num_fds() <= descriptors, seconds=5)
+    assert not sampler.indices.is_shared()
+
+
 def test_kept_batch_can_be_read_as_the_program_ends(tmp_path):
     source = f"""
         import atexit

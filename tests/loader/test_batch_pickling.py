@@ -193,3 +193,12 @@ def test_collate_function_that_the_user_has_registered_is_called(monkeypatch):
     monkeypatch.setitem(data._utils.collate.default_collate_fn_map, torch.Tensor, add_up)
     (batch,) = loader([large(0), large(1)], collate_fn=None, kind=lazyres.DataLoader)
     assert batch.equal(large(0) + large(1))
+
+
+@needs_fork
+def test_collate_function_for_a_container_gets_the_samples_own_tensors(monkeypatch):
+    functions = data._utils.collate.default_collate_fn_map
+    monkeypatch.setitem(functions, list, lambda lists, collate_fn_map: lists)
+    crops = [[large(0)], [large(1), large(2)]]
+    (batch,) = loader([{"crops": c} for c in crops], collate_fn=None, kind=lazyres.DataLoader)
+    torch.testing.assert_close(batch, {"crops": crops}, rtol=0, atol=0)

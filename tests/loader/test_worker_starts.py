@@ -221,3 +221,15 @@ def test_workers_need_no_room_in_dev_shm():
     )
     command = [*in_namespace, f'{mount} && exec "$0" -c "$1"', sys.executable, program]
     assert subprocess.check_output(command, cwd=ROOT, text=True) == "2 2\n2 2\n"
+
+
+class SlowToArrive(list):
+    def __setstate__(self, state):
+        time.sleep(state["seconds"])
+
+
+def test_timeout_does_not_count_a_workers_start():
+    dataset = SlowToArrive(range(8))
+    dataset.seconds = 3
+    batches = loader(dataset, "forkserver", workers=1, kind=lazyres.DataLoader, timeout=2.5)
+    assert epoch(batches) == list(range(8))

@@ -179,8 +179,10 @@ def replace_shared_allocator(allocate: Callable[[int], torch.UntypedStorage]) ->
 
 
 def collates_as_shipped() -> bool:
-    """Whether `default_collate` has not been given other functions for tensors or arrays."""
+    """Whether the user has left `default_collate` alone for tensors, arrays and containers."""
     functions = _utils.collate.default_collate_fn_map
+    if any(issubclass(container, tuple(functions)) for container in (tuple, list, dict)):
+        return False
     return (
         functions.get(torch.Tensor) is _utils.collate.collate_tensor_fn
         and functions.get(np.ndarray) is _utils.collate.collate_numpy_array_fn
