@@ -14,12 +14,15 @@ from lazyres._storage.cache.jobs import CacheUser
 from lazyres._storage.cache.source import CachedSource, Head
 
 DATA_BYTES = epochs.OBJECTS * epochs.SIZE
-EPOCHS = 5  # a cached one is over in a quarter of a second
+EPOCHS = 5  # a cached one is over in half a second
 CACHED, UNCACHED = 'lazyres, "auto", cached', 'lazyres, "auto"'
 LOCAL = "A local folder, stock loader"
 LITDATA, WEBDATASET = "litdata StreamingRawDataset, cached", "Repacked: WebDataset, cached"
 CASES = {
     CACHED: Case(partial(loaders.ours, cache=2 * DATA_BYTES), EPOCHS),
+    f"{CACHED}, persistent workers": Case(
+        partial(loaders.ours, cache=2 * DATA_BYTES, persistent=True), EPOCHS
+    ),
     UNCACHED: Case(loaders.ours),
     f"{UNCACHED}, and a bare write of each object": Case(loaders.ours_and_a_write),
     LOCAL: Case(loaders.local_folder, EPOCHS),
