@@ -17,6 +17,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _READ_AND_WRITE = 0x3  # Windows has no `mmap.PROT_READ`
 _MREMAP_TO_ADDRESS = 0x3  # MREMAP_MAYMOVE and MREMAP_FIXED
 _MFD_CLOEXEC = 0x1
+_MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18  # from Linux 4.14
 # A container's own limit, under cgroups 2 and 1.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -132,6 +133,17 @@ def move_map(memory: "ctypes.Array[ctypes.c_char]", onto: "ctypes.Array[ctypes.c
     target = ctypes.addressof(onto)
     _checked(_c_library().mremap(source, len(memory), len(onto), _MREMAP_TO_ADDRESS, target))
     vars(memory)["unmap"].detach()  # its addresses are free, and may soon be another map's
+
+
+def prefer_huge_pages(buffer: memoryview) -> None:
+    """Ask for huge pages for a fresh buffer that will be filled, as NumPy does for its arrays.
+
+    Faulting small pages in costs as much as receiving their bytes. A refusal does no harm.
+    """
+    if sys.platform == "linux":
+        address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        first_page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+        _c_library().madvise(first_page, ctypes.c_size_t(len(buffer)), _MADV_HUGEPAGE)
 
 
 def keep_freed_memory() -> None:

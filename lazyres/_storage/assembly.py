@@ -15,6 +15,7 @@ import threading
 import time
 from typing import Protocol, TypeVar
 
+from lazyres._os.memory import prefer_huge_pages
 from lazyres._runtime.sample import traffic
 from lazyres._runtime.waits import cancellable_sleep, gather
 from lazyres._storage.backend import (
@@ -40,7 +41,7 @@ _NO_SPLITTING_SECONDS = 60.0
 # glibc keeps a freed block of up to 32 MiB for the thread that asked for it, so each sample's
 # thread would hold on to an object's worth. A block that began larger goes back to the system.
 _UNPOOLED_BYTES = 32 << 20 if sys.platform == "linux" else 0
-# The fresh pages of such a block cost about 0.5 ms a megabyte, which smaller objects are spared.
+# The fresh pages of such a block cost up to 0.5 ms a megabyte, which smaller objects are spared.
 _SMALLEST_UNPOOLED_OBJECT = 8 << 20
 
 # The assemblies that share `_MAX_RANGES` at this moment.
@@ -275,6 +276,9 @@ def _new_buffer(size: int) -> io.BytesIO:
     reserved = size if size < _SMALLEST_UNPOOLED_OBJECT else max(size, _UNPOOLED_BYTES)
     buffer = io.BytesIO(bytes(reserved))
     buffer.truncate(size)
+    if size >= _SMALLEST_UNPOOLED_OBJECT:
+        with buffer.getbuffer() as view:
+            prefer_huge_pages(view)
     return buffer
 
 
