@@ -108,6 +108,8 @@ def _wrap_getitem(method: Method, base: type | None = None) -> Method:
 
     With `base`, the method is looked up there at each call, so a later patch of `base` is seen.
     """
+    if base is None and _takes_only_an_index(method):
+        return _wrap_plain_getitem(method)
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         getitem = method if base is None else getattr(base, _GETITEM)
@@ -120,6 +122,30 @@ def _wrap_getitem(method: Method, base: type | None = None) -> Method:
             note_sample(error, self, arguments[0] if arguments else None)
             raise_faithfully(error)
 
+    return wrapper
+
+
+def _takes_only_an_index(method: Method) -> bool:
+    if not inspect.isfunction(method) or method.__defaults__:
+        return False
+    code = method.__code__
+    has_stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return code.co_argcount == 2 and not code.co_kwonlyargcount and not has_stars
+
+
+def _wrap_plain_getitem(method: Method) -> Method:
+    """Python runs `dataset[i]` much faster if the function has just these two parameters."""
+
+    def wrapper(self: Any, index: Any) -> Any:
+        try:
+            return method(self, index)
+        except Exception as error:
+            note_sample(error, self, index)
+            raise_faithfully(error)
+
+    # The method's own names, for a call such as `super().__getitem__(idx=i)`.
+    names = (*method.__code__.co_varnames[:2], *wrapper.__code__.co_varnames[2:])
+    wrapper.__code__ = wrapper.__code__.replace(co_varnames=names)
     return wrapper
 
 

@@ -102,3 +102,19 @@ def test_wrapper_may_return_the_error_or_raise_another_of_its_type():
     with pytest.raises(KeyError) as arrived:
         epoch(loader(Rewording(Failing()), sampler=[1]))
     assert arrived.value.args == ("reworded",)
+
+
+def test_getitem_can_still_be_called_with_its_own_keyword():
+    class Squares(lazyres.LazyDataset):
+        def __getitem__(self, idx):
+            return [0, 1, 4][idx]
+
+    class Shifted(Squares):
+        def __getitem__(self, item, by=1):
+            return super().__getitem__(idx=item) + by
+
+    assert Squares().__getitem__(idx=2) == 4
+    assert Shifted().__getitem__(item=2, by=3) == 7
+    with pytest.raises(IndexError) as raised:
+        Squares().__getitem__(idx=3)
+    assert "while loading sample 3" in shown(raised.value)
