@@ -21,6 +21,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from lazyres._loader.batch_pickler import pickled_in_band
+from lazyres._os.private.multiprocessing import call_at_exit
+from lazyres._runtime.scopes import process_local
 
 if sys.platform == "win32":
     Connection = connection.PipeConnection
@@ -60,6 +62,9 @@ class Sender:
             self._thread.start()
         self._messages.put(message)
 
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
     def close(self) -> None:
         self._finish()
 
@@ -82,11 +87,28 @@ class TaskQueue(Sender):
         self.worker_end, own_end = multiprocessing.Pipe(duplex=False)
         super().__init__(own_end)
         self.has_ended = False
+        _queues_to_end_at_exit().add(self)
 
     def put(self, value: object) -> None:
         if value is None:
             self.has_ended = True
         super().put(value)
+
+
+@process_local
+def _queues_to_end_at_exit() -> weakref.WeakSet[TaskQueue]:
+    call_at_exit(_end_queues)
+    return weakref.WeakSet()
+
+
+def _end_queues() -> None:
+    """multiprocessing only sends SIGTERM, and then waits. A worker's own handler may outlive that.
+
+    One that calls `sys.exit` inside a sample does, since that is an error like any other.
+    """
+    for tasks in list(_queues_to_end_at_exit()):
+        if tasks.is_running():
+            tasks.put(None)
 
 
 class TaskReceiver:

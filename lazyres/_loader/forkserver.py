@@ -5,6 +5,7 @@ need one without torch.
 """
 
 import os
+import ssl
 import sys
 from multiprocessing.process import BaseProcess
 
@@ -39,6 +40,9 @@ def start(process: BaseProcess) -> None:
 @process_local
 def _server() -> ForkServer:
     imported = list(sys.modules)
+    if ssl.SSLContext.__module__ != "ssl":
+        # The script has patched it, as truststore does. A boto3 from before that would fail.
+        imported = ["torch"]
     libraries = [name for name in _SAFE_LIBRARIES if name in imported]
     own_modules = [name for name in imported if name.startswith("lazyres._") and "__" not in name]
     # The user's come first, since they may set a library up before its import.

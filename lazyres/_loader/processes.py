@@ -17,11 +17,9 @@ class ProcessIterator(RecordingIterator, StockProcessIterator):
         self._borrower = Borrower()
         proxy.worker_init_fn = functools.partial(init_sending, proxy.worker_init_fn)
         proxy.collate_fn = functools.partial(collate_and_send, proxy.collate_fn, self._borrower.id)
-        context = WorkerContext(proxy.multiprocessing_context or multiprocessing, proxy.num_workers)
-        proxy.multiprocessing_context = context
+        context = proxy.multiprocessing_context or multiprocessing
+        proxy.multiprocessing_context = WorkerContext(context, proxy.num_workers, proxy.timeout)
         super().__init__(proxy, loader, record, max_failures)
-        if proxy.timeout:  # it is meant for a batch, and a worker's imports may take longer
-            context.await_starts()
 
     def after_workers_ended(self) -> None:
         # An iterator that has run out is often still referred to, as by a progress bar.

@@ -5,6 +5,7 @@ from `__iter__` in a later epoch. So the loop gets a `FailedBatch` in the place 
 """
 
 import functools
+import os
 import pickle
 import sys
 import traceback
@@ -91,6 +92,7 @@ class _ErrorGuard:
     """Calls the user's code for torch's loop, and is its fetcher."""
 
     def __init__(self, job: Job, settings: WorkerArguments) -> None:
+        self._pid = os.getpid()
         self._init = job.init
         self._number = settings.number
         self._is_stream = settings.is_stream()
@@ -135,7 +137,8 @@ class _ErrorGuard:
             return self._failure(error)
 
     def _failure(self, error: BaseException) -> FailedBatch:
-        if isinstance(error, Interrupted):
+        is_datasets_own_fork = os.getpid() != self._pid  # whose `sys.exit` must end it
+        if isinstance(error, Interrupted) or is_datasets_own_fork:
             raise error
         try:
             trace = "".join(traceback.format_exception(error))

@@ -28,16 +28,23 @@ from lazyres._os.private.multiprocessing import (
 )
 from lazyres._os.private.worker_loop import WorkerArguments, shared_copy
 from lazyres._os.shared_memory import nameless_file
+from lazyres._runtime.errors import warn_once
 
 # A pipe is read in steps of 64 KB, and each step allocates all that is left of the message.
 _PIECE_BYTES = 1 << 20
+
+_COPIED_TENSORS = (
+    "/dev/shm has too little room for the dataset's tensors, so workers get one copy of the "
+    "largest. Call share_memory_() on any tensor whose later changes they must see."
+)
 
 
 class WorkerContext:
     """Serves one iterator, which asks for the queue of results before those of the tasks."""
 
-    def __init__(self, context: Any, workers: int) -> None:
+    def __init__(self, context: Any, workers: int, timeout: float) -> None:
         self._context = context
+        self._timeout = timeout
         self._results: ResultQueue | None = None
         #: Each worker takes one, so that the pickle is freed once all have started.
         self._picklers = [_JobPickler()] * workers
@@ -48,19 +55,22 @@ class WorkerContext:
         self._results = ResultQueue()
         return self._results
 
-    def await_starts(self) -> None:
-        assert self._results is not None
-        self._results.await_starts()
-
     def Event(self) -> threading.Event:
         return threading.Event()  # a worker learns of the end from its tasks
 
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> "_Worker":
-        return _Worker(self._context, self._picklers.pop(), target, WorkerArguments.of(args))
+        worker = _Worker(self._context, self._picklers.pop(), target, WorkerArguments.of(args))
+        # A timeout is meant for a batch, and the workers' imports may take longer.
+        if self._timeout and not self._picklers:
+            worker.awaits_all_starts = True
+        return worker
 
 
 class _Worker:
     """Stands for a process of `context`, which it makes in `start`."""
+
+    #: Set on the last worker. Later, torch's pinning thread would be reading the same pipes.
+    awaits_all_starts = False
 
     def __init__(
         self,
@@ -109,6 +119,8 @@ class _Worker:
         results.add_worker(reader, self._process, tasks)
         for piece in pieces:
             tasks.send(piece)
+        if self.awaits_all_starts and method != "fork":
+            results.await_starts()
 
 
 class _JobPickler:
@@ -144,16 +156,21 @@ def _is_handle(value: Any) -> bool:
 
 
 def _within_dev_shm(handles: list[Any]) -> list[Any]:
-    """torch moves the dataset's tensors to /dev/shm. If they do not fit, put copies elsewhere."""
+    """torch moves the dataset's tensors to /dev/shm. Copy those that do not fit elsewhere.
+
+    The smallest stay, since a program may count on workers seeing it change one, such as an epoch.
+    """
     if sys.platform == "linux":
-        size = sum(handle.nbytes() for handle in handles if _would_move(handle))
-        room = shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
-        if size > room // 2:  # other ranks may be doing the same
-            handles = handles.copy()
-            for index, handle in enumerate(handles):
-                if _would_move(handle):
-                    with nameless_file("lazyres-dataset") as file:
-                        handles[index] = shared_copy(handle, file.fileno())
+        free = shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
+        room = free // 2  # other ranks may be doing the same
+        handles = handles.copy()
+        moving = [index for index, handle in enumerate(handles) if _would_move(handle)]
+        for index in sorted(moving, key=lambda index: handles[index].nbytes()):
+            room -= handles[index].nbytes()
+            if room < 0:
+                warn_once(_COPIED_TENSORS)
+                with nameless_file("lazyres-dataset") as file:
+                    handles[index] = shared_copy(handles[index], file.fileno())
     return handles
 
 

@@ -233,3 +233,74 @@ def test_timeout_does_not_count_a_workers_start():
     dataset.seconds = 3
     batches = loader(dataset, "forkserver", workers=1, kind=lazyres.DataLoader, timeout=2.5)
     assert epoch(batches) == list(range(8))
+
+
+class WithEpoch:
+    def __init__(self):
+        self.rows = torch.zeros(1 << 20)
+        self.epoch = torch.zeros(1)
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, i):
+        return int(self.epoch)
+
+
+@linux_only("/dev/shm")
+def test_small_tensor_stays_shared_beside_one_that_does_not_fit_in_dev_shm(monkeypatch):
+    usage = shutil.disk_usage("/dev/shm")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1 << 20))
+    dataset = WithEpoch()
+    batches = loader(dataset, PICKLING, 1, kind=lazyres.DataLoader, persistent_workers=True)
+    for number in range(2):
+        dataset.epoch.fill_(number)
+        assert epoch(batches) == [number]
+    assert not dataset.rows.is_shared()
+
+
+@posix_only("forkserver")
+def test_script_patches_ssl_before_a_worker_imports_boto3(tmp_path):
+    source = """
+        import ssl
+
+        class Patched(ssl.SSLContext):
+            pass
+
+        ssl.SSLContext = Patched
+        import boto3, lazyres, urllib3.util.ssl_
+
+        def sees_patch(samples):
+            return urllib3.util.ssl_.SSLContext is ssl.SSLContext
+
+        if __name__ == "__main__":
+            options = dict(num_workers=1, multiprocessing_context="forkserver")
+            print(*lazyres.DataLoader([0], collate_fn=sees_patch, **options))
+    """
+    assert run_script(tmp_path, source) == "True\n"
+
+
+@posix_only("fork and signals")
+def test_exit_from_a_signal_handler_or_a_samples_own_fork_ends_that_process(tmp_path):
+    source = """
+        import os, signal, sys, time, lazyres
+
+        class Forking:
+            def __len__(self):
+                return 100
+
+            def __getitem__(self, i):
+                if os.fork() == 0:
+                    sys.exit(3)
+                time.sleep(0.3)
+                return os.waitstatus_to_exitcode(os.wait()[1])
+
+        def init(number):
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+
+        options = dict(num_workers=1, worker_init_fn=init, multiprocessing_context="fork")
+        batches = iter(lazyres.DataLoader(Forking(), **options))
+        print(int(next(batches)))
+        time.sleep(0.1)
+    """
+    assert run_script(tmp_path, source, timeout=40) == "3\n"
