@@ -66,9 +66,11 @@ class Stacker:
 
 
 def collate_stacked(samples: list[Any]) -> Any:
-    batch = default_collate_with(samples, _Row, _collate_rows)
-    samples.clear()  # torch holds the list while the batch is sent, and the rows hold the batch
-    return batch
+    # torch holds its list while the batch is sent, and the rows in it would hold the batch. The
+    # result may be the very list that is collated, as for strings, so that must be another.
+    own_samples = samples.copy()
+    samples.clear()
+    return default_collate_with(own_samples, _Row, _collate_rows)
 
 
 @dataclasses.dataclass(slots=True)

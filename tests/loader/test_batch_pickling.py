@@ -180,6 +180,16 @@ def test_collated_batches_are_the_stock_loaders(name, seed):
 
 
 @needs_fork
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize(
+    "samples", [["a", "b", "c"], [b"a", bytes(1 << 18), b"c"]], ids=["str", "bytes"]
+)
+def test_bare_strings_and_bytes_are_collated_into_lists(samples, seed):
+    batches = loader(samples, batch_size=2, collate_fn=None, kind=lazyres.DataLoader, seed=seed)
+    assert list(batches) == [samples[:2], samples[2:]]
+
+
+@needs_fork
 def test_samples_of_unequal_size_are_the_stock_loaders_error():
     with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):
         sent([large(0), large(1).repeat(2)], collate_fn=None)

@@ -104,6 +104,21 @@ def test_straggler_is_sent_again_and_its_late_answer_reaches_nobody(
         assert owner.value.read_many([*"abcdef"]) == [*map(content, "abcdef")]
 
 
+def test_overtaken_connection_is_closed_if_its_answer_would_be_large(script):
+    data = bytes(2 << 20)
+    closed = threading.Event()
+
+    def straggler(request):
+        until_closed(request.connection)
+        closed.set()
+
+    script.steps["large"] = [straggler, lambda request: request.send(200, data)]
+    with scripted_server(script) as server:
+        owner = warm_store(server.url)
+        assert owner.value["large"] == data
+        assert closed.wait(10)
+
+
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.parametrize("late", ["whole", "half", "chunked", "missing", "and more"])
 def test_overtaken_connection_is_used_again_only_after_its_whole_answer(script, tls, secure, late):

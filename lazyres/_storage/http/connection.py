@@ -199,6 +199,11 @@ class Connection:
         self.last_count = count
         return count
 
+    def has_small_response(self) -> bool:
+        """Whether the response that has begun is small enough to be left unread, and skipped."""
+        response = _parse_usual(self)
+        return response is not None and response.unreceived <= PIECE_BYTES
+
     def skip_response(self) -> bool:
         """Drop the response to the last request, without waiting. Return whether all had come."""
         try:

@@ -213,7 +213,7 @@ class Hedging:
                 winner = self._wait_for_answer(connections, wait)
                 if winner is not None:
                     connections.remove(winner)
-                    if connections:
+                    if connections and winner.has_small_response():  # as the loser will have
                         self._kept.add_unanswered(connections.pop())
                     return winner
                 waited = time.monotonic() - started
