@@ -92,7 +92,7 @@ class Fix(enum.Enum):
         _LOADER,
     )
     NO_SHM = (
-        "This loader's batches need no room in /dev/shm. If a framework builds the loader, give "
+        "This loader needs no room in /dev/shm. If a framework builds the loader, give "
         "the container more instead, as with docker run --shm-size=8g:",
         _LOADER,
     )

@@ -30,6 +30,7 @@ from lazyres._os.private.torch import (
     IteratorMixin,
     StockInlineIterator,
 )
+from lazyres._runtime.clock import WorkerClock
 from lazyres._runtime.errors import add_note
 from lazyres._runtime.sample import Traffic, traffic
 from lazyres._runtime.scopes import process_local, thread_worker
@@ -291,7 +292,7 @@ class _WorkerThreads:
                 fetcher_by_epoch[task.epoch] = self._new_fetcher()
             return fetcher_by_epoch[task.epoch].fetch(task.indices)
 
-        traffic.set(Traffic())
+        traffic.set(Traffic(clock=WorkerClock(is_thread_worker=True)))
         with thread_worker(worker_id):
             if init is not None:
                 self._answer(_FetchTask(0, 0, None), lambda _: init(worker_id), worker_id)

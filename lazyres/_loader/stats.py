@@ -199,14 +199,16 @@ class EpochRecord:
         """Return the share of the first batches that went into imports, clients and the like.
 
         That is what they took beyond a usual batch. Later batches were read ahead and may take no
-        time at all, so a first batch is also allowed the time of one read.
+        time at all, so a first batch is also allowed the time of one read, or of a sample's waits.
         """
         later_batches = self.batches - self.new_workers
         if not later_batches or not first_seconds:
             return 0.0
         usual_batch = (totals["loading"] - first_seconds) / later_batches
         usual_read = totals["reading"] / max(totals["requests"], 1)
-        return max(1 - max(usual_batch, usual_read) * self.new_workers / first_seconds, 0.0)
+        usual_waits = totals["in_waits"] / max(self.samples, 1)
+        allowed = max(usual_batch, usual_read, usual_waits)
+        return max(1 - allowed * self.new_workers / first_seconds, 0.0)
 
 
 def _crowding(totals: dict[str, float]) -> float:
@@ -249,11 +251,20 @@ class _Adviser:
             return "Most of the wait is for the first batch, and later ones come much sooner."
         if sum(times) < record.waited / 2:
             return "Workers are mostly idle: the time goes into sampling and receiving batches."
-        if times.waiting > _SMALL_WAITING_SHARE * (sum(times) - times.starting):
+        mostly_waits = times.waiting > _SMALL_WAITING_SHARE * (sum(times) - times.starting)
+        if mostly_waits and not self._threads_fill_a_core():
             return self._on_waiting()
         if times.handing_over > times.computing:
             return "Handing over is the limit: put fewer objects or fewer bytes in a batch."
         return self._on_computing()
+
+    def _threads_fill_a_core(self) -> bool:
+        """Whether thread workers together keep a core busy. What they wait for is then the GIL."""
+        settings = self._settings
+        if settings.uses_processes or settings.is_stream or settings.workers < 2:
+            return False
+        each_worked = (self._times.waiting + self._times.computing) / settings.workers
+        return self._times.computing > _FULL_CORE_SHARE * each_worked
 
     def _on_computing(self) -> str:
         settings = self._settings
@@ -284,6 +295,8 @@ class _Adviser:
         if totals["requests"] and (mostly_receives or are_large):
             return f"Bandwidth is the limit: {self._cache_cure()}."
         if self._settings.is_stream:
+            if totals["gathered"] > totals["requests"] / 2:
+                return f"Latency is the limit, although reads overlap: {self._cache_cure()}."
             return "The stream waits for one read at a time: fetch side by side with `read_many`."
         if concurrency is None:
             return 'Samples wait one by one: give the loader `concurrency="auto"`.'

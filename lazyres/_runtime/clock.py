@@ -13,14 +13,20 @@ _THREADS_IN_READING = 8
 class WorkerClock:
     """Sums of seconds over a worker's life. The time between two batches is in none of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_thread_worker: bool = False) -> None:
+        # A thread worker shares its process with the training step and the other workers. So only
+        # the CPU time of its own thread counts, and its samples add that of theirs.
+        self._cpu_time = time.thread_time if is_thread_worker else time.process_time
+        self._thread = threading.get_native_id() if is_thread_worker else None
         #: When the first request came, by `perf_counter`, which all processes share.
         self.first_began = 0.0
-        #: From each request until its batch is collated, and the process's CPU time meanwhile.
+        #: From each request until its batch is collated, and the worker's CPU time meanwhile.
         self.loading = 0.0
         self.cpu = 0.0
         #: The part of `loading` in which every sample in flight was inside `waiting()`.
         self.all_waiting = 0.0
+        #: The samples' seconds inside `waiting()`, added up even where they overlap.
+        self.in_waits = 0.0
         #: When a sample, or the caller, last gave up the turn.
         self.turn_ended = 0.0
         #: From the collation until the batch is ready to leave.
@@ -43,12 +49,12 @@ class WorkerClock:
             self.first_began = self._marked_at
             thread = threading.get_native_id()
             self._last_readings[thread] = core_times(thread)  # it may have trained for hours
-        self._cpu_before = time.process_time()
+        self._cpu_before = self._cpu_time()
 
     def end_loading(self) -> None:
         if not self.first_began:  # a framework has called the `collate_fn` by itself
             return
-        self.cpu += time.process_time() - self._cpu_before
+        self.cpu += self._cpu_time() - self._cpu_before
         now = time.perf_counter()
         self.loading += now - self._marked_at
         self._marked_at = now
@@ -58,6 +64,10 @@ class WorkerClock:
 
     def end_handover(self) -> None:
         self.handing_over += time.perf_counter() - self._marked_at
+
+    def misses_this_thread(self) -> bool:
+        """Whether `cpu` leaves out the calling thread's time, unless that thread adds it."""
+        return self._thread is not None and self._thread != threading.get_native_id()
 
     def _read_some_threads(self) -> None:
         if not self._unread_threads:

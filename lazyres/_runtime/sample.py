@@ -91,9 +91,12 @@ class Sample:
         self.cancel_delivered = False
 
     def load(self) -> object:
+        cpu_before = time.thread_time() if self.clock.misses_this_thread() else None
         try:
             return self._load()
         finally:
+            if cpu_before is not None:
+                self.clock.cpu += time.thread_time() - cpu_before
             self.clock.turn_ended = time.perf_counter()
 
     @property
@@ -300,6 +303,8 @@ class Traffic:
     cache_hits: int = 0
     cache_misses: int = 0
     waits: int = 0
+    #: Reads that `gather` made side by side.
+    gathered: int = 0
     #: The seconds of all reads, added up even where they overlap.
     reading: float = 0.0
     #: The part of `reading` that was spent on the arrival of HTTP bodies.

@@ -28,6 +28,7 @@ from lazyres._runtime.sample import (
     Sample,
     context_sample,
     current_sample,
+    traffic,
 )
 from lazyres._runtime.scopes import process_local
 from lazyres._runtime.threads import ThreadAllowance
@@ -61,7 +62,7 @@ class waiting:
             response = session.get(url)
     """
 
-    __slots__ = ("_sample",)
+    __slots__ = ("_began", "_sample")
 
     def __enter__(self) -> None:
         sample = current_sample()
@@ -70,7 +71,8 @@ class waiting:
             self._sample = None
             return
         self._sample = sample
-        sample.clock.turn_ended = time.perf_counter()
+        self._began = time.perf_counter()
+        sample.clock.turn_ended = self._began
         sample.scheduler.begin_wait(sample, sys._getframe(1))
 
     def __exit__(self, *_: object) -> None:
@@ -79,6 +81,7 @@ class waiting:
             ready_at = time.perf_counter()
             sample.scheduler.end_wait(sample)
             clock = sample.clock
+            clock.in_waits += ready_at - self._began
             if ready_at > clock.turn_ended:  # the turn was free until this wait ended
                 clock.all_waiting += ready_at - clock.turn_ended
 
@@ -185,6 +188,7 @@ def gather(reads: Sequence[Callable[[], T]], width: int = 32) -> list[T]:
     with waiting():
         if len(reads) < 2:
             return [read() for read in reads]
+        traffic.get().gathered += len(reads)
         threads = _gather_threads()
         work = _GatheredReads(reads)
         try:

@@ -19,7 +19,6 @@ from tests.support.check import (
     found,
     inspect_only,
     needs_forking_check,
-    says_none_is_known,
     under_fork,
 )
 
@@ -75,7 +74,13 @@ def test_a_bare_dataset_is_told_the_assumptions(ten_megabytes):
 def test_a_datasets_own_tensors_need_room_to_reach_spawned_workers(ten_megabytes):
     report = inspect_only(Holder(rows=torch.empty(3_000_000)))
     assert found(report) == [("unsafe-host", "dataset")]
-    assert says_none_is_known(report.findings[0].fix)
+    assert "loader = lazyres.DataLoader(dataset" in report.findings[0].fix
+    assert "No safe fix" not in report.findings[0].fix
+
+
+def test_our_loader_needs_no_room_for_a_datasets_own_tensors(ten_megabytes):
+    dataset = Holder(rows=torch.empty(3_000_000))
+    assert inspect_only(lazyres.DataLoader(dataset, num_workers=1)).findings == []
 
 
 def test_the_trials_survive_a_real_small_folder_and_the_fix_loads(tmp_path):

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -290,13 +291,74 @@ def test_no_more_workers_are_advised_than_a_quota_has_cores(line, files, tmp_pat
         assert "raise `num_workers`" not in batches.stats().advice
 
 
-def test_a_cache_that_is_set_is_not_advised(serve_s3, tmp_path):
+@pytest.mark.parametrize("is_cold", [False, True])
+def test_a_cache_that_is_set_is_not_advised(is_cold, serve_s3, tmp_path):
     keys, server = fill(tmp_path, 24), serve_s3(tmp_path, delay_ms=200)
     objects = Objects(server.url, keys, cache="10MB")
-    objects[0]
-    batches = ours(objects, workers=0, concurrency="auto")
+    objects.store.size(keys[0])  # builds the client
+    if not is_cold:
+        objects[0]
+    batches = ours(objects, workers=0, batch_size=24, concurrency="auto")
     epoch(batches)
     assert "give the fields" not in batches.stats().advice
+
+
+@pytest.mark.parametrize("keys_at_once", [1, 4])
+def test_read_many_is_advised_only_until_it_overlaps_reads(keys_at_once, serve_s3, tmp_path):
+    keys, server = fill(tmp_path, keys_at_once), serve_s3(tmp_path, delay_ms=300)
+    objects = Objects(server.url, keys)
+    objects[0]  # builds the client
+
+    class Groups(IterableDataset):
+        def __iter__(self):
+            yield from objects.store.read_many(keys)
+
+    batches = ours(Groups(), workers=0, batch_size=4)
+    epoch(batches)
+    assert ("read_many" in batches.stats().advice) == (keys_at_once == 1)
+
+
+def wait_twice(index):
+    for _ in range(2):
+        with lazyres.waiting():
+            time.sleep(0.3)
+
+
+def test_a_samples_own_waits_are_not_taken_for_starting():
+    # The second batch is read ahead, so the first takes all of the time.
+    batches = ours(Function(wait_twice, 8), workers=1, batch_size=4, concurrency=8, **THREADS)
+    assert "persistent_workers" not in advised(batches)
+    assert batches.stats().waiting >= 0.4
+
+
+@pytest.mark.parametrize("concurrency", [None, 1, 2])
+def test_a_thread_worker_is_charged_for_its_own_cpu_time_alone(concurrency, monkeypatch):
+    monkeypatch.setattr(stats_module, "_crowding", lambda totals: 1)
+    step_ended = threading.Event()
+
+    def load(index):
+        compute(0.05)
+        with lazyres.waiting():
+            assert step_ended.wait(60)
+
+    options = {"workers": 1, "batch_size": 2, "concurrency": concurrency, **THREADS}
+    batches = ours(Function(load, 2), **options)
+    iterator = iter(batches)
+    compute(0.3)
+    step_ended.set()
+    list(iterator)
+    assert 0.06 <= batches.stats().computing <= 0.19
+
+
+def test_thread_workers_that_queue_for_the_gil_are_not_told_to_overlap():
+    def load(index):
+        end = time.thread_time() + 0.05
+        while time.thread_time() < end:
+            sum(range(1000))
+
+    batches = ours(Function(load, 4), workers=4, batch_size=1, persistent_workers=True, **THREADS)
+    epoch(batches)
+    assert advised(batches) == ["num_workers"]
 
 
 def test_concurrency_that_is_set_inside_a_subset_is_not_advised():

@@ -4,7 +4,7 @@ import math
 import shutil
 from collections.abc import Iterator
 
-from lazyres._check.advice import Fix, loader_fix, no_fix
+from lazyres._check.advice import Fix, loader_fix
 from lazyres._check.evidence import Evidence
 from lazyres._check.report import Finding, finding
 from lazyres._runtime.sizes import format_size
@@ -15,25 +15,18 @@ _DEFAULT_PREFETCH = 2
 _ASSUMED_BATCH_SIZE = 32
 _MOST_ASSUMED_BYTES = 10**9
 
-_MORE_ROOM = no_fix(
-    "Give the container more, as with docker run --shm-size=8g. Or keep the data in files that a "
-    "field reads, so that workers are not sent it."
-)
-
 
 def find_small_shared_memory(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.starts_no_processes:
+    if evidence.starts_no_processes or evidence.plan.has_lazyres_loader:
         return
     free = free_shared_memory()
     held = evidence.inventory.tensor_bytes if evidence.with_pickling else 0
     if held > free:
         message = (
             f"{_FOLDER} has {format_size(free)} free. The dataset holds {format_size(held)} of "
-            "tensors, which reach spawn and forkserver workers through it."
+            "tensors, which the stock DataLoader sends through it to spawn and forkserver workers."
         )
-        yield finding("unsafe-host", "dataset", message, _MORE_ROOM)
-        return
-    if evidence.plan.has_lazyres_loader:
+        yield finding("unsafe-host", "dataset", message, loader_fix(Fix.NO_SHM, evidence.loader))
         return
     in_flight, reason = _batches_in_flight(evidence)
     if held + in_flight > free:

@@ -75,6 +75,7 @@ class CachedReader(Reader):
             data = self._read_cached(key, head, start, stop)
             if data is not None:
                 return data
+        traffic.get().cache_misses += 1
         read_miss = functools.partial(self._read_miss, key, head, start, stop, version)
         with waiting():
             return fetch_once(request, read_miss, download)
