@@ -13,7 +13,10 @@ _TRAFFIC_COUNTS = (
     *("requests", "local_reads", "calls", "bytes", "retries", "hedges"),
     *("cache_hits", "cache_misses", "waits", "gathered", "reading", "receiving"),
 )
-_CLOCK_COUNTS = ("loading", "all_waiting", "in_waits", "cpu", "handing_over", "ran", "queued")
+_CLOCK_COUNTS = (
+    *("loading", "all_waiting", "in_waits", "handing_over"),
+    *("cpu", "cpu_in_waits", "ran", "queued"),
+)
 #: The names of a report's `counts`. Each is explained in `Traffic` or `WorkerClock`.
 COUNTS = _TRAFFIC_COUNTS + _CLOCK_COUNTS
 

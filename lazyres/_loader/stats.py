@@ -30,6 +30,8 @@ _CHEAP_SAMPLE_SECONDS = 0.0005
 # At a connection's 90 MB/s, a body of this size takes as long as S3's latency.
 _LARGE_REQUEST_BYTES = 2_000_000
 
+_BUSY_WITH_REQUESTS = "Requests keep the cores busy: give the fields a `cache`."
+
 
 @public
 @dataclasses.dataclass(frozen=True)
@@ -269,6 +271,12 @@ class _Adviser:
     def _on_computing(self) -> str:
         settings = self._settings
         totals = self._totals
+        samples = self._record.samples
+        remote_reads = totals["requests"] - totals["local_reads"]
+        cache_would_help = remote_reads > samples / 2 and not self._has_cache
+        # TLS and large bodies compute inside waits, and a cache saves that on any number of cores.
+        if cache_would_help and totals["cpu_in_waits"] > totals["cpu"] / 2:
+            return _BUSY_WITH_REQUESTS
         core_share = totals["cpu"] / (totals["loading"] or 1)
         if core_share < _FULL_CORE_SHARE and _crowding(totals) > 1 / _FULL_CORE_SHARE:
             return (
@@ -280,11 +288,9 @@ class _Adviser:
             how = " as processes" if settings.workers and not settings.uses_processes else ""
             cure = f"raise `num_workers`{how}, up to {self._cores}"
             return f"The CPU is the limit, as in decoding: {cure}."
-        samples = self._record.samples
         samples_are_cheap = totals["cpu"] < _CHEAP_SAMPLE_SECONDS * samples
-        remote_reads = totals["requests"] - totals["local_reads"]
-        if samples_are_cheap and remote_reads > samples / 2 and not self._has_cache:
-            return "Requests keep the cores busy: give the fields a `cache`."
+        if samples_are_cheap and cache_would_help:
+            return _BUSY_WITH_REQUESTS
         return "The CPU is the limit, and every core is busy: more `num_workers` need more cores."
 
     def _on_waiting(self) -> str:

@@ -25,8 +25,10 @@ class WorkerClock:
         self.cpu = 0.0
         #: The part of `loading` in which every sample in flight was inside `waiting()`.
         self.all_waiting = 0.0
-        #: The samples' seconds inside `waiting()`, added up even where they overlap.
+        #: The samples' seconds inside `waiting()`, added up even where they overlap, and the CPU
+        #: time of their threads there.
         self.in_waits = 0.0
+        self.cpu_in_waits = 0.0
         #: When a sample, or the caller, last gave up the turn.
         self.turn_ended = 0.0
         #: From the collation until the batch is ready to leave.

@@ -62,7 +62,7 @@ class waiting:
             response = session.get(url)
     """
 
-    __slots__ = ("_began", "_sample")
+    __slots__ = ("_began", "_cpu_before", "_sample")
 
     def __enter__(self) -> None:
         sample = current_sample()
@@ -74,13 +74,16 @@ class waiting:
         self._began = time.perf_counter()
         sample.clock.turn_ended = self._began
         sample.scheduler.begin_wait(sample, sys._getframe(1))
+        self._cpu_before = time.thread_time()
 
     def __exit__(self, *_: object) -> None:
         sample = self._sample
         if sample is not None:
+            cpu = time.thread_time() - self._cpu_before
             ready_at = time.perf_counter()
             sample.scheduler.end_wait(sample)
             clock = sample.clock
+            clock.cpu_in_waits += cpu
             clock.in_waits += ready_at - self._began
             if ready_at > clock.turn_ended:  # the turn was free until this wait ended
                 clock.all_waiting += ready_at - clock.turn_ended

@@ -166,6 +166,18 @@ def test_bandwidth_calls_for_a_cache(count, size, rate, serve_s3, tmp_path):
         assert advised(after_one_batch(batches)) == ["cache"]
 
 
+def test_cpu_time_inside_remote_reads_calls_for_a_cache(serve_s3, tmp_path):
+    keys, server = fill(tmp_path, 8), serve_s3(tmp_path)
+    objects = Objects(server.url, keys, decoding=0.04)  # as TLS would, inside the wait
+    objects[0]  # builds the client
+
+    def load(index):
+        with lazyres.waiting():
+            return objects[index]
+
+    assert advised(ours(Function(load, 8), workers=0, batch_size=8, concurrency=2)) == ["cache"]
+
+
 def test_a_slow_start_calls_for_persistent_workers():
     batches = ours(Function(int), workers=1, worker_init_fn=lambda _: time.sleep(1))
     assert advised(batches) == ["persistent_workers"]
