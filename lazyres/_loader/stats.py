@@ -247,7 +247,7 @@ class _Adviser:
             return "No batch has been loaded yet."
         if record.waited < _NEGLIGIBLE_WAIT * (record.ended - record.started):
             return "Loading keeps up with training."
-        if times.starting > record.new_workers * record.waited / 2:
+        if times.starting > min(record.new_workers * record.waited, sum(times)) / 2:
             if self._settings.workers and not self._settings.is_persistent:
                 return "Most of the wait is for workers to start: set `persistent_workers=True`."
             return "Most of the wait is for the first batch, and later ones come much sooner."

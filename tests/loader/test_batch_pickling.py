@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils import data
 
 import lazyres
@@ -152,31 +154,59 @@ def large(i, dtype=torch.float32):
     return (torch.arange(LARGE) + i).to(dtype)
 
 
-SAMPLES = {
-    "tensor": large,
-    "tuple": lambda i: (large(i), i, f"name {i}", large(-i).numpy()),
-    "nested": lambda i: {"x": [large(i), {"y": large(i).view(256, -1).T}], "z": torch.ones(2) * i},
-    "namedtuple": lambda i: Pair(large(i), large(i + 1)),
-    "many": lambda i: {name: large(i + name) for name in range(20)},
-    "dtypes differ": lambda i: large(i, torch.int32 if i % 2 else torch.float64),
-    "arrays' dtypes differ": lambda i: large(i, torch.int32 if i % 2 else torch.float64).numpy(),
-    "containers differ": lambda i: Pair(large(i), i) if i % 4 == 1 else (large(i), i),
-    "keys in another order": lambda i: dict(sorted({1: large(i), 2: i}.items(), reverse=i % 2)),
-}
+LEAVES = [
+    large,
+    lambda i: large(i).numpy(),
+    lambda i: large(i, torch.bfloat16).view(256, -1).T,
+    lambda i: large(i, torch.int32 if i % 2 else torch.float64),
+    lambda i: large(i, torch.int32 if i % 2 else torch.float64).numpy(),
+    lambda i: Pair(large(i), i) if i % 4 == 1 else (large(i), i),
+    lambda i: dict(sorted({1: large(i), 2: i}.items(), reverse=i % 2)),
+    lambda i: {name: large(i + name) for name in range(12)},
+    lambda i: torch.full((2,), i),
+    *(int, float, str, bytes, np.float32, lambda i: ()),
+]
+CONTAINERS = [
+    list,
+    tuple,
+    Pair._make,
+    lambda values: dict(zip("xy", values, strict=True)),
+    lambda values: collections.OrderedDict(enumerate(values)),
+]
+# A leaf, or a container with two more of these.
+LAYOUTS = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: st.tuples(st.sampled_from(CONTAINERS), inner, inner),
+    max_leaves=4,
+)
+
+
+def sample_of(layout, i):
+    if callable(layout):
+        return layout(i)
+    container, *parts = layout
+    return container([sample_of(part, i) for part in parts])
+
+
+def described(value):
+    """Something that is equal only for the same types, dtypes, shapes and values."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, hash(value.double().numpy().tobytes())
+    if isinstance(value, dict):
+        return type(value), [(key, described(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return type(value), [described(item) for item in value]
+    return value
 
 
 @needs_fork
-@pytest.mark.parametrize("seed", [None, 0])
-@pytest.mark.parametrize("name", SAMPLES)
-def test_collated_batches_are_the_stock_loaders(name, seed):
-    dataset = data.Subset([SAMPLES[name](i) for i in range(12)], range(2, 12))
+@settings(max_examples=30)
+@given(layout=LAYOUTS, seed=st.sampled_from([None, 0]))
+def test_collated_batches_are_the_stock_loaders(layout, seed):
+    dataset = data.Subset([sample_of(layout, i) for i in range(9)], range(2, 9))
     known = list(loader(dataset, workers=1, collate_fn=None))
     batches = list(loader(dataset, workers=1, collate_fn=None, kind=lazyres.DataLoader, seed=seed))
-    assert list(map(type, batches)) == list(map(type, known))
-    for batch, known_batch in zip(batches, known, strict=True):
-        if name == "tuple":
-            assert batch.pop(2) == known_batch.pop(2)
-        torch.testing.assert_close(batch, known_batch, rtol=0, atol=0)
+    assert described(batches) == described(known)
 
 
 @needs_fork
