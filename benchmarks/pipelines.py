@@ -34,7 +34,7 @@ class Job(NamedTuple):
     batches: int
     #: The training loop sleeps for this long, as it would wait for a GPU.
     step_seconds: float
-    #: The best for SPDL, among powers of two.
+    #: For each of SPDL's threads that decode: the best of four settings that were tried.
     in_flight: int
 
     @property
@@ -43,8 +43,8 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "64 JPEGs": Job(workloads.JPEGS, 64, 48, 0.05, in_flight=32),
-    "64 feature rows": Job(workloads.FEATURES, 64, 96, 0.02, in_flight=64),
+    "64 JPEGs": Job(workloads.JPEGS, 64, 48, 0.05, in_flight=64),
+    "64 feature rows": Job(workloads.FEATURES, 64, 96, 0.02, in_flight=128),
     "8 video clips": Job(workloads.CLIPS, 8, 64, 0.04, in_flight=16),
 }
 
