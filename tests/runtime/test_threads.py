@@ -104,12 +104,12 @@ def test_cancelled_samples_end_or_stay_in_their_waits_before_python_shuts_down(t
                     for _ in range(200):
                         torch.ones(8).sum()
                     if index == 0:
-                        print("cleaned up")
+                        os.write(1, b"cleaned up\\n")  # two threads would mix their prints
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             list(lazyres.DataLoader(Dataset(), 200, concurrency=200))
         except KeyboardInterrupt:
-            print("saved")
+            os.write(1, b"saved\\n")
     """
     assert sorted(run_script(tmp_path, source).splitlines()) == ["cleaned up", "saved"]
