@@ -198,8 +198,8 @@ def test_waits_that_are_not_marked_call_for_workers(monkeypatch):
 
 
 def sleep_and_compute(index):
-    time.sleep(0.02)
-    compute(0.01)
+    time.sleep(0.04)
+    compute(0.003)  # so little that even on a crowded machine some of the time is waiting
     return index
 
 
@@ -227,10 +227,10 @@ def test_the_workers_time_is_divided_and_their_idle_time_left_out(options):
             idle = time.perf_counter() - started
     stats = batches.stats()
     assert stats.starting == 0 or not options["workers"]
-    assert stats.computing >= 0.03
+    assert stats.computing >= 0.009
     assert stats.waiting >= 0.03
     worked = stats.starting + stats.waiting + stats.computing + stats.handing_over
-    assert 0.18 <= worked <= stats.seconds - idle / 2
+    assert 0.25 <= worked <= stats.seconds - idle / 2
 
 
 class SlowToPickle:
@@ -264,12 +264,18 @@ def test_a_core_that_others_use_too_is_not_taken_for_a_slow_network(serve_s3, tm
     keys, server = fill(tmp_path, 64), serve_s3(tmp_path, delay_ms=10)
     dataset = Objects(server.url, keys, decoding=0.004)
 
+    core = min(os.sched_getaffinity(0))
+
+    def keep_to_the_core(worker=None):
+        os.sched_setaffinity(0, {core})  # in the worker too, as some OpenMP resets it in a fork
+
     def on_a_shared_core():
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        keep_to_the_core()
         spin = [sys.executable, "-c", "import time\nwhile time.process_time() < 20: pass"]
         others = [subprocess.Popen(spin) for _ in range(2)]
         try:
-            batches = ours(dataset, workers=1, concurrency="auto", persistent_workers=True)
+            options = {"persistent_workers": True, "worker_init_fn": keep_to_the_core}
+            batches = ours(dataset, workers=1, concurrency="auto", **options)
             epoch(batches)
             epoch(batches)
             return batches.stats()
