@@ -49,8 +49,9 @@ class WorkerClock:
         self.turn_ended = self._marked_at
         if not self.first_began:
             self.first_began = self._marked_at
-            thread = threading.get_native_id()
-            self._last_readings[thread] = core_times(thread)  # it may have trained for hours
+            # These may have run for hours, in training or for another loader.
+            for thread in [*_sample_threads(), threading.get_native_id()]:
+                self._last_readings[thread] = core_times(thread)
         self._cpu_before = self._cpu_time()
 
     def end_loading(self) -> None:

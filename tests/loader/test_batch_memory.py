@@ -310,7 +310,7 @@ def test_batches_pass_through_the_pinning_thread(monkeypatch, is_persistent):
     """Without a GPU, a copy stands in for pinning. `test_cuda.py` has the real thing."""
     pinned_on = set()
 
-    def pin_memory(tensor):
+    def pin_memory(tensor, device=None):
         pinned_on.add(threading.current_thread())
         return tensor.clone()
 
