@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,9 +18,9 @@ import lazyres
 from benchmarks import epochs, loaders
 from benchmarks.epochs import Case, Shuffle, Source, in_new_process, number_of
 from benchmarks.harness import medians, table, target
+from benchmarks.workloads import run_with_torchvision
 from testbed import s3_store
 
-VISION = Path(__file__).parent.parent / ".tools/vision/bin/python"
 FILES = 100_000
 BUCKET = f"s3://{s3_store.GENERATED}classes-{FILES}"
 CALLS = 2000
@@ -113,8 +112,7 @@ def image_folder_seconds() -> dict[str, float]:
 
 
 def image_folder() -> None:
-    command = [VISION, "-m", __name__]
-    seconds = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    seconds = run_with_torchvision(__name__)
     rows = [("store.list()", seconds["list"]), ("mount and ImageFolder", seconds["build"])]
     table(f"{FILES:,} files in 1,000 folders on the cloud profile", ["", "Seconds"], rows)
     ratio = seconds["build"] / seconds["list"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import itertools
 import random
 import statistics
@@ -14,15 +13,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import psutil
-from PIL import Image
 from torch.utils.data import DataLoader
 
 import lazyres
 from benchmarks import s3_readers as readers
 from benchmarks.epochs import ROUNDS, https_server
 from benchmarks.harness import interleave, table, target, total_pss_mb
+from benchmarks.workloads import JPEGS
 
 OBJECTS, SIZE = 128, 100_000
 WARM_UP_SECONDS, SECONDS = 0.5, 2.0
@@ -93,7 +91,7 @@ def measure(case: Case, *arguments: Any) -> Result:
 
 
 def compare(cases: dict[str, Case], rounds: int, jpeg: bool = False) -> dict[str, Result]:
-    objects = [(_jpeg if jpeg else _noise)(number) for number in range(OBJECTS)]
+    objects = [(JPEGS.encode if jpeg else _noise)(number) for number in range(OBJECTS)]
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (root / readers.BUCKET).mkdir()
@@ -115,13 +113,6 @@ def report(title: str, results: Iterable[tuple[str, Result]]) -> None:
 
 def _noise(seed: int) -> bytes:
     return random.Random(seed).randbytes(SIZE)
-
-
-def _jpeg(seed: int) -> bytes:
-    """500 x 375, ImageNet's usual size, with enough detail to come to about 100 KB."""
-    pixels = np.random.default_rng(seed).integers(256, size=(150, 200, 3), dtype=np.uint8)
-    Image.fromarray(pixels).resize((500, 375)).save(file := io.BytesIO(), "JPEG", quality=85)
-    return file.getvalue()
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """A second forkserver beside multiprocessing's own, made of that one's private parts."""
 
 import functools
-import importlib
 import io
 import os
 import sys
@@ -9,15 +8,12 @@ from multiprocessing import context, reduction, spawn, util
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-
-def _module(name: str) -> Any:
-    """Import a module that needs POSIX."""
-    return importlib.import_module(f"multiprocessing.{name}")
+from lazyres._os.private.multiprocessing import submodule
 
 
 def users_preloads() -> list[str]:
     """Return the names of `set_forkserver_preload`, or its default."""
-    return list(_module("forkserver")._forkserver._preload_modules)
+    return list(submodule("forkserver")._forkserver._preload_modules)
 
 
 class ForkServer:
@@ -27,7 +23,7 @@ class ForkServer:
     """
 
     def __init__(self, modules: list[str]) -> None:
-        self._server = _module("forkserver").ForkServer()
+        self._server = submodule("forkserver").ForkServer()
         self._server.set_forkserver_preload(_Preloads(modules))
         #: The server's process id, and the environment that it has inherited.
         self._pid: int | None = None
@@ -93,14 +89,14 @@ def _set_up_child(variables: dict[str, str | None]) -> None:
         else:
             os.environ[name] = value
     # A server lives while any child has this pipe, which a daemonic child has no use for.
-    server = _module("forkserver")._forkserver
+    server = submodule("forkserver")._forkserver
     os.close(server._forkserver_alive_fd)
     server._forkserver_alive_fd = None
 
 
 @functools.cache
 def _launch_class() -> Any:
-    class Launch(_module("popen_forkserver").Popen):  # type: ignore[misc]
+    class Launch(submodule("popen_forkserver").Popen):  # type: ignore[misc]
         """multiprocessing's own class can only reach the program's one server."""
 
         def __init__(self, process: BaseProcess, server: ForkServer) -> None:
@@ -119,10 +115,10 @@ def _launch_class() -> Any:
                 context.set_spawning_popen(None)
             self.sentinel, to_child = self._server.connect(self._fds)
             # The child takes the end of its pipe for the death of its parent, so that stays open.
-            close = _module("util").close_fds
+            close = submodule("util").close_fds
             self.finalizer = util.Finalize(self, close, (to_child, self.sentinel))
             with open(to_child, "wb", closefd=False) as pipe:
                 pipe.write(pickles.getbuffer())
-            self.pid = _module("forkserver").read_signed(self.sentinel)
+            self.pid = submodule("forkserver").read_signed(self.sentinel)
 
     return Launch

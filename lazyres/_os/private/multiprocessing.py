@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 T = TypeVar("T")
 
 
-def _module(name: str) -> Any:
+def submodule(name: str) -> Any:
     """Import a module of multiprocessing, untyped because its stubs lack the private names."""
     return importlib.import_module(f"multiprocessing.{name}")
 
@@ -77,7 +77,7 @@ def restore_passed_values(passed: dict[Hashable, Any]) -> None:
 
 def extra_reducers() -> dict[type, Any]:
     """Return the live table by which multiprocessing pickles connections, and torch its tensors."""
-    reducers: dict[type, Any] = _module("reduction").ForkingPickler._extra_reducers
+    reducers: dict[type, Any] = submodule("reduction").ForkingPickler._extra_reducers
     return reducers
 
 
@@ -93,7 +93,7 @@ def call_at_exit(function: Callable[[], object], priority: int = 0) -> Callable[
 
 def run_exit_calls() -> None:
     """Make the calls of `call_at_exit` at once, in a process that will end by `os._exit`."""
-    _module("util")._run_finalizers(0)
+    submodule("util")._run_finalizers(0)
 
 
 class PassedDescriptor(Protocol):
@@ -105,7 +105,7 @@ class PassedDescriptor(Protocol):
 
 def descriptor_for_worker(descriptor: int) -> PassedDescriptor:
     """Pass an open file to the worker that this thread is pickling for."""
-    launch = _module("context").get_spawning_popen()
+    launch = submodule("context").get_spawning_popen()
     # Spawn refuses to pass one descriptor twice, which two pickles inside the worker's may ask for.
     passed: dict[int, PassedDescriptor] = vars(launch).setdefault("lazyres_descriptors", {})
     if descriptor not in passed:
@@ -113,7 +113,7 @@ def descriptor_for_worker(descriptor: int) -> PassedDescriptor:
             handle = importlib.import_module("msvcrt").get_osfhandle(descriptor)
             passed[descriptor] = _PassedWindowsHandle(launch.duplicate_for_child(handle))
         else:
-            passed[descriptor] = _module("reduction").DupFd(descriptor)
+            passed[descriptor] = submodule("reduction").DupFd(descriptor)
     return passed[descriptor]
 
 
@@ -121,16 +121,16 @@ def handle_classes() -> tuple[type, ...]:
     """Return the classes inside locks, queues and `Value`s that hand something to one process."""
     import socket
 
-    classes = [socket.socket, _module("connection")._ConnectionBase, _module("heap").Arena]
+    classes = [socket.socket, submodule("connection")._ConnectionBase, submodule("heap").Arena]
     with contextlib.suppress(ImportError):  # the system has no semaphores
-        classes.append(_module("synchronize").SemLock)
+        classes.append(submodule("synchronize").SemLock)
     return tuple(classes)
 
 
 @contextlib.contextmanager
 def watch_passed_handles() -> Iterator[list[int]]:
     """Yield the descriptors that the block passes to the worker that this thread pickles for."""
-    launch = _module("context").get_spawning_popen()
+    launch = submodule("context").get_spawning_popen()
     duplicate = launch.duplicate_for_child
     passed: list[int] = []
 
@@ -162,11 +162,11 @@ def as_if_spawning() -> Iterator[set[int]]:
     Yields the descriptors, or on Windows the handles, that the process which loads them must have.
     """
     launch = _PretendedLaunch()
-    _module("context").set_spawning_popen(launch)
+    submodule("context").set_spawning_popen(launch)
     try:
         yield launch.passed
     finally:
-        _module("context").set_spawning_popen(None)
+        submodule("context").set_spawning_popen(None)
 
 
 class _PretendedLaunch:
@@ -188,7 +188,7 @@ class _PretendedLaunch:
 
 def spawned_interpreter() -> list[str]:
     """Return the command with which a spawned process starts, up to its `-c`."""
-    *interpreter, _dash_c, _program, _flag = _module("spawn").get_command_line()
+    *interpreter, _dash_c, _program, _flag = submodule("spawn").get_command_line()
     return [os.fsdecode(word) for word in interpreter]
 
 
@@ -197,7 +197,7 @@ def spawn_preparation(imports_main: bool) -> dict[str, Any]:
     import multiprocessing
 
     start_method = multiprocessing.get_start_method(allow_none=True)
-    data: dict[str, Any] = _module("spawn").get_preparation_data("SpawnProcess")
+    data: dict[str, Any] = submodule("spawn").get_preparation_data("SpawnProcess")
     # That call fixes the default start method, after which the user could not set another.
     multiprocessing.set_start_method(start_method, force=True)
     data["start_method"] = "spawn"
@@ -208,20 +208,20 @@ def spawn_preparation(imports_main: bool) -> dict[str, Any]:
 
 def run_as_spawned(descriptor: int) -> None:
     """Do all that a spawned process does, with the two pickles in this file."""
-    _module("spawn")._main(descriptor, None)
+    submodule("spawn")._main(descriptor, None)
 
 
 def start_afresh(tracked: Path) -> None:
     """Let a child of a plain fork start processes of its own, with their files beside `tracked`."""
-    _module("process").current_process()._config.update(daemon=False, tempdir=str(tracked.parent))
-    _module("process")._children = set()
-    _module("forkserver")._forkserver.__init__()  # the parent's server is not this process's child
+    submodule("process").current_process()._config.update(daemon=False, tempdir=str(tracked.parent))
+    submodule("process")._children = set()
+    submodule("forkserver")._forkserver.__init__()  # the parent's server is not this one's child
     # A new resource tracker would, as it ends, unlink shared memory that a worker merely attached
     # to. So the file `tracked` takes its messages, and `unlink_semaphores` reads them afterwards.
-    tracker = _module("resource_tracker")._resource_tracker
+    tracker = submodule("resource_tracker")._resource_tracker
     tracker.__init__()
     tracker._fd = os.open(tracked, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    _module("util")._run_after_forkers()  # a Manager's proxy drops the parent's connection
+    submodule("util")._run_after_forkers()  # a Manager's proxy drops the parent's connection
 
 
 def unlink_semaphores(tracked: Path) -> None:
