@@ -96,7 +96,7 @@ class ObjectStore(Mapping[str, bytes]):
     """
 
     def __init__(self, reader: Reader) -> None:
-        self.url = reader.backend.name.rstrip("/")
+        self.url = reader.name.rstrip("/")
         self._reader = reader
         self._keys: builtins.list[str] | None = None
         #: True until an object has been seen, or the source has been asked whether it has any.

@@ -30,6 +30,7 @@ from lazyres._storage.backend import (
     nothing_below,
 )
 from lazyres._storage.cache.identity import account_of, is_same_for_all_accounts, source_identity
+from lazyres._storage.cache_folder import CacheSettings
 from lazyres._storage.file import File, RemoteFile
 from lazyres._storage.location import Location, mounted_roots, open_reader
 from lazyres._storage.object_file import SMALL
@@ -193,6 +194,18 @@ class _MountReader:
     @property
     def backend(self) -> Backend:
         return self._mount.worker_reader.backend
+
+    @property
+    def name(self) -> str:
+        return self._mount.worker_reader.name
+
+    @property
+    def identity(self) -> str:
+        return self._mount.worker_reader.identity
+
+    @property
+    def cache(self) -> CacheSettings | None:
+        return self._mount.worker_reader.cache
 
     def peek(self, key: str, start: int, stop: int, version: Version) -> bytes | None:
         return self._mount.worker_reader.peek(key, start, stop, version)

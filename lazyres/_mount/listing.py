@@ -130,7 +130,7 @@ def _require_same_key(reader: Reader, first: str, second: str) -> None:
 
 def _cannot_show(reader: Reader, key: str, reason: str) -> OSError:
     return OSError(
-        f"A mount of {reader.backend.name} cannot show the object {key!r}, because {reason}. "
+        f"A mount of {reader.name} cannot show the object {key!r}, because {reason}. "
         "Rename the object, mount a folder that does not hold it, or read the objects with "
         "lazyres.object_store."
     )

@@ -14,6 +14,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from lazyres._os import files
 from lazyres._runtime.scopes import current_process, process_local
@@ -30,6 +31,13 @@ _FS_GROUP_BITS = stat.S_IRWXG | stat.S_ISGID
 # What lazyres makes in a cache folder: subfolders, and files that are named after a digest. NFS
 # renames a removed file that is still open.
 _OWN_NAME = re.compile(r"reads-\d+|lazyres-\d+|([\w-]+-)?[0-9a-f]{32}(\..+)?|\.nfs\w+")
+
+
+class CacheSettings(NamedTuple):
+    """A field's `cache` and `cache_dir`."""
+
+    size: int
+    folder: str
 
 
 def named_folder(cache_dir: str | os.PathLike[str] | None) -> Path:

@@ -22,6 +22,7 @@ from lazyres._os.files import fstat, open_descriptor, pread, preadv
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.scopes import ManagedValue, current_process, process_local
 from lazyres._storage.backend import Backend, RangesIgnored, Version, changed_error
+from lazyres._storage.cache_folder import CacheSettings
 from lazyres._storage.folder import on_its_disk, read_range, version_of
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ class File(abc.ABC):
     identity: str
     version: Version
     size: int
+    #: The cache that it is read with, if any.
+    cache: CacheSettings | None = None
 
     @abc.abstractmethod
     def _read(self, start: int, stop: int) -> bytes:
@@ -109,6 +112,12 @@ class ObjectReader(Protocol):
 
     @property
     def backend(self) -> Backend: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def identity(self) -> str: ...
+    @property
+    def cache(self) -> CacheSettings | None: ...
     def read(self, key: str, start: int, stop: int | None, version: Version) -> bytes: ...
     def peek(self, key: str, start: int, stop: int, version: Version) -> bytes | None: ...
     def stat(self, key: str) -> Version: ...
@@ -123,8 +132,9 @@ class RemoteFile(File):
     def __init__(self, reader: ObjectReader, key: str = "", version: Version | None = None) -> None:
         self._reader = reader
         self._key = key
-        self.name = reader.backend.name + key
-        self.identity = reader.backend.identity + key
+        self.name = reader.name + key
+        self.identity = reader.identity + key
+        self.cache = reader.cache
         self.version = version or reader.stat(key)
         self.size = self.version.size
         if self.size and not self.version.tag:

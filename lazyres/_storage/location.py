@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from lazyres._fields.builtin import Argument, is_computed
 from lazyres._fields.factory import current_build
@@ -19,7 +19,7 @@ from lazyres._storage.cache.identity import account_of, source_identity
 from lazyres._storage.cache.jobs import CacheUser, job_process
 from lazyres._storage.cache.reader import CachedReader, DiskFile, DiskFolder
 from lazyres._storage.cache.source import CachedSource
-from lazyres._storage.cache_folder import named_folder
+from lazyres._storage.cache_folder import CacheSettings, named_folder
 from lazyres._storage.file import File, LocalFile, RemoteFile
 from lazyres._storage.folder import FolderBackend
 from lazyres._storage.reader import Reader
@@ -32,11 +32,6 @@ CacheSize: TypeAlias = int | float | str | None
 CacheDir: TypeAlias = str | os.PathLike[str] | None
 
 _WEB_URL_WITH_QUERY = re.compile(r"(\w+::)*https?://.*\?", re.IGNORECASE)
-
-
-class CacheSettings(NamedTuple):
-    size: int
-    folder: str
 
 
 @dataclasses.dataclass(frozen=True, repr=False)  # the URL and the options may hold secrets
@@ -130,7 +125,9 @@ def reader_for(backend: Backend, location: Location) -> Iterator[Reader]:
     name = backend.name.partition("?")[0]
     source = CachedSource(cache.folder, cache.size, identity, name, user, is_everywhere)
     with contextlib.closing(source):
-        yield CachedReader(backend, source)
+        reader = CachedReader(backend, source)
+        reader.cache = cache
+        yield reader
 
 
 def _find_mounted_file(path: str) -> File | None:

@@ -28,6 +28,7 @@ from lazyres._storage.backend import (
     out_of_memory,
     ranges_ignored,
 )
+from lazyres._storage.cache_folder import CacheSettings
 from lazyres._storage.listing_limits import ListingLimits
 from lazyres._storage.progress import ListingProgress
 from lazyres._storage.retry import RetryState, Transient
@@ -45,8 +46,14 @@ class Reader:
     A read is exactly one `waiting()` block, its retries included.
     """
 
+    #: The cache that it reads with, if any.
+    cache: CacheSettings | None = None
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        #: The root of its keys, as a `Backend` has them.
+        self.name = backend.name
+        self.identity = backend.identity
 
     def read(
         self, key: str, start: int = 0, stop: int | None = None, version: Version | None = None
