@@ -14,6 +14,7 @@ from lazyres._fields.builtin import Argument, builtin_field
 from lazyres._fields.resource import LazyResource
 from lazyres._runtime.waits import gather, no_yield
 from lazyres._storage.backend import NoSuchObject, nothing_below
+from lazyres._storage.copies import local_copy
 from lazyres._storage.file import File, RemoteFile
 from lazyres._storage.location import (
     CacheDir,
@@ -23,7 +24,7 @@ from lazyres._storage.location import (
     check_cache_arguments,
     open_reader,
 )
-from lazyres._storage.object_file import ObjectFile, temporary_copy
+from lazyres._storage.object_file import ObjectFile
 from lazyres._storage.reader import Reader
 from lazyres._stored import public, stored
 
@@ -150,14 +151,14 @@ class ObjectStore(Mapping[str, bytes]):
 
     @contextlib.contextmanager
     def path(self, key: str) -> Iterator[str]:
-        """A local copy of the object, with the key's suffix, that is removed after the block.
+        """A local copy of the object, with the key's suffix, to be read within the block.
 
             with store.path("scan.nii.gz") as path:
                 volume = SimpleITK.ReadImage(path)
 
-        With `cache`, the copy is made from the cache.
+        With `cache`, the copy is made once on a machine, and counts towards the size.
         """
-        with temporary_copy(key, self._file(key).pieces()) as path:
+        with local_copy(self._file(key)) as path:
             yield path
 
     def __getitem__(self, key: str) -> bytes:

@@ -62,7 +62,9 @@ def open_file(
     if mode in ("rb", "br"):
         if (encoding, errors, newline) != (None, None, None):
             raise ValueError("binary mode doesn't take an encoding, errors or newline argument")
-        return _open_binary(mounted)
+        file = _open_binary(mounted)
+        file.is_unbuffered = buffering == 0
+        return file
     if not set(mode).isdisjoint("wax+"):
         refuse_writing(mounted)
     if mode not in ("r", "rt", "tr"):

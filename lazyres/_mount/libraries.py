@@ -11,7 +11,7 @@ from typing import Any
 from lazyres._mount.calls import isfile, refuse_writing
 from lazyres._mount.folder import MountedPath
 from lazyres._mount.patching import BuiltinPatch, Function, Patcher, Patches, diverted
-from lazyres._storage.object_file import temporary_copy
+from lazyres._storage.copies import temporary_copy
 
 # These arguments of `h5py.File` say how HDF5 should get at a local file.
 _LOCAL_H5PY_OPTIONS = ("driver", "backing_store", "swmr")

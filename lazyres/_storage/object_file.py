@@ -1,34 +1,25 @@
-"""An object as a file: `ObjectFile` for Python code, and temporary copies for all other code.
-
-Copies lie in the system's temporary folder, so the cache's folder stays within its size. A copy is
-named after its process. The next process that makes one removes those that a killed one has left.
-"""
+"""`ObjectFile`: an object as a file, for Python code."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import io
 import operator
 import os
-import re
-import tempfile
-import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import NoReturn, cast
 
 from lazyres._fields.factory import current_build
-from lazyres._os.files import open_descriptor, remove
+from lazyres._os.files import open_descriptor
 from lazyres._os.private.python import result_goes_to_with
-from lazyres._runtime.errors import warn_once
 from lazyres._runtime.sample import current_sample
-from lazyres._runtime.scopes import current_process, process_local
+from lazyres._runtime.scopes import Process, current_process
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.backend import RangesIgnored
-from lazyres._storage.cache.jobs import is_running, this_process
-from lazyres._storage.file import File, OpenFile
+from lazyres._storage.copies import existing_copy, local_copy, temporary_copy
+from lazyres._storage.file import File
 from lazyres._storage.folder import read_range
 
 #: So many bytes take a tenth of a request's latency. No read at the start of a file fetches fewer.
@@ -38,14 +29,6 @@ _MODERATE = 16 << 20
 # A read fetches twice as much as has been read in a row before it, within these bounds.
 _MIN_READ_AHEAD = 32 << 10
 _MAX_READ_AHEAD = 16 << 20
-
-# Its group is the process that made the copy.
-_COPY_NAME = re.compile(r"lazyres-copy-(\w+-\d+-\d+)-")
-# All of ".nii.gz", as far as Windows allows its characters in a name.
-_SUFFIX = re.compile(r'\.[^/\\:*?"<>|\0-\x1f]{0,60}\Z')
-# The copies that a process keeps besides its newest one.
-_KEPT_FILES = 64
-_KEPT_BYTES = 2 << 30
 
 
 class ObjectFile(io.BufferedIOBase):
@@ -64,9 +47,16 @@ class ObjectFile(io.BufferedIOBase):
     _buffer: tuple[bytes, int]
     #: The descriptor of a real file with the same bytes, if there is one.
     _descriptor: int | None = None
+    #: The process that has called `fileno`. There, the descriptor follows the position.
+    _descriptor_user: Process | None = None
+    #: Opened with `buffering=0`, so that the position also follows the descriptor, as on a disk.
+    is_unbuffered = False
 
-    def __init__(self, source: ObjectFile | File | bytes, name: str | bytes) -> None:
+    def __init__(self, source: ObjectFile | File | bytes | str, name: str | bytes) -> None:
         """An `ObjectFile` as `source` shares the bytes that it has fetched so far."""
+        if isinstance(source, str):  # pydicom reopens a file as `type(file)(file.name, "rb")`
+            name = source
+            source = cast(ObjectFile, open(name, "rb"))  # noqa: SIM115
         self.name = name
         if isinstance(source, bytes):
             self._file = None
@@ -88,7 +78,10 @@ class ObjectFile(io.BufferedIOBase):
 
     def _prepare(self, file: File) -> None:
         """Find out who uses the file, and fetch all of it if that is best done now."""
-        self._descriptor = kept_copies().open(file)
+        copy = existing_copy(file) if file.size > SMALL else None
+        if copy is not None:
+            with contextlib.suppress(FileNotFoundError):
+                self._descriptor = open_descriptor(copy)
         self._is_sole_user = current_build().is_sole_user
         fetch_whole_up_to = SMALL
         sample = current_sample()
@@ -113,7 +106,17 @@ class ObjectFile(io.BufferedIOBase):
     def tell(self) -> int:
         if self.closed:
             raise ValueError("I/O operation on closed file.")
+        if self.is_unbuffered and self._shares_position():
+            self._position = os.lseek(self.fileno(), 0, os.SEEK_CUR)
         return self._position
+
+    def _shares_position(self) -> bool:
+        return self._descriptor_user is not None and self._descriptor_user is current_process()
+
+    def _move_to(self, position: int) -> None:
+        self._position = position
+        if self._shares_position():
+            os.lseek(self.fileno(), position, os.SEEK_SET)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
         if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
@@ -122,16 +125,14 @@ class ObjectFile(io.BufferedIOBase):
         position = origins[whence] + operator.index(offset)
         if position < 0:
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        self._position = position
-        if self._descriptor is not None:  # for whoever reads from `fileno()`
-            os.lseek(self._descriptor, position, os.SEEK_SET)
+        self._move_to(position)
         return position
 
     def read(self, size: int | None = -1, /) -> bytes:
         start = self.tell()
         size = -1 if size is None else operator.index(size)
         data = self._range(start, self._size if size < 0 else start + size)
-        self._position = start + len(data)
+        self._move_to(start + len(data))
         return data
 
     def read1(self, size: int = -1, /) -> bytes:
@@ -141,6 +142,7 @@ class ObjectFile(io.BufferedIOBase):
         start = self.tell()
         if not self._range(start, start + 1):  # which fills the buffer
             return b""
+        self._move_to(start)  # on Windows, reading a copy moves its descriptor
         buffered, buffer_start = self._buffer
         offset = start - buffer_start
         return buffered[offset : offset + io.DEFAULT_BUFFER_SIZE]
@@ -185,11 +187,13 @@ class ObjectFile(io.BufferedIOBase):
         return no_yield()
 
     def fileno(self) -> int:
-        """The descriptor of a temporary copy, which `np.fromfile` and `mmap` need."""
-        position = self.tell()
-        if self._descriptor is None:
-            self._descriptor = self._open_copy()
-            os.lseek(self._descriptor, position, os.SEEK_SET)
+        """The descriptor of a local copy, which `np.fromfile` and `mmap` need."""
+        if self._descriptor is None or not self._shares_position():
+            position = self.tell()
+            if self._descriptor is None:
+                self._descriptor = self._open_copy()
+            self._descriptor_user = current_process()
+            self._move_to(position)
         return self._descriptor
 
     def _open_copy(self) -> int:
@@ -198,13 +202,10 @@ class ObjectFile(io.BufferedIOBase):
         if file is None or file.size <= SMALL:  # the buffer holds all of it
             with temporary_copy("", [buffered]) as path:
                 return open_descriptor(path)
-        descriptor = kept_copies().open(file)
-        if descriptor is not None:
-            return descriptor
-        pieces = [buffered] if len(buffered) == file.size else file.pieces()
-        # Every sample in flight may want the same large file, whose copy must be made only once.
-        with no_yield() if file.size > _MODERATE else self._keep_turn_if_shared():
-            return kept_copies().add(file, pieces)
+        fetched = buffered if len(buffered) == file.size else None
+        copy = local_copy(file, needed_by="`mmap`, or a use of its descriptor,", fetched=fetched)
+        with self._keep_turn_if_shared(), copy as path:
+            return open_descriptor(path)
 
     def close(self) -> None:
         super().close()
@@ -219,107 +220,3 @@ class ObjectFile(io.BufferedIOBase):
 
     def __repr__(self) -> str:
         return f"<remote file name={self.name!r}>"
-
-
-class _KeptCopy(NamedTuple):
-    #: The copy lasts as long as this object.
-    path: OpenFile[str]
-    size: int
-
-
-class KeptCopies:
-    """A process's last few copies. `np.load(path, mmap_mode="r")` may well run for each sample."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        #: By their files' identities and versions, from the oldest to the newest.
-        self._copies: dict[Hashable, _KeptCopy] = {}
-        #: The large files whose copies were removed to make room.
-        self._evicted: set[Hashable] = set()
-
-    def open(self, file: File) -> int | None:
-        """Give a new descriptor of the file's copy, if one is kept."""
-        copy = self._copies.get((file.identity, file.version))
-        if copy is not None:
-            with contextlib.suppress(FileNotFoundError):  # a cleaner of the folder has removed it
-                return open_descriptor(copy.path.value)
-        return None
-
-    def add(self, file: File, pieces: Iterable[bytes]) -> int:
-        """Make a copy of the file from its pieces, and give a descriptor of that."""
-        key = (file.identity, file.version)
-        if key in self._evicted:
-            warn_once(
-                "Large remote files are copied to the local disk again and again, because a "
-                "library maps them or wants their descriptors. Read them without `mmap_mode`, or "
-                "seek to the rows that you need."
-            )
-        path = OpenFile(functools.partial(temporary_copy, file.name, pieces))
-        with self._lock:
-            self._copies.pop(key, None)
-            self._make_room()
-            if file.version.tag:  # without a tag, nothing would tell the copy from a new version
-                self._copies[key] = _KeptCopy(path, file.size)
-        return open_descriptor(path.value)
-
-    def _make_room(self) -> None:
-        copies = self._copies
-        while len(copies) > _KEPT_FILES or sum(copy.size for copy in copies.values()) > _KEPT_BYTES:
-            oldest = next(iter(copies))
-            if copies.pop(oldest).size > _MODERATE:
-                self._evicted.add(oldest)
-
-
-@process_local
-def kept_copies() -> KeptCopies:
-    return KeptCopies()
-
-
-@contextlib.contextmanager
-def temporary_copy(name: str, pieces: Iterable[bytes]) -> Iterator[str]:
-    """Give the path of a file that holds `pieces` and has the suffix of `name`, for the block."""
-    process = current_process()
-    suffix = _SUFFIX.search(name)
-    descriptor, path = tempfile.mkstemp(suffix[0] if suffix else "", _start_copying())
-    try:
-        with open(descriptor, "wb") as file:
-            file.writelines(pieces)
-        yield path
-    finally:
-        if process is current_process():  # a child that was forked in the block leaves the copy
-            _remove_copy(path)
-
-
-@process_local
-def _start_copying() -> str:
-    """Remove the copies of killed processes, and give the prefix for this process's copies."""
-    with os.scandir(tempfile.gettempdir()) as entries:
-        for entry in entries:
-            found = _COPY_NAME.match(entry.name)
-            if found:
-                with contextlib.suppress(OSError):  # the copy is gone, or is another user's
-                    if not is_running(found[1], entry.stat().st_mtime):
-                        os.unlink(entry)
-    return f"lazyres-copy-{this_process()}-"
-
-
-def _remove_copy(newest: str) -> None:
-    """Remove a copy, and try again to remove two that were in use, so that their list shrinks."""
-    in_use = _copies_in_use()
-    paths = [newest]
-    with contextlib.suppress(IndexError):
-        for _ in range(2):
-            paths.append(in_use.pop(0))
-    for path in paths:
-        try:
-            remove(path)
-        except FileNotFoundError:  # the user has moved it
-            pass
-        except PermissionError:
-            in_use.append(path)
-
-
-@process_local
-def _copies_in_use() -> list[str]:
-    """The copies that Windows would not remove, because the user's library still had them open."""
-    return []

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres._storage import object_file
+from lazyres._storage import copies
 from tests.support import epoch, loader, needs_fork
 from tests.support.buckets import ByStore, content, fill
 from tests.support.servers import owner_of
@@ -210,7 +210,7 @@ def test_copy_that_a_library_leaves_open_is_removed_once_it_is_closed(server, te
 
 @pytest.mark.parametrize("name", ["a.\\..\\..\\b.gz", "a.b:c.gz", "a.b?.gz"])
 def test_copy_takes_no_suffix_that_a_system_would_misread(temporary, name):
-    with object_file.temporary_copy(name, [b"data"]) as path:
+    with copies.temporary_copy(name, [b"data"]) as path:
         assert (list(temporary.iterdir()), Path(path).suffixes) == ([Path(path)], [".gz"])
 
 
@@ -239,9 +239,9 @@ def test_mapped_file_is_copied_once_and_few_copies_are_kept(
         with owner.value.open(key) as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
-    no_copies_yet = object_file.KeptCopies()
-    monkeypatch.setattr(object_file, "kept_copies", lambda: no_copies_yet)
-    monkeypatch.setattr(object_file, "_KEPT_BYTES", MB)
+    no_copies_yet = copies._TemporaryCopies()
+    monkeypatch.setattr(copies, "_temporary_copies", lambda: no_copies_yet)
+    monkeypatch.setattr(copies, "_KEPT_BYTES", MB)
     owner, keys = store_on(server), fill(tmp_path, 3, MB)
     with cost(server) as spent:
         assert [mapped("big.nii.gz")[-9:] for _ in range(3)] == [BIG[-9:]] * 3

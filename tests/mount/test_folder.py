@@ -288,7 +288,7 @@ def test_copying_a_file_leaves_no_second_copy(data, server, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("size", [999, MB])
-def test_descriptor_follows_each_seek(data, server, size):
+def test_file_and_its_descriptor_have_one_position(data, server, size):
     (data / "a").write_bytes(whole := content("a", size))
     root = mount(server)
     for _ in range(2):  # the second time, a large file's copy is there from the start
@@ -296,6 +296,9 @@ def test_descriptor_follows_each_seek(data, server, size):
             for start in (500, 7):
                 file.seek(start)
                 assert os.read(file.fileno(), 9) == whole[start : start + 9]
+                assert file.read(9) == whole[start + 9 : start + 18]
+                assert os.read(file.fileno(), 9) == whole[start + 18 : start + 27]
+                assert file.tell() == start + 27
 
 
 def test_keys_are_shown_where_a_disk_would_have_put_them(moto_url, moto_bucket):

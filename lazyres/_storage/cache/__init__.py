@@ -4,7 +4,8 @@
 `source.py` holds one source's entries: they lie in a hash table (`table.py`), within the field's
 size (`budget.py`), and the log of the jobs that use them says which are still valid (`jobs.py`).
 `identity.py` tells sources and accounts apart, and `usage.py` measures and removes their files.
+`copies.py` keeps whole files, for libraries that need a real one.
 
-No process waits for another, and nothing is counted that the files do not show. So any process
-may be killed, and any file damaged or deleted, at any moment. Entries are then fetched again.
+No read waits for another process, and nothing is counted that the files do not show. So any
+process may be killed, and any file damaged or deleted, at any moment. Entries are fetched again.
 """

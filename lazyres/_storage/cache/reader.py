@@ -285,10 +285,7 @@ class CachedReader(Reader):
         if self._is_disk:
             return not _was_changed_within_a_tick(version, asked_at)
         # The backend of a single file, whose key is "", waits for that tick to pass.
-        second = _second_in_tag(version) if key else None
-        if second is not None:
-            return not second - _CLOCK_SKEW_SECONDS < asked_at < second + 1
-        return bool(version.tag)
+        return tells_content(version, asked_at) if key else bool(version.tag)
 
 
 class _CachedRange:
@@ -353,6 +350,14 @@ class _CachedRange:
 
 def _is_whole(start: int, stop: int | None) -> bool:
     return start == 0 and stop is None
+
+
+def tells_content(version: Version, asked_at: float) -> bool:
+    """False if a server's object could still change, and keep the version that it had then."""
+    second = _second_in_tag(version)
+    if second is not None:
+        return not second - _CLOCK_SKEW_SECONDS < asked_at < second + 1
+    return bool(version.tag)
 
 
 def _second_in_tag(version: Version) -> int | None:

@@ -14,6 +14,7 @@ import secrets
 import struct
 import time
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from xxhash import xxh3_64_intdigest as checksum
@@ -44,6 +45,9 @@ _CHECK_SECONDS = 1
 # Objects that are written together take half the CPU time. A group has at most about this much.
 _GROUP_OBJECTS = 64
 _GROUP_BYTES = 4 << 20
+
+#: True while reads fill a copy in the cache. Their bytes are then not stored a second time.
+is_copying = ContextVar("lazyres_is_copying", default=False)
 
 
 class Head(NamedTuple):
@@ -113,9 +117,9 @@ class CachedSource:
         self._user = user
         self._is_everywhere = is_everywhere
         with contextlib.suppress(OSError):  # which the first use meets too, and warns of
-            identity = _identity_for_size(_reads_folder(root), identity, size)
+            identity = _identity_for_size(reads_folder(root), identity, size)
         self._seed = checksum(_encode(identity))
-        self._stem = _stem_of(identity)
+        self._stem = stem_of(identity)
         opener = functools.partial(_open_table, root, self._stem)
         self._files = ReopenableFile(opener, descriptors=3)
         self._has_warned = False
@@ -177,6 +181,8 @@ class CachedSource:
 
     def add_object(self, key: str, head: Head) -> None:
         """Add a head that has its data: at once, or before a concurrent batch is handed over."""
+        if is_copying.get():
+            return
         self._unwritten[key] = head
         self._unwritten_bytes += len(head.data or b"")
         # While a group is written it counts twice, so it must be a small part of the cache.
@@ -271,6 +277,8 @@ class CachedSource:
     @_with_table
     def add_range(self, table: RecordTable, key: str, head: Head, start: int, data: bytes) -> None:
         """Store `data`, which begins at `start`, as one piece for each cell that it touches."""
+        if is_copying.get():
+            return
         cell_size = cell_size_for(len(data))
         rest = memoryview(data)
         while rest:
@@ -368,7 +376,7 @@ class CachedSource:
         """Make whatever the folder lacks. Files may have been deleted, moved or overwritten."""
         self._next_check = time.monotonic() + _CHECK_SECONDS
         try:
-            self._folder = _reads_folder(self._root)
+            self._folder = reads_folder(self._root)
             self._path = os.path.join(self._folder, self._stem)
             self._is_usable = self._ensure_mark()
             return self._ensure_table() if self._is_usable else None
@@ -433,11 +441,11 @@ class CachedSource:
         self._has_warned = True
 
 
-def _reads_folder(root: str) -> str:
+def reads_folder(root: str) -> str:
     return str(private_subfolder(cache_folder(root), FOLDER))
 
 
-def _stem_of(identity: str) -> str:
+def stem_of(identity: str) -> str:
     """The name of a source's files, without their suffixes."""
     return f"{xxh3_128_intdigest(_encode(identity)):032x}"
 
@@ -448,7 +456,7 @@ def _identity_for_size(folder: str, identity: str, size: int) -> str:
     A validation set may have the URL of a training set, and each needs its own space.
     """
     own = f"{identity} under {1 << size.bit_length()}"
-    path = os.path.join(folder, _stem_of(identity))
+    path = os.path.join(folder, stem_of(identity))
     log = JobLog.read(f"{path}.jobs")
     if not log.marks:
         return identity
@@ -458,7 +466,7 @@ def _identity_for_size(folder: str, identity: str, size: int) -> str:
     if stated >= 2 * size:
         return own
     # If no job has the smaller size any more, the user has raised it, and keeps the entries.
-    has_own = os.path.exists(os.path.join(folder, f"{_stem_of(own)}.jobs"))
+    has_own = os.path.exists(os.path.join(folder, f"{stem_of(own)}.jobs"))
     if 2 * stated <= size and (has_own or log.is_in_use()):
         return own
     return identity
@@ -471,7 +479,7 @@ def cell_size_for(length: int) -> int:
 
 def _open_table(root: str, stem: str) -> contextlib.AbstractContextManager[RecordTable]:
     # Once the folder is deleted, another user may make one in its place. So each open checks it.
-    path = os.path.join(_reads_folder(root), stem)
+    path = os.path.join(reads_folder(root), stem)
     return contextlib.nullcontext(RecordTable(path, create=False))
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from lazyres._os.files import disk_space, open_descriptor, remove
 
 BLOCK = 4096
+#: How the stem of a whole file's copy ends.
+COPY = "-copy"
 
 
 @dataclasses.dataclass(slots=True)
@@ -48,7 +50,10 @@ class SourceFiles:
                 open(self.path + suffix, "rb+", opener=open_descriptor) as file,
             ):
                 remove(file.name)
-                file.truncate(0)  # or its space would stay taken while any process has it open
+                # Its space would stay taken while any process has it open. But a job that has
+                # mapped a copy would crash, so that stays whole.
+                if not self.path.endswith(COPY):
+                    file.truncate(0)
 
 
 def measure_sources(folder: str) -> Iterable[SourceFiles]:
