@@ -8,6 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from lazyres._mount.archive_objects import patch_tarfile, patch_zipfile
 from lazyres._mount.calls import isfile, refuse_writing
 from lazyres._mount.folder import MountedPath
 from lazyres._mount.patching import BuiltinPatch, Function, Patcher, Patches, diverted
@@ -93,6 +94,8 @@ def _patch_torch_load(serialization: ModuleType) -> Patches:
 PATCHERS: dict[str, Patcher] = {
     "cv2": _patch_cv2,
     "h5py": _patch_h5py,
+    "tarfile": patch_tarfile,
+    "zipfile": patch_zipfile,
     # `pandas.read_parquet` calls the first, and torchvision's `decode_image` the second.
     "pyarrow.parquet": functools.partial(_patch_function, "read_table", "source"),
     "torchvision.io.image": functools.partial(_patch_function, "read_file", "path"),

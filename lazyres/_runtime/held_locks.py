@@ -1,6 +1,6 @@
 """Finding out whether a sample holds a lock, so that a wait would deadlock it with the others.
 
-Code that was written for h5py expects no wait inside a call, and often takes a lock around it.
+Code that was written for h5py or tarfile expects no wait in a call, and often takes a lock for it.
 Python keeps no list of a thread's locks. So this looks for one that is taken among the objects
 that the calling functions name. A lock that it misses is left to the watchdog.
 """
@@ -58,7 +58,7 @@ def _holds_lock(frame: FrameType) -> bool:
         return False
     warn_once(
         f"{frame.f_code.co_name} in {frame.f_code.co_filename} holds a lock while it reads "
-        "remote HDF5, so those reads do not overlap. The file needs no lock."
+        "a remote file, so those reads do not overlap. The file needs no lock."
     )
     return True
 

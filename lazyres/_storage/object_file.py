@@ -11,13 +11,15 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn, cast
 
+from xxhash import xxh3_64_hexdigest
+
 from lazyres._fields.factory import current_build
 from lazyres._os.files import open_descriptor
 from lazyres._os.private.python import result_goes_to_with
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.scopes import Process, current_process
 from lazyres._runtime.waits import no_yield
-from lazyres._storage.backend import RangesIgnored
+from lazyres._storage.backend import RangesIgnored, Version
 from lazyres._storage.copies import existing_copy, local_copy, temporary_copy
 from lazyres._storage.file import File
 from lazyres._storage.folder import read_range
@@ -29,6 +31,10 @@ _MODERATE = 16 << 20
 # A read fetches twice as much as has been read in a row before it, within these bounds.
 _MIN_READ_AHEAD = 32 << 10
 _MAX_READ_AHEAD = 16 << 20
+# Two members of an archive follow each other if only headers and padding of this size lie between.
+_MEMBER_GAP = 4 << 10
+# So many members in a row may be all that a sample wants: a picture, its label and its caption.
+_FEW_MEMBERS = 4
 
 
 class ObjectFile(io.BufferedIOBase):
@@ -52,8 +58,13 @@ class ObjectFile(io.BufferedIOBase):
     #: Opened with `buffering=0`, so that the position also follows the descriptor, as on a disk.
     is_unbuffered = False
 
-    def __init__(self, source: ObjectFile | File | bytes | str, name: str | bytes) -> None:
-        """An `ObjectFile` as `source` shares the bytes that it has fetched so far."""
+    def __init__(
+        self, source: ObjectFile | File | bytes | str, name: str | bytes, for_range: bool = False
+    ) -> None:
+        """An `ObjectFile` as `source` shares the bytes that it has fetched so far.
+
+        With `for_range`, only a part will be read, so the file is never fetched whole.
+        """
         if isinstance(source, str):  # pydicom reopens a file as `type(file)(file.name, "rb")`
             name = source
             source = cast(ObjectFile, open(name, "rb"))  # noqa: SIM115
@@ -71,14 +82,16 @@ class ObjectFile(io.BufferedIOBase):
         self._position = 0
         #: Where the reads began that have followed each other without a gap.
         self._run_start = 0
+        #: How many of the ranges that `open_range` has fetched have followed each other.
+        self._ranges_in_a_row = 0
         #: Tells whether the caller is the file's only user. None if the file has no such user.
         self._is_sole_user: Callable[[], bool] | None = None
         if self._file is not None:
-            self._prepare(self._file)
+            self._prepare(self._file, for_range)
 
-    def _prepare(self, file: File) -> None:
+    def _prepare(self, file: File, for_range: bool) -> None:
         """Find out who uses the file, and fetch all of it if that is best done now."""
-        copy = existing_copy(file) if file.size > SMALL else None
+        copy = existing_copy(file) if file.size > SMALL and not for_range else None
         if copy is not None:
             with contextlib.suppress(FileNotFoundError):
                 self._descriptor = open_descriptor(copy)
@@ -92,9 +105,60 @@ class ObjectFile(io.BufferedIOBase):
             elif self._is_sole_user is None:
                 fetch_whole_up_to = _MODERATE
 
-        buffered, _ = self._buffer
-        if self._descriptor is None and len(buffered) < file.size <= fetch_whole_up_to:
+        if not for_range and not self.is_local and file.size <= fetch_whole_up_to:
             self._buffer = (file.read(0, file.size), 0)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the buffer or a copy holds all the bytes, so that no read makes a request."""
+        buffered, _ = self._buffer
+        return self._descriptor is not None or len(buffered) == self._size
+
+    @property
+    def version(self) -> Version:
+        """The version that is read. A file that was given as bytes has their digest as its tag."""
+        if self._file is not None:
+            return self._file.version
+        buffered, _ = self._buffer
+        return Version(self._size, xxh3_64_hexdigest(buffered))
+
+    def is_version(self, version: Version) -> bool:
+        if self._file is None:
+            return version == self.version
+        return self._file.is_version(version)
+
+    def open_range(self, start: int, length: int) -> ObjectFile:
+        """Open the file again, for a reader of this range, such as an archive's member.
+
+        A range of moderate size is fetched now. That is a wait even if samples share this file.
+        """
+        other = ObjectFile(self, self.name, for_range=True)
+        other._run_start = start
+        if other._is_sole_user is None:
+            other._is_sole_user = self._is_sole_user
+        buffered, buffer_start = self._buffer
+        buffer_stop = buffer_start + len(buffered)
+        stop = min(start + length, self._size)
+        if length > _MODERATE or start >= stop or buffer_start <= start < stop <= buffer_stop:
+            return other
+
+        # A sample that reads member after member, as the frames of a clip, fetches ahead. No other
+        # sample runs between two of its requests, so the buffer is the one that it has left.
+        in_a_row = 1
+        if buffer_start <= start <= buffer_stop + _MEMBER_GAP:
+            in_a_row += self._ranges_in_a_row
+        if in_a_row > _FEW_MEMBERS:
+            doublings = min(in_a_row - _FEW_MEMBERS, 16)
+            stop += min(max(length, _MEMBER_GAP) << (doublings + 1), _MAX_READ_AHEAD)
+        other._buffer = self._fetch(start, stop)
+        self._buffer = other._buffer
+        self._ranges_in_a_row = in_a_row
+        return other
+
+    def drop_read_ahead(self) -> None:
+        """Free the buffer, unless it holds the whole file."""
+        if not self.is_local:
+            self._buffer = (b"", 0)
 
     def readable(self) -> bool:
         return self.seekable()
@@ -165,7 +229,8 @@ class ObjectFile(io.BufferedIOBase):
         first_missing = start + len(head)
         least = _MIN_READ_AHEAD if first_missing else SMALL
         ahead = min(max(2 * (first_missing - self._run_start), least), _MAX_READ_AHEAD)
-        fetched, fetched_start = self._fetch(first_missing, max(stop, first_missing + ahead))
+        with self._keep_turn_if_shared():
+            fetched, fetched_start = self._fetch(first_missing, max(stop, first_missing + ahead))
         self._buffer = (fetched, fetched_start)
         return head + fetched[first_missing - fetched_start : stop - fetched_start]
 
@@ -175,11 +240,10 @@ class ObjectFile(io.BufferedIOBase):
         if self._descriptor is not None:
             return read_range(self._descriptor, start, stop), start
         assert self._file is not None
-        with self._keep_turn_if_shared():
-            try:
-                return self._file.read(start, stop), start
-            except RangesIgnored:
-                return self._file.read(0, self._size), 0
+        try:
+            return self._file.read(start, stop), start
+        except RangesIgnored:
+            return self._file.read(0, self._size), 0
 
     def _keep_turn_if_shared(self) -> contextlib.AbstractContextManager[None]:
         if self._is_sole_user is not None and self._is_sole_user():

@@ -134,7 +134,9 @@ def test_files_that_the_dataset_keeps_open_are_safe_under_fork_and_get_fields(da
     dataset.npz = {"x": [0, 1]}  # or each sample would fetch 32 MB
     expected = epoch(loader(dataset, workers=0 if WINDOWS else 2))
     for finding in report.findings:
-        if finding.path != "dataset.npz":
+        if finding.path in ("dataset.h5", "dataset.text"):
             paste(finding.fix, dataset=dataset)
-        assert repr(root)[1:-1] in finding.fix
+            assert repr(root)[1:-1] in finding.fix
+        else:
+            assert finding.fix.endswith("lazyres.adopt(dataset)")
     assert epoch(loader(dataset, "forkserver", 1)) == expected

@@ -3,6 +3,7 @@ import multiprocessing
 import random
 import threading
 import warnings
+import zipfile
 
 import pytest
 
@@ -96,3 +97,16 @@ def test_a_call_in_a_with_statement_is_told_from_other_calls():
         call()
     list(generator())
     assert package["seen"] == [True, True, False, False, False], "CPython has changed its bytecode"
+
+
+def test_a_zip_on_another_file_shares_neither_the_file_nor_the_lock():
+    with zipfile.ZipFile(first := io.BytesIO(), "w") as written:
+        written.writestr("a", "text")
+    archive, second = zipfile.ZipFile(first), io.BytesIO(first.getvalue())
+    with python.zip_on_other_file(archive, second) as other:
+        assert vars(other).keys() == vars(archive).keys(), "CPython has renamed a ZipFile's state"
+        assert other._lock is not archive._lock
+        member = other.open("a")
+    with member:
+        assert member.read() == b"text"
+    assert (first.closed, second.closed) == (False, True)

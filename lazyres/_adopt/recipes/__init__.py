@@ -139,10 +139,14 @@ class FileIdentity(NamedTuple):
             message = "The file was deleted or moved after the dataset opened it"
             raise FileNotFoundError(errno.ENOENT, message, self.path) from None
         if self not in (current, current.ignoring_changes()):
-            raise ResourceError(
-                f"{self.path} was changed or replaced after the dataset opened it, so reopening it "
-                "could give other data. Create the dataset again."
-            )
+            raise changed_after_opening(self.path)
+
+
+def changed_after_opening(path: str) -> ResourceError:
+    return ResourceError(
+        f"{path} was changed or replaced after the dataset opened it, so reopening it "
+        "could give other data. Create the dataset again."
+    )
 
 
 def shown_path(file_id: FileIdentity | None) -> str | EllipsisType:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import io
 import mmap
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazyres._adopt.recipes import (
     LOST,
@@ -19,11 +21,13 @@ from lazyres._adopt.recipes import (
     HandleInfo,
     Recipe,
     call,
+    changed_after_opening,
     file_by_address,
     file_by_descriptor,
     shown_path,
 )
 from lazyres._os.private.python import buffer_size
+from lazyres._storage.backend import Version
 from lazyres._storage.object_file import ObjectFile
 from lazyres._stored import stored
 
@@ -38,6 +42,40 @@ _NPZ_OPTIONS = ("allow_pickle", "pickle_kwargs", "max_header_size")
 _MEMMAP = "a NumPy memmap"
 
 
+@stored
+class MountedIdentity(NamedTuple):
+    """One version of one file in a mount, as `FileIdentity` is of a local one."""
+
+    path: str
+    #: The fields of a `Version`.
+    version: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, file: object) -> MountedIdentity | None:
+        """None for a store's file, and for a text file or a decompressor on top of a file."""
+        if type(file) is not ObjectFile:
+            return None
+        from lazyres._mount.folder import locate  # which imports NumPy
+
+        if locate(file.name) is None:
+            return None
+        return cls(os.fsdecode(file.name), tuple(file.version))
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[str]:
+        """Yield the path, and raise if it leads to another version."""
+        from lazyres._mount.folder import locate
+
+        mounted = locate(self.path)
+        if mounted is None:
+            problem = "Call lazyres.mount in this process before the dataset reads this file"
+            raise FileNotFoundError(errno.ENOENT, problem, self.path)
+        with ObjectFile(mounted.content(), self.path) as file:
+            if not file.is_version(Version(*self.version)):
+                raise changed_after_opening(self.path)
+        yield self.path
+
+
 def _describe_file(file: Any) -> HandleInfo | None:
     """Only a read-only binary file is reopened: at its position, and with its buffer's size."""
     if any(file is getattr(sys, name, None) for name in _STANDARD_STREAMS):
@@ -46,7 +84,13 @@ def _describe_file(file: Any) -> HandleInfo | None:
     if remote is not None:  # its `fileno` would fetch the whole file
         opener = "gzip.open" if type(file).__name__ == "GzipFile" else "open"
         source = _open_call(opener, _mounted_path(remote), "r", file)
-        return None if file.closed else HandleInfo("a remote file", source, REMOTE, shared=False)
+        if file.closed:
+            return None
+        handle = HandleInfo("a remote file", source, shared=False, seeks=True)
+        mounted_id = MountedIdentity.of(file)
+        if mounted_id is None:
+            return handle.refused(REMOTE)
+        return handle.reopened_by(reopen_mounted_file, mounted_id, file.tell())
     try:
         descriptor = file.fileno()
         is_writable = file.writable()
@@ -87,6 +131,14 @@ def reopen_file(file_id: FileIdentity, buffering: int, position: int) -> io.IOBa
         raw = io.FileIO(path)
     raw.seek(position)
     return io.BufferedReader(raw, buffering) if buffering else raw
+
+
+@stored
+def reopen_mounted_file(file_id: MountedIdentity, position: int) -> io.IOBase:
+    with file_id.opening() as path:
+        file = open(path, "rb")  # noqa: SIM115
+    file.seek(position)
+    return file
 
 
 def _open_call(opener: str, path: str | EllipsisType, mode: str, file: Any) -> str:
@@ -140,7 +192,7 @@ def _describe_zip(archive: ZipFile) -> HandleInfo | None:
 @stored
 def reopen_zip(
     kind: type[ZipFile],
-    file_id: FileIdentity,
+    file_id: FileIdentity | MountedIdentity,
     options: dict[str, Any],
     password: bytes | None = None,  # where the pickles of lazyres 0.1.0 have it
 ) -> ZipFile:
@@ -167,7 +219,9 @@ def _describe_npz(npz: Any) -> HandleInfo | None:
 
 
 @stored
-def reopen_npz(kind: type, file_id: FileIdentity, options: dict[str, object]) -> object:
+def reopen_npz(
+    kind: type, file_id: FileIdentity | MountedIdentity, options: dict[str, object]
+) -> object:
     with file_id.opening() as path:
         return kind(open(path, "rb"), own_fid=True, **options)
 
@@ -179,13 +233,14 @@ def _has_open_file(archive: ZipFile) -> bool:
 
 def _inspect_archive(
     archive: ZipFile, kind: str, opener: str, options: Mapping[str, object]
-) -> tuple[HandleInfo, FileIdentity | None]:
+) -> tuple[HandleInfo, FileIdentity | MountedIdentity | None]:
     """Return a description with any obstacle that lies in the archive's file, and that file."""
     file: Any = archive.fp
     remote = _remote_file_in(file)
     if remote is not None:
         source = call(opener, _mounted_path(remote), **options)
-        return HandleInfo(kind, source, REMOTE, shared=False), None
+        mounted_id = MountedIdentity.of(file)
+        return HandleInfo(kind, source, "" if mounted_id else REMOTE, shared=False), mounted_id
     if type(getattr(file, "raw", file)) is not io.FileIO:
         why = "it reads from a file object that is not a local file"
         return HandleInfo(kind, call(opener, ..., **options), why), None

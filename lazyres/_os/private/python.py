@@ -17,7 +17,10 @@ from _multiprocessing import SemLock  # type: ignore[import-not-found]
 from _thread import LockType, RLock
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
 
 #: The type of a function under `functools.cache` or `lru_cache`.
 CACHED_FUNCTION: Any = type(functools.cache(len))
@@ -123,6 +126,17 @@ def buffer_size(file: "io.BufferedReader[Any]") -> int | None:
 
 def _size_beyond_struct(value: object) -> int:
     return value.__sizeof__() - type(value).__basicsize__
+
+
+def zip_on_other_file(archive: "ZipFile", file: io.BufferedIOBase) -> "ZipFile":
+    """Return a `ZipFile` that shares the directory of `archive`, but neither its file nor its lock.
+
+    `file` is closed once the result and all members opened from it are.
+    """
+    # A subclass may have a `close` or a `__del__` that is meant for the original.
+    other: ZipFile = object.__new__(importlib.import_module("zipfile").ZipFile)
+    vars(other).update(vars(archive), fp=file, _lock=RLock(), _fileRefCnt=1, _filePassed=False)
+    return other
 
 
 def native_copy() -> Callable[..., None] | None:
