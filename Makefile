@@ -8,7 +8,7 @@ BACKENDS := s3,s3fs,http,hdf5,gs,az,hf
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo quick test test-programs test-integrations test-versions test-windows lint bench soak lock minio
+.PHONY: demo quick test test-programs test-integrations test-versions test-windows lint bench soak lock minio ffmpeg
 
 demo: .venv/.examples
 	$(BIN)/python examples/s3_pix2pix/train.py
@@ -23,7 +23,7 @@ test: .venv/.group-test minio
 test-programs: .venv/.group-test
 	$(BIN)/python $(PYTEST) -m programs
 
-test-integrations: .venv/.group-test .venv/.group-integrations .tools/vision/.ready
+test-integrations: .venv/.group-test .venv/.group-integrations .tools/vision/.ready ffmpeg
 	$(BIN)/pytest tests/integrations --ignore=tests/integrations/vision
 	.tools/vision/bin/pytest tests/integrations/vision
 
@@ -61,8 +61,8 @@ lock: .venv/.examples
 	  | grep -vE '^(nvidia-|cuda-|triton|torchvision)'; } > requirements.lock.new
 	mv requirements.lock.new requirements.lock
 
-minio:
-	@.ci/environment minio
+minio ffmpeg:
+	@.ci/environment $@
 
 .tools/%/.ready: .venv/.examples .ci/environment
 	PYTHON=$(PYTHON) .ci/environment $*

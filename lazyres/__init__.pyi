@@ -27,6 +27,7 @@ from ._loader.mixin import LazyMixin as LazyMixin
 from ._loader.shard import shard as shard
 from ._loader.stats import LoaderStats as LoaderStats
 from ._mount.install import mount as mount
+from ._mount.local import local as local
 from ._remote.fields import rpc_ref as rpc_ref
 from ._remote.fields import torch_rref as torch_rref
 from ._remote.protocol import RemoteError as RemoteError

@@ -27,8 +27,9 @@ from lazyres._storage.location import CacheDir, CacheSize, Location, Options
 from lazyres._storage.urls import is_local, local_path
 
 _patching_lock = threading.Lock()
-#: The file functions that fail the self-test. None until the process is patched.
-_broken_calls: list[str] | None = None
+_import_hook = PatchAfterImport(PATCHERS)
+#: The file functions that have failed the last self-test.
+_broken_calls: list[str] = []
 
 
 def mount(
@@ -97,11 +98,13 @@ def _receive_mounts(packed: list[Callable[[], Mount]]) -> _MountsForChildren:
 
 
 def _patch_process() -> None:
-    """Patch the file functions, unless that is done. Raises if a patch does not take effect."""
+    """Patch the file functions that lack their patch. Raises if a patch does not take effect.
+
+    Each mount looks again, since a function may have been replaced by a test's mock until now.
+    """
     global _broken_calls
     with _patching_lock:
-        if _broken_calls is None:
-            _install_patches()
+        if _install_patches() or _broken_calls:
             _broken_calls = _find_broken_calls()
     if _broken_calls:
         raise RuntimeError(
@@ -111,7 +114,8 @@ def _patch_process() -> None:
         )
 
 
-def _install_patches() -> None:
+def _install_patches() -> bool:
+    """Returns whether any function lacked its patch."""
     patches = _standard_library_patches()
     if sys.platform == "win32":
         patches |= _windows_patches()
@@ -122,11 +126,14 @@ def _install_patches() -> None:
 
     # Until Python 3.12, `open` is pickled as `io.open`, which is about to be the patch. An object
     # that holds the original must still pickle, and `_io` keeps that one.
-    if io.open.__module__ == "io":
+    if isbuiltin(io.open) and io.open.__module__ == "io":
         io.open.__module__ = "_io"
-    apply_patches(patches)
-    file_openers()[None] = open  # NumPy keeps the original in a dict
-    sys.meta_path.insert(0, PatchAfterImport(PATCHERS))
+    if not apply_patches(patches):
+        return False
+    file_openers()[None] = io.open  # NumPy keeps the original in a dict
+    if _import_hook not in sys.meta_path:
+        sys.meta_path.insert(0, _import_hook)
+    return True
 
 
 def _standard_library_patches() -> Patches:

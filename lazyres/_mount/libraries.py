@@ -1,75 +1,146 @@
-"""The libraries that open files in C, and are taught to see a mount. None of them is imported."""
+"""The table of the libraries that open files in C, and are taught to see a mount.
 
-import errno
+None of them is imported: each is patched once the program imports it.
+"""
+
 import functools
 import inspect
-import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from lazyres._mount import handover as gets
 from lazyres._mount.archive_objects import patch_tarfile, patch_zipfile
-from lazyres._mount.calls import isfile, refuse_writing
+from lazyres._mount.calls import refuse_writing
 from lazyres._mount.folder import MountedPath
-from lazyres._mount.patching import BuiltinPatch, Function, Patcher, Patches, diverted
-from lazyres._storage.copies import temporary_copy
-
-# These arguments of `h5py.File` say how HDF5 should get at a local file.
-_LOCAL_H5PY_OPTIONS = ("driver", "backing_store", "swmr")
-
-
-def _reading_a_copy(original: Function, keyword: str) -> Function:
-    """A patch that downloads a mounted file, and calls `original` on the temporary copy."""
-
-    def read_copy(mounted: MountedPath, *args: Any, **kwargs: Any) -> Any:
-        if not isfile(mounted):  # the library gives its own answer, such as None from `imread`
-            return original(mounted.given, *args, **kwargs)
-        with temporary_copy(mounted.rest, mounted.pieces()) as path:
-            return original(path, *args, **kwargs)
-
-    return diverted(original, read_copy, keyword)
+from lazyres._mount.handover import Call
+from lazyres._mount.patching import (
+    BuiltinPatch,
+    Function,
+    Patcher,
+    Patches,
+    diverted,
+    stand_in_class,
+)
+from lazyres._os import gevent
+from lazyres._os.private.python import is_mutable_class
+from lazyres._runtime.held_locks import must_keep_turn
+from lazyres._runtime.waits import no_yield
 
 
-def _patch_function(name: str, keyword: str, module: ModuleType) -> Patches:
-    original = getattr(module, name, None)
-    if original is None:
-        return {}
-    return {original: _reading_a_copy(original, keyword)}
+class Row(NamedTuple):
+    module: str
+    #: A function, a class or a method in that module.
+    name: str
+    #: The keyword of the path, which is the first argument. None for a reader that holds its paths.
+    keyword: str | None
+    #: Makes the call with a file object or with a copy.
+    gets: Function
+    #: Tells a call that would write, which is refused.
+    writes: Callable[[Call], bool] = lambda call: False
 
 
-def _patch_cv2(cv2: ModuleType) -> Patches:
+def _has_write_mode(call: Call) -> bool:
+    return call.argument(0, "mode") not in ("r", None)
+
+
+def _has_write_flags(call: Call) -> bool:
+    return bool(call.argument(0, "flags", 0) & 3)  # FILE_STORAGE_WRITE and FILE_STORAGE_APPEND
+
+
+ROWS = [
+    # These get a file object.
+    Row("av", "open", "file", gets.file_object, _has_write_mode),
+    Row("h5py", "File", "name", gets.file_object_for_h5py, _has_write_mode),
+    Row("pyarrow.parquet", "ParquetFile", "source", gets.file_object),
+    Row("pyarrow.parquet", "read_metadata", "where", gets.file_object),
+    Row("pyarrow.parquet", "read_schema", "where", gets.file_object),
+    Row("rasterio", "open", "fp", gets.file_object_for_geotiff, _has_write_mode),
+    Row("soundfile", "SoundFile", "file", gets.file_object_for_soundfile, _has_write_mode),
+    Row("torchcodec.decoders", "AudioDecoder", "source", gets.file_object),
+    Row("torchcodec.decoders", "VideoDecoder", "source", gets.file_object),
+    Row("torchcodec.decoders", "WavDecoder", "source", gets.file_object),
+    # These get a copy.
+    Row("cv2", "FileStorage", "filename", gets.open_copy, _has_write_flags),
+    Row("cv2", "VideoCapture", "filename", gets.open_copy_for_video_capture),
+    Row("cv2", "VideoCapture.open", "filename", gets.open_copy_for_video_capture),
+    Row("cv2", "haveImageReader", "filename", gets.copy),
+    Row("cv2", "imcount", "filename", gets.copy),
+    Row("cv2", "imread", "filename", gets.copy),
+    Row("cv2", "imreadWithMetadata", "filename", gets.copy),
+    Row("cv2", "imreadanimation", "filename", gets.copy),
+    Row("cv2", "imreadmulti", "filename", gets.copy),
+    Row("cv2", "readOpticalFlow", "path", gets.copy),
+    Row("decord", "AudioReader", "uri", gets.copy),
+    Row("decord", "VideoReader", "uri", gets.open_copy),  # it would read a file object into memory
+    Row("lmdb", "Environment", "path", gets.open_copy_for_lmdb),  # which is `lmdb.open`
+    Row("pyarrow.parquet", "read_table", "source", gets.copy),  # for `pandas.read_parquet` too
+    Row("safetensors", "safe_open", "filename", gets.open_copy),  # for each `load_file` too
+    Row("SimpleITK", "ImageFileReader.Execute", None, gets.copies_for_image_reader),  # `ReadImage`
+    Row("SimpleITK", "ImageFileReader.ReadImageInformation", None, gets.copies_for_image_reader),
+    Row("SimpleITK", "ImageSeriesReader.Execute", None, gets.copies_for_image_reader),
+    Row("SimpleITK", "ImageSeriesReader.GetGDCMSeriesFileNames", "directory", gets.copy_of_dicoms),
+    Row("SimpleITK", "ImageSeriesReader.GetGDCMSeriesIDs", "directory", gets.copy_of_dicoms),
+    Row("torchvision.io.image", "read_file", "path", gets.copy),  # for `decode_image` too
+    # This one opens files in Python, but would give a wrong answer.
+    Row("filecmp", "cmp", "f1", gets.comparison_of_content),
+]
+if sys.platform == "win32":
+    ROWS.append(Row("torch.serialization", "load", "f", gets.path_unless_mapped))
+
+
+def _patches_for(name: str, module: ModuleType) -> Patches:
     patches: Patches = {}
-    for name in ("imread", "imreadmulti"):
-        original = getattr(cv2, name, None)
-        # The package imports a C module of the same name and copies its functions. So this runs
-        # twice, and the second time finds the patches.
-        if original is not None and not isinstance(original, BuiltinPatch):
-            patches[original] = BuiltinPatch(_reading_a_copy(original, "filename"), "cv2", name)
+    for row in ROWS:
+        if row.module == name:
+            patches |= _patches_for_row(row, module)
     return patches
 
 
-def _patch_h5py(h5py: ModuleType) -> Patches:
-    """Make `h5py.File(path)` give what an `h5_file` field gives."""
-    original = h5py.File.__init__
-    parameters = list(inspect.signature(original).parameters)[2:]  # after `self` and `name`
+def _patches_for_row(row: Row, module: ModuleType) -> Patches:
+    name, _, method_name = row.name.partition(".")
+    found = getattr(module, name, None)
+    if method_name:
+        found = inspect.getattr_static(found, method_name, None)
+    if found is None:  # not in this release
+        return {}
 
-    def open_mounted(mounted: MountedPath, self: Any, *args: Any, **options: Any) -> None:
-        from lazyres._formats.hdf5.objects import RemoteH5File  # which imports h5py
+    if isinstance(found, type):
+        # A changed `__init__` also reaches subclasses. But a class in C may not allow it.
+        if "__init__" not in vars(found) or not is_mutable_class(found):
+            return {found: stand_in_class(found, _patch(row, found, is_method=False), row.module)}
+        method = vars(found)["__init__"]
+        return {method: _patch(row, method, is_method=True)}
+    if isinstance(found, staticmethod) and method_name:
+        return {found.__func__: _patch(row, found.__func__, is_method=False)}
+    patch = _patch(row, found, is_method=bool(method_name))
+    if inspect.isbuiltin(found):
+        patch = BuiltinPatch(patch, row.module, row.name)
+    return {found: patch}
 
-        options.update(zip(parameters, args, strict=False))
-        if options.pop("mode", "r") != "r":
+
+def _patch(row: Row, original: Function, is_method: bool) -> Function:
+    name = f"{row.module}.{row.name}"
+    if row.keyword is None:
+        patch: Function = row.gets(original, name)
+        return patch
+
+    def on_mount(mounted: MountedPath, *args: Any, **options: Any) -> Any:
+        if is_method:
+            call = Call(name, original, args[0], mounted, args[1:], options)
+        else:
+            call = Call(name, original, None, mounted, args, options)
+        if row.writes(call):
             refuse_writing(mounted)
-        for name in _LOCAL_H5PY_OPTIONS:
-            options.pop(name, None)
-        opened = RemoteH5File(mounted.file(), **options)
-        # `__init__` cannot return `opened`, so `self` takes its state, and keeps it alive.
-        vars(self).update(vars(opened))
-        self._lazyres_opened = opened
-        self._lazyres_mounted_path = os.fsdecode(mounted.given)
-        if type(self) is h5py.File:  # a subclass keeps its methods, and its reads keep the turn
-            self.__class__ = type(opened)
+        # The caller expects no wait, and may hold a lock, as rioxarray does around each call.
+        # Under gevent no lock can be seen, which would end all overlap.
+        if not gevent.is_patched("threading") and must_keep_turn():
+            with no_yield():
+                return row.gets(call)
+        return row.gets(call)
 
-    return {original: diverted(original, open_mounted, "name", position=1)}
+    return diverted(original, on_mount, row.keyword, position=1 if is_method else 0)
 
 
 def mounted_path_of(h5_file: object) -> str | None:
@@ -78,27 +149,9 @@ def mounted_path_of(h5_file: object) -> str | None:
     return path
 
 
-def _patch_torch_load(serialization: ModuleType) -> Patches:
-    original = serialization.load
-
-    def load(mounted: MountedPath, *args: Any, **options: Any) -> Any:
-        if options.get("mmap"):
-            problem = "torch cannot map a file of lazyres.mount. Omit mmap"
-            raise mounted.error(errno.ENOTSUP, problem)
-        return original(mounted.given, *args, **options)
-
-    return {original: diverted(original, load, "f")}
-
-
 #: For each module, the function that gives its patches once it is imported.
 PATCHERS: dict[str, Patcher] = {
-    "cv2": _patch_cv2,
-    "h5py": _patch_h5py,
+    **{row.module: functools.partial(_patches_for, row.module) for row in ROWS},
     "tarfile": patch_tarfile,
     "zipfile": patch_zipfile,
-    # `pandas.read_parquet` calls the first, and torchvision's `decode_image` the second.
-    "pyarrow.parquet": functools.partial(_patch_function, "read_table", "source"),
-    "torchvision.io.image": functools.partial(_patch_function, "read_file", "path"),
 }
-if sys.platform == "win32":  # there, torch may crash when it maps a file that it cannot find
-    PATCHERS["torch.serialization"] = _patch_torch_load

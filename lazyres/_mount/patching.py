@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 from lazyres._mount.folder import ROOT_PREFIX, locate
+from lazyres._objects.code import is_subclass
 
 Function: TypeAlias = Callable[..., Any]
 #: For each original function, the patch that takes its place.
@@ -19,6 +20,9 @@ Patcher: TypeAlias = Callable[[ModuleType], Patches]
 
 # The import system uses these modules, and the originals are pickled by their names in them.
 _UNPATCHED_MODULES = ("posix", "nt", "_io")
+
+#: The patches that have been applied so far. An original that comes back gets the same one again.
+_applied: Patches = {}
 
 
 def diverted(original: Function, on_mount: Function, keyword: str, position: int = 0) -> Function:
@@ -71,13 +75,47 @@ class BuiltinPatch(staticmethod):  # type: ignore[type-arg]
         return self.__name__
 
 
-def apply_patches(patches: Patches) -> None:
-    """Put each patch wherever its original is.
+def stand_in_class(original: type, construct: Function, module: str) -> type:
+    """A patch for a class in C that cannot be changed. To `isinstance` it is still that class."""
+
+    class StandIn(type):
+        def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> Any:
+            if not bases:
+                return super().__new__(cls, name, bases, namespace)
+            real_bases = tuple(original if isinstance(base, cls) else base for base in bases)
+            return type(name, real_bases, namespace)  # a subclass derives from the original
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return construct(*args, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, original)
+
+        def __subclasscheck__(cls, kind: type) -> bool:
+            return issubclass(kind, original)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(original, name)
+
+    namespace = {"__module__": module, "__doc__": original.__doc__}
+    stand_in: type = StandIn(original.__name__, (), namespace)
+    return stand_in
+
+
+def apply_patches(offered: Patches) -> bool:
+    """Put each patch wherever its original is. Returns whether any function lacked its patch.
 
     Modules hold originals after `from os import stat`. pathlib and glob keep them in classes,
     differently in each version of Python. Datasets keep them in default arguments, as in
     `def __init__(self, loader=cv2.imread)`.
     """
+    patches = {
+        original: _applied.setdefault(original, patch)
+        for original, patch in offered.items()
+        if _needs_patch(original)
+    }
+    if not patches:
+        return False
     by_id = {id(original): patch for original, patch in patches.items()}
     for holder, namespace in _modules_and_classes():
         for name, value in namespace.copy().items():  # in one step, as other threads may add names
@@ -94,6 +132,13 @@ def apply_patches(patches: Patches) -> None:
     for name, functions in vars(os).items():
         if name.startswith("supports_") and isinstance(functions, set):
             functions |= {patch for original, patch in patches.items() if original in functions}
+    return True
+
+
+def _needs_patch(function: Function) -> bool:
+    """A test's mock is left alone. Its end puts the original back, which a later call patches."""
+    is_mock = is_subclass(type(function), "unittest.mock", "NonCallableMock")
+    return not is_mock and function not in _applied.values()
 
 
 def _assign(holder: Any, name: str, value: object) -> None:
@@ -155,6 +200,5 @@ class PatchAfterImport:
     def _execute_and_patch(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         execute(module)
         patcher = self._patchers.get(module.__name__)  # one loader may serve many modules
-        patches = patcher(module) if patcher else {}
-        if patches:
-            apply_patches(patches)
+        if patcher is not None:
+            apply_patches(patcher(module))

@@ -12,6 +12,7 @@ import errno
 import functools
 import os
 import re
+import shutil
 import tempfile
 import threading
 import time
@@ -269,6 +270,18 @@ def temporary_copy(name: str, pieces: Iterable[bytes]) -> Iterator[str]:
             _remove_copy(path)
 
 
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[str]:
+    """Give the path of an empty folder for copies, for the block."""
+    process = current_process()
+    path = tempfile.mkdtemp(prefix=_start_copying())
+    try:
+        yield path
+    finally:
+        if process is current_process():
+            _remove_copy(path)
+
+
 @process_local
 def _start_copying() -> str:
     """Remove the copies of killed processes, and give the prefix for this process's copies."""
@@ -278,7 +291,7 @@ def _start_copying() -> str:
             if found:
                 with contextlib.suppress(OSError):  # the copy is gone, or is another user's
                     if not is_running(found[1], entry.stat().st_mtime):
-                        os.unlink(entry)
+                        _remove(entry.path)
     return f"lazyres-copy-{this_process()}-"
 
 
@@ -291,11 +304,18 @@ def _remove_copy(newest: str) -> None:
             paths.append(in_use.pop(0))
     for path in paths:
         try:
-            remove(path)
+            _remove(path)
         except FileNotFoundError:  # the user has moved it
             pass
         except PermissionError:
             in_use.append(path)
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path)
+    else:
+        remove(path)
 
 
 @process_local

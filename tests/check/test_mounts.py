@@ -61,6 +61,7 @@ def test_library_that_does_not_see_the_folder_is_one_finding(data, server, read)
     assert finding.code == "worker-error"
     assert "opens files in C, and does not see the mount of s3://bucket/data" in finding.message
     assert "an open file or the bytes" in finding.fix
+    assert "lazyres.local(path)" in finding.fix
     assert "hush-hush" not in str(finding)
 
 

@@ -95,3 +95,32 @@ def test_python_on_which_a_function_misses_the_files_is_refused(data, tmp_path):
                 print(error)
     """
     assert run_script(tmp_path, source, data).count("mounted folder: Path.iterdir. Upgrade") == 2
+
+
+def test_mount_works_after_one_under_a_tests_mocks(data, tmp_path):
+    (data / "a").write_text("mounted")
+    source = """
+        import contextlib, io, os, shutil, sys, lazyres, numpy
+        from unittest import mock
+
+        with (
+            mock.patch("builtins.open", wraps=open),
+            mock.patch("os.access", return_value=False) as access,
+            mock.patch("os.path.exists", return_value=False),
+            mock.patch("shutil.copyfile", lambda source, target: None),
+            contextlib.suppress(RuntimeError),
+        ):
+            try:
+                lazyres.mount(sys.argv[1])
+            finally:
+                assert os.access is access and isinstance(access, mock.Mock)
+
+        path = lazyres.mount(sys.argv[1]) + "/a"
+        assert os.access(path, os.R_OK) and open is io.open
+        assert open(path).read() == open(shutil.copyfile(path, "copy")).read() == "mounted"
+        assert numpy.loadtxt(path, str) == "mounted"
+        patched = os.stat
+        lazyres.mount(sys.argv[1])
+        assert os.stat is patched
+    """
+    run_script(tmp_path, source, data)

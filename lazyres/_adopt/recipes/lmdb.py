@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -25,6 +24,7 @@ from lazyres._adopt.recipes import (
     file_by_name,
 )
 from lazyres._fields.inherited import close_inherited
+from lazyres._objects.code import is_subclass
 from lazyres._os.private.data_libraries import (
     DATABASE_CLASS,
     DATABASE_RECORD_BYTES,
@@ -257,7 +257,7 @@ def _lmdb_recipes(name: str, describe: Recipe) -> dict[str, Recipe]:
     """The C extension's classes give "builtins" as their module, as another library's may."""
 
     def describe_if_lmdbs(value: object) -> HandleInfo | None:
-        is_lmdbs = type(value) is getattr(sys.modules.get("lmdb"), name, None)
+        is_lmdbs = is_subclass(type(value), "lmdb", name)
         return describe(value) if is_lmdbs else None
 
     return {f"builtins.{name}": describe_if_lmdbs, f"lmdb.{name}": describe_if_lmdbs}

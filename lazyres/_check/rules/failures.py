@@ -70,10 +70,8 @@ _SAVE_DESCRIPTORS = no_fix(
     "keep files in a lazyres.pool, or raise `ulimit -n`."
 )
 _AVOID_MOUNTED_PATH = no_fix(
-    "Pass the library an open file or the bytes. If it needs a path, give it a temporary copy:",
-    "import shutil, tempfile\n"
-    "with tempfile.TemporaryDirectory() as folder:\n"
-    "    sample = read(shutil.copy(path, folder))",
+    "Pass the library an open file or the bytes. If it needs a path, give it a local copy:",
+    "with lazyres.local(path) as copy:\n    sample = read(copy)",
 )
 
 
@@ -165,7 +163,7 @@ def _mount_finding(by_method: dict[str, Outcome], evidence: Evidence) -> Finding
     message = (
         "A worker's error names a mounted file that exists. Unless that file is damaged, this "
         f"library opens files in C, and does not see the mount of {mount.name}. Only Python's own "
-        "file functions, h5py, cv2.imread and torchvision do:\n"
+        "file functions and some common libraries do. Any other needs lazyres.local:\n"
         f"{format_stack(error.frames)}\n{error}"
     )
     return finding("worker-error", "dataset", message, _AVOID_MOUNTED_PATH)

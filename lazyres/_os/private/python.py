@@ -29,6 +29,8 @@ CACHED_FUNCTION: Any = type(functools.cache(len))
 _RANDOM_LAYOUT = "i624I"
 # Py_TPFLAGS_HEAPTYPE and Py_TPFLAGS_BASETYPE, in `type.__flags__`.
 _HEAP_AND_BASE_TYPE = 1 << 9 | 1 << 10
+# Py_TPFLAGS_IMMUTABLETYPE
+_IMMUTABLE_TYPE = 1 << 8
 
 _warnings: Any = warnings  # its stubs lack the private names
 
@@ -116,6 +118,11 @@ def _next_two_operations(code: CodeType, offset: int) -> list[str]:
 def can_subclass(kind: type) -> bool:
     """Whether an instance of `kind` can be moved to a subclass, by assigning its `__class__`."""
     return kind.__flags__ & _HEAP_AND_BASE_TYPE == _HEAP_AND_BASE_TYPE
+
+
+def is_mutable_class(kind: type) -> bool:
+    """Whether a method of `kind` can be replaced."""
+    return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
 def buffer_size(file: "io.BufferedReader[Any]") -> int | None:
