@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import dataclasses
 import functools
 import operator
 import os
@@ -11,6 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, NoReturn, TypeVar, cast
 
 from lazyres._fields.builtin import Argument, builtin_field
+from lazyres._fields.factory import current_build
 from lazyres._fields.resource import LazyResource
 from lazyres._runtime.waits import gather, no_yield
 from lazyres._storage.backend import NoSuchObject, nothing_below
@@ -22,7 +24,7 @@ from lazyres._storage.location import (
     Location,
     Options,
     check_cache_arguments,
-    open_reader,
+    open_folder,
 )
 from lazyres._storage.object_file import ObjectFile
 from lazyres._storage.reader import Reader
@@ -38,6 +40,7 @@ def object_store(
     cache: Argument[CacheSize] = None,
     cache_dir: Argument[CacheDir] = None,
     hedge: Argument[bool] = True,
+    archives: Argument[bool] = False,
     **options: Any,
 ) -> LazyResource[ObjectStore]:
     """A field whose value maps the keys under `url` to their bytes.
@@ -47,6 +50,9 @@ def object_store(
 
             def __getitem__(self, i):
                 return self.store[f"{i}.jpg"]
+
+    `url` may name a zip or a tar, or a folder in one. With `archives=True`, every archive below
+    `url` is a folder of its own name too, as in the key "00017.tar/42.jpg".
 
     With `cache`, a size such as "20GB", what is read stays on the local disk for later epochs and
     jobs, in `cache_dir` or else in the default cache folder. With `hedge=False`, a late GET is not
@@ -64,6 +70,7 @@ def object_store(
         cache=cache,
         cache_dir=cache_dir,
         hedge=hedge,
+        archives=archives,
         **options,
     )
 
@@ -76,11 +83,13 @@ def open_object_store(
     cache_dir: CacheDir = None,
     hedge: bool = True,
     storage_options: Options | None = None,
+    archives: bool = False,
     **options: Any,
 ) -> Generator[ObjectStore, None, None]:
     options = dict(storage_options or {}) | options
     location = Location.of(url, options, cache, cache_dir, hedge)
-    with open_reader(location, is_folder=True) as reader:
+    location = dataclasses.replace(location, archives=archives)
+    with open_folder(location, current_build().versions) as reader:
         yield ObjectStore(reader)
 
 

@@ -18,9 +18,10 @@ from xxhash import xxh3_64_hexdigest
 
 from lazyres._fields.resource import resource
 from lazyres._mount.listing import list_tree
-from lazyres._mount.tree import Tree, key_of, listed_version
+from lazyres._storage.tree import key_of, listed_version
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.waits import no_yield
+from lazyres._storage.archives.index import IndexTree
 from lazyres._storage.backend import (
     Backend,
     ChangedError,
@@ -32,9 +33,10 @@ from lazyres._storage.backend import (
 from lazyres._storage.cache.identity import account_of, is_same_for_all_accounts, source_identity
 from lazyres._storage.cache_folder import CacheSettings
 from lazyres._storage.file import File, RemoteFile
-from lazyres._storage.location import Location, mounted_roots, open_reader
+from lazyres._storage.location import Location, mounted_roots, open_folder
 from lazyres._storage.object_file import SMALL
 from lazyres._storage.reader import Reader
+from lazyres._storage.tree import Tree
 
 #: A mount's root is named with this and a hash. The name has no word of the URL, because code that
 #: turns "images" into "labels", or looks for "train", goes through the whole path.
@@ -70,15 +72,21 @@ class Mount:
         self._tree = tree
         #: The versions that the listing has not told, and a request has.
         self._versions: dict[str, Version] = {}
+        #: Every worker must read the archives that were listed, so these travel with the mount.
+        self._archive_versions: dict[str, Version] = {}
         self._reader = _MountReader(self)
 
     @classmethod
     def of(cls, location: Location) -> Mount:
         """A mount whose root is the same in every process and run."""
         mount = cls("", "", location)
-        backend = mount.worker_reader.backend
+        reader = mount.worker_reader
+        backend = reader.backend
         identity = source_identity(backend, location.url, location.options).text
-        mount.name = backend.name.rstrip("/")
+        identity += reader.identity.removeprefix(backend.identity)  # the path inside an archive
+        if location.archives:
+            identity += " with archives"
+        mount.name = reader.name.rstrip("/")
         mount.root = _root_for(identity)
         if not is_same_for_all_accounts(location.url):
             mount.account = account_of(backend, location.url, location.options, "any mount")
@@ -92,7 +100,7 @@ class Mount:
     def worker_reader(self) -> Generator[Reader, None, None]:
         if isinstance(self._location, str):
             raise ResourceError(self._location)
-        with open_reader(self._location, is_folder=True) as reader:
+        with open_folder(self._location, self._archive_versions) as reader:
             yield reader
 
     def list_files(self) -> Tree:
@@ -106,7 +114,8 @@ class Mount:
     def tree(self) -> Tree:
         if self._tree is not None:
             return self._tree
-        # A spawned worker's script may use the folder before its parent's listing has come.
+        # A spawned worker gets no archive's tree. And its script may use any folder before its
+        # parent's listing has come.
         try:
             return self.list_files()
         except OSError as error:  # `os.path.exists` would take this for a missing file
@@ -119,11 +128,11 @@ class Mount:
         with no_yield():  # or every sample in flight would ask for the same file
             return self._fetch_version(path, listed)
 
-    def file(self, path: str, listed: str) -> File:
+    def file(self, path: str, listed: str) -> RemoteFile:
         version = self._known_version(path, listed) or self._fetch_version(path, listed)
         return RemoteFile(self._reader, key_of(path, listed), version)
 
-    def file_at(self, path: str) -> File | None:
+    def file_at(self, path: str) -> RemoteFile | None:
         """For `open_file`: the file at a whole path, or None if the path is in no mount."""
         mounted = locate(path)
         return None if mounted is None else mounted.file()
@@ -172,13 +181,19 @@ class Mount:
                 f"{UNSENT_OPTIONS} {self.name}, because its options cannot be pickled: {error}. "
                 "Give `mount` plain values, or use forked workers or threads."
             )
-        return functools.partial(_unpack, self.root, self.name, location, self._tree, self.account)
+        tree = self._tree
+        if isinstance(tree, IndexTree):
+            tree = None  # the worker maps the same file
+        state = {"account": self.account, "_archive_versions": dict(self._archive_versions)}
+        return functools.partial(_unpack, self.root, self.name, location, tree, state)
 
 
-def _unpack(root: str, name: str, sent: bytes | str, tree: Tree | None, account: str) -> Mount:
+def _unpack(
+    root: str, name: str, sent: bytes | str, tree: Tree | None, state: dict[str, object]
+) -> Mount:
     location = pickle.loads(sent) if isinstance(sent, bytes) else sent
     mount = Mount(root, name, location, tree)
-    mount.account = account
+    vars(mount).update(state)
     return mount
 
 
@@ -221,7 +236,7 @@ class _MountReader:
                 return reader.read(key, start, stop, version)
             # The object has changed or is gone. This call, which bypasses the cache, is made only
             # to raise `NoSuchObject` if it is gone.
-            Reader(reader.backend).stat(key)
+            reader.stat_uncached(key)
         raise _changed_since_mounting(f"{self._mount.name}/{key}")
 
     def stat(self, key: str) -> Version:
@@ -291,7 +306,7 @@ class MountedPath(NamedTuple):
         is_file = tree.file("/".join(names[:count])) is not None
         raise self.error(errno.ENOTDIR if is_file else errno.ENOENT)
 
-    def file(self) -> File:
+    def file(self) -> RemoteFile:
         return self.mount.file(*self._find_file())
 
     def content(self) -> File | bytes:

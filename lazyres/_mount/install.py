@@ -19,11 +19,12 @@ from lazyres._mount import calls
 from lazyres._mount.folder import ROOT_PARENT, ROOT_PREFIX, Mount, mounts
 from lazyres._mount.libraries import PATCHERS
 from lazyres._mount.patching import BuiltinPatch, PatchAfterImport, Patches, apply_patches, diverted
-from lazyres._mount.tree import Tree, make_record
+from lazyres._mount.listing import shared_tree
 from lazyres._os.private.data_libraries import file_openers
 from lazyres._os.private.multiprocessing import PassedToChildren, is_worker_starting
 from lazyres._os.private.python import native_copy
 from lazyres._storage.location import CacheDir, CacheSize, Location, Options
+from lazyres._storage.tree import make_record
 from lazyres._storage.urls import is_local, local_path
 
 _patching_lock = threading.Lock()
@@ -39,6 +40,7 @@ def mount(
     cache: CacheSize = None,
     cache_dir: CacheDir = None,
     hedge: bool = True,
+    archives: bool = False,
     **options: Any,
 ) -> str:
     """The path of a read-only folder that shows the objects below `url`, with no FUSE.
@@ -46,7 +48,7 @@ def mount(
         root = lazyres.mount("s3://my-bucket/imagenet", cache="200GB")
         dataset = torchvision.datasets.ImageFolder(f"{root}/train", transform)
 
-    `storage_options`, `cache`, `cache_dir`, `hedge` and `options` are as for `object_store`. It
+    The arguments are as for `object_store`, so `url` may name a zip or a tar. It
     lists the objects once, and anew at each further call. The folder is there for Python's own
     file functions, h5py, `cv2.imread` and torchvision, in this process and its workers. Any other
     library that opens files in C does not find it.
@@ -60,7 +62,7 @@ def mount(
     location = Location.of(url, {**(storage_options or {}), **options}, cache, cache_dir, hedge)
     # Whatever was confirmed after `since` is trusted. It moves to now, so that nothing is older
     # than this listing.
-    location = dataclasses.replace(location, since=time.perf_counter_ns())
+    location = dataclasses.replace(location, since=time.perf_counter_ns(), archives=archives)
     new = Mount.of(location)
     _patch_process()
 
@@ -192,7 +194,7 @@ def _find_broken_calls() -> list[str]:
         "Path.is_file": lambda: file.is_file() and file.resolve(strict=True).exists(),
         "Path.read_bytes": lambda: file.read_bytes() == b"",
     }
-    tree = Tree([make_record("/a/b", listed="0 ")])  # size 0, so that no request is made
+    tree = shared_tree([make_record("/a/b", listed="0 ")])  # size 0, so that no request is made
     mounts[root] = Mount(root, name=root, location="", tree=tree)
     try:
         return [name for name, test in tests.items() if not _passes(test)]

@@ -12,11 +12,16 @@ import mmap
 import pickle
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 
-from lazyres._mount.tree import Tree, batches, key_of, listed_version, make_record
+from lazyres._formats.share import SharedSequence
+from lazyres._formats.shared_rows import write_rows
+from lazyres._storage.tree import first_path, key_of, listed_version, make_pages
 from lazyres._runtime.waits import gather
+from lazyres._storage.archives.folders import ArchiveFolder
 from lazyres._storage.reader import Reader
+from lazyres._storage.tree import Tree, batches, make_record
 
 # Records are sorted in runs of this length. The merge loads each run a block at a time.
 _RECORDS_PER_RUN = 16_384
@@ -43,13 +48,23 @@ class _File:
 
 def list_tree(reader: Reader) -> Tree:
     """List all objects. Raises unless every object with data has a path of its own."""
+    if isinstance(reader, ArchiveFolder) and not _IS_WINDOWS:  # which has fewer valid names
+        return reader.tree
     runs = [_sorted_run(records) for records in batches(_records(reader), _RECORDS_PER_RUN)]
-    tree = Tree(heapq.merge(*map(_read_run, runs)))
+    tree = shared_tree(heapq.merge(*map(_read_run, runs)))
     is_shown = _find_shown_files(reader, tree)
     if all(is_shown):
         return tree
     shown = itertools.compress(tree.files(), is_shown)
-    return Tree(itertools.starmap(make_record, shown))
+    return shared_tree(itertools.starmap(make_record, shown))
+
+
+def shared_tree(records: Iterable[str]) -> Tree:
+    """`records` must be sorted. They are stored in shared memory as they come."""
+    listed_at = time.time_ns()
+    rows = write_rows(make_pages(records))
+    pages = SharedSequence(rows, range(rows.count), is_tuple=False)
+    return Tree(pages, [first_path(page) for page in pages], listed_at)
 
 
 def _records(reader: Reader) -> Iterator[str]:

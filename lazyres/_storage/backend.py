@@ -181,10 +181,10 @@ class Version(NamedTuple):
 
 def is_same_etag(one: str, other: str) -> bool:
     """Whether two tags differ only as a store's listings and headers may spell one ETag."""
-    return one == other or _bare_etag(one) == _bare_etag(other)
+    return one == other or bare_etag(one) == bare_etag(other)
 
 
-def _bare_etag(tag: str) -> str:
+def bare_etag(tag: str) -> str:
     bare = _ETAG_WRAPPING.sub("", tag)
     return bare.lower() if _HEX_ETAG.fullmatch(bare) else bare
 
@@ -347,6 +347,21 @@ def stated_checksum(headers: Mapping[str, str]) -> Checksum | None:
         elif value.endswith("="):
             return Checksum(_SINGLE_HEADERS[header], value)
     return None
+
+
+def crc32(data: bytes, before: int = 0) -> int:
+    """As `zlib.crc32`, and three times as fast if anycrc is installed."""
+    return _crc32_function()(data, before)
+
+
+@functools.cache
+def _crc32_function() -> Callable[[bytes, int], int]:
+    try:
+        import anycrc
+    except ModuleNotFoundError:
+        return zlib.crc32
+    function: Callable[[bytes, int], int] = anycrc.Model("CRC32").calc
+    return function
 
 
 @functools.cache

@@ -33,8 +33,8 @@ T = TypeVar("T")
 #: The descriptors that all of a process's `ReopenableFile`s may hold. A forked worker inherits as
 #: many again from its parent, and the system's limit may be as low as 256.
 MAX_OPEN = 48
-# A whole file is read in pieces of this size, beside which a request's latency does not count.
-_PIECE_BYTES = 32 << 20
+#: A whole file is read in pieces of this size, beside which a request's latency does not count.
+PIECE_BYTES = 32 << 20
 # A local file's content is compared at this many places, which are evenly spread over it.
 _PROBES = 4
 _PROBE_BYTES = 16 << 10
@@ -44,6 +44,8 @@ class File(abc.ABC):
     """Every read gives the version that was opened, or raises `ChangedError`. Thread-safe."""
 
     is_remote: bool
+    #: Whether its bytes come from a disk of this machine, however they are read.
+    is_on_disk: bool
     #: For messages: free of secrets.
     name: str
     #: Where the file is, for cache keys. It may hold a secret: hash it, never show it.
@@ -99,9 +101,9 @@ class File(abc.ABC):
 
     def pieces(self) -> Iterator[bytes]:
         """Read the whole file, in order. This also works where the server ignores ranges."""
-        for start in range(0, self.size, _PIECE_BYTES):
+        for start in range(0, self.size, PIECE_BYTES):
             try:
-                yield self.read(start, min(start + _PIECE_BYTES, self.size))
+                yield self.read(start, min(start + PIECE_BYTES, self.size))
             except RangesIgnored:
                 yield self.read(0, self.size)[start:]
                 return
@@ -130,11 +132,12 @@ class RemoteFile(File):
     is_remote = True
 
     def __init__(self, reader: ObjectReader, key: str = "", version: Version | None = None) -> None:
-        self._reader = reader
+        self.reader = reader
         self._key = key
         self.name = reader.name + key
         self.identity = reader.identity + key
         self.cache = reader.cache
+        self.is_on_disk = reader.backend.is_on_disk
         self.version = version or reader.stat(key)
         self.size = self.version.size
         if self.size and not self.version.tag:
@@ -144,20 +147,20 @@ class RemoteFile(File):
             )
 
     def is_version(self, version: Version) -> bool:
-        return self._reader.is_same(self._key, version, self.version)
+        return self.reader.is_same(self._key, version, self.version)
 
     @property
     def content_key(self) -> Hashable:
-        return weakref.ref(self._reader), self._key, self.version
+        return weakref.ref(self.reader), self._key, self.version
 
     def peek(self, start: int, stop: int) -> bytes | None:
         if stop > self.size:
             return None  # so that `read` says that the file is cut off
-        return self._reader.peek(self._key, start, stop, self.version)
+        return self.reader.peek(self._key, start, stop, self.version)
 
     def _read(self, start: int, stop: int) -> bytes:
         is_whole = stop - start == self.size  # a server states a checksum only without a range
-        return self._reader.read(self._key, start, None if is_whole else stop, self.version)
+        return self.reader.read(self._key, start, None if is_whole else stop, self.version)
 
 
 class LocalFile(File):
@@ -170,6 +173,7 @@ class LocalFile(File):
     """
 
     is_remote = False
+    is_on_disk = True
 
     def __init__(self, file: io.FileIO) -> None:
         self._file = file

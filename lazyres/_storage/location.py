@@ -7,14 +7,18 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol, TypeAlias
 
 from lazyres._fields.builtin import Argument, is_computed
 from lazyres._fields.factory import current_build
 from lazyres._os import require
 from lazyres._runtime.sizes import parse_cache_size
-from lazyres._storage.backend import Backend, Version
+from lazyres._storage.archives.archive import Archive
+from lazyres._storage.archives.folders import ArchiveFolder, WithArchives, member_at, open_inner
+from lazyres._storage.archives.names import cuts_of_url
+from lazyres._storage.backend import Backend, NoSuchObject, Version
+from lazyres._storage.schemes import open_scheme
 from lazyres._storage.cache.identity import account_of, source_identity
 from lazyres._storage.cache.jobs import CacheUser, job_process
 from lazyres._storage.cache.reader import CachedReader, DiskFile, DiskFolder
@@ -23,7 +27,7 @@ from lazyres._storage.cache_folder import CacheSettings, named_folder
 from lazyres._storage.file import File, LocalFile, RemoteFile
 from lazyres._storage.folder import FolderBackend
 from lazyres._storage.reader import Reader
-from lazyres._storage.urls import is_local, is_s3, local_path, without_secrets
+from lazyres._storage.urls import is_local, is_web, local_path, without_secrets
 from lazyres._stored import stored
 
 #: The types of the arguments that all readers of URLs share.
@@ -46,6 +50,8 @@ class Location:
     hedge: bool
     #: Nothing is used that was last confirmed before this time of `time.perf_counter_ns`.
     since: int
+    #: Whether the archives below a folder are shown as folders.
+    archives: bool = False
 
     @classmethod
     def of(
@@ -67,9 +73,15 @@ class Location:
         since = current_build().owner_built_at
         return cls(os.fspath(path_or_url), options, settings, hedge, since)
 
+    def is_plain_path(self) -> bool:
+        """Whether any library can open it by its name, and is meant to."""
+        if self.cache is not None or not is_local(self.url):
+            return False
+        return not any(os.path.isfile(start) for start, _ in cuts_of_url(self.url, is_folder=False))
+
 
 class MountedFolder(Protocol):
-    def file_at(self, path: str) -> File | None:
+    def file_at(self, path: str) -> RemoteFile | None:
         """The file at a path that names the folder's root, or None if the path is outside it."""
 
 
@@ -78,8 +90,55 @@ mounted_roots: dict[str, MountedFolder] = {}
 
 
 @contextlib.contextmanager
+def open_folder(location: Location, versions: dict[str, Version]) -> Iterator[Reader]:
+    """Open a reader of the keys below a folder, which may be an archive or lie in one.
+
+    `versions` has the version that each archive is to have, and gets those that are opened first.
+    """
+    with ExitStack() as stack:
+        reader: Reader
+        found = _open_archive(location, versions, stack, is_folder=True)
+        if found is None:
+            reader = stack.enter_context(open_reader(location, is_folder=True))
+        else:
+            reader = ArchiveFolder(*found)
+        if location.archives:
+            if isinstance(reader, ArchiveFolder):
+                place = reader.place
+            else:
+                place = source_identity(reader.backend, location.url, location.options).text
+            reader = WithArchives(reader, place, versions)
+        yield reader
+
+
+@contextlib.contextmanager
+def open_file(location: Location, known: Version | None = None) -> Iterator[File]:
+    """Open the current version of a file, or with no request the `known` one of a remote file.
+
+    With a cache, a local file counts as remote: its reads are waits, and overlap. So does a member
+    of an archive. A mounted file is read with its mount's settings, and not with the location's.
+    """
+    with ExitStack() as stack:
+        found = _open_archive(location, {}, stack, is_folder=False)
+        if found is not None:
+            _, archive, path = found
+            yield member_at(archive, path)
+        elif (mounted := _find_mounted_file(location.url)) is not None:
+            yield mounted
+        elif location.cache is None and is_local(location.url):
+            yield stack.enter_context(LocalFile.at(local_path(location.url)))
+        else:
+            yield _open_object(location, known, stack)
+
+
+def _open_object(location: Location, known: Version | None, stack: ExitStack) -> RemoteFile:
+    reader = stack.enter_context(open_reader(location, is_folder=False))
+    return RemoteFile(reader, "", known)
+
+
+@contextlib.contextmanager
 def open_reader(location: Location, *, is_folder: bool) -> Iterator[Reader]:
-    """Open a reader of the keys below a folder, or else of a single object, whose key is ""."""
+    """Open a reader of a real folder's keys, or else of a single object, whose key is ""."""
     if is_folder and _WEB_URL_WITH_QUERY.match(location.url):
         name = without_secrets(location.url)
         raise ValueError(f"{name} has a query, so keys cannot follow it. Use `headers=`.")
@@ -90,22 +149,57 @@ def open_reader(location: Location, *, is_folder: bool) -> Iterator[Reader]:
             yield reader
 
 
-@contextlib.contextmanager
-def open_file(location: Location, known: Version | None = None) -> Iterator[File]:
-    """Open the current version of a file, or with no request the `known` one of a remote file.
+def _open_archive(
+    location: Location, versions: dict[str, Version], stack: ExitStack, is_folder: bool
+) -> tuple[Backend, Archive, str] | None:
+    """If the URL leads into archives: the outermost one's backend, the innermost, and the rest."""
+    for url, rest in cuts_of_url(location.url, is_folder):
+        outer = dataclasses.replace(location, url=url)
+        name = without_secrets(url)
+        with ExitStack() as attempt:
+            known = versions.get(name)
+            file = _open_unless_folder(outer, known, attempt)
+            if file is None:
+                continue
+            backend = file.reader.backend
+            place = source_identity(backend, url, location.options).text
+            place += file.identity.removeprefix(backend.identity)  # a mounted file's key
+            file.require_version(known or file.version)
+            archive = Archive(file, place, depth=1, progress=None)
+            versions[name] = file.version
+            stack.push(attempt.pop_all())
+            return backend, *open_inner(archive, rest)
+    return None
 
-    With a cache, a local file counts as remote: its reads are waits, and overlap. A mounted file
-    is read with its mount's settings, and not with the location's.
-    """
-    mounted = _find_mounted_file(location.url)
-    if mounted is not None:
-        yield mounted
-    elif location.cache is None and is_local(location.url):
-        with LocalFile.at(local_path(location.url)) as file:
-            yield file
-    else:
-        with open_reader(location, is_folder=False) as reader:
-            yield RemoteFile(reader, "", known)
+
+def _open_unless_folder(
+    location: Location, known: Version | None, stack: ExitStack
+) -> RemoteFile | None:
+    """A real folder that is named like an archive stays a folder."""
+    is_path = is_local(location.url)
+    if known is None and is_path and not os.path.isfile(location.url):
+        return None
+    try:
+        file = _find_mounted_file(location.url) or _open_object(location, known, stack)
+    except (NoSuchObject, IsADirectoryError, PermissionError):
+        if is_path:
+            raise
+        return None  # without the right to list a bucket, a missing key is denied
+    if known is None and not is_path and _is_also_folder(location, file):
+        return None
+    return file
+
+
+def _is_also_folder(location: Location, file: File) -> bool:
+    """A bucket may have both an object and a folder of one name. A web server sends a page."""
+    if is_web(location.url):
+        return file.read(0, min(file.size, 64)).lstrip().startswith(b"<")
+    uncached = dataclasses.replace(location, cache=None)
+    try:
+        with open_reader(uncached, is_folder=True) as reader:
+            return any(key for key, _ in reader.list(""))
+    except Exception:  # each backend has its own error for "no folder" and for "may not list"
+        return False
 
 
 @contextlib.contextmanager
@@ -130,7 +224,7 @@ def reader_for(backend: Backend, location: Location) -> Iterator[Reader]:
         yield reader
 
 
-def _find_mounted_file(path: str) -> File | None:
+def _find_mounted_file(path: str) -> RemoteFile | None:
     for root, folder in list(mounted_roots.items()):
         # A relative path may lead to the root too, and has only the root's own name in it.
         if os.path.basename(root) in path:
@@ -142,74 +236,11 @@ def _open_backend(location: Location, is_folder: bool) -> AbstractContextManager
     url = location.url
     is_chain = is_folder and "::" in url  # such as "simplecache::/data", which fsspec reads
     if is_local(url) and not is_chain:
-        folder_class = FolderBackend if location.cache is None else DiskFolder
+        # What outlasts a job must tell a file's versions apart by its time of change too.
+        is_kept = location.cache is not None or location.archives
+        folder_class = DiskFolder if is_kept else FolderBackend
         return contextlib.nullcontext(folder_class(url) if is_folder else DiskFile(url))
-    scheme = "s3" if is_s3(url) else url.partition("://")[0].lower()
-    open_scheme = _SCHEMES.get(scheme, _open_fsspec)
     return open_scheme(url, location.options, is_folder)
-
-
-# Each of these imports its backend at the first use, since most need a library that loads slowly.
-
-
-def _open_s3(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
-    require("boto3", "s3")
-    from lazyres._storage.s3.backend import open_backend
-
-    return open_backend(url, options, is_folder)
-
-
-def _open_http(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
-    if options.keys() - {"headers"}:  # any other option is one of aiohttp's, which fsspec uses
-        return _open_fsspec(url, options, is_folder)
-    from lazyres._storage.http.backend import open_backend
-
-    return open_backend(url, options, is_folder)
-
-
-def _open_google(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
-    from lazyres._storage.clouds.google import open_backend
-
-    return open_backend(url, options, is_folder)
-
-
-def _open_azure(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
-    from lazyres._storage.clouds.azure import open_backend
-
-    return open_backend(url, options, is_folder)
-
-
-def _open_hub(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
-    from lazyres._storage.clouds.hub import open_backend
-
-    return open_backend(url, options, is_folder)
-
-
-def _open_served(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
-    from lazyres._storage.served import open_backend
-
-    return open_backend(url, options, is_folder)
-
-
-def _open_fsspec(url: str, options: Options, is_folder: bool) -> AbstractContextManager[Backend]:
-    from lazyres._storage.fsspec import open_backend
-
-    return open_backend(url, options, is_folder)
-
-
-#: The schemes that have a backend of their own. fsspec reads all others.
-_SCHEMES: dict[str, Callable[[str, Options, bool], AbstractContextManager[Backend]]] = {
-    "s3": _open_s3,
-    "http": _open_http,
-    "https": _open_http,
-    "gs": _open_google,
-    "gcs": _open_google,
-    "az": _open_azure,
-    "abfs": _open_azure,
-    "abfss": _open_azure,
-    "hf": _open_hub,
-    "lazyres": _open_served,
-}
 
 
 def check_cache_arguments(cache: Argument[CacheSize], cache_dir: Argument[CacheDir]) -> None:

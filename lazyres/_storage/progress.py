@@ -1,4 +1,4 @@
-"""The progress of a long listing or conversion, on a terminal."""
+"""The progress of a long listing, indexing or conversion, on a terminal."""
 
 from __future__ import annotations
 
@@ -11,32 +11,35 @@ from typing import TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-# A listing that ends sooner than this shows no progress.
+# Work that ends sooner than this shows no progress.
 _QUIET_SECONDS = 0.5
 # The progress line is cut at the terminal's edge, so a long URL would hide the count.
 _MAX_NAME_LENGTH = 50
 
 
-class ListingProgress:
-    """The count of keys on standard error, if that is a terminal and the listing takes a while."""
+class Progress:
+    """A count on standard error, if that is a terminal and the work takes a while. Thread-safe."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, verb: str, name: str, unit: str) -> None:
         if len(name) > _MAX_NAME_LENGTH:
             name = "..." + name[-(_MAX_NAME_LENGTH - 3) :]
-        self._title = f"Listing {name}"
+        self._title = f"{verb} {name}"
+        self._format = f"{{desc}}: {{n:,}} {unit}"
         self._count = 0
         self._shown_from = time.monotonic() + _QUIET_SECONDS
         self._bar: tqdm[NoReturn] | None = None
+        self._lock = threading.Lock()
 
-    def add(self, keys: int) -> None:
-        self._count += keys
+    def add(self, count: int) -> None:
         is_worker = multiprocessing.current_process().daemon  # workers would draw over each other
-        if self._bar is not None:
-            self._bar.update(keys)
-        elif time.monotonic() >= self._shown_from and not is_worker and stderr_is_terminal():
-            self._bar = progress_bar(
-                desc=self._title, initial=self._count, bar_format="{desc}: {n:,} keys"
-            )
+        with self._lock:
+            self._count += count
+            if self._bar is not None:
+                self._bar.update(count)
+            elif time.monotonic() >= self._shown_from and not is_worker and stderr_is_terminal():
+                self._bar = progress_bar(
+                    desc=self._title, initial=self._count, bar_format=self._format
+                )
 
     def close(self) -> None:
         if self._bar is not None:

@@ -30,7 +30,7 @@ from lazyres._storage.backend import (
 )
 from lazyres._storage.cache_folder import CacheSettings
 from lazyres._storage.listing_limits import ListingLimits
-from lazyres._storage.progress import ListingProgress
+from lazyres._storage.progress import Progress
 from lazyres._storage.retry import RetryState, Transient
 
 T = TypeVar("T")
@@ -89,6 +89,9 @@ class Reader:
         traffic.get().requests += 1
         return self._request(functools.partial(self.backend.stat, key))
 
+    def stat_uncached(self, key: str) -> Version:
+        return Reader(self.backend).stat(key)
+
     def list(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
         """List every key that starts with `prefix`, in any order. A failed page is an error."""
         listing = self._list_as_told(prefix)
@@ -97,7 +100,7 @@ class Reader:
         return ((key, None) for key, _ in listing)
 
     def _list_as_told(self, prefix: str) -> Iterator[tuple[str, Version | None]]:
-        with contextlib.closing(ListingProgress(self.backend.name + prefix)) as progress:
+        with contextlib.closing(Progress("Listing", self.name + prefix, "keys")) as progress:
             for objects in _list_each_key_once(self.backend, prefix):
                 progress.add(len(objects))
                 yield from objects.items()

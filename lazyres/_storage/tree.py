@@ -1,31 +1,32 @@
-"""A mount's listing, which is in memory once for all workers.
+"""`Tree`: the files of a mount or of an archive, in a form that all workers can share.
 
-A million Python objects would be copied into each worker, so the listing is a few large strings.
-Each file is a *record*, "\\0PATH\\0LISTED", with a path such as "/train/7.jpg". The records are
-sorted and joined into *pages*, in shared memory. A process keeps only each page's first path.
+A million Python objects would be copied into each worker, so a tree is a few large strings. Each
+file is a *record*, "\\0PATH\\0LISTED", with a path such as "/train/7.jpg". The records are
+sorted and joined into *pages*. A process keeps only each page's first path.
 The start that all paths of a page have in common is stored once, and a "/" stands for it in each.
 A folder has no record: it is any start of a path.
 
 LISTED is what the listing told of the file: "SIZE TAG", or nothing if it told no version. If the
 object's key is not simply its path, "\\1KEY" follows.
+
+The index of an archive stores these pages, so a change here needs a new version of that format.
 """
+
+from __future__ import annotations
 
 import bisect
 import itertools
 import os
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import Protocol, TypeAlias
 
-from lazyres._formats.share import SharedSequence
-from lazyres._formats.shared_rows import write_rows
 from lazyres._storage.backend import Version
 
 #: A name in a folder, and LISTED for a file or None for a subfolder. `os.walk` unpacks one for each
 #: file, so it is a plain tuple.
 Child: TypeAlias = tuple[str, str | None]
 #: The common start of a page's paths, and the text of its records.
-_Page: TypeAlias = tuple[str, str]
+TreePage: TypeAlias = tuple[str, str]
 #: The common start, the rest of each path, and each LISTED.
 _SplitPage: TypeAlias = tuple[str, list[str], list[str]]
 
@@ -35,23 +36,35 @@ _MAX_SPLIT_PAGES = 4
 _AFTER_SLASH = "0"
 
 
-class Tree:
-    """The files and folders of one listing. The root's path is empty."""
+class Pages(Protocol):
+    def __getitem__(self, number: int, /) -> TreePage: ...
 
-    def __init__(self, records: Iterable[str]) -> None:
-        """`records` must be sorted. They are stored as they come."""
-        self.listed_at = time.time_ns()
-        rows = write_rows(map(_make_page, batches(records, _FILES_PER_PAGE)))
-        self._pages: Sequence[_Page] = SharedSequence(rows, range(rows.count), is_tuple=False)
-        self._first_paths = [start + text.split("\0", 2)[1][1:] for start, text in self._pages]
+
+class Tree:
+    """Files and folders. The root's path is empty."""
+
+    def __init__(
+        self, pages: Pages, first_paths: list[str], listed_at: int, root: str = ""
+    ) -> None:
+        self._pages = pages
+        self._first_paths = first_paths
+        #: A time of `time.time_ns` after which no file has changed.
+        self.listed_at = listed_at
+        #: The path in the pages of this tree's root.
+        self._root = root
         #: By number. A walk keeps coming back to the pages on which its folder begins and ends.
         self._split_pages: dict[int, _SplitPage] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._first_paths)
+        return self.is_folder("")
+
+    def below(self, folder: str) -> Tree:
+        """The tree whose root is this folder."""
+        return type(self)(self._pages, self._first_paths, self.listed_at, self._root + folder)
 
     def file(self, path: str) -> str | None:
         """LISTED of the file at `path`, or None if there is no such file."""
+        path = self._root + path
         number = bisect.bisect_right(self._first_paths, path) - 1
         if number < 0:
             return None
@@ -67,7 +80,7 @@ class Tree:
         return text[start:] if next_record < 0 else text[start:next_record]
 
     def is_folder(self, path: str) -> bool:
-        start = f"{path}/"
+        start = f"{self._root}{path}/"
         # If a file in the folder begins a page, it begins this one. Else all are on the one before.
         number = bisect.bisect_right(self._first_paths, start)
         if number < len(self._first_paths) and self._first_paths[number].startswith(start):
@@ -79,6 +92,14 @@ class Tree:
 
     def files(self, start: str = "") -> Iterator[tuple[str, str]]:
         """The path and LISTED of each file, in order, from the path `start` on."""
+        if not self._root:
+            return self._all_files(start)
+        end = self._root + _AFTER_SLASH
+        files = self._all_files(self._root + max(start, "/"))
+        inside = itertools.takewhile(lambda file: file[0] < end, files)
+        return ((path.removeprefix(self._root), listed) for path, listed in inside)
+
+    def _all_files(self, start: str) -> Iterator[tuple[str, str]]:
         first_page = max(bisect.bisect_right(self._first_paths, start) - 1, 0)
         for number in range(first_page, len(self._first_paths)):
             common_start, ends, listed = self._split_page(number)
@@ -120,7 +141,12 @@ def make_record(path: str, listed: str) -> str:
     return f"\0{path}\0{listed}"
 
 
-def _make_page(records: list[str]) -> _Page:
+def make_pages(records: Iterable[str]) -> Iterator[TreePage]:
+    """`records` must be sorted."""
+    return map(_make_page, batches(records, _FILES_PER_PAGE))
+
+
+def _make_page(records: list[str]) -> TreePage:
     paths = [record.split("\0")[1] for record in (records[0], records[-1])]
     common_start = os.path.commonprefix(paths)  # noqa: RUF071
     return common_start, "".join(records).replace(f"\0{common_start}", "\0/")
@@ -132,10 +158,15 @@ def listed_version(listed: str) -> Version | None:
 
 
 def key_of(path: str, listed: str) -> str:
-    """The key of the object that the mount shows at `path`."""
+    """The key of the object at `path`."""
     if "\1" in listed:
         return listed.partition("\1")[2]
     return path[1:]
+
+
+def first_path(page: TreePage) -> str:
+    common_start, text = page
+    return common_start + text.split("\0", 2)[1][1:]
 
 
 def batches(records: Iterable[str], size: int) -> Iterator[list[str]]:
