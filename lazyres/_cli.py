@@ -19,9 +19,10 @@ from typing import Any, NamedTuple, TextIO
 import lazyres
 from lazyres._os import files
 from lazyres._runtime.sizes import format_size
+from lazyres._storage.archives import index
 from lazyres._storage.cache.jobs import JobLog
 from lazyres._storage.cache.source import FOLDER
-from lazyres._storage.cache.usage import measure_sources
+from lazyres._storage.cache.usage import COPY, measure_sources
 from lazyres._storage.cache_folder import cache_folder, named_folder
 
 _EXIT_CLEAN = 0
@@ -259,7 +260,7 @@ def _run_cache(target: str | None, clear: bool) -> int:
         items = []
         if folder.exists():  # `cache_folder` would create it
             folder = cache_folder(target)
-            items = [*_cached_reads(folder), *_cache_files(folder)]
+            items = [*_cached_reads(folder), *_cache_files(folder), *_archive_indexes(folder)]
         items.sort(key=lambda item: item.size, reverse=True)
         for item in items:
             print(f"{format_size(item.size):>9}  {item.kind:14}  {item.last_use:16}  {item.name}")
@@ -283,7 +284,8 @@ def _cached_reads(folder: Path) -> Iterator[_CacheItem]:
         jobs = JobLog.read(f"{source.path}.jobs")
         last_use = "in use" if jobs.is_in_use() else _format_time(jobs.last_used)
         name = jobs.url or os.path.basename(source.path)
-        yield _CacheItem(source.disk_bytes, "cached reads", last_use, name, source.remove)
+        kind = "copy" if source.path.endswith(COPY) else "cached reads"
+        yield _CacheItem(source.disk_bytes, kind, last_use, name, source.remove)
 
 
 def _cache_files(folder: Path) -> Iterator[_CacheItem]:
@@ -296,6 +298,25 @@ def _cache_files(folder: Path) -> Iterator[_CacheItem]:
                     last_use = _format_time(max(status.st_atime, status.st_mtime))
                     remove = functools.partial(_remove_file, path)
                     yield _CacheItem(files.disk_space(status), kind, last_use, path.name, remove)
+
+
+def _archive_indexes(folder: Path) -> Iterator[_CacheItem]:
+    """Yield one item for all indexes, since there may be thousands of shards."""
+    found = {}
+    for path in (folder / index.FOLDER).glob("*/*"):
+        if path.suffix in (".index", ".journal"):
+            with contextlib.suppress(FileNotFoundError):
+                found[path] = path.stat()
+
+    def remove() -> None:
+        for path in found:
+            _remove_file(path)
+
+    if found:
+        size = sum(map(files.disk_space, found.values()))
+        last_use = max(max(status.st_atime, status.st_mtime) for status in found.values())
+        name = f"{len(found):,} in {index.FOLDER}"
+        yield _CacheItem(size, "archive index", _format_time(last_use), name, remove)
 
 
 def _remove_file(path: Path) -> None:

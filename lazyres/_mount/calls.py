@@ -24,9 +24,8 @@ from typing import Any, NamedTuple, NoReturn
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from lazyres._mount.folder import Mount, MountedPath
-from lazyres._storage.tree import listed_version
 from lazyres._storage.object_file import ObjectFile
-from lazyres._storage.tree import Tree
+from lazyres._storage.tree import Tree, listed_version
 
 # The modes are those of a disk that is mounted read-only. `shutil.copy` copies them, so without
 # the owner's write bit a copy could not be changed.

@@ -18,7 +18,6 @@ from xxhash import xxh3_64_hexdigest
 
 from lazyres._fields.resource import resource
 from lazyres._mount.listing import list_tree
-from lazyres._storage.tree import key_of, listed_version
 from lazyres._runtime.errors import ResourceError
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.archives.index import IndexTree
@@ -36,7 +35,7 @@ from lazyres._storage.file import File, RemoteFile
 from lazyres._storage.location import Location, mounted_roots, open_folder
 from lazyres._storage.object_file import SMALL
 from lazyres._storage.reader import Reader
-from lazyres._storage.tree import Tree
+from lazyres._storage.tree import Tree, key_of, listed_version
 
 #: A mount's root is named with this and a hash. The name has no word of the URL, because code that
 #: turns "images" into "labels", or looks for "train", goes through the whole path.
@@ -73,7 +72,7 @@ class Mount:
         #: The versions that the listing has not told, and a request has.
         self._versions: dict[str, Version] = {}
         #: Every worker must read the archives that were listed, so these travel with the mount.
-        self._archive_versions: dict[str, Version] = {}
+        self.archive_versions: dict[str, Version] = {}
         self._reader = _MountReader(self)
 
     @classmethod
@@ -100,7 +99,7 @@ class Mount:
     def worker_reader(self) -> Generator[Reader, None, None]:
         if isinstance(self._location, str):
             raise ResourceError(self._location)
-        with open_folder(self._location, self._archive_versions) as reader:
+        with open_folder(self._location, self.archive_versions) as reader:
             yield reader
 
     def list_files(self) -> Tree:
@@ -184,16 +183,23 @@ class Mount:
         tree = self._tree
         if isinstance(tree, IndexTree):
             tree = None  # the worker maps the same file
-        state = {"account": self.account, "_archive_versions": dict(self._archive_versions)}
-        return functools.partial(_unpack, self.root, self.name, location, tree, state)
+        versions = dict(self.archive_versions)
+        arguments = (self.root, self.name, location, tree, self.account, versions)
+        return functools.partial(_unpack, *arguments)
 
 
 def _unpack(
-    root: str, name: str, sent: bytes | str, tree: Tree | None, state: dict[str, object]
+    root: str,
+    name: str,
+    sent: bytes | str,
+    tree: Tree | None,
+    account: str,
+    archive_versions: dict[str, Version],
 ) -> Mount:
     location = pickle.loads(sent) if isinstance(sent, bytes) else sent
     mount = Mount(root, name, location, tree)
-    vars(mount).update(state)
+    mount.account = account
+    mount.archive_versions = archive_versions
     return mount
 
 

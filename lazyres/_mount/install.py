@@ -18,8 +18,8 @@ from typing import Any
 from lazyres._mount import calls
 from lazyres._mount.folder import ROOT_PARENT, ROOT_PREFIX, Mount, mounts
 from lazyres._mount.libraries import PATCHERS
-from lazyres._mount.patching import BuiltinPatch, PatchAfterImport, Patches, apply_patches, diverted
 from lazyres._mount.listing import shared_tree
+from lazyres._mount.patching import BuiltinPatch, PatchAfterImport, Patches, apply_patches, diverted
 from lazyres._os.private.data_libraries import file_openers
 from lazyres._os.private.multiprocessing import PassedToChildren, is_worker_starting
 from lazyres._os.private.python import native_copy

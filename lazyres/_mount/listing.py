@@ -17,11 +17,18 @@ from collections.abc import Iterable, Iterator
 
 from lazyres._formats.share import SharedSequence
 from lazyres._formats.shared_rows import write_rows
-from lazyres._storage.tree import first_path, key_of, listed_version, make_pages
 from lazyres._runtime.waits import gather
 from lazyres._storage.archives.folders import ArchiveFolder
 from lazyres._storage.reader import Reader
-from lazyres._storage.tree import Tree, batches, make_record
+from lazyres._storage.tree import (
+    Tree,
+    batches,
+    first_path,
+    key_of,
+    listed_version,
+    make_pages,
+    make_record,
+)
 
 # Records are sorted in runs of this length. The merge loads each run a block at a time.
 _RECORDS_PER_RUN = 16_384

@@ -30,7 +30,7 @@ _ABANDONED_SECONDS = 6 * 3600
 _FS_GROUP_BITS = stat.S_IRWXG | stat.S_ISGID
 # What lazyres makes in a cache folder: subfolders, and files that are named after a digest. NFS
 # renames a removed file that is still open.
-_OWN_NAME = re.compile(r"reads-\d+|lazyres-\d+|([\w-]+-)?[0-9a-f]{32}(\..+)?|\.nfs\w+")
+_OWN_NAME = re.compile(r"(reads|archives|lazyres)-\d+|([\w-]+-)?[0-9a-f]{32}(\..+)?|\.nfs\w+")
 
 
 class CacheSettings(NamedTuple):
@@ -38,6 +38,8 @@ class CacheSettings(NamedTuple):
 
     size: int
     folder: str
+    #: The identity of the source that is cached, which an open reader adds.
+    source: str = ""
 
 
 def named_folder(cache_dir: str | os.PathLike[str] | None) -> Path:

@@ -147,7 +147,7 @@ def _is_lasting(version: Version) -> bool:
 def _place_in_cache(content: Content) -> CachedCopy:
     if content.cache is None:
         raise OSError(errno.ENOSPC, f"There is no cache for {content.name}")
-    identity = f"copy of {content.identity} {tuple(content.version)}"
+    identity = f"copy of {content.cache.source} {content.identity} {tuple(content.version)}"
     if not _is_lasting(content.version):
         identity += f" {job_process()}"
     url = content.name.partition("?")[0]

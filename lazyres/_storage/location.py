@@ -6,19 +6,17 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol, TypeAlias
 
 from lazyres._fields.builtin import Argument, is_computed
 from lazyres._fields.factory import current_build
-from lazyres._os import require
 from lazyres._runtime.sizes import parse_cache_size
 from lazyres._storage.archives.archive import Archive
 from lazyres._storage.archives.folders import ArchiveFolder, WithArchives, member_at, open_inner
 from lazyres._storage.archives.names import cuts_of_url
 from lazyres._storage.backend import Backend, NoSuchObject, Version
-from lazyres._storage.schemes import open_scheme
 from lazyres._storage.cache.identity import account_of, source_identity
 from lazyres._storage.cache.jobs import CacheUser, job_process
 from lazyres._storage.cache.reader import CachedReader, DiskFile, DiskFolder
@@ -27,6 +25,7 @@ from lazyres._storage.cache_folder import CacheSettings, named_folder
 from lazyres._storage.file import File, LocalFile, RemoteFile
 from lazyres._storage.folder import FolderBackend
 from lazyres._storage.reader import Reader
+from lazyres._storage.schemes import open_scheme
 from lazyres._storage.urls import is_local, is_web, local_path, without_secrets
 from lazyres._stored import stored
 
@@ -220,7 +219,7 @@ def reader_for(backend: Backend, location: Location) -> Iterator[Reader]:
     source = CachedSource(cache.folder, cache.size, identity, name, user, is_everywhere)
     with contextlib.closing(source):
         reader = CachedReader(backend, source)
-        reader.cache = cache
+        reader.cache = cache._replace(source=identity)
         yield reader
 
 

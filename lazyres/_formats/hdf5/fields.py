@@ -115,7 +115,7 @@ def open_h5_file(
     _refuse_writing(mode)
     require("h5py", "hdf5")
     location = Location.of(path_or_url, storage_options, cache, cache_dir, hedge)
-    if location.cache is None and is_local(path_or_url):
+    if location.is_plain_path():
         yield from _open_local_h5_file(local_path(path_or_url), h5py_kwargs)
         return
     from lazyres._formats.hdf5.objects import RemoteH5File

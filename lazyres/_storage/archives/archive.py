@@ -109,7 +109,7 @@ class _Indexer:
         write_index(self._path, records, is_packed)
 
     def _remove_leftovers(self) -> None:
-        """Remove the journal, and what belongs to other versions. A job keeps what it has mapped."""
+        """Remove the journal, and the files of other versions. A job keeps what it has mapped."""
         for path in self._path.parent.iterdir():
             if path != self._path and path.suffix in (".index", ".journal"):
                 with contextlib.suppress(OSError):

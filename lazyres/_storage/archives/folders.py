@@ -170,7 +170,7 @@ class WithArchives(Reader):
                 return
 
         archives = {}
-        real_folders = set()
+        real_folders: set[str] = set()
         for key, version in self._source.list(prefix):
             real_folders.update(folder for folder, _ in cuts_of_key(key))
             if is_archive_name(key):

@@ -108,7 +108,7 @@ class MemberFile(File):
                 if name_stop > len(block):
                     block = self._archive.read(entry.offset, entry.offset + name_stop)
                 if name_crc(block[_LOCAL_HEADER.size : name_stop]) == entry.header_crc:
-                    return name_stop + extra_length
+                    return int(name_stop + extra_length)
         raise self._damaged("its header is not the one that its archive lists")
 
     def _read_stored(self, start: int, stop: int) -> bytes:

@@ -38,7 +38,9 @@ def is_tar(first_block: bytes) -> bool:
 def tar_members(archive: File, journal_path: Path) -> Iterator[Member]:
     """The files and links, in the archive's order."""
     position = 0
-    with open(journal_path, "a+", encoding="ascii", errors="replace", opener=open_descriptor) as journal:
+    with open(
+        journal_path, "a+", encoding="ascii", errors="replace", opener=open_descriptor
+    ) as journal:
         for start, stop, member in _read_journal(journal):
             # Where the disk has no locks, several processes write their lines in any order.
             if start == position:
@@ -82,7 +84,8 @@ def _scan(archive: File, scanner: Scanner, start: int) -> Iterator[tuple[int, Me
     try:
         tar = tarfile.TarFile(fileobj=cast(IO[bytes], scanner), encoding="utf-8")
         while (info := tar.next()) is not None:
-            tar.members.clear()  # or it keeps an object for each
+            # It would keep an object for each member.
+            tar.members.clear()  # type: ignore[attr-defined]
             if info.size < 0 or tar.offset <= start:
                 raise tarfile.ReadError("a size is negative")
             start = tar.offset

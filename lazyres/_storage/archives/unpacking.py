@@ -43,7 +43,11 @@ class UnpackedFile(File):
     is_on_disk = True
 
     def __init__(
-        self, packed: File, pieces: Callable[[], Iterator[bytes]], size: int | None, cache_only: bool
+        self,
+        packed: File,
+        pieces: Callable[[], Iterator[bytes]],
+        size: int | None,
+        cache_only: bool,
     ) -> None:
         self.name = packed.name
         self.identity = packed.identity
