@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import gc
 import logging
@@ -13,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from lazyres._os.private.multiprocessing import _passed_values
 from testbed import isolate_aws, slow_s3
 from testbed.clouds import isolate_clouds
-from tests.support import WINDOWS
+from tests.support import ROOT, WINDOWS
 
 pytest_plugins = ["tests.support.stray_output"]
 
@@ -24,7 +25,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # Only the libraries: a forkserver worker still gets its dataset by pickle, but starts at once.
 if not WINDOWS:
-    multiprocessing.set_forkserver_preload(["torch", "boto3", "h5py", "pytest", "hypothesis"])
+    multiprocessing.set_forkserver_preload(
+        ["torch", "boto3", "h5py", "pytest", "hypothesis", "tests.support.frozen_heap"]
+    )
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -38,6 +41,13 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LAZYRES_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Or each collection, in a forked worker too, would walk all that earlier modules have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -88,5 +98,8 @@ def moto_bucket(moto_url):
     client.close()
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection, and each forked worker, would walk all that was imported
+def pytest_sessionstart():
+    # Under PYTHONDONTWRITEBYTECODE, each of several hundred children would compile these anew.
+    if sys.dont_write_bytecode and "PYTEST_XDIST_WORKER" not in os.environ:
+        for folder in ("lazyres", "testbed", "tests"):
+            compileall.compile_dir(ROOT / folder, quiet=2)
