@@ -91,6 +91,7 @@ data.part("wrong")  # type: ignore[arg-type]
 """
 
 
+@pytest.mark.programs
 @not_under_wine("mypy does not load")
 def test_type_checkers_see_the_values_types(tmp_path):
     # Only the light layers: following torch's types takes minutes.

@@ -685,6 +685,7 @@ POOLS = """
 """
 
 
+@pytest.mark.programs
 @pytest.mark.timeout(400)  # three interpreters import torch, one after another
 @needs_forking_check
 def test_hang_in_a_librarys_process_wide_pool_gets_spawned_workers(tmp_path):

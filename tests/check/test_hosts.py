@@ -42,6 +42,7 @@ ROWS = """
 """
 
 
+@pytest.mark.programs
 def test_script_without_a_guard_runs_once_and_keeps_no_process_or_file(tmp_path):
     source = """
     import ctypes, enum
@@ -71,6 +72,7 @@ def test_script_without_a_guard_runs_once_and_keeps_no_process_or_file(tmp_path)
     assert (tmp_path / "runs").read_text() == "x"
 
 
+@pytest.mark.programs
 def test_script_with_a_guard_is_imported_and_a_class_under_the_guard_is_not(tmp_path):
     source = """
     if __name__ == "__main__":

@@ -7,6 +7,7 @@ import runpy
 import h5py
 import numpy as np
 import PIL.Image
+import pytest
 
 import lazyres
 from tests.support import ROOT, run_script
@@ -14,6 +15,7 @@ from tests.support.check import Holder, forked, needs_forking_check
 from tests.support.pages import BLOCK
 
 
+@pytest.mark.programs
 @needs_forking_check
 def test_every_dataset_on_the_troubleshooting_page_has_no_findings(tmp_path, moto_url, moto_bucket):
     client, bucket = moto_bucket

@@ -83,6 +83,7 @@ def test_our_loader_needs_no_room_for_a_datasets_own_tensors(ten_megabytes):
     assert inspect_only(lazyres.DataLoader(dataset, num_workers=1)).findings == []
 
 
+@pytest.mark.programs
 def test_the_trials_survive_a_real_small_folder_and_the_fix_loads(tmp_path):
     source = """
         import torch, lazyres

@@ -232,6 +232,7 @@ def test_hang_is_shown_with_its_stack_and_no_process_is_left(tmp_path):
     eventually(lambda: not any(map(is_alive, started_in(folder))))
 
 
+@pytest.mark.programs
 def test_caller_that_is_killed_leaves_no_process(tmp_path):
     source = f"""
     import pathlib, sys, lazyres
@@ -286,12 +287,14 @@ def run_in_odd_folder(tmp_path, ending):
     return report, len((folder / "runs").read_text())
 
 
+@pytest.mark.programs
 def test_script_without_a_guard_runs_once_and_keeps_no_process_or_file(tmp_path):
     report, runs = run_in_odd_folder(tmp_path, "    SCALE = 3; show()")
     assert (report["findings"], runs) == ([], 1)
     assert "__main__" in report["notes"][0]
 
 
+@pytest.mark.programs
 def test_script_with_a_guard_is_imported_without_what_the_guard_sets(tmp_path):
     report, runs = run_in_odd_folder(tmp_path, '    if __name__ == "__main__": SCALE = 3; show()')
     (finding,) = report["findings"]

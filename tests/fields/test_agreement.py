@@ -84,10 +84,10 @@ def sliced(dataset):
     return dataset
 
 
-def test_assigned_rows_reach_workers(paths, start_method):
+def test_assigned_rows_reach_workers(paths, quick_start_method):
     adopted = lazyres.adopt(Theirs(paths[0]), rows=Rows.rows)
     datasets = [sliced(kind(paths[0])) for kind in (Rows, Mixed, Own)] + [sliced(adopted)]
-    assert epoch(loader(ConcatDataset(datasets), start_method, workers=1)) == A[2:] * 4
+    assert epoch(loader(ConcatDataset(datasets), quick_start_method, workers=1)) == A[2:] * 4
 
 
 @pytest.mark.parametrize("kind", [Rows, Mixed, Own])
@@ -410,9 +410,9 @@ class Racing(Theirs):
         return row
 
 
-def test_workers_that_build_at_the_same_time_cannot_read_two_versions(paths, start_method):
+def test_workers_that_build_at_the_same_time_cannot_read_two_versions(paths, quick_start_method):
     with pytest.raises(lazyres.ChangedError):
-        epoch(loader(Racing(paths, start_method), start_method, 2, batch_size=1))
+        epoch(loader(Racing(paths, quick_start_method), quick_start_method, 2, batch_size=1))
 
 
 def test_the_parent_cannot_move_on_to_a_newer_file_than_persistent_workers_have(tmp_path):

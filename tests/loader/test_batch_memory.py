@@ -387,6 +387,7 @@ for options in [{}, {"seed": 0}, {"concurrency": 2}, {"collate_fn": lambda sampl
 """
 
 
+@pytest.mark.programs
 @linux_only("a mount namespace")
 def test_batches_need_no_room_in_dev_shm_and_no_descriptor_for_each_tensor():
     unshare = ["unshare", "--map-root-user", "--mount"]
@@ -398,6 +399,7 @@ def test_batches_need_no_room_in_dev_shm_and_no_descriptor_for_each_tensor():
     assert done.stdout.split() == ["7"] * 4, done.stderr
 
 
+@pytest.mark.programs
 @needs_fork
 def test_batches_arrive_where_the_temporary_folder_is_too_deep_for_a_socket(tmp_path):
     source = f"""
@@ -425,6 +427,7 @@ def test_indices_that_are_tensors_leave_no_descriptor_behind():
     assert not sampler.indices.is_shared()
 
 
+@pytest.mark.programs
 def test_kept_batch_can_be_read_as_the_program_ends(tmp_path):
     source = f"""
         import atexit

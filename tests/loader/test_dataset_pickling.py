@@ -79,6 +79,7 @@ def test_classes_under_a_scripts_main_guard_are_sent(tmp_path):
     assert run_script(tmp_path, script) == EXPECTED
 
 
+@pytest.mark.programs
 def test_classes_of_a_packages_main_module_are_sent(tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train" / "__main__.py").write_text(f"import typing, lazyres{SOURCE}")
@@ -107,6 +108,7 @@ def test_globals_of_a_class_that_the_worker_imports_are_not_pickled(tmp_path):
     assert run_script(tmp_path, script) == "Huge\n"
 
 
+@pytest.mark.programs
 def test_classes_of_a_notebook_kernel_are_sent():
     manager, client = start_new_kernel()
     printed = []

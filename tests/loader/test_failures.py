@@ -179,10 +179,11 @@ def test_without_any_replacement_the_error_names_the_cure():
     assert "Pass max_failures to lazyres.DataLoader" in shown(raised.value)
 
 
-def test_the_loader_needs_no_concurrency_and_counts_over_all_workers(start_method):
+def test_the_loader_needs_no_concurrency_and_counts_over_all_workers(quick_start_method):
     def run(limit):
         options = {"kind": lazyres.DataLoader, "max_failures": limit}
-        return epoch(loader(Function(decode), start_method, **options))  # 3 is worker 0's, 4 not
+        # 3 is worker 0's, and 4 is not.
+        return epoch(loader(Function(decode), quick_start_method, **options))
 
     samples = run(3)
     assert [index for index, sample in enumerate(samples) if sample != index] == sorted(BAD)

@@ -110,12 +110,12 @@ def test_two_loaders_share_no_random_stream(other):
     assert [len(set(column)) for column in zip(*samples, strict=True)] == [128] * 3
 
 
-def test_pickled_dataset_looks_ahead_too(start_method):
+def test_pickled_dataset_looks_ahead_too(quick_start_method):
     def run(method):
         torch.manual_seed(0)
         return list(ours(Noisy(), method=method, batch_size=1))
 
-    assert run(start_method) == run("spawn" if WINDOWS else "fork")
+    assert run(quick_start_method) == run("spawn" if WINDOWS else "fork")
 
 
 def test_random_collate_does_not_depend_on_concurrency():

@@ -205,6 +205,7 @@ def test_a_cleanup_still_knows_its_worker(kind, quick_start_method, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["released by 0", "released by 1"]
 
 
+@pytest.mark.programs
 @linux_only("a mount namespace")
 def test_workers_need_no_room_in_dev_shm():
     in_namespace = ["unshare", "--mount", "sh", "-c"]
@@ -259,6 +260,7 @@ def test_small_tensor_stays_shared_beside_one_that_does_not_fit_in_dev_shm(monke
     assert not dataset.rows.is_shared()
 
 
+@pytest.mark.programs
 @posix_only("forkserver")
 def test_script_patches_ssl_before_a_worker_imports_boto3(tmp_path):
     source = """
@@ -280,6 +282,7 @@ def test_script_patches_ssl_before_a_worker_imports_boto3(tmp_path):
     assert run_script(tmp_path, source) == "True\n"
 
 
+@pytest.mark.programs
 @posix_only("fork and signals")
 def test_exit_from_a_signal_handler_or_a_samples_own_fork_ends_that_process(tmp_path):
     source = """

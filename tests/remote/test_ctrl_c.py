@@ -112,6 +112,7 @@ group.Relayed(rpc.remote("home", group.Peer)).ref.stall()
 """
 
 
+@pytest.mark.programs
 @linux_only("a fork after torch is loaded, and torch RPC")
 def test_during_a_relayed_call(tmp_path):
     interrupt([tmp_path], lambda: logged(tmp_path / "log"), RELAYED)

@@ -11,6 +11,7 @@ from tests.support import WINDOWS, run_script
 from tests.support.remote import environment, server_process
 
 
+@pytest.mark.programs
 def test_both_sides_work_under_gevent(tmp_path):
     printed = run_script(
         tmp_path,
@@ -82,6 +83,7 @@ def two_hosts():
         yield inside(home), inside(away)
 
 
+@pytest.mark.programs
 def test_rows_cross_between_two_network_namespaces(two_hosts):
     home, away = two_hosts
     script = """if True:

@@ -29,6 +29,7 @@ def failures(folder, run, env=None):
     return "\n".join(f"{name}:\n{text}" for name, text in report.items() if text), exit_code
 
 
+@pytest.mark.programs
 @linux_only("torch RPC")
 def test_workers_reach_an_rref_through_the_relay(tmp_path):
     failed, peer_exit_code = failures(tmp_path, "healthy")
@@ -36,6 +37,7 @@ def test_workers_reach_an_rref_through_the_relay(tmp_path):
     assert peer_exit_code == 0
 
 
+@pytest.mark.programs
 @linux_only("torch RPC")
 def test_a_dead_peer_or_owner_is_an_error_and_no_socket_is_left(tmp_path):
     too_long_for_a_socket = tmp_path / ("t" * 110)

@@ -1,10 +1,12 @@
 """Large objects. Ranges are cut down to 1.1 MB here, so that an object of 5 MB has four."""
 
 import base64
+import contextlib
 import email.utils
 import functools
 import os
 import signal
+import socket
 import threading
 import time
 import tracemalloc
@@ -187,7 +189,13 @@ def test_first_response_reads_on_where_ranges_fail(serve, answer_range, is_asked
 def test_server_that_serves_one_connection_at_a_time(monkeypatch):
     set_retry_policy(monkeypatch, timeout=0.3)
     with HTTPServer(("127.0.0.1", 0), Request) as server:
-        server.answer = lambda request: request.send_file(DATA)
+        connections = []
+
+        def answer(request):
+            connections.append(request.connection)
+            request.send_file(DATA)
+
+        server.answer = answer
         server.requests = []
         server.handle_error = lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -195,6 +203,8 @@ def test_server_that_serves_one_connection_at_a_time(monkeypatch):
         assert [owner.value["a"] == DATA for _ in range(2)] == [True, True]
         lazyres.close(owner)
         # An earlier test's owner may share the client, and keep the one connection open.
+        with contextlib.suppress(OSError):
+            connections[-1].shutdown(socket.SHUT_RDWR)
         ending = threading.Thread(target=server.shutdown, daemon=True)
         ending.start()
         ending.join(5)

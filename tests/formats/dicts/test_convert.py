@@ -52,10 +52,12 @@ def logging_source(folder, seconds=0.0):
     return saved(folder, {**DATA, "spy": OnLoad(log_pid, folder / "log", seconds)}), folder / "log"
 
 
-def test_racing_workers_convert_once_and_later_epochs_not_at_all(tmp_path, start_method):
+def test_racing_workers_convert_once_and_later_epochs_not_at_all(tmp_path, quick_start_method):
     path, log = logging_source(tmp_path, seconds=0.3)
-    assert epoch(loader(Labels(path), start_method)) == list(DATA.items())
-    assert epoch(loader(lazyres.Concurrent(Labels(path), 4), start_method, 1)) == list(DATA.items())
+    assert epoch(loader(Labels(path), quick_start_method)) == list(DATA.items())
+    assert epoch(loader(lazyres.Concurrent(Labels(path), 4), quick_start_method, 1)) == list(
+        DATA.items()
+    )
     assert (len(logged(log)), len(cached_files(tmp_path))) == (1, 1)
 
 

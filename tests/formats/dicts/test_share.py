@@ -299,6 +299,7 @@ os.kill(os.getpid(), 9)
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.programs
 def test_classes_of_the_main_script_reach_spawned_workers(tmp_path):
     source = """
         import collections, lazyres

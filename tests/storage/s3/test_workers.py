@@ -5,7 +5,6 @@ import io
 import os
 import sys
 
-import moto
 import pytest
 from botocore.config import Config
 from botocore.exceptions import ClientError
@@ -129,6 +128,8 @@ def test_unknown_option_is_named_without_its_value():
 
 
 def test_large_body_from_motos_mock_in_the_process_is_read_to_its_end(monkeypatch):
+    import moto  # not at the top, where each worker that is not forked would import it too
+
     url = "http://127.0.0.1:9"
     monkeypatch.setenv("MOTO_S3_CUSTOM_ENDPOINTS", url)
     data = content("large", 600_000)
