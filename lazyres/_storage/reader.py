@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TypeVar
 
 from lazyres._runtime.sample import traffic
@@ -38,6 +39,9 @@ T = TypeVar("T")
 # A round of a listing has up to this many pages for each that is fetched at once, so that its
 # slowest page holds up little.
 _PAGES_PER_CONNECTION = 4
+
+#: True while a format reads again what it has found damaged. A cache then drops its own bytes.
+is_rereading = ContextVar("lazyres_is_rereading", default=False)
 
 
 class Reader:

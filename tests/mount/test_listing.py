@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lazyres
-from lazyres._mount import listing, tree
+from lazyres._mount import listing
 from lazyres._remote.server import ReadOnlyObject
+from lazyres._storage import tree
 from tests.support import WINDOWS, posix_only
 from tests.support.remote import KEY
 

@@ -428,7 +428,7 @@ def test_server_that_states_no_version_gets_a_warning(serve, caplog):
 
 
 def test_server_that_ignores_ranges_serves_only_whole_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(file_module, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(file_module, "PIECE_BYTES", 1000)
     (tmp_path / "f").write_bytes(DATA)
     os.utime(tmp_path / "f", (1, 1))
     handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
+from lazyres._fields.version_log import job_folder
 from lazyres._os.files import remove
+from lazyres._runtime.errors import warn_once
 from lazyres._runtime.waits import waiting
 from lazyres._storage.archives.entries import Entry, damaged, unusable
 from lazyres._storage.archives.index import FOLDER, Index, read_index, write_index
@@ -17,7 +20,7 @@ from lazyres._storage.archives.unpacking import is_compressed, unpacked_tar
 from lazyres._storage.archives.zip import zip_members
 from lazyres._storage.backend import Version, bare_etag
 from lazyres._storage.cache.jobs import job_process
-from lazyres._storage.cache_folder import cache_folder, file_lock, private_subfolder
+from lazyres._storage.cache_folder import CacheSettings, cache_folder, file_lock, private_subfolder
 from lazyres._storage.file import File
 from lazyres._storage.progress import Progress
 from lazyres._storage.tree import listed_version, make_record
@@ -67,9 +70,8 @@ class _Indexer:
         self._file = file
         self._progress = progress
         self._tag = _digest_of_version(file)
-        folder = cache_folder(None if file.cache is None else file.cache.folder)
-        self._stem = xxh3_128_hexdigest(place.encode(errors="surrogatepass"))
-        self._path = private_subfolder(folder, FOLDER) / self._stem / f"{self._tag}.index"
+        name = xxh3_128_hexdigest(place.encode(errors="surrogatepass"))
+        self._path = _index_folder(file.cache) / name / f"{self._tag}.index"
         self._unpacked: File | None = None
 
     @property
@@ -114,6 +116,14 @@ class _Indexer:
             if path != self._path and path.suffix in (".index", ".journal"):
                 with contextlib.suppress(OSError):
                     remove(path)
+
+
+def _index_folder(cache: CacheSettings | None) -> Path:
+    try:
+        return private_subfolder(cache_folder(None if cache is None else cache.folder), FOLDER)
+    except OSError as error:  # as in a container whose home is read-only
+        warn_once(f"Archives are indexed again by each job. {error}")
+        return Path(job_folder())
 
 
 def _first_block(file: File) -> bytes:

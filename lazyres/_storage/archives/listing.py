@@ -23,6 +23,8 @@ from lazyres._storage.tree import listed_version
 
 # As on Linux.
 _MAX_LINKS_IN_A_ROW = 40
+# Forty folders, each with two links to the next, would show a trillion files.
+_MOST_GROWTH = 100
 _MEMBERS_PER_REPORT = 64
 
 
@@ -110,7 +112,7 @@ class _Links:
         self._files = files
         self._targets = targets
         self._paths = sorted([*files, *targets])
-        self._steps_left = MAX_MEMBERS - len(files)
+        self._steps_left = min(_MOST_GROWTH * len(self._paths), MAX_MEMBERS - len(files))
 
     def follow_all(self) -> dict[str, str]:
         found: dict[str, str] = {}
@@ -130,7 +132,8 @@ class _Links:
                 work += [(shown + path.removeprefix(target), path, way) for path in inside]
             self._steps_left -= len(inside)
             if self._steps_left < 0:
-                raise too_many_members(self._archive)
+                problem = f"its links make it over {_MOST_GROWTH} times as large. Unpack it"
+                raise unusable(self._archive, problem)
         return found
 
     def _resolve(self, path: str) -> str | None:

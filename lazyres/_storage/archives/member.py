@@ -1,5 +1,6 @@
 """`MemberFile`: one member of an archive, read through the archive's `File`."""
 
+import contextlib
 import struct
 import zlib
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from lazyres._storage.archives.unpacking import UNPACKERS, BadData, UnpackedFile
 from lazyres._storage.backend import Version, crc32, require_memory
 from lazyres._storage.blocks import chunk_cache
 from lazyres._storage.file import PIECE_BYTES, File
+from lazyres._storage.reader import is_rereading
 
 LOCAL_SIGNATURE = b"PK\3\4"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the lengths of the name and of the extra field
@@ -23,6 +25,10 @@ _HARMLESS_SIZE = 1 << 30
 def name_crc(raw_name: bytes) -> int:
     """Some tools turn the slashes in only one of a zip member's two names."""
     return zlib.crc32(raw_name.replace(b"\\", b"/"))
+
+
+class _Damaged(OSError):
+    """A member's bytes have failed a check."""
 
 
 class MemberFile(File):
@@ -64,8 +70,20 @@ class MemberFile(File):
         self._read_packed(0, 0)
 
     def _read(self, start: int, stop: int) -> bytes:
-        method = self._entry.method
         require_memory(self.name, stop - start)
+        with contextlib.suppress(_Damaged):
+            return self._read_once(start, stop)
+        # A server states no checksum for a range, so the damage may have happened on the way.
+        token = is_rereading.set(True)
+        try:
+            return self._read_once(start, stop)
+        except _Damaged as error:
+            raise OSError(*error.args) from None
+        finally:
+            is_rereading.reset(token)
+
+    def _read_once(self, start: int, stop: int) -> bytes:
+        method = self._entry.method
         if method == IN_TAR:
             return self._read_packed(start, stop)
         if method == STORED:
@@ -118,9 +136,9 @@ class MemberFile(File):
         run_stop, crc = self._run if start else (0, 0)
         if start == run_stop:
             crc = crc32(data, crc)
-            self._run = (stop, crc)
             if stop == self.size and crc != self._entry.crc:
                 raise self._damaged("it does not match its CRC")
+            self._run = (stop, crc)
         return data
 
     def _read_sparse(self, start: int, stop: int) -> bytes:
@@ -184,4 +202,4 @@ class MemberFile(File):
         return self._copy
 
     def _damaged(self, problem: str) -> OSError:
-        return OSError(f"{self.name} is damaged: {problem}. Copy or download its archive again.")
+        return _Damaged(f"{self.name} is damaged: {problem}. Copy or download its archive again.")

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
 
+from lazyres._runtime.waits import gather
 from lazyres._storage.file import File
 
 # A request's latency is worth about this many bytes, so a shorter gap is read and not skipped.
@@ -13,8 +16,9 @@ _LONGEST_GAP = 2 << 20
 # After a skip, the next member may be large too. This much holds its headers.
 _AFTER_SKIP = 16 << 10
 _LEAST_AHEAD = 1 << 20
-# All scans of a process share this much. The reader fetches a large range in parallel parts.
-_MOST_AHEAD = 128 << 20
+# All scans of a process share this much, which is fetched side by side in parts.
+_MOST_AHEAD = 64 << 20
+_REQUEST_BYTES = 4 << 20
 
 _running: set[Scanner] = set()
 
@@ -80,5 +84,9 @@ class Scanner:
             self._run_start = start
             ahead = _AFTER_SKIP
         self._window = b""  # or two windows would be in memory at once
-        self._window = self._file.read(start, min(stop + ahead, self._file.size))
+        stop = min(stop + ahead, self._file.size)
+        parts = itertools.pairwise([*range(start, stop, _REQUEST_BYTES), stop])
+        self._window = b"".join(
+            gather([functools.partial(self._file.read, *part) for part in parts])
+        )
         self._window_start = start

@@ -22,11 +22,14 @@ BLOCK = tarfile.BLOCKSIZE
 _MOST_PADDING = 16 << 20
 # `tarfile` reads a long name or a pax header whole, whatever length it states.
 _LONGEST_HEADER = 16 << 20
+_MAGIC_AT = 257
+_PREFIX_AT = 345
+_GNU_MAGIC = b"ustar  \0"
 _APPLE_DOUBLE = b"\0\5\x16\7"
 
 
 def is_tar(first_block: bytes) -> bool:
-    if first_block[257:262] == b"ustar" or first_block == bytes(BLOCK):
+    if first_block.startswith(b"ustar", _MAGIC_AT) or first_block == bytes(BLOCK):
         return True
     try:  # the oldest format has only its checksum to go by
         tarfile.TarInfo.frombuf(first_block, "utf-8", "surrogateescape")
@@ -38,9 +41,7 @@ def is_tar(first_block: bytes) -> bool:
 def tar_members(archive: File, journal_path: Path) -> Iterator[Member]:
     """The files and links, in the archive's order."""
     position = 0
-    with open(
-        journal_path, "a+", encoding="ascii", errors="replace", opener=open_descriptor
-    ) as journal:
+    with open(journal_path, "a+", encoding="latin-1", opener=open_descriptor) as journal:
         for start, stop, member in _read_journal(journal):
             # Where the disk has no locks, several processes write their lines in any order.
             if start == position:
@@ -95,25 +96,30 @@ def _scan(archive: File, scanner: Scanner, start: int) -> Iterator[tuple[int, Me
 
 
 def _member_of(info: tarfile.TarInfo, scanner: Scanner) -> Member | None:
+    offset = info.offset_data - BLOCK
+    header = scanner.read_at(offset, BLOCK)
+    name = info.name
+    if header.startswith(_GNU_MAGIC, _MAGIC_AT) and header[_PREFIX_AT]:
+        # An incremental archive has a time where other formats have the start of the name.
+        name = name.removeprefix(header[_PREFIX_AT:].partition(b"\0")[0].decode("latin-1") + "/")
     if info.issym() or info.islnk():
-        return info.name, Link(info.linkname, is_hard=info.islnk())
+        return name, Link(info.linkname, is_hard=info.islnk())
     if not info.isreg():
         return None
 
-    offset = info.offset_data - BLOCK
-    header_crc = zlib.crc32(scanner.read_at(offset, BLOCK))
-    is_hidden = info.name.rpartition("/")[2].startswith("._")
+    header_crc = zlib.crc32(header)
+    is_hidden = name.rpartition("/")[2].startswith("._")
     if is_hidden and scanner.read_at(info.offset_data, 4) == _APPLE_DOUBLE:
         return None  # macOS keeps another file's attributes there, and hides it too
     if info.sparse is None:
-        return info.name, Entry(info.size, IN_TAR, offset, BLOCK, info.size, header_crc)
+        return name, Entry(info.size, IN_TAR, offset, BLOCK, info.size, header_crc)
 
     pieces = cast("list[tuple[int, int]]", info.sparse)
     if any(start < 0 or length < 0 or start + length > info.size for start, length in pieces):
         raise tarfile.ReadError("a sparse file has a piece outside it")
     text = ",".join(f"{start}+{length}" for start, length in pieces if length)
     packed_size = sum(length for _, length in pieces)
-    return info.name, Entry(info.size, SPARSE, offset, BLOCK, packed_size, header_crc, 0, text)
+    return name, Entry(info.size, SPARSE, offset, BLOCK, packed_size, header_crc, 0, text)
 
 
 def _require_end(archive: File, scanner: Scanner, end: int) -> None:

@@ -19,7 +19,7 @@ from lazyres._storage.copies import local_copy
 from lazyres._storage.file import File, LocalFile, ReopenableFile
 from lazyres._storage.progress import Progress
 
-_STEP_BYTES = 4 << 20
+_STEP_BYTES = 1 << 20
 # LZMA's largest preset needs 65 MB, and 7-Zip's 256 MB. A damaged header may ask for 4 GB.
 _LZMA_MEMORY = 1 << 30
 

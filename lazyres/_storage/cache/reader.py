@@ -36,7 +36,7 @@ from lazyres._storage.cache.source import (
 )
 from lazyres._storage.file import LocalFile, ReopenableFile, is_same_file
 from lazyres._storage.folder import FolderBackend, on_its_disk
-from lazyres._storage.reader import Reader
+from lazyres._storage.reader import Reader, is_rereading
 from lazyres._storage.retry import parse_date
 from lazyres._storage.urls import local_path
 
@@ -71,6 +71,8 @@ class CachedReader(Reader):
         # A download that ends just after the lookup has missed would be found in neither place.
         download: Download[bytes] | None = downloads_in_progress().get(request)
         head, version = self._find_head(key, version)
+        if head is not None and is_rereading.get():
+            head = self._forget(key, head, start, stop)
         if head is not None and self._is_valid(head, version):
             data = self._read_cached(key, head, start, stop)
             if data is not None:
@@ -123,6 +125,15 @@ class CachedReader(Reader):
         if not version.changed and self.backend.is_listed_as(head.version, version):
             return head, head.version
         return head, version
+
+    def _forget(self, key: str, head: Head, start: int, stop: int | None) -> Head | None:
+        """Drop what is cached of a range, and give the head if that stays."""
+        if head.data is not None:
+            self._source.discard(key, head)
+            return None
+        start, stop, _ = slice(start, stop).indices(head.version.size)
+        self._source.discard_range(key, start, stop)
+        return head
 
     def _is_valid(self, head: Head, version: Version | None) -> bool:
         """Whether the head may serve a read of this version, or of the current one, as it is."""

@@ -275,6 +275,14 @@ class CachedSource:
         return None
 
     @_with_table
+    def discard_range(self, table: RecordTable, key: str, start: int, stop: int) -> None:
+        """Drop the pieces in every cell that the range touches."""
+        for cell_size in CELL_SIZES:
+            for cell_start in range(start - start % cell_size, stop, cell_size):
+                for slot in table.find(self._cell_name(key, cell_size, cell_start)):
+                    self._discard_slot(table, slot)
+
+    @_with_table
     def add_range(self, table: RecordTable, key: str, head: Head, start: int, data: bytes) -> None:
         """Store `data`, which begins at `start`, as one piece for each cell that it touches."""
         if is_copying.get():
