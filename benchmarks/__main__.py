@@ -23,6 +23,7 @@ NAMES = [
     "cache",
     "cache_sources",
     "mount",
+    "archives",
     "resume",
     "hdf5",
     "hdf5_layouts",

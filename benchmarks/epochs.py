@@ -134,6 +134,8 @@ class Epoch(NamedTuple):
     server_cpu_ms: float
     #: In the whole epoch. Each has cost a handshake.
     connections: float
+    #: A sample, that the server has sent as bodies.
+    bytes: float
 
 
 def compare(
@@ -198,7 +200,8 @@ def _epoch(loader: Any, server: slow_s3.Endpoint, count: int) -> Epoch:
     if isinstance(getattr(loader, "sampler", None), Shuffle) and numbers != loader.sampler.order:
         raise AssertionError("an epoch is not in the sampler's order")
     costs = cpu * 1000, counts["requests"], counts["throttled"], counts["cpu_ms"]
-    return Epoch(count / seconds, *(cost / count for cost in costs), counts["connections"] - 1)
+    each = [cost / count for cost in costs]
+    return Epoch(count / seconds, *each, counts["connections"] - 1, counts["bytes"] / count)
 
 
 def _cpu_seconds() -> float:

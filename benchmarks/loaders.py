@@ -202,11 +202,11 @@ def litdata_chunks(source: Source) -> DataLoader[Any]:
     return litdata.StreamingDataLoader(dataset, collate_fn=_numbers, **RIVAL_OPTIONS)
 
 
-def webdataset(source: Source, cache: bool = False) -> DataLoader[Any]:
+def webdataset(source: Source, cache: bool = False, shards: int = SHARDS) -> DataLoader[Any]:
     import webdataset as wds
 
-    urls = [f"{source.url}/tars/{shard}.tar" for shard in range(SHARDS)]
-    dataset = wds.WebDataset(urls, shardshuffle=SHARDS, cache_dir=source.scratch if cache else None)
+    urls = [f"{source.url}/tars-{shards}/{shard}.tar" for shard in range(shards)]
+    dataset = wds.WebDataset(urls, shardshuffle=shards, cache_dir=source.scratch if cache else None)
     # Numbers, not bytes, wait in the shuffle buffer, which spares it 100 MB.
     numbers = dataset.map(lambda sample: number_of(sample["bin"])).shuffle(1000)
     return DataLoader(numbers, **RIVAL_OPTIONS)
@@ -222,11 +222,12 @@ def write_chunks(root: Path) -> None:
     writer.merge()
 
 
-def write_tars(root: Path) -> None:
-    (root / "tars").mkdir()
-    for shard in range(SHARDS):
-        with tarfile.open(root / "tars" / f"{shard}.tar", "w") as tar:
-            for number in range(shard, OBJECTS, SHARDS):
+def write_tars(root: Path, shards: int = SHARDS, count: int = OBJECTS) -> None:
+    """Deal the first `count` objects out to the shards of the bucket "tars-SHARDS"."""
+    (root / f"tars-{shards}").mkdir()
+    for shard in range(shards):
+        with tarfile.open(root / f"tars-{shards}" / f"{shard}.tar", "w") as tar:
+            for number in range(shard, count, shards):
                 member = tarfile.TarInfo(f"{key(number)}.bin")
                 member.size = SIZE
                 tar.addfile(member, io.BytesIO(content(number)))
