@@ -1,4 +1,4 @@
-"""Train a classifier with torchvision's own ImageFolder on a mounted bucket."""
+"""Train a classifier with torchvision's own ImageFolder on a mounted bucket, zip or tar."""
 
 from __future__ import annotations
 
@@ -97,7 +97,9 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="a URL with train/ and val/ below it; default: drawn shapes")
+    parser.add_argument(
+        "--data", help="a folder or archive with train/ and val/; default: drawn shapes"
+    )
     parser.add_argument("--cache", metavar="SIZE", help="keep this much on disk, such as 20GB")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--epochs", type=positive, default=10)
@@ -111,7 +113,8 @@ def main() -> None:
     torch.set_num_threads(max(torch.get_num_threads() - args.workers, 1))
     with contextlib.nullcontext(args.data) if args.data else served_shapes() as url:
         try:
-            loaders = make_loaders(lazyres.mount(url, cache=args.cache), args)
+            root = lazyres.mount(url, cache=args.cache, archives=True)
+            loaders = make_loaders(root, args)
         except (OSError, ValueError) as error:
             sys.exit(f"error: {error}")
         train(*loaders, args)

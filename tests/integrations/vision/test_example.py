@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 
 import pytest
 import torch
@@ -52,3 +53,27 @@ def test_run_on_a_bucket_that_is_killed_and_resumed_ends_with_the_same_weights(
     assert 0 < int(re.search(r"Going on after (\d+) batches", printed)[1]) < 50
     whole, resumed = (torch.load(tmp_path / n / "checkpoint.pt") for n in ("whole", "resumed"))
     assert all(value.equal(resumed["model"][name]) for name, value in whole["model"].items())
+
+
+def test_zip_and_tar_shards_give_the_weights_of_the_folder(start, tmp_path, serve_s3, monkeypatch):
+    bucket = tmp_path / "s3/bucket"
+    runpy.run_path(EXAMPLE / "shapes.py")["draw_shapes"](bucket / "shapes")
+    shutil.make_archive(bucket / "shapes", "zip", bucket / "shapes")
+    for folder in (bucket / "shapes").glob("*/*"):
+        shards = bucket / "shards" / folder.relative_to(bucket / "shapes")
+        shards.mkdir(parents=True)
+        for picture in folder.iterdir():  # by their first digits, which keeps their order
+            with tarfile.open(shards / f"{picture.name[0]}.tar", "a") as shard:
+                shard.add(picture, picture.name)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", serve_s3(tmp_path / "s3").url)
+
+    names = ["shapes", "shapes.zip", "shards"]
+    runs = [
+        start("--data", f"s3://bucket/{name}", "--epochs", "1", "--out", tmp_path / name)
+        for name in names
+    ]
+    for printed in list(map(printed_by, runs)):
+        assert "800 requests" in printed
+    expected, *others = (torch.load(tmp_path / name / "checkpoint.pt")["model"] for name in names)
+    for weights in others:
+        assert all(value.equal(weights[name]) for name, value in expected.items())
