@@ -27,6 +27,7 @@ NAMES = [
     "resume",
     "hdf5",
     "hdf5_layouts",
+    "tokens",
     "pickles",
     "share",
     "rpc",

@@ -10,6 +10,8 @@ from ._fields.per_worker import per_worker as per_worker
 from ._fields.pool import pool as pool
 from ._fields.resource import LazyResource as LazyResource
 from ._fields.resource import resource as resource
+from ._formats.arrays.fields import Array as Array
+from ._formats.arrays.fields import array as array
 from ._formats.clients import filesystem as filesystem
 from ._formats.clients import s3_client as s3_client
 from ._formats.dicts import pickle_dict as pickle_dict

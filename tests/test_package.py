@@ -21,7 +21,7 @@ def test_import_and_declarations_load_no_heavy_library(tmp_path):
         class Fields(lazyres.LazyMixin):
             a, b, c = lazyres.s3_client(), lazyres.object_store("x"), lazyres.filesystem("s3")
             d, e, f = lazyres.h5_file("x"), lazyres.h5_array("x", "y"), lazyres.pickle_dict("x")
-            g, h = lazyres.rpc_ref("127.0.0.1:1"), lazyres.torch_rref()
+            g, h, i = lazyres.rpc_ref("127.0.0.1:1"), lazyres.torch_rref(), lazyres.array("x")
 
         print([name for name in ("torch", "boto3", "h5py", "fsspec") if name in sys.modules])
     """
@@ -38,7 +38,7 @@ def test_every_public_name_loads_is_typed_and_is_in_the_reference():
 
 
 # Users are handed these, and never call them.
-VALUES = {"H5Array", "ObjectStore", "PickleDict", "Server"}
+VALUES = {"Array", "H5Array", "ObjectStore", "PickleDict", "Server"}
 
 
 @pytest.mark.parametrize("name", lazyres.__all__)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyres._formats.arrays.selection import (
-    Array,
     ChunkPart,
+    NumpyArray,
     Selection,
     cut_into_chunks,
     first_if_whole_rows,
@@ -33,14 +33,14 @@ UNWRITTEN = -1
 
 # Unwanted bytes between two rows are read along, if they cost less than another request's headers,
 # or on a disk less than another system call.
-_REMOTE_GAP = 256
+REMOTE_GAP = 256
 _LOCAL_GAP = 32 << 10
 # Within a row much larger gaps are read along, so that one row is rarely more than one read.
 _GAP_WITHIN_ROW = 1 << 20
 # A large selection is read in spans, and the spans in rounds. These limits bound the memory that
 # it needs beside its result.
 _SPAN_BYTES = 8 << 20
-_ROUND_BYTES = 32 << 20
+ROUND_BYTES = 32 << 20
 _ROUND_PIECES = 4096
 # Joining a row's tiles takes two axes for each of the row's, and NumPy 1 allows 32.
 _MAX_TILED_AXES = 16
@@ -68,7 +68,7 @@ class Layout:
     dtype: np.dtype[Any]
     chunk_shape: tuple[int, ...]
     #: A `CHUNK_ENTRY` for each chunk of the grid, in C order. Only filters make the sizes matter.
-    index: Array
+    index: NumpyArray
     #: In the order in which the writer applied them.
     filters: tuple[ChunkFilter, ...] = ()
     #: The value of each item in an unwritten chunk.
@@ -103,7 +103,7 @@ class _Span(NamedTuple):
     start: int
     stop: int
     strides: tuple[int, ...]
-    target: Array
+    target: NumpyArray
 
 
 class DirectReader:
@@ -112,10 +112,13 @@ class DirectReader:
     `label` names the array in errors.
     """
 
-    def __init__(self, layout: Layout, is_remote: bool, label: str) -> None:
+    def __init__(
+        self, layout: Layout, is_remote: bool, label: str, gap_within_row: int = _GAP_WITHIN_ROW
+    ) -> None:
         self._layout = layout
         self._is_remote = is_remote
         self._label = label
+        self._gap_within_row = gap_within_row
         self._dtype = layout.dtype
         self._ndim = len(layout.shape)
         self._row_count = layout.shape[0]
@@ -138,7 +141,7 @@ class DirectReader:
             self._rows_per_chunk = layout.chunk_shape[0]
 
         # A row that crosses several chunks has a *tile* in each. A remote row's tiles must be
-        # fetched side by side, which only `_read_selection` does.
+        # fetched side by side, which only `read_selection` does.
         self._tiles_per_row = math.prod(self._grid[1:])
         self._joins_tiles = (
             not layout.filters
@@ -167,7 +170,7 @@ class DirectReader:
         elif type(first) is slice and self._rows_per_chunk:
             numbers = range(self._row_count)[first]
             count = len(numbers)
-            # Several requests must be sent side by side, which only `_read_selection` does.
+            # Several requests must be sent side by side, which only `read_selection` does.
             needs_several_requests = self._is_remote and count > self._rows_at_once(numbers.start)
             if count and numbers.step == 1 and not needs_several_requests:
                 rows = np.empty((count, *self.row_shape), self._dtype)
@@ -175,7 +178,7 @@ class DirectReader:
                 return rows
 
         selection = select(index, self._layout.shape)
-        return None if selection is None else self._read_selection(file, selection)
+        return None if selection is None else self.read_selection(file, selection)
 
     # Whole rows, without filters
 
@@ -190,7 +193,7 @@ class DirectReader:
             file.readinto(row, offset + row_in_chunk * self.row_bytes)
         return row if self.row_shape else row[()]
 
-    def _read_tiled_row(self, file: File, number: int) -> Array:
+    def _read_tiled_row(self, file: File, number: int) -> NumpyArray:
         """Read each tile of the row, and join them all in one copy."""
         tile_grid = self._grid[1:]
         tile_shape = self._layout.chunk_shape[1:]
@@ -217,7 +220,7 @@ class DirectReader:
         left_in_chunk = self._rows_per_chunk - first % self._rows_per_chunk
         return min(left_in_chunk, _SPAN_BYTES // self.row_bytes)
 
-    def _fill_rows(self, file: File, first: int, target: Array) -> None:
+    def _fill_rows(self, file: File, first: int, target: NumpyArray) -> None:
         """Fill `target` with the consecutive rows from `first` on."""
         done = 0
         while done < len(target):
@@ -227,7 +230,9 @@ class DirectReader:
             self._fill_from_chunk(file, self._offset_of(chunk), row_in_chunk, rows)
             done += count
 
-    def _fill_from_chunk(self, file: File, offset: int, row_in_chunk: int, target: Array) -> None:
+    def _fill_from_chunk(
+        self, file: File, offset: int, row_in_chunk: int, target: NumpyArray
+    ) -> None:
         """Fill `target` from the chunk at `offset`, starting at one of its rows."""
         if offset == UNWRITTEN:
             target[...] = self._layout.fill
@@ -236,7 +241,8 @@ class DirectReader:
 
     # Any selection
 
-    def _read_selection(self, file: File, selection: Selection) -> Any:
+    def read_selection(self, file: File, selection: Selection) -> Any:
+        """As `read`, for an index that has been parsed."""
         result = np.empty(selection.counts, self._dtype)
         if self._layout.filters and self._is_remote:
             # This sample may block on a chunk that another sample is fetching and decoding, and
@@ -252,7 +258,7 @@ class DirectReader:
 
         return result.reshape(selection.shape) if selection.shape else result.ravel()[0]
 
-    def _written_parts(self, selection: Selection, result: Array) -> Iterator[ChunkPart]:
+    def _written_parts(self, selection: Selection, result: NumpyArray) -> Iterator[ChunkPart]:
         """Yield the parts that must be read, and give the others the fill value on the way."""
         for part in cut_into_chunks(selection, self._layout.chunk_shape, self._grid):
             if self._offset_of(part.chunk) == UNWRITTEN:
@@ -260,7 +266,7 @@ class DirectReader:
             else:
                 yield part
 
-    def _fill_listed_rows(self, file: File, selection: Selection, result: Array) -> None:
+    def _fill_listed_rows(self, file: File, selection: Selection, result: NumpyArray) -> None:
         """Read a list of local rows. Rows that lie close are read as one range, and picked out."""
         row_runs, *other_runs = selection.runs
         row_shape = result.shape[1:]
@@ -292,8 +298,9 @@ class DirectReader:
                 result[done : done + len(rows)] = rows
             done += len(rows)
 
-    def _fill_unfiltered(self, file: File, selection: Selection, result: Array) -> None:
-        max_gap = _REMOTE_GAP if self._is_remote else _LOCAL_GAP
+    def _fill_unfiltered(self, file: File, selection: Selection, result: NumpyArray) -> None:
+        max_gap = REMOTE_GAP if self._is_remote else _LOCAL_GAP
+        inner_gap = self._gap_within_row
         pending: list[_Span] = []
         pending_bytes = 0
         for chunk, in_chunk, in_result in self._written_parts(selection, result):
@@ -303,7 +310,8 @@ class DirectReader:
                 start += axis.start * stride
                 strides.append(axis.step * stride)
 
-            for span in _cover_with_spans(start, tuple(strides), result[in_result], max_gap):
+            target = result[in_result]
+            for span in _cover_with_spans(start, tuple(strides), target, max_gap, inner_gap):
                 size = span.stop - span.start
                 has_no_gaps = size == span.target.nbytes
                 if not self._is_remote and has_no_gaps and span.target.flags.c_contiguous:
@@ -311,7 +319,7 @@ class DirectReader:
                     continue
                 pending.append(span)
                 pending_bytes += size
-                if pending_bytes >= _ROUND_BYTES or len(pending) >= _ROUND_PIECES:
+                if pending_bytes >= ROUND_BYTES or len(pending) >= _ROUND_PIECES:
                     self._fill_spans(file, pending)
                     pending = []
                     pending_bytes = 0
@@ -322,10 +330,10 @@ class DirectReader:
         for (_, _, strides, target), buffer in zip(spans, buffers, strict=True):
             target[...] = np.ndarray(target.shape, self._dtype, buffer, strides=strides)
 
-    def _fill_filtered(self, file: File, selection: Selection, result: Array) -> None:
+    def _fill_filtered(self, file: File, selection: Selection, result: NumpyArray) -> None:
         parts = self._written_parts(selection, result)
         load = functools.partial(self._load_chunks, file)
-        per_round = min(max(_ROUND_BYTES // self._chunk_bytes, 1), _ROUND_PIECES)
+        per_round = min(max(ROUND_BYTES // self._chunk_bytes, 1), _ROUND_PIECES)
         while batch := list(itertools.islice(parts, per_round)):
             numbers = list(dict.fromkeys([part.chunk for part in batch]))
             if self._layout.chunk_shape[0] > 1:
@@ -336,7 +344,7 @@ class DirectReader:
             for chunk, in_chunk, in_result in batch:
                 result[in_result] = chunks[chunk][in_chunk]
 
-    def _load_chunks(self, file: File, numbers: list[int]) -> list[Array]:
+    def _load_chunks(self, file: File, numbers: list[int]) -> list[NumpyArray]:
         entries = [self._layout.index.item(number) for number in numbers]
         buffers = self._fetch(file, [(offset, offset + size) for offset, size, _ in entries])
         chunks = []
@@ -348,7 +356,7 @@ class DirectReader:
                 raise OSError(message) from None
         return chunks
 
-    def _decode(self, stored: bytes | memoryview, skipped: int) -> Array:
+    def _decode(self, stored: bytes | memoryview, skipped: int) -> NumpyArray:
         """Undo a chunk's filters. Bit `i` of `skipped` says that its writer left out filter `i`."""
         filters = self._layout.filters
         chunk_bytes = self._chunk_bytes
@@ -371,11 +379,12 @@ class DirectReader:
 
 
 def _cover_with_spans(
-    start: int, strides: tuple[int, ...], target: Array, max_gap: int
+    start: int, strides: tuple[int, ...], target: NumpyArray, max_gap: int, inner_gap: int
 ) -> Iterator[_Span]:
     """Cover the values for `target`, which lie in the file from `start` on, with these strides.
 
     A span is split if it is too large, or has more than `max_gap` unwanted bytes for each row.
+    Within a row, `inner_gap` takes the place of that.
     """
     size = target.itemsize
     for count, stride in zip(target.shape, strides, strict=True):
@@ -387,16 +396,17 @@ def _cover_with_spans(
         yield _Span(start, start + size, strides, target)
     elif has_small_gaps and len(target) > 1:
         half = len(target) // 2
-        yield from _cover_with_spans(start, strides, target[:half], max_gap)
-        yield from _cover_with_spans(start + half * strides[0], strides, target[half:], max_gap)
+        yield from _cover_with_spans(start, strides, target[:half], max_gap, inner_gap)
+        middle = start + half * strides[0]
+        yield from _cover_with_spans(middle, strides, target[half:], max_gap, inner_gap)
     else:
         for i in range(len(target)):
             row_start = start + i * strides[0]
             row = target[i, ...]  # `target[i]` could be a scalar, which is no view
-            yield from _cover_with_spans(row_start, strides[1:], row, _GAP_WITHIN_ROW)
+            yield from _cover_with_spans(row_start, strides[1:], row, inner_gap, inner_gap)
 
 
-def _unshuffle(data: Array, itemsize: int) -> Array:
+def _unshuffle(data: NumpyArray, itemsize: int) -> NumpyArray:
     count = len(data) // itemsize
     end_of_items = count * itemsize
     result = np.empty_like(data)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-Array: TypeAlias = "np.ndarray[Any, Any]"
+NumpyArray: TypeAlias = "np.ndarray[Any, Any]"
 
 
 class Selection(NamedTuple):
@@ -87,7 +87,7 @@ def _expand_ellipsis(index: object, ndim: int) -> list[Any]:
     return parts
 
 
-def _runs_of(positions: Array, length: int) -> list[range]:
+def _runs_of(positions: NumpyArray, length: int) -> list[range]:
     """Join consecutive positions into runs. A negative position counts from the end."""
     if positions.ndim != 1 or positions.dtype.kind not in "iu":
         raise TypeError("not a list of integers")

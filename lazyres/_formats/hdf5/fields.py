@@ -5,22 +5,20 @@ Declaring a field must not import h5py, so the modules that need it are imported
 
 from __future__ import annotations
 
-import contextlib
-import math
 import os
 from collections.abc import Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from lazyres._fields.builtin import Argument, BuiltinOpener
+from lazyres._fields.builtin import Argument
 from lazyres._fields.resource import LazyResource
+from lazyres._formats.arrays.base import ArrayInFile, FileOpener, SameVersionOpener
 from lazyres._formats.arrays.direct import DirectReader
 from lazyres._formats.hdf5.file_object import OtherFileNeeded
 from lazyres._os import require
 from lazyres._runtime.waits import no_yield
-from lazyres._storage.backend import Version
-from lazyres._storage.file import File, ReopenableFile
+from lazyres._storage.file import ReopenableFile
 from lazyres._storage.folder import on_its_disk
 from lazyres._storage.location import (
     CacheDir,
@@ -61,7 +59,7 @@ def h5_file(
         _refuse_writing(mode)
     check_cache_arguments(cache, cache_dir)
     kwargs = {"cache": cache, "cache_dir": cache_dir, "hedge": hedge, **h5py_kwargs}
-    return LazyResource(H5Opener(open_h5_file, (path_or_url, storage_options), kwargs))
+    return LazyResource(FileOpener(open_h5_file, (path_or_url, storage_options), kwargs))
 
 
 def h5_array(
@@ -83,20 +81,7 @@ def h5_array(
     """
     check_cache_arguments(cache, cache_dir)
     kwargs = {"cache": cache, "cache_dir": cache_dir, "hedge": hedge}
-    return LazyResource(H5Opener(H5Array, (path_or_url, name, storage_options), kwargs))
-
-
-@stored
-class H5Opener(BuiltinOpener):
-    """The factory of both fields. It opens a remote or cached file while other samples run."""
-
-    def plan(self, owner: object) -> tuple[object, bool]:
-        try:
-            arguments = self.resolve(owner)
-            is_remote = not is_local(arguments.args[0])
-        except Exception:  # the ordinary build raises it again, with the field's name
-            return owner, False
-        return arguments, is_remote or arguments.kwargs["cache"] is not None
+    return LazyResource(FileOpener(H5Array, (path_or_url, name, storage_options), kwargs))
 
 
 # The value of an `h5_file`
@@ -156,7 +141,7 @@ def _refuse_writing(mode: object) -> None:
 
 
 @public
-class H5Array:
+class H5Array(ArrayInFile):
     """The value of an `h5_array` field: one version of one dataset, indexed as in h5py.
 
         row = self.features[i]
@@ -166,7 +151,6 @@ class H5Array:
     thousands of arrays fit under the descriptor limit.
     """
 
-    shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
     def __init__(
@@ -183,14 +167,10 @@ class H5Array:
         require("h5py", "hdf5")
         from lazyres._formats.hdf5.h5py_reader import H5pyReader, LinkedReader
 
-        is_on_disk = is_local(path_or_url)
-        if is_on_disk:
-            # The file may be reopened from another working directory, so its path must be absolute.
-            path_or_url = local_path(path_or_url)
-        location = Location.of(path_or_url, storage_options, cache, cache_dir, hedge)
-        # A remote or cached file holds no descriptor itself, and reopening it may cost a request.
-        descriptors = 1 if is_on_disk and cache is None else 0
-        self._file = ReopenableFile(_SameVersionOpener(location), descriptors)
+        open_own_file = SameVersionOpener(
+            Location.of(path_or_url, storage_options, cache, cache_dir, hedge)
+        )
+        self._file = ReopenableFile(open_own_file, open_own_file.descriptors)
         opened = self._file.get()
         self._label = f"{name!r} in {opened.value.name}"
 
@@ -202,12 +182,12 @@ class H5Array:
                 info = reader.inspect(cache_dir)
         except BaseException as error:
             self.close()
-            if not (is_on_disk and isinstance(error, OtherFileNeeded)):
+            if not (is_local(path_or_url) and isinstance(error, OtherFileNeeded)):
                 raise
             info = None
         if info is None:
             # Opened inside the handler, the file would keep the error, whose frames keep the owner.
-            self._h5py_reader = LinkedReader(location.url, name, self._label)
+            self._h5py_reader = LinkedReader(open_own_file.location.url, name, self._label)
             info = self._h5py_reader.info
 
         self.shape = info.shape
@@ -221,22 +201,6 @@ class H5Array:
     def attrs(self) -> Mapping[str, Any]:
         """The dataset's attributes, as h5py gives them."""
         return _ArrayAttributes(self._h5py_reader)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape or ())  # the shape of an `h5py.Empty` is None
-
-    @property
-    def size(self) -> int:
-        return 0 if self.shape is None else math.prod(self.shape)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError(f"{self._label} is a scalar, so it has no len(). Read it with [()].")
-        return self.shape[0]
-
-    def __bool__(self) -> bool:
-        return True  # as in h5py, also for a scalar or an empty dataset
 
     def __getitem__(self, index: Any) -> Any:
         direct = self._direct
@@ -255,39 +219,13 @@ class H5Array:
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        if copy is False:
-            raise ValueError(f"{self._label} is in a file, so reading it makes a copy.")
-        return np.asarray(self[...], dtype)
-
     def close(self) -> None:
         """Let go of the open files. A later read reopens them."""
         self._h5py_reader.close()
         self._file.close()
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f"The open array {self._label} cannot be pickled or copied. Read it from its field "
-            "each time, instead of keeping it in another attribute."
-        )
-
     def __repr__(self) -> str:
         return f"<h5_array {self._label}: shape {self.shape}, dtype {self.dtype}>"
-
-
-class _SameVersionOpener:
-    """Opens a file, and insists on the version that it first saw: offsets hold for no other."""
-
-    def __init__(self, location: Location) -> None:
-        self._location = location
-        self._version: Version | None = None
-
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[File]:
-        with open_file(self._location) as file:
-            file.require_version(self._version)
-            self._version = file.version
-            yield file
 
 
 class _ArrayAttributes(Mapping[str, Any]):

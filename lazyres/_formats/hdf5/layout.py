@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from lazyres._formats.arrays.direct import CHUNK_ENTRY, UNWRITTEN, ChunkFilter, Layout, chunk_grid
-from lazyres._formats.arrays.selection import Array
+from lazyres._formats.arrays.selection import NumpyArray
 from lazyres._formats.hdf5.file_object import FileObject
 from lazyres._os.files import open_descriptor
 from lazyres._runtime.scopes import logger
@@ -140,7 +140,7 @@ def _can_list_chunks(dataset: h5py.Dataset) -> bool:
     return hasattr(dataset.id, "chunk_iter")
 
 
-def _list_chunks(dataset: h5py.Dataset, file_object: FileObject) -> Array:
+def _list_chunks(dataset: h5py.Dataset, file_object: FileObject) -> NumpyArray:
     """A `CHUNK_ENTRY` for each chunk of the grid, in C order."""
     chunk_shape = dataset.chunks
     grid = chunk_grid(dataset.shape, chunk_shape)
@@ -173,7 +173,7 @@ def _list_chunks(dataset: h5py.Dataset, file_object: FileObject) -> Array:
     return index.ravel()
 
 
-def _chunks_overlap(chunks: Array, dataset: h5py.Dataset) -> bool:
+def _chunks_overlap(chunks: NumpyArray, dataset: h5py.Dataset) -> bool:
     """Whether a chunk begins inside another chunk, or before the end of the superblock."""
     chunks = chunks[chunks["offset"].argsort()]
     starts = chunks["offset"]
@@ -189,7 +189,7 @@ def _chunks_overlap(chunks: Array, dataset: h5py.Dataset) -> bool:
 
 def _load_or_list_chunks(
     dataset: h5py.Dataset, file_object: FileObject, name: str, cache_dir: CacheDir
-) -> Array:
+) -> NumpyArray:
     """Like `_list_chunks`, but one worker lists for all. An unusable cache costs only time."""
     file = file_object.file
     # The key is inside the index file and not in its name, so that a new version's index replaces
@@ -221,7 +221,7 @@ def _load_or_list_chunks(
         return index
 
 
-def _load_index(path: Path, key: bytes) -> Array | None:
+def _load_index(path: Path, key: bytes) -> NumpyArray | None:
     """The saved index, or None if its file is missing, damaged or of another version."""
     try:
         with open(path, "rb", opener=open_descriptor) as file:

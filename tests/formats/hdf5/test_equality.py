@@ -149,7 +149,7 @@ def test_plain_and_gzip_data_is_read_without_h5py(tmp_path, dtype):
 @pytest.mark.parametrize("options", [{}, {"chunks": (9, 20, 7)}, {"compression": "gzip"}], ids=str)
 def test_a_large_selection_is_read_in_rounds(server, bucket, monkeypatch, options):
     monkeypatch.setattr(direct, "_SPAN_BYTES", 3000)
-    monkeypatch.setattr(direct, "_ROUND_BYTES", 9000)
+    monkeypatch.setattr(direct, "ROUND_BYTES", 9000)
     monkeypatch.setattr(direct, "_ROUND_PIECES", 7)
     monkeypatch.setattr(direct, "_GAP_WITHIN_ROW", 40)
     monkeypatch.setattr(blocks, "_LARGEST_REQUEST", 4000)
