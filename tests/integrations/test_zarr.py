@@ -7,6 +7,8 @@ import zarr
 import lazyres
 from tests.support import epoch, loader
 
+zarr.config.set({"threading.max_workers": 64})
+
 DATA = np.arange(6400, dtype="f4").reshape(64, 100)
 LAYOUTS = {"chunks": {}, "shards": {"shards": (16, 100)}, "version 2": {"zarr_format": 2}}
 
@@ -56,7 +58,7 @@ def test_reads_in_a_wait_overlap(tmp_path, serve_s3, kind, layout):
     server = serve_s3(tmp_path)
     dataset = kind(server.url)
     assert len(dataset) == 64
-    server.hold(5)  # zarr has at least that many threads
+    server.hold(12)
     batches = loader(dataset, workers=0, batch_size=16, kind=lazyres.DataLoader, concurrency=16)
     assert epoch(batches) == DATA.tolist()
-    assert server.stats()["peak_in_flight"] >= 5
+    assert server.stats()["peak_in_flight"] >= 12

@@ -54,7 +54,7 @@ _COMPRESSION_MODULES = {
 }
 # Only the kinds of file for which there is better advice than "it is not a pickle".
 _OTHER_KINDS = {
-    b"\x93NUMPY": 'a NumPy .npy file. Open it in a field, with np.load(path, mmap_mode="r")',
+    b"\x93NUMPY": "a NumPy .npy file. Use lazyres.array",
     b"\x89HDF": "an HDF5 file. Use h5_array or h5_file",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Decompress it first",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
@@ -389,7 +389,7 @@ def _require_torch_archive(file: IO[bytes]) -> None:
     names = {member.filename.rpartition("/")[2] for member in members}
     if not {"data.pkl", "version"} <= names:
         if all(name.endswith(".npy") for name in names):
-            raise Unconvertible("it is a NumPy .npz file. Open it in a field, with np.load(path)")
+            raise Unconvertible("it is a NumPy .npz file. Use lazyres.array(path, name)")
         raise Unconvertible(
             "it is a zip archive that torch.save did not make. Unpack it, or name a pickle in it, "
             f'as in "zip://{members[-1].filename}::archive.zip"'
