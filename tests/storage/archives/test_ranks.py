@@ -81,9 +81,8 @@ def test_jobs_read_a_tar_about_once_between_them(start_jobs, cache):
     assert sum(answer.sizes) / len(answer.data) < 1.1
 
 
-@pytest.mark.parametrize(("cache", "times_read"), [(None, 1.7), ("200MB", 1.3)])
-def test_jobs_take_over_from_one_that_is_killed_half_way(start_jobs, cache_dir, cache, times_read):
-    """Only a cache keeps the half that the killed job has read."""
+@pytest.mark.parametrize("cache", [None, "200MB"])
+def test_jobs_take_over_from_one_that_is_killed_half_way(start_jobs, cache_dir, cache):
     answer = Answer(archive_of("tar", FILES))
     answer.limit = len(answer.data) // 2
     jobs = start_jobs(answer, "data.tar", cache)
@@ -100,5 +99,5 @@ def test_jobs_take_over_from_one_that_is_killed_half_way(start_jobs, cache_dir, 
     reading.kill()
 
     assert exit_codes(waiting[2:]) == [0] * 5
-    assert sum(answer.sizes) / len(answer.data) < times_read
+    assert sum(answer.sizes) / len(answer.data) < 1.3
     assert len(list((cache_dir / "archives-1").iterdir())) == 1
