@@ -14,9 +14,10 @@ from lazyres._fields.builtin import Argument, is_computed
 from lazyres._fields.factory import current_build
 from lazyres._runtime.sizes import parse_cache_size
 from lazyres._storage.archives.archive import Archive
+from lazyres._storage.archives.disk import FolderOfArchives
 from lazyres._storage.archives.folders import ArchiveFolder, WithArchives, member_at, open_inner
 from lazyres._storage.archives.names import cuts_of_url
-from lazyres._storage.backend import Backend, NoSuchObject, Version
+from lazyres._storage.backend import Backend, NoSuchObject, RangesIgnored, Version
 from lazyres._storage.cache.identity import account_of, source_identity
 from lazyres._storage.cache.jobs import CacheUser, job_process
 from lazyres._storage.cache.reader import CachedReader, DiskFile, DiskFolder
@@ -35,6 +36,7 @@ CacheSize: TypeAlias = int | float | str | None
 CacheDir: TypeAlias = str | os.PathLike[str] | None
 
 _WEB_URL_WITH_QUERY = re.compile(r"(\w+::)*https?://.*\?", re.IGNORECASE)
+_LONGEST_PAGE = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True, repr=False)  # the URL and the options may hold secrets
@@ -152,12 +154,13 @@ def _open_archive(
     location: Location, versions: dict[str, Version], stack: ExitStack, is_folder: bool
 ) -> tuple[Backend, Archive, str] | None:
     """If the URL leads into archives: the outermost one's backend, the innermost, and the rest."""
+    may_be_folder = not (is_folder and _WEB_URL_WITH_QUERY.match(location.url))
     for url, rest in cuts_of_url(location.url, is_folder):
         outer = dataclasses.replace(location, url=url)
         name = without_secrets(url)
         with ExitStack() as attempt:
             known = versions.get(name)
-            file = _open_unless_folder(outer, known, attempt)
+            file = _open_unless_folder(outer, known, attempt, may_be_folder)
             if file is None:
                 continue
             backend = file.reader.backend
@@ -172,27 +175,38 @@ def _open_archive(
 
 
 def _open_unless_folder(
-    location: Location, known: Version | None, stack: ExitStack
+    location: Location, known: Version | None, stack: ExitStack, may_be_folder: bool
 ) -> RemoteFile | None:
     """A real folder that is named like an archive stays a folder."""
-    is_path = is_local(location.url)
-    if known is None and is_path and not os.path.isfile(location.url):
-        return None
+    if is_local(location.url):
+        if known is None and not os.path.isfile(location.url):
+            return None
+        return _find_mounted_file(location.url) or _open_object(location, known, stack)
+    if known is not None or not may_be_folder:
+        return _open_object(location, known, stack)
+
     try:
-        file = _find_mounted_file(location.url) or _open_object(location, known, stack)
+        reader = stack.enter_context(open_reader(location, is_folder=False))
+        version = reader.stat("")
     except (NoSuchObject, IsADirectoryError, PermissionError):
-        if is_path:
-            raise
         return None  # without the right to list a bucket, a missing key is denied
-    if known is None and not is_path and _is_also_folder(location, file):
-        return None
-    return file
+    is_folder = _is_page(reader, version) if is_web(location.url) else _has_keys(location)
+    return None if is_folder else RemoteFile(reader, "", version)
 
 
-def _is_also_folder(location: Location, file: File) -> bool:
-    """A bucket may have both an object and a folder of one name. A web server sends a page."""
-    if is_web(location.url):
-        return file.read(0, min(file.size, 64)).lstrip().startswith(b"<")
+def _is_page(reader: Reader, version: Version) -> bool:
+    """For a folder, a web server sends a page of links, and often ignores the range."""
+    try:
+        start = reader.read("", 0, 64)
+    except RangesIgnored:
+        if version.size > _LONGEST_PAGE:
+            raise
+        start = reader.read("")
+    return start.lstrip().startswith(b"<")
+
+
+def _has_keys(location: Location) -> bool:
+    """A bucket may have both an object and a folder of one name."""
     uncached = dataclasses.replace(location, cache=None)
     try:
         with open_reader(uncached, is_folder=True) as reader:
@@ -235,11 +249,14 @@ def _open_backend(location: Location, is_folder: bool) -> AbstractContextManager
     url = location.url
     is_chain = is_folder and "::" in url  # such as "simplecache::/data", which fsspec reads
     if is_local(url) and not is_chain:
-        # What outlasts a job must tell a file's versions apart by its time of change too.
-        is_kept = location.cache is not None or location.archives
-        folder_class = DiskFolder if is_kept else FolderBackend
-        return contextlib.nullcontext(folder_class(url) if is_folder else DiskFile(url))
+        return contextlib.nullcontext(_folder_class(location)(url) if is_folder else DiskFile(url))
     return open_scheme(url, location.options, is_folder)
+
+
+def _folder_class(location: Location) -> type[FolderBackend]:
+    if location.cache is not None:
+        return DiskFolder
+    return FolderOfArchives if location.archives else FolderBackend
 
 
 def check_cache_arguments(cache: Argument[CacheSize], cache_dir: Argument[CacheDir]) -> None:

@@ -92,11 +92,11 @@ class _Indexer:
     def _make(self) -> None:
         file = self._file
         first_block = _first_block(file)
-        is_packed = not is_tar(first_block) and is_compressed(first_block)
+        is_packed = not is_tar(file.name, first_block) and is_compressed(first_block)
         if is_packed:
             file = self.unpacked
             first_block = _first_block(file)
-        if is_tar(first_block):
+        if is_tar(file.name, first_block):
             members = tar_members(file, self._path.with_suffix(".journal"))
         elif is_packed:
             raise damaged(file, "what it has compressed is no tar")
@@ -134,8 +134,10 @@ def _digest_of_version(file: File) -> str:
     """Equal however the version was learnt: from a listing, a request or an open file."""
     size, tag, changed = file.version
     text = f"{size} {bare_etag(tag)}"
-    if file.is_on_disk:  # only the time of change shows that `cp -p` has written other content
-        text += f" {changed.partition(' ')[0]}"
+    if file.is_on_disk:
+        # `cp -p` may write other content and keep the tag. The last word is a checksum of a few
+        # places, which survives `chown`, or else the time of change.
+        text += f" {changed.rpartition(' ')[2]}"
     if not tag:  # nothing would show that a later job reads other content
         text += f" {job_process()}"
     return xxh3_64_hexdigest(text.encode(errors="surrogatepass"))

@@ -25,7 +25,7 @@ from lazyres._storage.tree import Tree, listed_version
 
 _INDEXED_AT_ONCE = 16
 # Each open archive has a memory map, of which Linux allows 65,530.
-_MAX_OPEN_ARCHIVES = 20_000
+_MAX_OPEN_ARCHIVES = 50_000
 # ImageNet-21k has 21,841 tars in one.
 _MAX_INNER_ARCHIVES = 100_000
 
@@ -234,7 +234,8 @@ class WithArchives(Reader):
                 return self._folders[key]
             folder = self._open(key, listed, progress)
             if len(self._folders) >= _MAX_OPEN_ARCHIVES:
-                self._folders.clear()
+                with contextlib.suppress(RuntimeError):  # another thread has added one meanwhile
+                    self._folders.pop(next(iter(self._folders)), None)
             self._folders[key] = folder
             return folder
 

@@ -15,7 +15,7 @@ from lazyres._storage.reader import is_rereading
 
 LOCAL_SIGNATURE = b"PK\3\4"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the lengths of the name and of the extra field
-# A compressed member cannot seek. Ranges of a larger one than this come from a copy on the disk.
+# Ranges of a larger compressed member than this come from a copy on the disk.
 _UNPACKED_IN_MEMORY = 16 << 20
 # Deflate reaches 1,032 to 1 at most. A member that passes both limits is refused.
 _MOST_EXPANSION = 2_000
@@ -52,6 +52,7 @@ class MemberFile(File):
         self._data_start = entry.offset + entry.overhead if entry.method < STORED else None
         #: How far ranges have followed each other from the start, and their CRC.
         self._run = (0, 0)
+        self._was_in_memory = False
         self._copy: File | None = None
 
     def is_version(self, version: Version) -> bool:
@@ -94,9 +95,7 @@ class MemberFile(File):
             raise OSError(f"{self.name} is a link to something that is not in its archive.")
         if stop - start == self.size:
             return b"".join(self._unpack())
-        if self.size > _UNPACKED_IN_MEMORY:
-            return self._unpacked_on_disk().read(start, stop)
-        return self._unpacked_in_memory()[start:stop]
+        return self._read_unpacked(start, stop)
 
     def _read_packed(self, start: int, stop: int) -> bytes:
         """A range of the bytes as they lie in the archive. One from 0 brings the header along."""
@@ -142,16 +141,24 @@ class MemberFile(File):
         return data
 
     def _read_sparse(self, start: int, stop: int) -> bytes:
-        data = bytearray(stop - start)
+        # For each piece in the range: where it goes, where it lies among the others, its length.
+        places = []
         packed_start = 0
         for piece in filter(None, self._entry.pieces.split(",")):
             piece_start, length = map(int, piece.split("+"))
             first = max(start, piece_start)
             last = min(stop, piece_start + length)
             if first < last:
-                shift = packed_start - piece_start
-                data[first - start : last - start] = self._read_packed(first + shift, last + shift)
+                places.append((first - start, packed_start + first - piece_start, last - first))
             packed_start += length
+
+        data = bytearray(stop - start)
+        if places:
+            _, first, _ = places[0]
+            _, last, last_length = places[-1]
+            packed = self._read_packed(first, last + last_length)
+            for target, source, length in places:
+                data[target : target + length] = packed[source - first : source - first + length]
         return bytes(data)
 
     def _unpack(self) -> Iterator[bytes]:
@@ -187,19 +194,22 @@ class MemberFile(File):
         if (size, crc) != (self.size, entry.crc):
             raise self._damaged("it does not match its size and its CRC")
 
-    def _unpacked_in_memory(self) -> bytes:
+    def _read_unpacked(self, start: int, stop: int) -> bytes:
+        """Compressed data cannot seek, so a range comes from all of it, in memory or on disk."""
         key = (self.identity, self.version)
         data: bytes | None = chunk_cache().peek(key, None)
         if data is not None:
-            return data
+            return data[start:stop]
+        # Rows from more members than the memory holds would otherwise unpack one each.
+        is_needed_again = self._was_in_memory and start > 0
+        if self._copy is None and (self.size > _UNPACKED_IN_MEMORY or is_needed_again):
+            self._copy = UnpackedFile(self, self._unpack, self.size, cache_only=False)
+        if self._copy is not None:
+            return self._copy.read(start, stop)
         with waiting():
             (unpacked,) = chunk_cache().get(key, [None], lambda _: [self.read(0, self.size)])
-        return bytes(unpacked)
-
-    def _unpacked_on_disk(self) -> File:
-        if self._copy is None:
-            self._copy = UnpackedFile(self, self._unpack, self.size, cache_only=False)
-        return self._copy
+        self._was_in_memory = True
+        return bytes(unpacked[start:stop])
 
     def _damaged(self, problem: str) -> OSError:
         return _Damaged(f"{self.name} is damaged: {problem}. Copy or download its archive again.")

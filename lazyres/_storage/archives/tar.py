@@ -18,8 +18,8 @@ from lazyres._storage.archives.scanner import Scanner
 from lazyres._storage.file import File
 
 BLOCK = tarfile.BLOCKSIZE
-# Writers fill the last record with zeros. A longer run is a download that was never finished.
-_MOST_PADDING = 16 << 20
+# Writers fill the last record with zeros. Besides the usual size, these are in use for tapes.
+_RECORD_SIZES = [126 * BLOCK, *(BLOCK << power for power in range(5, 12))]
 # `tarfile` reads a long name or a pax header whole, whatever length it states.
 _LONGEST_HEADER = 16 << 20
 _MAGIC_AT = 257
@@ -28,8 +28,10 @@ _GNU_MAGIC = b"ustar  \0"
 _APPLE_DOUBLE = b"\0\5\x16\7"
 
 
-def is_tar(first_block: bytes) -> bool:
-    if first_block.startswith(b"ustar", _MAGIC_AT) or first_block == bytes(BLOCK):
+def is_tar(name: str, first_block: bytes) -> bool:
+    if first_block == bytes(BLOCK):  # an empty tar, or any file that was never filled
+        return not name.lower().endswith(".zip")
+    if first_block.startswith(b"ustar", _MAGIC_AT):
         return True
     try:  # the oldest format has only its checksum to go by
         tarfile.TarInfo.frombuf(first_block, "utf-8", "surrogateescape")
@@ -126,9 +128,12 @@ def _require_end(archive: File, scanner: Scanner, end: int) -> None:
     """`tarfile` takes a cut or damaged header for the end, which really is a block of zeros."""
     if scanner.read_at(end, BLOCK) != bytes(BLOCK):
         raise damaged(archive, f"it has neither a header nor its end at byte {end:,}")
-    if archive.size - end > _MOST_PADDING or scanner.read_at(end, _MOST_PADDING).strip(b"\0"):
+    records = [size for size in _RECORD_SIZES if archive.size % size == 0]
+    most_padding = 2 * BLOCK + max(records, default=tarfile.RECORDSIZE)
+    # More zeros than that are what a download has reserved, and never filled.
+    if archive.size - end > most_padding or scanner.read_at(end, most_padding).strip(b"\0"):
         raise unusable(
             archive,
-            f"it ends at byte {end:,}, and then goes on. Download it again if it is damaged, and "
-            "join tars with `tar -A` instead of `cat`",
+            f"it ends at byte {end:,}, and then goes on. Download it again if it is damaged or "
+            "unfinished, and join tars with `tar -A` instead of `cat`",
         )

@@ -67,15 +67,16 @@ class _Directory(NamedTuple):
 
 def zip_members(archive: File) -> Iterator[Member]:
     """The files in the order of the directory, and then the links."""
-    links = []
+    links: dict[str, Entry] = {}
     for name, entry, is_link in _entries(archive):
         if is_link and entry.size <= _LONGEST_LINK:
-            links.append((name, entry))
+            links[name] = entry
         else:
+            links.pop(name, None)
             yield name, entry
 
-    targets = gather([functools.partial(_read_link, archive, *link) for link in links])
-    for (name, _), target in zip(links, targets, strict=True):
+    targets = gather([functools.partial(_read_link, archive, *link) for link in links.items()])
+    for name, target in zip(links, targets, strict=True):
         yield name, Link(target, is_hard=False)
 
 
