@@ -206,3 +206,9 @@ def test_one_part_of_a_split_zip_is_an_error(place):
     place.write("data.zip", archive)
     with pytest.raises(OSError, match=r"data\.zip"):
         place.stored("data.zip")
+
+
+def test_file_replaces_an_earlier_link_of_its_name(place):
+    written = [ZipEntry(b"old", b"old"), link(b"name", b"old"), ZipEntry(b"name", b"new")]
+    place.write("data.zip", raw_zip(written))
+    assert place.shown("data.zip") == {"old": b"old", "name": b"new"}
