@@ -48,10 +48,11 @@ def mount(
         root = lazyres.mount("s3://my-bucket/imagenet", cache="200GB")
         dataset = torchvision.datasets.ImageFolder(f"{root}/train", transform)
 
-    The arguments are as for `object_store`, so `url` may name a zip or a tar. It
-    lists the objects once, and anew at each further call. The folder is there for Python's own
-    file functions, h5py, `cv2.imread` and torchvision, in this process and its workers. Any other
-    library that opens files in C does not find it.
+    `storage_options`, `cache`, `cache_dir`, `hedge`, `archives` and `options` are as for
+    `object_store`, and `url` may name a zip or a tar. It lists the objects once, and anew at each
+    further call. The folder is there for Python's own file functions, h5py, and the usual libraries
+    for pictures, video, audio and tables, in this process and its workers. For any other library
+    that opens files in C, use `lazyres.local`.
 
     Call it in a statement of its own. In `os.listdir(lazyres.mount(url))`, Python has taken the
     function before the first `mount` can patch it.

@@ -17,8 +17,7 @@ import numpy as np
 from lazyres._formats.arrays.indexing import Placement, placeholder
 from lazyres._runtime.scopes import process_local
 from lazyres._storage.archives.entries import Entry
-from lazyres._storage.archives.member import MemberFile
-from lazyres._storage.archives.zip import zip_members
+from lazyres._storage.archives.zip import zip_member, zip_members
 from lazyres._storage.backend import Version
 from lazyres._storage.file import File
 
@@ -220,8 +219,7 @@ class NpzMember(NamedTuple):
     entry: Entry
 
     def open(self, archive: File) -> File:
-        version = Version(self.entry.size, archive.version.tag)
-        return MemberFile(archive, self.name, self.entry, version)
+        return zip_member(archive, self.name, self.entry)
 
 
 def _find_in_npz(file: File, name: str | None) -> tuple[File, Found]:

@@ -24,7 +24,6 @@ from lazyres._storage.archives.entries import (
     unusable,
 )
 from lazyres._storage.archives.member import LOCAL_SIGNATURE, MemberFile, name_crc
-from lazyres._storage.backend import Version
 from lazyres._storage.file import File
 
 _END_SIGNATURE = b"PK\5\6"
@@ -80,17 +79,13 @@ def zip_members(archive: File) -> Iterator[Member]:
         yield name, Link(target, is_hard=False)
 
 
-def zip_files(archive: File) -> dict[str, File]:
-    """The members of a small zip, such as an .npz, with no index on the disk."""
-    return {name: _file_of(archive, name, entry) for name, entry, _ in _entries(archive)}
-
-
-def _file_of(archive: File, name: str, entry: Entry) -> MemberFile:
-    return MemberFile(archive, name, entry, Version(entry.size, archive.version.tag))
+def zip_member(archive: File, name: str, entry: Entry) -> MemberFile:
+    """A member of a zip that has no index."""
+    return MemberFile(archive, name, entry, archive.version._replace(size=entry.size))
 
 
 def _read_link(archive: File, name: str, entry: Entry) -> str:
-    return _decode(_file_of(archive, name, entry).read(0, entry.size))
+    return _decode(zip_member(archive, name, entry).read(0, entry.size))
 
 
 def _entries(archive: File) -> Iterator[tuple[str, Entry, bool]]:
