@@ -14,7 +14,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,7 +24,9 @@ from lazyres._mount.folder import MountedPath, locate
 from lazyres._mount.local import COPIES_AT_ONCE, copy_of, copy_with, paths_from
 from lazyres._mount.patching import Function
 from lazyres._os.private.data_libraries import rasterio_file
+from lazyres._runtime.sample import current_sample
 from lazyres._runtime.waits import gather, no_yield
+from lazyres._storage.copies import MODERATE, local_copy, temporary_copy
 from lazyres._storage.file import OpenFile
 from lazyres._storage.object_file import SMALL, ObjectFile
 
@@ -78,6 +80,16 @@ def file_object(call: Call) -> Any:
     return call.run(call.open() if isfile(call.mounted) else call.mounted.given)
 
 
+def file_object_for_parquet(call: Call) -> Any:
+    """Arrow reads on its own threads, where a sample cannot wait. So it fetches what it may now."""
+    if not isfile(call.mounted):
+        return call.run_unchanged()
+    content = call.mounted.content()
+    if current_sample() is not None and not isinstance(content, bytes) and content.size <= MODERATE:
+        content = content.read(0, content.size)
+    return call.run(ObjectFile(content, call.mounted.given))
+
+
 def file_object_for_soundfile(call: Call) -> None:
     if not isfile(call.mounted):
         call.run_unchanged()
@@ -112,7 +124,7 @@ def file_object_for_geotiff(call: Call) -> Any:
                 weakref.finalize(dataset, stack.pop_all().close)
             guard.watch(dataset, "read", "read_masks")
             return dataset
-    return _run_holding(call, functools.partial(copy_with, mounted, beside, call.name))
+    return _run_holding(call, OpenFile(lambda: copy_with(mounted, beside, call.name)))
 
 
 def file_object_for_h5py(call: Call) -> None:
@@ -230,7 +242,15 @@ def copy(call: Call) -> Any:
     """For a function that reads the whole file, and is then done with it."""
     if not isfile(call.mounted):
         return call.run_unchanged()
-    with copy_of(call.mounted) as path:
+    # A dataset may have millions of pictures, which the cache holds better as reads than as copies.
+    content = call.mounted.content()
+    if isinstance(content, bytes):
+        copying = temporary_copy(call.mounted.rest, [content])
+    elif content.size <= MODERATE:
+        copying = temporary_copy(call.mounted.rest, content.pieces())
+    else:
+        copying = local_copy(content)
+    with copying as path:
         return call.run(path)
 
 
@@ -238,7 +258,7 @@ def open_copy(call: Call) -> Any:
     """For an object that keeps its file open, and may read only a little of it."""
     if not isfile(call.mounted):
         return call.run_unchanged()
-    return _run_holding(call, functools.partial(copy_of, call.mounted, call.name))
+    return _run_holding(call, OpenFile(lambda: copy_of(call.mounted, call.name)))
 
 
 def open_copy_for_video_capture(call: Call) -> Any:
@@ -265,9 +285,8 @@ def open_copy_for_lmdb(call: Call) -> Any:
         return open_copy(dataclasses.replace(call, mounted=data, args=(), options=options))
 
 
-def _run_holding(call: Call, copying: Callable[[], AbstractContextManager[str]]) -> Any:
+def _run_holding(call: Call, held: OpenFile[str]) -> Any:
     """Make the call on a copy that lasts as long as the new object, which may open it again."""
-    held = OpenFile(copying)
     result = call.run(held.value)
     # An object that takes no weak reference has its descriptor, which outlasts the file's name.
     with contextlib.suppress(TypeError):

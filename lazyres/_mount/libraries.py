@@ -53,7 +53,7 @@ ROWS = [
     # These get a file object.
     Row("av", "open", "file", gets.file_object, _has_write_mode),
     Row("h5py", "File", "name", gets.file_object_for_h5py, _has_write_mode),
-    Row("pyarrow.parquet", "ParquetFile", "source", gets.file_object),
+    Row("pyarrow.parquet", "ParquetFile", "source", gets.file_object_for_parquet),
     Row("pyarrow.parquet", "read_metadata", "where", gets.file_object),
     Row("pyarrow.parquet", "read_schema", "where", gets.file_object),
     Row("rasterio", "open", "fp", gets.file_object_for_geotiff, _has_write_mode),

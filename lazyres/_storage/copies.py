@@ -41,8 +41,8 @@ _KEPT_FILES = 64
 _KEPT_BYTES = 2 << 30
 # Copying a file of up to this size again costs one request, so its temporary copy is not kept.
 _SMALL = 256 << 10
-# A larger file is always worth a copy in the cache, and a warning if it is copied again.
-_MODERATE = 16 << 20
+#: A larger file is always worth a copy in the cache, and a warning if it is copied again.
+MODERATE = 16 << 20
 # Copying a larger file for a library takes long enough that the user must be told.
 _LARGE = 32 << 20
 # Every scan of the cache folder looks at each copy. So a moderate file that is less than one part
@@ -135,7 +135,7 @@ def _suffix_of(name: str) -> str:
 def _belongs_in_cache(content: Content) -> bool:
     if content.cache is None or not _is_lasting(content.version):
         return False
-    least = min(content.cache.size // _MAX_CACHED_COPIES, _MODERATE)
+    least = min(content.cache.size // _MAX_CACHED_COPIES, MODERATE)
     return content.size is None or content.size > least
 
 
@@ -246,7 +246,7 @@ class _TemporaryCopies:
         with self._lock:
             while len(kept) > _KEPT_FILES or sum(copy.size for copy in kept.values()) > _KEPT_BYTES:
                 oldest = next(iter(kept))
-                if kept.pop(oldest).size > _MODERATE:
+                if kept.pop(oldest).size > MODERATE:
                     self._evicted.add(oldest)
 
 

@@ -81,6 +81,16 @@ def test_thread_workers_read_the_same(data, server):
     np.testing.assert_equal(epoch(batches), list(Reads(str(data), READS)) * 2)
 
 
+def test_zarr_is_read_in_a_wait(data, server):
+    class Waiting(Reads):
+        def __getitem__(self, index):
+            with lazyres.waiting():
+                return super().__getitem__(index)
+
+    dataset = lazyres.Concurrent(Waiting(mount(server), [libraries.by_zarr] * 4), 4)
+    np.testing.assert_equal(dataset.__getitems__([0, 1, 2, 3]), [libraries.by_zarr(data)] * 4)
+
+
 def part_of_sound(sound, number):
     sound.seek(number * 500_000)
     return sound.read(9000)
