@@ -45,7 +45,9 @@ def data(tmp_path_factory):
     libraries.write_volumes(folder)
     libraries.write_zarr(folder)
     # These are too large to be fetched whole as they are opened.
-    soundfile.write(folder / "long.wav", libraries.noise(9 * MB).astype("i2"), RATE)
+    with soundfile.SoundFile(folder / "long.wav", "w", RATE, 1) as sound:
+        sound.write(libraries.noise(9 * MB).astype("i2"))
+        sound.title = "at the end, so that opening the file makes a request under soundfile's lock"
     libraries.write_raster(folder / "wide.tif", 4200, tiled=True)
     with av.open(str(folder / "long.avi"), "w") as video:
         stream = video.add_stream("rawvideo", 10, width=256, height=256, pix_fmt="bgr24")

@@ -80,16 +80,20 @@ def test_lmdb_that_the_first_sample_opens_is_opened_once(data, server):
     libraries.write_lmdb(data)
     path = f"{mount(server)}/rows.lmdb"
 
+    attempts = []
+
     class Lazy(Rows):
         def __init__(self):
             self.env = None
 
         def __getitem__(self, index):
             if self.env is None:
+                attempts.append(index)
                 self.env = lmdb.open(path, readonly=True)
             return super().__getitem__(index)
 
     rows = lazyres.Concurrent(Lazy(), 8).__getitems__(list(range(8)))
+    assert attempts == [0]
     assert rows == [libraries.noise(9000, seed=number).tobytes() for number in range(8)]
 
 

@@ -45,11 +45,14 @@ def by_cv2(root):
 
     storage = cv2.FileStorage(f"{root}/camera.yml", cv2.FILE_STORAGE_READ)
     pages = f"{root}/pages.tiff"
+    newer = []
+    if hasattr(cv2, "imreadWithMetadata"):  # from 4.12 on
+        newer.append(cv2.imreadWithMetadata(pages, cv2.IMREAD_UNCHANGED)[0])
     return [
+        *newer,
         storage.getNode("matrix").mat(),
         cv2.imcount(pages) + cv2.haveImageReader(pages),
         cv2.imreadmulti(pages)[1],
-        cv2.imreadWithMetadata(pages, cv2.IMREAD_UNCHANGED)[0],
         cv2.imreadanimation(f"{root}/moving.webp")[1].frames,
         cv2.readOpticalFlow(f"{root}/motion.flo"),
     ]
