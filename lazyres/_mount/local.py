@@ -94,6 +94,7 @@ def _link(copy: str, target: str) -> None:
     if os.path.dirname(copy) != tempfile.gettempdir():
         with contextlib.suppress(OSError):  # Windows may refuse
             os.symlink(copy, target)
+            os.stat(target)  # Wine makes no link, and raises nothing
             return
     with open(copy, "rb") as source, open(target, "xb") as file:
         shutil.copyfileobj(source, file)

@@ -4,6 +4,7 @@ import errno
 import filecmp
 import os
 import pickle
+import shutil
 import sqlite3
 import tempfile
 import threading
@@ -16,7 +17,7 @@ import pytest
 
 import lazyres
 from lazyres._mount.patching import stand_in_class
-from tests.support import PICKLING, epoch, libraries, loader, run_script
+from tests.support import PICKLING, WINE, epoch, libraries, loader, run_script
 from tests.support.buckets import content
 from tests.support.cache import in_another_job
 from tests.support.libraries import Reads
@@ -30,6 +31,8 @@ WRITERS = {
     libraries.by_safetensors: libraries.write_safetensors,
     libraries.by_video_capture: libraries.write_cv2,
 }
+if WINE:  # where it does not load
+    del WRITERS[libraries.by_safetensors]
 
 
 @pytest.fixture
@@ -53,6 +56,17 @@ def test_overlapping_samples_in_workers_read_the_same(data, server, tmp_path, qu
     dataset = Reads(mount(server, cache="30MB", cache_dir=tmp_path / "cache"), reads)
     batches = loader(dataset, quick_start_method, 2, 8, lazyres.DataLoader, concurrency="auto")
     np.testing.assert_equal(epoch(batches), list(Reads(str(data), reads)))
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_libraries_read_the_members_of_an_archive(data, tmp_path, kind):
+    for write in set(WRITERS.values()):
+        write(data)
+    archive = shutil.make_archive(str(tmp_path / "all"), kind, data)
+    root = lazyres.mount(archive, cache="30MB", cache_dir=tmp_path / "cache")
+    with lazyres.local(root) as folder:
+        assert files_below(folder) == files_below(data)
+    np.testing.assert_equal(list(Reads(root, [*WRITERS])), list(Reads(str(data), [*WRITERS])))
 
 
 def test_row_group_costs_about_its_bytes(data, server):

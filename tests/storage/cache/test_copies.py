@@ -42,10 +42,10 @@ def store_field(url, cache_dir, cache="10MB"):
 
 
 def place_of(owner, key):
-    """The folder that the object's copy lies in."""
+    """Where the object's copy lies."""
     with owner.value.path(key) as path:
         assert Path(path).read_bytes() == content(key, MB)
-        return Path(path).parent.name
+        return "cache" if Path(path).parent.name == "reads-1" else "tmp"
 
 
 class Copies:
@@ -89,9 +89,9 @@ def test_copies_count_towards_the_size_and_only_an_ended_jobs_are_evicted(server
         owner = owner_of(store_field(url, cache_dir, "2.5MB"))
         return [place_of(owner, key) for key in keys]
 
-    assert in_another_job(lambda: places("0000", "0001", "0002")) == ["reads-1", "reads-1", "tmp"]
-    assert places("0003", "0001") == ["reads-1"] * 2
-    assert in_another_job(lambda: places("0000", "0003")) == ["tmp", "reads-1"]
+    assert in_another_job(lambda: places("0000", "0001", "0002")) == ["cache", "cache", "tmp"]
+    assert places("0003", "0001") == ["cache"] * 2
+    assert in_another_job(lambda: places("0000", "0003")) == ["tmp", "cache"]
     assert disk_use(cache_dir) < 2.5e6 * 1.05
 
 
