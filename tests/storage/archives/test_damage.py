@@ -19,6 +19,7 @@ from tests.support.archives import (
     ZipEntry,
     archive_of,
     deflated,
+    edited_header,
     everywhere,
     members,
     on,
@@ -271,6 +272,37 @@ def test_file_that_is_no_archive_is_an_error(place, name):
     assert_outcomes(place, name, archives, {"error"})
 
 
+def base_256(number):
+    return (b"\xff" if number < 0 else b"\x80") + (number % 256**11).to_bytes(11, "big")
+
+
+def test_tar_with_absurd_numbers_is_an_error(place):
+    def sized(size, kind=tarfile.REGTYPE):
+        return edited_header(tar_blocks("a", type=kind), {124: base_256(size)})
+
+    def with_pax(records):
+        return tar_blocks("pax", records, type=tarfile.XHDTYPE)
+
+    firsts = {
+        "huge member": sized(1 << 80),
+        "negative size": sized(-BLOCK),
+        "huge long name": sized(1 << 33, tarfile.GNUTYPE_LONGNAME),
+        "huge pax header": sized(1 << 33, tarfile.XHDTYPE),
+        "negative size in a pax header": with_pax(b"14 size=-1536\n"),
+        "no number in a pax header": with_pax(b"13 size=many\n"),
+        "pax record of no length": with_pax(b"0 path=a\n"),
+        "no sparse map": with_pax(b"22 GNU.sparse.map=a,b\n"),
+    }
+    archives = {damage: first + TAR for damage, first in firsts.items()}
+    assert_outcomes(place, "data.tar", archives, {"error"})
+
+
+def test_sparse_member_whose_map_outgrows_its_data_gives_no_bytes_of_the_next(place):
+    headers = {"GNU.sparse.size": "2048", "GNU.sparse.map": "0,2048"}
+    sparse = tar_blocks("sparse", bytes(BLOCK), tarfile.PAX_FORMAT, pax_headers=headers)
+    assert_outcomes(place, "data.tar", {"map": sparse + TAR}, {"error"})
+
+
 def test_endless_chain_of_extended_headers_is_right_or_an_error(place):
     header = tar_blocks("pax", b"13 comment=a\n", type=tarfile.XHDTYPE)
     assert_outcomes(place, "data.tar", {"chain": header * 3000 + TAR}, {"right", "error"})
@@ -310,3 +342,10 @@ def test_member_is_not_unpacked_beyond_its_stated_size(place, method):
         finally:
             tracemalloc.stop()
     assert peak < 24 << 20  # LZMA's dictionary alone has 8 MB
+
+
+def test_zeros_over_the_sizes_in_a_zips_directory_make_no_empty_member(place):
+    archive = ZIPS["stored"]
+    crc_and_sizes = archive.rindex(b"001.bin") - 30
+    archives = {"zeros": overwritten(archive, crc_and_sizes, bytes(12))}
+    assert_outcomes(place, "data.zip", archives, {"error"})

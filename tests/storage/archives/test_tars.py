@@ -268,6 +268,13 @@ def test_holes_of_a_sparse_member_are_zeros(place, sparse):
             assert store.read("sparse", start, start + 3000) == content[start : start + 3000]
 
 
+@pytest.mark.parametrize("target", ["c", "c/x", "/outside"])
+def test_link_that_is_named_like_a_folder_is_an_error_as_such_a_file_is(place, target):
+    place.write("data.tar", tar_of({"a": Link(target), "a/x": b"in a", "c/x": b"in c"}))
+    with pytest.raises(OSError, match=r"data\.tar.*both a .* and a folder"):
+        place.stored("data.tar")
+
+
 def test_file_that_is_named_like_a_folder_is_an_error_unless_it_is_empty(place):
     place.write("data.tar", tar_of({"a": b"", "a/b/x": b"content"}))
     assert place.shown("data.tar") == {"a/b/x": b"content"}
