@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import posixpath
 from collections.abc import Iterable, Iterator
 
@@ -58,7 +59,7 @@ def list_files(
 
     # Damage to a name in a zip's directory must not pass for a later version of another member.
     gather([functools.partial(_check_header, archive, *member) for member in replaced])
-    _remove_folder_markers(archive, files)
+    _remove_folder_markers(archive, files, links)
     if links:
         files |= _Links(archive, tag, files, links).follow_all()
     return files
@@ -81,13 +82,13 @@ def _check_header(archive: File, path: str, listed: str) -> None:
         MemberFile(archive, path[1:], entry, version).check_header()
 
 
-def _remove_folder_markers(archive: File, files: dict[str, str]) -> None:
+def _remove_folder_markers(archive: File, files: dict[str, str], links: dict[str, str]) -> None:
     """Some tools store the folder "a" as an empty file "a". One with data is an error."""
-    folders = {path.rpartition("/")[0] for path in files} | {""}
+    folders = {path.rpartition("/")[0] for path in itertools.chain(files, links)} | {""}
     unchecked = list(folders)
     while unchecked:
         folder = unchecked.pop()
-        if not files.pop(folder, "0 ").startswith("0 "):
+        if folder in links or not files.pop(folder, "0 ").startswith("0 "):
             problem = f"{folder[1:]!r} is both a file and a folder. Pack it again without one"
             raise unusable(archive, problem)
         parent = folder.rpartition("/")[0]

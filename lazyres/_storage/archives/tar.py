@@ -86,11 +86,16 @@ def _scan(archive: File, scanner: Scanner, start: int) -> Iterator[tuple[int, Me
     scanner.seek(start)
     try:
         tar = tarfile.TarFile(fileobj=cast(IO[bytes], scanner), encoding="utf-8")
+        # It has read the first header. After an invalid one, `next` would go on with the second.
+        if tar.firstmember is None:  # type: ignore[attr-defined]
+            return
         while (info := tar.next()) is not None:
             # It would keep an object for each member.
             tar.members.clear()  # type: ignore[attr-defined]
             if info.size < 0 or tar.offset <= start:
                 raise tarfile.ReadError("a size is negative")
+            if info.offset_data + _packed_size(info) > tar.offset:
+                raise tarfile.ReadError("a sparse file has more pieces than data")
             start = tar.offset
             yield start, _member_of(info, scanner)
     except (tarfile.TarError, ValueError, IndexError, RecursionError) as error:
@@ -116,12 +121,20 @@ def _member_of(info: tarfile.TarInfo, scanner: Scanner) -> Member | None:
     if info.sparse is None:
         return name, Entry(info.size, IN_TAR, offset, BLOCK, info.size, header_crc)
 
-    pieces = cast("list[tuple[int, int]]", info.sparse)
+    pieces = _sparse_pieces(info)
     if any(start < 0 or length < 0 or start + length > info.size for start, length in pieces):
         raise tarfile.ReadError("a sparse file has a piece outside it")
     text = ",".join(f"{start}+{length}" for start, length in pieces if length)
-    packed_size = sum(length for _, length in pieces)
-    return name, Entry(info.size, SPARSE, offset, BLOCK, packed_size, header_crc, 0, text)
+    return name, Entry(info.size, SPARSE, offset, BLOCK, _packed_size(info), header_crc, 0, text)
+
+
+def _sparse_pieces(info: tarfile.TarInfo) -> list[tuple[int, int]]:
+    """The start and the length of each. The type stubs take them for bytes."""
+    return cast("list[tuple[int, int]]", info.sparse or [])
+
+
+def _packed_size(info: tarfile.TarInfo) -> int:
+    return sum(length for _, length in _sparse_pieces(info))
 
 
 def _require_end(archive: File, scanner: Scanner, end: int) -> None:

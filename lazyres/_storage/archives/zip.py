@@ -32,6 +32,7 @@ _END_64_SIGNATURE = b"PK\6\6"
 _END_64 = struct.Struct("<16xI12xQQQ20x")  # the first four again, and the locator that follows
 _HEADER_SIGNATURE = b"PK\1\2"
 _HEADER = struct.Struct("<4sxB2xHH4xIIIHHH6xHI")
+_LOCAL_SIZE = struct.Struct("<4s18xI")  # of the header before the data
 _FIELD = struct.Struct("<HH")  # an extra field's kind and length
 _ZIP64_FIELD = 1
 _UINT64 = struct.Struct("<Q")
@@ -93,6 +94,7 @@ def _entries(archive: File) -> Iterator[tuple[str, Entry, bool]]:
     directory = _find_directory(archive)
     after_last: _Header = ("", 0, STORED, directory.start, 0, 0, 0, False)
     headers = itertools.chain(_headers(archive, directory), [after_last])
+    most_for_empty = 0
     for header, following in itertools.pairwise(headers):
         name, size, method, offset, packed_size, header_crc, crc, is_link = header
         is_folder = name.endswith("/")
@@ -103,9 +105,20 @@ def _entries(archive: File) -> Iterator[tuple[str, Entry, bool]]:
         # The header before the data may be longer than the one in the directory. Where the next
         # member starts tells how much to fetch, so that one request will do.
         overhead = following[3] - offset - packed_size
+        # An empty member is never read. If it takes more room than the others that are empty,
+        # damage may have zeroed its size.
+        if not size and overhead - len(name) > most_for_empty:
+            _require_empty(archive, name, offset)
+            most_for_empty = overhead - len(name)
         if not 0 < overhead < _LONGEST_HEADER:
             overhead = _USUAL_OVERHEAD
         yield name, Entry(size, method, offset, overhead, packed_size, header_crc, crc), is_link
+
+
+def _require_empty(archive: File, name: str, offset: int) -> None:
+    signature, size = _LOCAL_SIZE.unpack(archive.read(offset, offset + _LOCAL_SIZE.size))
+    if signature != LOCAL_SIGNATURE or size not in (0, _IN_ZIP64):
+        raise damaged(archive, f"the size of {name!r} is wrong")
 
 
 def _find_directory(archive: File) -> _Directory:
