@@ -16,6 +16,7 @@ import lazyres
 from lazyres._os.confined import is_special
 from lazyres._storage.retry import Transient
 from testbed import slow_s3
+from tests.support.archives import archive_of, below, members
 from tests.support.buckets import ODD_KEYS, content
 from tests.support.servers import hub, owner_of
 from tests.support.storage import (
@@ -114,6 +115,17 @@ def cost(server, action):
     before = server.stats()
     action()
     return server.stats() - before
+
+
+@on(UNCACHED)
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_an_archive_is_a_folder(place, kind):
+    files = members(3)
+    place.write(f"packed/data.{kind}", archive_of(kind, below("inner", files)))
+    owner = owner_of(lazyres.object_store(f"{place.url}/packed/data.{kind}/inner", **place.options))
+    assert dict(owner.value) == files
+    owner = owner_of(lazyres.object_store(f"{place.url}/packed", archives=True, **place.options))
+    assert dict(owner.value) == below(f"data.{kind}/inner", files)
 
 
 def test_keys_reach_the_objects_that_they_name(store):

@@ -1,6 +1,9 @@
 """Ordinary things that happen to archives and their servers, and that a reader may get wrong."""
 
+import io
 import random
+import struct
+import sys
 import zipfile
 
 import h5py
@@ -8,7 +11,7 @@ import numpy as np
 import pytest
 
 import lazyres
-from lazyres._storage import blocks
+from lazyres._storage import blocks, progress
 from tests.support import epoch, loader
 from tests.support.archives import Place, below, members, on, tar_of, traffic, zip_of
 
@@ -92,3 +95,24 @@ def test_expired_signature_is_told_as_such(serve, tmp_path):
     server = serve(lambda request: request.send(403, b"expired", {}))
     with pytest.raises(PermissionError, match=r"403.*data\.zip"):
         Place(tmp_path, server.url, {}).stored("data.zip?signature=1")
+
+
+@pytest.mark.parametrize("name", ["data.tar", ""])
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_indexing_shows_progress_only_on_a_terminal(place, monkeypatch, name, is_terminal):
+    place.write("data.tar", tar_of(members(128, 1)))
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+    screen.isatty = lambda: is_terminal
+    place.stored(name, archives=True)
+    assert ("Indexing" in screen.getvalue()) is is_terminal
+    assert (": 128 members" in screen.getvalue()) is is_terminal
+
+
+def test_zip_with_too_many_members_is_refused_before_its_directory_is_read(place):
+    count = 20_000_001
+    end_64 = struct.pack("<4sQ4xIIQQQQ", b"PK\6\6", 44, 0, 0, count, count, 0, 0)
+    locator = struct.pack("<4sIQI", b"PK\6\7", 0, 0, 1)
+    place.write("data.zip", end_64 + locator + zip_of({}))
+    with pytest.raises(OSError, match=r"data\.zip.*more than 20,000,000 members"):
+        place.stored("data.zip")

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import lazyres
 from lazyres._storage import location
 from testbed.clouds import Azure, Google, Hub
+from tests.support.archives import zip_of
 from tests.support.servers import owner_of, scripted_server
 from tests.support.storage import set_retry_policy
 
@@ -60,6 +61,16 @@ def test_a_small_mounted_file_is_one_request_and_its_size_none(cloud, cache):
     assert len(cloud.requests) == 1
     assert Path(root, "large").read_bytes() == LARGE
     assert downloads(cloud) == cloud.requests
+
+
+def test_an_archive_is_a_folder(cloud):
+    cloud.put("data.zip", zip_of({"small": SMALL}))
+    root = lazyres.mount(f"{cloud.url}/data.zip", **cloud.options)
+    cloud.requests.clear()
+    assert Path(root, "small").read_bytes() == SMALL
+    assert len(cloud.requests) == 1
+    root = lazyres.mount(cloud.url, archives=True, **cloud.options)
+    assert Path(root, "data.zip/small").read_bytes() == SMALL
 
 
 def test_a_mounted_file_that_was_replaced_is_an_error(cloud):
