@@ -104,6 +104,18 @@ def file_object_for_soundfile(call: Call) -> None:
             vars(call.owner)[name] = call.mounted.given
 
 
+def file_object_for_torchcodec(call: Call) -> None:
+    """It would turn an outage into a `RuntimeError`, which passes for a bad sample."""
+    if not isfile(call.mounted):
+        call.run_unchanged()
+        return
+    guard = _ReadGuard(call.open())
+    with guard.raising():
+        call.run(guard.open())
+    readers = [name for name in dir(type(call.owner)) if name.startswith(("get_", "__getitem__"))]
+    guard.watch(call.owner, *readers)
+
+
 def file_object_for_geotiff(call: Call) -> Any:
     """Any other raster, and a GeoTIFF with sidecars, gets a copy with those.
 

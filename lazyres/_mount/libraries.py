@@ -58,9 +58,9 @@ ROWS = [
     Row("pyarrow.parquet", "read_schema", "where", gets.file_object),
     Row("rasterio", "open", "fp", gets.file_object_for_geotiff, _has_write_mode),
     Row("soundfile", "SoundFile", "file", gets.file_object_for_soundfile, _has_write_mode),
-    Row("torchcodec.decoders", "AudioDecoder", "source", gets.file_object),
-    Row("torchcodec.decoders", "VideoDecoder", "source", gets.file_object),
-    Row("torchcodec.decoders", "WavDecoder", "source", gets.file_object),
+    Row("torchcodec.decoders", "AudioDecoder", "source", gets.file_object_for_torchcodec),
+    Row("torchcodec.decoders", "VideoDecoder", "source", gets.file_object_for_torchcodec),
+    Row("torchcodec.decoders", "WavDecoder", "source", gets.file_object_for_torchcodec),
     # These get a copy.
     Row("cv2", "FileStorage", "filename", gets.open_copy, _has_write_flags),
     Row("cv2", "VideoCapture", "filename", gets.open_copy_for_video_capture),

@@ -2,12 +2,15 @@
 
 Code that was written for h5py or tarfile expects no wait in a call, and often takes a lock for it.
 Python keeps no list of a thread's locks. So this looks for one that is taken among the objects
-that the calling functions name. A lock that it misses is left to the watchdog.
+that the calling functions and their context managers name, and among the items of those.
+A lock that it misses is left to the watchdog.
 """
 
 import inspect
+import itertools
 import sys
-from types import CodeType, FrameType
+from collections.abc import Iterable
+from types import CodeType, FrameType, FunctionType
 
 from lazyres._objects.bases import ValueKeeper
 from lazyres._objects.code import package_of
@@ -17,8 +20,9 @@ from lazyres._os.private.python import is_taken
 from lazyres._runtime.errors import warn_once
 from lazyres._runtime.sample import current_sample
 
-# Enough attributes in a row for `self.shared.lock`.
-_MAX_DEPTH = 2
+# Enough attributes in a row for `self.shared.lock`, and for a context manager's own.
+_MAX_DEPTH = 3
+_MAX_ITEMS = 100_000
 
 # Whether a lock is held, by the id of the calling code and the offset of the call. The search is
 # slow, and a function that holds a lock during some call does so each time. The code is kept alive
@@ -50,10 +54,13 @@ def _holds_lock(frame: FrameType) -> bool:
     """Whether a lock that the frame's function names is taken. If so, this warns."""
     if package_of(frame.f_globals) in ("lazyres", "threading"):
         return False
-    names = frame.f_code.co_names
+    names = set(frame.f_code.co_names)
     named = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
     for _ in range(_MAX_DEPTH):
-        named += [value for holder in named for value in _attribute_values(holder, names)]
+        names |= {name for value in named for name in _names_on_entering(value)}
+        found = [value for holder in named for value in _attribute_values(holder, names)]
+        named = list({id(value): value for value in named + found}.values())
+    named += [item for value in named for item in _items_of(value)]
     if not any(map(is_taken, named)):
         return False
     warn_once(
@@ -63,7 +70,26 @@ def _holds_lock(frame: FrameType) -> bool:
     return True
 
 
-def _attribute_values(holder: object, names: tuple[str, ...]) -> list[object]:
+def _names_on_entering(value: object) -> tuple[str, ...]:
+    """The names in the code of a context manager, which takes its lock in a frame of its own."""
+    if type(value) is FunctionType:
+        function = vars(value).get("__wrapped__")  # as under `contextlib.contextmanager`
+    else:
+        function = inspect.getattr_static(type(value), "__enter__", None)
+    return function.__code__.co_names if type(function) is FunctionType else ()
+
+
+def _items_of(value: object) -> list[object]:
+    """A dataset may have a lock for each of its files."""
+    items: Iterable[object] = ()
+    if issubclass(type(value), dict):
+        items = dict.values(value)  # type: ignore[arg-type]
+    elif type(value) in (list, tuple):
+        items = value  # type: ignore[assignment]
+    return list(itertools.islice(items, _MAX_ITEMS))
+
+
+def _attribute_values(holder: object, names: set[str]) -> list[object]:
     """Read these attributes without running the holder's code. A field gives its built value."""
     found = [inspect.getattr_static(holder, name, None) for name in names]
     for stored in map(instance_dict(holder).get, names):

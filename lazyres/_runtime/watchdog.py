@@ -25,7 +25,8 @@ _STALL = (
 _LOCK_CURE = (
     "Take and release a lock inside one wait, as in `with lazyres.waiting(), lock:`. Replace a "
     "cached_property with a lazy field. Opening a remote HDF5 field is a wait, and so is each call "
-    "on its value: they need no lock, so remove any that is held around them."
+    "on its value, and opening a member of a mounted archive: they need no lock, so remove any "
+    "that is held around them."
 )
 
 

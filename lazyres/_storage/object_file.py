@@ -8,6 +8,7 @@ import io
 import operator
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import NoReturn, cast
 
@@ -17,7 +18,7 @@ from lazyres._fields.factory import current_build
 from lazyres._os.files import open_descriptor
 from lazyres._os.private.python import result_goes_to_with
 from lazyres._runtime.sample import current_sample
-from lazyres._runtime.scopes import Process, current_process
+from lazyres._runtime.scopes import Process, current_process, process_local
 from lazyres._runtime.waits import no_yield
 from lazyres._storage.backend import RangesIgnored, Version
 from lazyres._storage.copies import existing_copy, local_copy, temporary_copy
@@ -35,6 +36,9 @@ _MAX_READ_AHEAD = 16 << 20
 _MEMBER_GAP = 4 << 10
 # So many members in a row may be all that a sample wants: a picture, its label and its caption.
 _FEW_MEMBERS = 4
+# Fetching a member of this size takes less time than a further request.
+_CHEAP_MEMBER = 2 << 20
+_KEPT_RANGES = 8
 
 
 class ObjectFile(io.BufferedIOBase):
@@ -136,10 +140,13 @@ class ObjectFile(io.BufferedIOBase):
         other._run_start = start
         if other._is_sole_user is None:
             other._is_sole_user = self._is_sole_user
+        # A sole user's later reads are waits too, and it may want only a part.
+        is_alone = other._is_sole_user is not None and other._is_sole_user()
+        most = _CHEAP_MEMBER if is_alone else _MODERATE
         buffered, buffer_start = self._buffer
         buffer_stop = buffer_start + len(buffered)
         stop = min(start + length, self._size)
-        if length > _MODERATE or start >= stop or buffer_start <= start < stop <= buffer_stop:
+        if length > most or start >= stop or buffer_start <= start < stop <= buffer_stop:
             return other
 
         # A sample that reads member after member, as the frames of a clip, fetches ahead. No other
@@ -153,7 +160,18 @@ class ObjectFile(io.BufferedIOBase):
         other._buffer = self._fetch(start, stop)
         self._buffer = other._buffer
         self._ranges_in_a_row = in_a_row
+        self._free_older_buffers()
         return other
+
+    def _free_older_buffers(self) -> None:
+        """A dataset may keep thousands of archives, so only the latest keep their last range."""
+        latest = _files_with_ranges()
+        latest.append(weakref.ref(self))
+        if len(latest) > _KEPT_RANGES:
+            oldest = latest.popleft()
+            file = oldest()
+            if file is not None and oldest not in latest.copy():  # threads may change it
+                file.drop_read_ahead()
 
     def drop_read_ahead(self) -> None:
         """Free the buffer, unless it holds the whole file."""
@@ -284,3 +302,9 @@ class ObjectFile(io.BufferedIOBase):
 
     def __repr__(self) -> str:
         return f"<remote file name={self.name!r}>"
+
+
+@process_local
+def _files_with_ranges() -> deque[weakref.ref[ObjectFile]]:
+    """The file of each of the latest calls of `open_range`."""
+    return deque()

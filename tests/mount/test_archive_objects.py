@@ -1,5 +1,6 @@
 """Unchanged code that keeps a `ZipFile` or a `TarFile` on a mounted file."""
 
+import contextlib
 import functools
 import io
 import pickle
@@ -314,3 +315,75 @@ def test_adopted_archive_is_reopened_only_in_the_same_version(data, server, suff
     mount(server)
     with pytest.raises(lazyres.ResourceError, match=f"a.{suffix} was changed or replaced"):
         pickle.loads(pickled)[3]
+
+
+class LockForEachFile(InInit):
+    def __init__(self, path):
+        super().__init__(path)
+        self.locks = {"a.tar": threading.Lock()}
+
+    def __getitem__(self, index):
+        with self.locks["a.tar"]:
+            return self.archive.extractfile(str(index)).read()
+
+
+class LockInHelper(InInit):
+    lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def locked(self):
+        with self.lock:
+            yield self.archive
+
+    def __getitem__(self, index):
+        with self.locked() as archive:
+            return archive.extractfile(str(index)).read()
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.filterwarnings("ignore:Nothing overlaps")
+@pytest.mark.parametrize("kind", [LockForEachFile, LockInHelper])
+def test_lock_that_the_sample_does_not_name_is_no_deadlock(data, server, kind):
+    members = fill(data, "tar")
+    assert shuffled_epoch(kind(f"{mount(server)}/a.tar"), workers=0) == members
+
+
+def test_crop_of_a_member_in_a_with_block_fetches_little(data, server):
+    class Crops(InInit):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            with self.archive.extractfile(str(index)) as member:
+                member.seek(1 << 20)
+                return member.read(100)
+
+    members = [content(number, 4 << 20) for number in range(4)]
+    write(data / "a.tar", members)
+    dataset = Crops(f"{mount(server)}/a.tar")
+    before = server.stats()
+    assert shuffled_epoch(dataset, workers=0) == [member[1 << 20 :][:100] for member in members]
+    assert (server.stats() - before)["bytes"] < 1 << 20
+
+
+def test_many_kept_archives_do_not_each_keep_a_member(data, server):
+    class Shards:
+        def __init__(self, root):
+            self.archives = [open_archive(f"{root}/{number}.tar") for number in range(40)]
+
+        def __len__(self):
+            return len(self.archives)
+
+        def __getitem__(self, index):
+            return len(self.archives[index].extractfile("0").read())
+
+    for number in range(40):
+        write(data / f"{number}.tar", [content(0, 500_000)])
+    dataset = Shards(mount(server))
+    tracemalloc.start()
+    try:
+        assert shuffled_epoch(dataset, workers=0, concurrency=2) == [500_000] * 40
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 20 * 500_000

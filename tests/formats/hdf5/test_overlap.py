@@ -242,10 +242,10 @@ def test_a_lock_that_is_free_during_the_read_costs_no_overlap(server, groups, ov
 
 def test_a_hidden_lock_around_a_read_is_an_error_that_names_the_fix(server, groups, monkeypatch):
     class Locked(Groups):
-        locks = (threading.Lock(),)
+        locks = ((threading.Lock(),),)
 
         def __getitem__(self, i):
-            with self.locks[0]:
+            with self.locks[0][0]:
                 return super().__getitem__(i)
 
     shorten_watchdog(monkeypatch)

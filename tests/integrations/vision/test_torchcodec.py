@@ -25,7 +25,7 @@ SOURCE = """
         sound = AudioDecoder(f"{root}/a.wav")
         with open(f"{sys.argv[1]}/bucket/data/a.wav", "ab") as file:
             file.write(b"more")
-        with pytest.raises(RuntimeError, match="ChangedError"):  # and not fewer samples
+        with pytest.raises(lazyres.ChangedError):  # and not fewer samples
             sound.get_all_samples()
 """
 
