@@ -113,12 +113,18 @@ class DirectReader:
     """
 
     def __init__(
-        self, layout: Layout, is_remote: bool, label: str, gap_within_row: int = _GAP_WITHIN_ROW
+        self,
+        layout: Layout,
+        is_remote: bool,
+        label: str,
+        gap_within_row: int = _GAP_WITHIN_ROW,
+        remote_gap: int = REMOTE_GAP,
     ) -> None:
         self._layout = layout
         self._is_remote = is_remote
         self._label = label
         self._gap_within_row = gap_within_row
+        self._gap_between_rows = remote_gap if is_remote else _LOCAL_GAP
         self._dtype = layout.dtype
         self._ndim = len(layout.shape)
         self._row_count = layout.shape[0]
@@ -299,7 +305,7 @@ class DirectReader:
             done += len(rows)
 
     def _fill_unfiltered(self, file: File, selection: Selection, result: NumpyArray) -> None:
-        max_gap = REMOTE_GAP if self._is_remote else _LOCAL_GAP
+        max_gap = self._gap_between_rows
         inner_gap = self._gap_within_row
         pending: list[_Span] = []
         pending_bytes = 0

@@ -37,19 +37,27 @@ _KEPT_LISTINGS = 4
 
 _NPY_START = b"\x93NUMPY"
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")  # the second is that of an empty zip
-# The header's length, and then a JSON object.
-_SAFETENSORS_START = re.compile(rb'.{4}\0{4}\s*\{\s*(\}|"[^\0]{6})', re.DOTALL)
-# The kinds of file that would pass for raw values. Each start is too long to be met by chance.
+# Raw values may begin with any bytes, so these patterns take in all that a format fixes.
+# The header's length, and then a JSON object. If that is empty, the file ends with it.
+_SAFETENSORS_START = re.compile(rb'.{4}\0{4}\s*\{\s*(\}\s*\Z|"[^\0]{6})', re.DOTALL)
+# The first member's version, flags and method of compression, or the whole of an empty zip.
+_ZIP_HEADER = re.compile(
+    rb"PK\x03\x04[\0-\x3f].{3}[\0\x08\x09\x0c\x0e\x5d]\0|PK\x05\x06\0{16}", re.DOTALL
+)
+# 20240520 or 20240801, and a small version, as 32-bit integers.
+_LLM_C_START = re.compile(rb"(\x88\xd8|\xa1\xd9)\x34\x01[^\0]\0{3}")
+_LLM_C_HEADER_BYTES = 1024
+# The kinds of file that would pass for raw values, at any offset.
 _OTHER_KINDS = {
-    b"\x89HDF\r\n": "an HDF5 file. Use h5_array",
-    b"\x1f\x8b\x08\x00": "compressed with gzip. Decompress it first",
-    b"\x1f\x8b\x08\x08": "compressed with gzip. Decompress it first",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Decompress it first",
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
-    b"<!DOCTYPE ": "a web page. Check that the URL leads to the file itself",
-    b"<!doctype ": "a web page. Check that the URL leads to the file itself",
-    (20240520).to_bytes(4, "little"): "a token file of llm.c. Give its dtype, and offset=1024",
-    (20240801).to_bytes(4, "little"): "a token file of llm.c. Give its dtype, and offset=1024",
+    rb"\x89HDF\r\n": "an HDF5 file. Use h5_array",
+    # After the magic number come flags, a time, the level of compression and the operating system.
+    rb"\x1f\x8b\x08[\0-\x1f].{4}[\0\2\4][\0-\x13\xff]": "compressed with gzip. Decompress it first",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Decompress it first",
+    rb"\xfd7zXZ\0": "compressed with xz. Decompress it first",
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": "compressed with bzip2. Decompress it first",
+    rb".{257}ustar(\x0000|  \0)": "a tar. Add a member's path to the URL, as in data.tar/train.bin",
+    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+    rb"<!(DOCTYPE|doctype) ": "a web page. Check that the URL leads to the file itself",
 }
 
 # The types of safetensors, by torch's names. An item of the last holds two values.
@@ -158,10 +166,15 @@ def _kept_listing(identity: str, version: Version) -> dict[str, Any]:
     return {}
 
 
-def _refuse_other_kind(file: File, head: bytes) -> None:
-    for start, description in _OTHER_KINDS.items():
-        if head.startswith(start):
-            raise OSError(f"{file.name} is {description}.")
+def _refuse_other_kind(file: File, head: bytes, offset: int = 0, way_out: str = "") -> None:
+    for pattern, description in _OTHER_KINDS.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise OSError(f"{file.name} is {description}.{way_out}")
+    if _LLM_C_START.match(head) and offset < _LLM_C_HEADER_BYTES:
+        raise OSError(
+            f"{file.name} is a token file of llm.c. Give its dtype, and "
+            f"offset={_LLM_C_HEADER_BYTES}.{way_out}"
+        )
 
 
 # .npy and .npz
@@ -169,7 +182,7 @@ def _refuse_other_kind(file: File, head: bytes) -> None:
 
 def _parse_npy(file: File, head: bytes) -> Placement:
     placement = _parse_npy_header(file, head)
-    shape, dtype, offset, _ = placement
+    shape, dtype, _, _ = placement
     if dtype.hasobject:
         raise OSError(
             f"{file.name} holds pickled Python objects, which cannot be read by range, and are "
@@ -182,8 +195,8 @@ def _parse_npy(file: File, head: bytes) -> Placement:
     if placement.end < file.size:  # `np.load` would leave the rest out in silence
         raise OSError(
             f"{file.name} has {file.size - placement.end:,} bytes after its array, as when several "
-            "arrays or more rows are written to one file. Save it again, or read a part as raw "
-            f"values. Its header says: dtype={dtype.str!r}, shape={shape}, offset={offset}."
+            "arrays or more rows are written to one file. Save each array to a file of its own. "
+            "Each call of np.load on the open file reads the next array."
         )
     return placement
 
@@ -316,9 +329,9 @@ def _torch_dtype(file: File, name: str, type_name: str) -> torch.dtype:
 
 def find_raw(file: File, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int) -> Found:
     """`shape` may start with -1, for as many rows as the file has."""
-    # If the shape fills the file exactly, then what looks like a header is values.
-    if Placement(shape, dtype, 0).end != file.size:
-        _refuse_header(file, offset)
+    # If the shape fills the rest of the file exactly, then what looks like a header is values.
+    if Placement(shape, dtype, offset).end != file.size:
+        _refuse_header(file, offset, _way_out(file.size - offset, dtype, shape))
     _require_size(file, offset, "its offset")
     if shape[:1] == (-1,):
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -335,19 +348,33 @@ def find_raw(file: File, dtype: np.dtype[Any], shape: tuple[int, ...], offset: i
     return Found(placement)
 
 
-def _refuse_header(file: File, offset: int) -> None:
-    """Raise if the raw values would begin in a header, whose bytes would pass for values."""
+def _way_out(size: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
+    """A sentence with the shape that fills `size` bytes, in the given rows if they divide it."""
+    count, rest = divmod(size, dtype.itemsize)
+    if rest or count <= 0:
+        return ""
+    row_items = math.prod(shape[1:])
+    exact = (count // row_items, *shape[1:]) if row_items and not count % row_items else (count,)
+    return f" If it holds raw values that only begin like such a file, give shape={exact}."
+
+
+def _refuse_header(file: File, offset: int, way_out: str) -> None:
+    """Raise if the raw values would take in bytes that are none, such as those of a header."""
     head = _read_head(file)
+    header_end = 0
     if head.startswith(_NPY_START):
         header_end = _parse_npy_header(file, head).offset
     elif _SAFETENSORS_START.match(head):
         header_end = 8 + int.from_bytes(head[:8], "little")
-    else:
-        header_end = 4 if head.startswith(_ZIP_STARTS) else 0
+    elif _ZIP_HEADER.match(head):
+        raise ValueError(
+            f"{file.name} is an .npz or another zip, whose headers dtype would read as values. "
+            "Leave out dtype, shape and offset for an .npz. Otherwise add a member's path to the "
+            f"URL, as in data.zip/train.bin.{way_out}"
+        )
     if offset < header_end:
         raise ValueError(
-            f"{file.name} has the header of a .npy, .npz or safetensors file, which dtype would "
-            "read as values. Leave out dtype, shape and offset, since the header states them."
+            f"{file.name} has the header of a .npy or safetensors file, which dtype would read as "
+            f"values. Leave out dtype, shape and offset, since the header states them.{way_out}"
         )
-    if not offset:
-        _refuse_other_kind(file, head)
+    _refuse_other_kind(file, head, offset, way_out)

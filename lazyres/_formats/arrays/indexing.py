@@ -21,6 +21,8 @@ from lazyres._storage.file import File
 
 # Within a row, a gap up to this size is read along. It costs about the CPU time of a request.
 _GAP_WITHIN_ROW = 32 << 10
+# Reading by position takes this much memory for each place: its number, and its rank.
+_POSITION_BYTES = 16
 # For these parts of an index, NumPy's rules are h5py's. A `bool` is an `int`, but means a mask.
 _PLAIN_TYPES = frozenset(
     {int, slice, *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
@@ -82,10 +84,12 @@ class NumpyReader:
             compact = self._read_picks(file, picks)
         return _in_own_memory(compact[compact_index])
 
-    def _reader_for(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DirectReader:
+    def _reader_for(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], remote_gap: int = REMOTE_GAP
+    ) -> DirectReader:
         """A reader that takes the array's bytes for one of this shape and type."""
         layout = Layout.contiguous(shape, dtype, self._placement.offset)
-        return DirectReader(layout, self._is_remote, self._label, _GAP_WITHIN_ROW)
+        return DirectReader(layout, self._is_remote, self._label, _GAP_WITHIN_ROW, remote_gap)
 
     def _read_picks(self, file: File, picks: list[range | NumpyArray]) -> NumpyArray:
         """Read the compact array. `picks` are as from `_split_index`, in the file's order."""
@@ -103,17 +107,30 @@ class NumpyReader:
             reader = self._reader_for(shape, dtype)
             return _read_runs(reader, file, [[pick] for pick in within_row])
 
+        array_axes = [axis for axis, pick in enumerate(picks) if not isinstance(pick, range)]
+        if split > 1 and len(array_axes) == 1:
+            # A list such as the channels [2, 1, 0] repeats for each pixel. If it leaves little out,
+            # then the range that covers it is cheaper than a position for every value.
+            listed = np.asarray(picks[split - 1])
+            covered = range(listed.min(), listed.max() + 1)
+            unwanted = (len(covered) - len(listed)) * math.prod(shape[split:]) * dtype.itemsize
+            if unwanted <= len(listed) * _POSITION_BYTES:
+                values = self._read_picks(file, [*picks[: split - 1], covered, *within_row])
+                picked: NumpyArray = values.take(listed - covered.start, axis=split - 1)
+                return picked
+
         numbers = _row_numbers(picks[:split], shape[:split])
-        reader = self._reader_for((math.prod(shape[:split]), *shape[split:]), dtype)
+        # With `split` above 1, the reader's rows are parts of the array's rows.
+        gap = _GAP_WITHIN_ROW if split > 1 else REMOTE_GAP
+        reader = self._reader_for((math.prod(shape[:split]), *shape[split:]), dtype, gap)
         row_shape = tuple(map(len, within_row))
         rows = np.empty((numbers.size, *row_shape), dtype)
-        _fill_rows(reader, file, numbers.ravel(), within_row, rows)
+        _fill_rows(reader, file, numbers.ravel(), math.prod(shape[1:split]), within_row, rows)
         compact = rows.reshape(numbers.shape + row_shape)
         if not self._placement.is_fortran:
             return compact
         # The points belong on the index's first array, which in this order is the last.
-        first_array = next(axis for axis, pick in enumerate(picks) if not isinstance(pick, range))
-        return compact.swapaxes(first_array, split - 1)
+        return compact.swapaxes(array_axes[0], split - 1)
 
     def _read_fields(self, file: File, index: str | list[str]) -> NumpyArray:
         """Of each record, read only the bytes from the first of these fields to the last."""
@@ -244,28 +261,39 @@ def _fill_rows(
     reader: DirectReader,
     file: File,
     numbers: NumpyArray,
+    parts_per_row: int,
     within_row: list[range],
     target: NumpyArray,
 ) -> None:
     """Fill `target` with these rows, which may come in any order and repeat.
 
-    They are read in rising order. Rows that lie close share a run, and so a request.
+    They are read in rising order. Rows that lie close share a run, and so a request. Each
+    `parts_per_row` of them make up one row of the array, within which larger gaps count as close.
     """
     order = np.argsort(numbers, kind="stable")
-    largest_step = 1 + REMOTE_GAP // reader.row_bytes
-    per_round = max(ROUND_BYTES // (target[:1].nbytes + REMOTE_GAP), 1)
-    for done in range(0, len(order), per_round):
-        places = order[done : done + per_round]
+    rows_per_round = max(ROUND_BYTES // target[:1].nbytes, 1)
+    places_per_round = max(ROUND_BYTES // (target[:1].nbytes + REMOTE_GAP), 1)
+    done = 0
+    while done < len(order):
+        places = order[done : done + places_per_round]
         wanted = numbers[places]
         steps = np.diff(wanted)
-        is_break = steps > largest_step
+        max_gaps = np.where(np.diff(wanted // parts_per_row), REMOTE_GAP, _GAP_WITHIN_ROW)
+        is_break = (steps - 1) * reader.row_bytes > max_gaps
+        # In `rows`, each run directly follows the one before it.
+        steps[is_break] = 1
+        in_rows = np.append(0, steps.cumsum())
+        # The gaps take memory too, so the round may end before the last of `places`.
+        count = int(in_rows.searchsorted(rows_per_round))
+        wanted = wanted[:count]
+        is_break = is_break[: count - 1]
+
         starts = wanted[np.append(True, is_break)]
         stops = wanted[np.append(is_break, True)] + 1
         runs = list(map(range, starts.tolist(), stops.tolist()))
         rows = _read_runs(reader, file, [runs, *([pick] for pick in within_row)])
-        # In `rows`, each run directly follows the one before it.
-        steps[is_break] = 1
-        target[places] = rows[np.append(0, steps.cumsum())]
+        target[places[:count]] = rows[in_rows[:count]]
+        done += count
 
 
 def _read_runs(reader: DirectReader, file: File, runs: list[list[range]]) -> NumpyArray:

@@ -1,9 +1,14 @@
 """Each kind of file gives its writer's values, or an error that names it and the cure."""
 
+import ast
+import bz2
 import gzip
 import io
 import json
+import lzma
 import random
+import re
+import tarfile
 import tracemalloc
 
 import numpy as np
@@ -102,9 +107,17 @@ def test_objects_are_refused_and_never_unpickled(open_content, dtype):
         open_content(written(np.savez, x=data), "x")
 
 
-def test_further_arrays_in_an_npy_are_not_left_out_in_silence(open_content):
-    with pytest.raises(OSError, match=r"after its array.*'<i4', shape=\(6, 4\), offset=128"):
-        open_content(NPY + NPY)
+@pytest.mark.parametrize(
+    "data", [DATA, np.asfortranarray(DATA), DATA.view("i4,i4")], ids=["C", "Fortran", "records"]
+)
+def test_further_arrays_in_an_npy_are_not_left_out_in_silence(open_content, data):
+    with pytest.raises(OSError, match=r"after its array.*np\.load") as caught:
+        open_content(written(np.save, data) * 2)
+    # Raw values have no Fortran order, and in an .npz the offset would be that within the member.
+    assert "offset=" not in str(caught.value)
+
+
+def test_raw_values_may_follow_an_npy_header(open_content):
     first = open_content(NPY + NPY, dtype="<i4", shape=(6, 4), offset=128)
     assert first[:].tolist() == DATA.tolist()
 
@@ -285,6 +298,65 @@ def test_a_header_is_never_taken_for_raw_values(open_content, content, cure):
         with pytest.raises((OSError, ValueError), match=rf"values\.dat.*{cure}"):
             open_content(content, dtype="u1", shape=shape)
     assert open_content(content, dtype="u1", shape=len(content))[:].tobytes() == content
+
+
+TOKENS = np.random.default_rng(0).integers(0, 50257, 3000).astype("<u2")
+LLM_C = np.array([20240520, 1, len(TOKENS)] + [0] * 253, "<i4").tobytes() + TOKENS.tobytes()
+
+
+def write_tar(file, tar_format):
+    member = tarfile.TarInfo("train.bin")
+    member.size = len(LLM_C)
+    with tarfile.open(fileobj=file, mode="w", format=tar_format) as tar:
+        tar.addfile(member, io.BytesIO(LLM_C))
+
+
+PACKED = {
+    "gzip": gzip.compress(LLM_C),
+    "bzip2": bz2.compress(LLM_C),
+    "xz": lzma.compress(LLM_C),
+    "a tar": written(write_tar, tarfile.PAX_FORMAT),
+    "tar": written(write_tar, tarfile.GNU_FORMAT),
+    "zip": written(np.savez_compressed, x=TOKENS),
+}
+
+
+@pytest.mark.parametrize("offset", [0, 1024])
+@pytest.mark.parametrize("kind", PACKED)
+def test_a_packed_file_is_refused_at_any_offset(open_content, kind, offset):
+    with pytest.raises((OSError, ValueError), match=rf"values\.dat is .*{kind}"):
+        open_content(PACKED[kind], dtype="u1", offset=offset)
+
+
+@pytest.mark.parametrize("magic", [20240520, 20240801])
+def test_an_offset_within_an_llm_c_header_is_refused(open_content, magic):
+    content = magic.to_bytes(4, "little") + LLM_C[4:]
+    with pytest.raises(OSError, match="offset=1024"):
+        open_content(content, dtype="<u2", offset=256)
+    assert open_content(content, dtype="<u2", offset=1024)[:].tolist() == TOKENS.tolist()
+
+
+@pytest.mark.parametrize(
+    "start", [[35615, 8], [19280, 1027], [19280, 1541], [5, 6, 0, 0, 32123], [55432, 308]], ids=str
+)
+def test_tokens_that_begin_with_a_magic_number_are_read(open_content, start):
+    tokens = np.append(start, TOKENS).astype("<u2")
+    assert open_content(tokens.tobytes(), dtype="<u2")[:].tolist() == tokens.tolist()
+
+
+@pytest.mark.parametrize("offset", [0, 8])
+@pytest.mark.parametrize("shape", [None, (-1, 4), (2, 7)], ids=str)
+@pytest.mark.parametrize(
+    "start", [NPZ, SAFETENSORS, LLM_C, PACKED["gzip"]], ids=["zip", "safetensors", "llm.c", "gzip"]
+)
+def test_a_refusal_states_the_shape_that_reads_the_values(open_content, start, shape, offset):
+    content = start[:16] + TOKENS.tobytes()
+    with pytest.raises((OSError, ValueError)) as caught:
+        open_content(content, dtype="u2", shape=shape, offset=offset)
+    exact = ast.literal_eval(re.search(r"give shape=(\(.*\))", str(caught.value))[1])
+    array = open_content(content, dtype="u2", shape=exact, offset=offset)
+    assert array[:].tobytes() == content[offset:]
+    assert array.shape[1:] == ((4,) if shape == (-1, 4) else ())
 
 
 def test_an_offset_within_an_npy_header_is_refused(open_content):

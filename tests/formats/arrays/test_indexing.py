@@ -1,6 +1,7 @@
 """Every index gives what NumPy gives, and fetches only about those bytes."""
 
 import re
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -177,6 +178,29 @@ def test_more_points_than_are_read_in_one_round(tmp_path):
     assert_as_in_numpy(array, data, draws.random(600_000) < 0.5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "index", "most_bytes"),
+    [
+        ((16, 224, 224, 3), np.s_[..., [2, 1, 0]], 10 << 20),
+        # The gaps that are read along come to 120 MB, which is several rounds.
+        ((4000, 30_000), np.s_[:, [29_999, 0]], 80 << 20),
+    ],
+)
+def test_a_list_on_an_inner_axis_takes_bounded_memory(tmp_path, shape, index, most_bytes):
+    data = np.resize(np.arange(251, dtype="u1"), shape)
+    array = opened(saved(tmp_path / "x.npy", data))
+    tracemalloc.start()
+    try:
+        value = array[index]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(value, data[index])
+    assert peak < most_bytes
+    array.close()
+    (tmp_path / "x.npy").unlink()
+
+
 def test_len_iteration_and_asarray(tmp_path):
     data = numbers(700, 1000)
     array = opened(saved(tmp_path / "x.npy", data))
@@ -208,6 +232,12 @@ EVERY_THIRD[3000:] = False
         ((1000, 1000), np.s_[[900, 3], [5, 700]], 2, 8),
         ((1000, 1000), np.s_[None, 7:2:-2, [501, 500]], 3, 24),
         ((2, 10, 50_000), np.s_[1, :, :100], 10, 4000),
+        ((4, 224, 224, 3), np.s_[3, :100, :100, [2, 1, 0]], 1, 100 * 224 * 12),
+        ((4, 224, 224, 3), np.s_[3, ::2, [1, 5, 200]], 1, 224 * 224 * 12),
+        ((4, 224, 224, 3), np.s_[3, [9, 0, 5], :10], 1, 10 * 224 * 12),
+        ((4, 224, 224, 3), np.s_[3, [9, 0], [7, 100]], 1, 10 * 224 * 12),
+        ((1000, 1000), np.s_[:3, [0, 500]], 3, 3 * 501 * 4),
+        ((2, 10, 50_000), np.s_[1, [2, 0], :100], 2, 800),
     ],
 )
 def test_only_the_picked_bytes_are_fetched(server, bucket, shape, index, requests, most_bytes):
