@@ -260,7 +260,7 @@ def _run_cache(target: str | None, clear: bool) -> int:
         items = []
         if folder.exists():  # `cache_folder` would create it
             folder = cache_folder(target)
-            items = [*_cached_reads(folder), *_cache_files(folder), *_archive_indexes(folder)]
+            items = [*_cached_reads(folder), *_cache_files(folder)]
         items.sort(key=lambda item: item.size, reverse=True)
         for item in items:
             print(f"{format_size(item.size):>9}  {item.kind:14}  {item.last_use:16}  {item.name}")
@@ -276,47 +276,53 @@ def _run_cache(target: str | None, clear: bool) -> int:
 
 
 def _cached_reads(folder: Path) -> Iterator[_CacheItem]:
-    """Yield an item for each source whose reads are cached."""
+    """Yield an item for each source whose reads are cached, and one for all copies."""
     reads = str(folder / FOLDER)
     if not os.path.isdir(reads):
         return
+    copies = []
     for source in measure_sources(reads):
         jobs = JobLog.read(f"{source.path}.jobs")
         last_use = "in use" if jobs.is_in_use() else _format_time(jobs.last_used)
         name = jobs.url or os.path.basename(source.path)
-        kind = "copy" if source.path.endswith(COPY) else "cached reads"
-        yield _CacheItem(source.disk_bytes, kind, last_use, name, source.remove)
+        item = _CacheItem(source.disk_bytes, "cached reads", last_use, name, source.remove)
+        if source.path.endswith(COPY):
+            copies.append(item._replace(kind="copy"))
+        else:
+            yield item
+    yield from _as_one(copies, f"{len(copies):,} files") if len(copies) > 1 else copies
+
+
+def _as_one(items: list[_CacheItem], name: str) -> Iterator[_CacheItem]:
+    """There may be thousands of copies or of shards, so each kind takes one line."""
+
+    def remove() -> None:
+        for item in items:
+            item.remove()
+
+    if items:
+        size = sum(item.size for item in items)
+        last_use = max(item.last_use for item in items)  # "in use" sorts after every date
+        yield _CacheItem(size, items[0].kind, last_use, name, remove)
 
 
 def _cache_files(folder: Path) -> Iterator[_CacheItem]:
-    """Yield an item for each converted dict and chunk index."""
-    for path in folder.iterdir():
-        for kind, pattern in _CACHE_FILE_KINDS.items():
-            if pattern.fullmatch(path.name):
-                with contextlib.suppress(FileNotFoundError):  # a running job may have removed it
-                    status = path.stat()
-                    last_use = _format_time(max(status.st_atime, status.st_mtime))
-                    remove = functools.partial(_remove_file, path)
-                    yield _CacheItem(files.disk_space(status), kind, last_use, path.name, remove)
+    """Yield an item for each converted dict and chunk index, and one for all archives' indexes."""
+    for kind, pattern in _CACHE_FILE_KINDS.items():
+        paths = [path for path in folder.iterdir() if pattern.fullmatch(path.name)]
+        yield from _file_items(paths, kind)
+    archives = folder / index.FOLDER
+    paths = [*archives.glob("*/*.index"), *archives.glob("*/*.journal")]
+    yield from _as_one([*_file_items(paths, "archive index")], f"{len(paths):,} in {index.FOLDER}")
 
 
-def _archive_indexes(folder: Path) -> Iterator[_CacheItem]:
-    """Yield one item for all indexes, since there may be thousands of shards."""
-    found = {}
-    for path in (folder / index.FOLDER).glob("*/*"):
-        if path.suffix in (".index", ".journal"):
-            with contextlib.suppress(FileNotFoundError):
-                found[path] = path.stat()
-
-    def remove() -> None:
-        for path in found:
-            _remove_file(path)
-
-    if found:
-        size = sum(map(files.disk_space, found.values()))
-        last_use = max(max(status.st_atime, status.st_mtime) for status in found.values())
-        name = f"{len(found):,} in {index.FOLDER}"
-        yield _CacheItem(size, "archive index", _format_time(last_use), name, remove)
+def _file_items(paths: list[Path], kind: str) -> Iterator[_CacheItem]:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):  # a running job may have removed it
+            status = path.stat()
+            last_use = _format_time(max(status.st_atime, status.st_mtime))
+            remove = functools.partial(_remove_file, path)
+            yield _CacheItem(files.disk_space(status), kind, last_use, path.name, remove)
 
 
 def _remove_file(path: Path) -> None:

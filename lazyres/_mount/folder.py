@@ -44,6 +44,8 @@ ROOT_PREFIX = "lazyres-mount-"
 ROOT_PARENT = "C:\\" if sys.platform == "win32" else "/"
 #: How the error begins when a mount's options have no pickle. `check` knows the error by it.
 UNSENT_OPTIONS = "A spawned worker cannot read the mount of"
+# FFmpeg and GDAL take these for the root too. OpenCV would find no frames, and raise nothing.
+_ROOT_AS_URL = (f"file:{ROOT_PARENT}", f"file://{ROOT_PARENT}")
 _ROOT_NAME_LENGTH = len(ROOT_PREFIX) + 16
 _MAX_REMEMBERED_VERSIONS = 10_000
 
@@ -348,7 +350,7 @@ def locate(path: str | bytes) -> MountedPath | None:
 
 def _is_root_parent(folder: str) -> bool:
     """Whether `folder` is the file system's root, however spelled: "../..", "//" or any drive."""
-    if folder == ROOT_PARENT:
+    if folder == ROOT_PARENT or folder in _ROOT_AS_URL:
         return True
     ends_a_step = folder[-1:] in ("", "/", os.sep)
     return ends_a_step and os.path.basename(os.path.realpath(folder)) == ""

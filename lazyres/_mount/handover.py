@@ -21,14 +21,13 @@ from typing import Any
 from lazyres._mount import sidecars
 from lazyres._mount.calls import isdir, isfile
 from lazyres._mount.folder import MountedPath, locate
-from lazyres._mount.local import COPIES_AT_ONCE, copy_of, copy_with, paths_from
+from lazyres._mount.local import COPIES_AT_ONCE, copy_of, copy_with, local, paths_from
 from lazyres._mount.patching import Function
-from lazyres._os.private.data_libraries import rasterio_file
 from lazyres._runtime.sample import current_sample
 from lazyres._runtime.waits import gather, no_yield
 from lazyres._storage.copies import MODERATE, local_copy, temporary_copy
 from lazyres._storage.file import OpenFile
-from lazyres._storage.object_file import SMALL, ObjectFile
+from lazyres._storage.object_file import ObjectFile
 
 # These arguments of `h5py.File` say how HDF5 should get at a local file.
 _LOCAL_H5PY_OPTIONS = ("driver", "backing_store", "swmr")
@@ -84,6 +83,8 @@ def file_object_for_parquet(call: Call) -> Any:
     """Arrow reads on its own threads, where a sample cannot wait. So it fetches what it may now."""
     if not isfile(call.mounted):
         return call.run_unchanged()
+    if type(call.options.get("filesystem")).__name__ == "LocalFileSystem":
+        del call.options["filesystem"]  # which Arrow refuses beside a file object
     content = call.mounted.content()
     if current_sample() is not None and not isinstance(content, bytes) and content.size <= MODERATE:
         content = content.read(0, content.size)
@@ -114,29 +115,6 @@ def file_object_for_torchcodec(call: Call) -> None:
         call.run(guard.open())
     readers = [name for name in dir(type(call.owner)) if name.startswith(("get_", "__getitem__"))]
     guard.watch(call.owner, *readers)
-
-
-def file_object_for_geotiff(call: Call) -> Any:
-    """Any other raster, and a GeoTIFF with sidecars, gets a copy with those.
-
-    rasterio's `opener` could serve them all. But it is kept in a context variable, so a dataset
-    that one sample has opened crashes the process when another uses it.
-    """
-    mounted = call.mounted
-    if not isfile(mounted) or call.options.get("opener"):
-        return call.run_unchanged()
-    beside = sidecars.of_raster(mounted)
-    is_tiff = mounted.rest.lower().endswith((".tif", ".tiff"))
-    if is_tiff and not beside and os.path.getsize(mounted.given) > SMALL:
-        guard = _ReadGuard(call.open())
-        file = rasterio_file(guard.open, os.path.basename(mounted.rest))
-        if file is not None:
-            with contextlib.ExitStack() as stack, guard.opening():
-                dataset = call.run(stack.enter_context(file))
-                weakref.finalize(dataset, stack.pop_all().close)
-            guard.watch(dataset, "read", "read_masks")
-            return dataset
-    return _run_holding(call, OpenFile(lambda: copy_with(mounted, beside, call.name)))
 
 
 def file_object_for_h5py(call: Call) -> None:
@@ -266,11 +244,27 @@ def copy(call: Call) -> Any:
         return call.run(path)
 
 
+def copy_of_table(call: Call) -> Any:
+    """A table may be a folder of files, whose names hold the values of some columns."""
+    if not isdir(call.mounted):
+        return copy(call)
+    with local(call.mounted.given) as folder:
+        return call.run(folder)
+
+
 def open_copy(call: Call) -> Any:
     """For an object that keeps its file open, and may read only a little of it."""
     if not isfile(call.mounted):
         return call.run_unchanged()
     return _run_holding(call, OpenFile(lambda: copy_of(call.mounted, call.name)))
+
+
+def open_copy_for_rasterio(call: Call) -> Any:
+    """After a failed read of a file object, GDAL gives zeros for that tile without an error."""
+    if not isfile(call.mounted) or call.options.get("opener"):
+        return call.run_unchanged()
+    beside = sidecars.of_raster(call.mounted)
+    return _run_holding(call, OpenFile(lambda: copy_with(call.mounted, beside, call.name)))
 
 
 def open_copy_for_video_capture(call: Call) -> Any:

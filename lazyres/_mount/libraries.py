@@ -42,7 +42,7 @@ class Row(NamedTuple):
 
 
 def _has_write_mode(call: Call) -> bool:
-    return call.argument(0, "mode") not in ("r", None)
+    return call.argument(0, "mode") not in ("r", "rb", None)
 
 
 def _has_write_flags(call: Call) -> bool:
@@ -56,7 +56,6 @@ ROWS = [
     Row("pyarrow.parquet", "ParquetFile", "source", gets.file_object_for_parquet),
     Row("pyarrow.parquet", "read_metadata", "where", gets.file_object),
     Row("pyarrow.parquet", "read_schema", "where", gets.file_object),
-    Row("rasterio", "open", "fp", gets.file_object_for_geotiff, _has_write_mode),
     Row("soundfile", "SoundFile", "file", gets.file_object_for_soundfile, _has_write_mode),
     Row("torchcodec.decoders", "AudioDecoder", "source", gets.file_object_for_torchcodec),
     Row("torchcodec.decoders", "VideoDecoder", "source", gets.file_object_for_torchcodec),
@@ -75,7 +74,8 @@ ROWS = [
     Row("decord", "AudioReader", "uri", gets.copy),
     Row("decord", "VideoReader", "uri", gets.open_copy),  # it would read a file object into memory
     Row("lmdb", "Environment", "path", gets.open_copy_for_lmdb),  # which is `lmdb.open`
-    Row("pyarrow.parquet", "read_table", "source", gets.copy),  # for `pandas.read_parquet` too
+    Row("pyarrow.parquet", "read_table", "source", gets.copy_of_table),  # and `pandas.read_parquet`
+    Row("rasterio", "open", "fp", gets.open_copy_for_rasterio, _has_write_mode),
     Row("safetensors", "safe_open", "filename", gets.open_copy),  # for each `load_file` too
     Row("SimpleITK", "ImageFileReader.Execute", None, gets.copies_for_image_reader),  # `ReadImage`
     Row("SimpleITK", "ImageFileReader.ReadImageInformation", None, gets.copies_for_image_reader),

@@ -9,11 +9,15 @@ import sys
 import tempfile
 
 import av
+import cv2
 import numpy as np
+import pyarrow
 import pytest
 import rasterio
 import SimpleITK
 import soundfile
+from pyarrow import parquet
+from pyarrow.fs import LocalFileSystem
 
 import lazyres
 from testbed import slow_s3
@@ -109,9 +113,10 @@ def part_of_video(video, number):
 
 LARGE = {
     "long.wav": (lambda path: soundfile.SoundFile(path), part_of_sound),
-    "wide.tif": (lambda path: rasterio.open(path), part_of_raster),
+    "wide.tif": (lambda path: rasterio.open(path, num_threads=2), part_of_raster),
     "long.avi": (lambda path: av.open(path), part_of_video),
 }
+BY_RANGES = ["long.wav", "long.avi"]
 
 
 class Parts:
@@ -140,7 +145,7 @@ def from_disk(data, name):
     return [Parts(data, name)[index] for index in range(16)]
 
 
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", BY_RANGES)
 def test_part_of_a_large_file_costs_about_its_bytes(data, server, name):
     np.testing.assert_equal(Parts(mount(server), name)[9], Parts(data, name)[9])
     assert server.stats()["bytes"] < 3 * MB
@@ -154,14 +159,14 @@ def test_overlapping_samples_read_parts_of_one_large_file(data, server, name, ki
 
 
 @needs_fork
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", BY_RANGES)
 def test_forked_workers_use_the_parents_reader(data, server, name):
     dataset = KeptParts(mount(server), name)
     dataset[0]
     np.testing.assert_equal(epoch(loader(dataset, "fork")), from_disk(data, name))
 
 
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", BY_RANGES)
 def test_outage_is_an_error_and_never_less_data(data, server, name, no_backoff):  # noqa: F811
     dataset = KeptParts(mount(server), name)
     dataset[0]
@@ -170,6 +175,31 @@ def test_outage_is_an_error_and_never_less_data(data, server, name, no_backoff):
             with pytest.raises(Exception, match=r"SlowDown|503"):
                 read()
     np.testing.assert_equal(dataset[12], Parts(data, name)[12])
+
+
+def test_outage_never_gives_a_raster_zeros(data, server, no_backoff):  # noqa: F811
+    dataset = KeptParts(mount(server), "wide.tif")
+    with server.outage(), pytest.raises(Exception, match=r"SlowDown|503"):
+        dataset[0]
+    dataset[0]
+    with server.outage(), rasterio.open(data / "wide.tif") as expected:
+        np.testing.assert_equal(dataset.reader.read(), expected.read())
+
+
+def test_other_spellings_of_a_path_and_a_mode(data, server):
+    root = mount(server)
+    assert soundfile.SoundFile(f"{root}/long.wav", "rb").frames == 9 * MB
+    video = cv2.VideoCapture(f"file:{root}/large.avi")
+    assert video.get(cv2.CAP_PROP_FRAME_COUNT) == 40
+
+
+def test_parquet_table_may_be_a_folder(tmp_path):
+    table = pyarrow.table({"year": [1, 1, 2], "value": [3, 4, 5]})
+    parquet.write_to_dataset(table, tmp_path / "table", partition_cols=["year"])
+    parquet.write_table(table, tmp_path / "one.parquet")
+    root = lazyres.mount(tmp_path)
+    assert parquet.read_table(f"{root}/table") == parquet.read_table(tmp_path / "table")
+    assert parquet.ParquetFile(f"{root}/one.parquet", filesystem=LocalFileSystem()).read() == table
 
 
 def test_writing_is_refused_and_a_missing_file_is_the_librarys_error(server):

@@ -1,4 +1,4 @@
-"""The private names of fsspec, h5py, joblib, lmdb, NumPy, rasterio and xarray, in that order.
+"""The private names of fsspec, h5py, joblib, lmdb, NumPy and xarray, in that order.
 
 Importing this module imports none of them.
 """
@@ -285,24 +285,6 @@ def file_openers() -> dict[str | None, Any]:
     datasource = importlib.import_module("numpy.lib._datasource")
     openers: dict[str | None, Any] = datasource._file_openers._file_openers
     return openers
-
-
-# rasterio
-
-
-def rasterio_file(open_file: Callable[[], object], name: str) -> Any:
-    """What `rasterio.open` takes to read by ranges from any thread. None if rasterio lacks that.
-
-    GDAL opens a file several times. `FilePath` does so through `fs`, as for a file of fsspec.
-    """
-    file_path = getattr(sys.modules["rasterio.io"], "FilePath", None)
-    if file_path is None:
-        return None
-    filesystem = types.SimpleNamespace(open=lambda path, mode: open_file())
-    source = types.SimpleNamespace(fs=filesystem, path=name, mode="rb", read=None)
-    file = file_path.__new__(file_path)
-    super(file_path, file).__init__(source, filename=name)  # the class's own warns the user
-    return file
 
 
 # xarray

@@ -168,3 +168,12 @@ def test_half_of_a_killed_process_is_replaced(cache_dir):
     with local_copy(unpacked(cache_dir, lambda: [b"1" * 2 * MB]), cache_only=True) as path:
         assert Path(path).read_bytes() == b"1" * 2 * MB
     assert files_of(cache_dir, ".unfinished") == []
+
+
+def test_the_command_lists_all_copies_in_one_line(server, cache_dir, capsys):
+    owner = owner_of(store_field(server.url, cache_dir))
+    for key in ("0000", "0001"):
+        place_of(owner, key)
+    assert main(["cache", str(cache_dir)]) == 0
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if " copy " in line]
+    assert line.endswith("in use            2 files")
