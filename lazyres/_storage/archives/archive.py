@@ -107,7 +107,8 @@ class _Indexer:
             members = zip_members(file)
 
         files = list_files(file, self._tag, members, self._progress)
-        records = (make_record(path, files[path]) for path in sorted(files))
+        # Emptying the dict on the way keeps each file in memory only once.
+        records = sorted(make_record(*files.popitem()) for _ in range(len(files)))
         write_index(self._path, records, is_packed)
 
     def _remove_leftovers(self) -> None:

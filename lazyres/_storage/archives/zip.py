@@ -49,8 +49,8 @@ _LONGEST_HEADER = _HEADER.size + 3 * _LONGEST_FIELD
 # Enough for the header and the descriptor of nearly every member.
 _USUAL_OVERHEAD = 512
 _LONGEST_LINK = 4096
-# The directory is read in pieces of this size.
-_PIECE_BYTES = 32 << 20
+# The directory is read in pieces of this size, each of which comes on several connections.
+_PIECE_BYTES = 128 << 20
 
 #: A name, size, method, offset, packed size, the name's CRC, the data's, and whether it is a link.
 #: There may be millions, so it is a plain tuple.
