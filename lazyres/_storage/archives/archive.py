@@ -42,7 +42,7 @@ class Archive:
         self.depth = depth
         self._kept_members: dict[str, MemberFile] = {}
         own_progress = Progress("Indexing", file.name, "members")
-        with waiting(), contextlib.closing(own_progress):
+        with contextlib.closing(own_progress):
             indexer = _Indexer(file, place, progress or own_progress)
             self.tree, is_packed = indexer.find_or_make()
             self._content = indexer.unpacked if is_packed else file
@@ -83,7 +83,8 @@ class _Indexer:
     def find_or_make(self) -> Index:
         while (index := read_index(self._path)) is None:
             self._path.parent.mkdir(exist_ok=True)
-            with file_lock(self._path):
+            # Finding an index is no wait, or "auto" would take its short time for the latency.
+            with waiting(), file_lock(self._path):
                 if read_index(self._path) is None:
                     self._make()
                     self._remove_leftovers()

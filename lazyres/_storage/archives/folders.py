@@ -216,7 +216,7 @@ class WithArchives(Reader):
 
     def _enter(self, key: str) -> tuple[Reader, str]:
         for start, rest in cuts_of_key(key):
-            folder = self._folder(start)
+            folder = self._folders.get(start) or self._folder(start)
             if folder is not None:
                 return folder, rest
         if is_archive_name(key):
@@ -229,27 +229,30 @@ class WithArchives(Reader):
         """The archive with this key, which is opened once for all samples that want it."""
         with contextlib.suppress(KeyError):
             return self._folders[key]
-        with waiting(), self._locks.setdefault(key, threading.Lock()):
+        version = self._versions.get(self.identity + key) or listed
+        if version is not None or self._depth:  # an outer archive knows it without a request
+            return self._keep(key, self._open(key, version, progress))
+        with waiting(), self._locks.setdefault(key, threading.Lock()):  # to ask for the version
             with contextlib.suppress(KeyError):
                 return self._folders[key]
-            folder = self._open(key, listed, progress)
-            if len(self._folders) >= _MAX_OPEN_ARCHIVES:
-                with contextlib.suppress(RuntimeError):  # another thread has added one meanwhile
-                    self._folders.pop(next(iter(self._folders)), None)
-            self._folders[key] = folder
-            return folder
+            return self._keep(key, self._open(key, None, progress))
+
+    def _keep(self, key: str, folder: WithArchives | None) -> WithArchives | None:
+        if len(self._folders) >= _MAX_OPEN_ARCHIVES:
+            with contextlib.suppress(RuntimeError):  # another thread has added one meanwhile
+                self._folders.pop(next(iter(self._folders)), None)
+        return self._folders.setdefault(key, folder)
 
     def _open(
-        self, key: str, listed: Version | None, progress: Progress | None
+        self, key: str, version: Version | None, progress: Progress | None
     ) -> WithArchives | None:
-        identity = self.identity + key
         try:
-            file = RemoteFile(self._source, key, self._versions.get(identity) or listed)
+            file = RemoteFile(self._source, key, version)
         except NoSuchObject:
             return None
         if not file.size and any(self._source.list(f"{key}/")):  # it marks a real folder
             return None
         archive = Archive(file, self._place + key, self._depth + 1, progress)
-        self._versions[identity] = file.version
+        self._versions[self.identity + key] = file.version
         folder = ArchiveFolder(self.backend, archive)
         return WithArchives(folder, folder.place, self._versions)

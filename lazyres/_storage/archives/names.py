@@ -7,12 +7,12 @@ from urllib.parse import unquote
 
 from lazyres._storage.urls import is_local, is_web, local_path
 
-_ENDING = r"\.(?:zip|tar|tgz|tbz2|txz|tar\.(?:gz|bz2|xz))"
-# macOS puts "._x.zip" beside "x.zip", and "x.pth.tar" is a common name for a checkpoint.
-_ARCHIVE = re.compile(rf"(?!\._).*(?<!\.pth)(?<!\.pt){_ENDING}", re.IGNORECASE | re.DOTALL)
+_ENDINGS = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_CHECKPOINTS = (".pth.tar", ".pt.tar")
+_ENDING = "|".join(map(re.escape, _ENDINGS))
 # A user who names one of the other kinds is told that it cannot be read.
 _NAMED_ARCHIVE = re.compile(rf"(?:{_ENDING}|\.7z|\.rar|\.tar\.zst)(?=/)", re.IGNORECASE)
-_ENDS_STEP = re.compile(rf"{_ENDING}(?=/)", re.IGNORECASE)
+_ENDS_STEP = re.compile(rf"(?:{_ENDING})(?=/)", re.IGNORECASE)
 # fsspec reads a chain of URLs as it is told. An IPv6 address may hold "::" too.
 _CHAIN = re.compile(r"::(?![\w:.]*\])")
 _SCHEME_AND_SERVER = re.compile(r"[\w+]+://[^/]*")
@@ -20,11 +20,15 @@ _SCHEME_AND_SERVER = re.compile(r"[\w+]+://[^/]*")
 
 def is_archive_name(key: str) -> bool:
     """Whether `archives=True` shows the file with this key as a folder."""
-    return bool(_ARCHIVE.fullmatch(key.rpartition("/")[2]))
+    name = key.rpartition("/")[2].lower()
+    # macOS puts "._x.zip" beside "x.zip".
+    return name.endswith(_ENDINGS) and not name.endswith(_CHECKPOINTS) and name[:2] != "._"
 
 
 def cuts_of_key(key: str) -> Iterator[tuple[str, str]]:
     """Each start of the key that has an archive's name, with the rest. The shortest comes first."""
+    if "/" not in key:
+        return
     for found in _ENDS_STEP.finditer(key):
         start = key[: found.end()]
         if is_archive_name(start):
