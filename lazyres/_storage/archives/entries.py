@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from lazyres._storage.backend import Version
 from lazyres._storage.file import File
 
-#: ImageNet-21k has 14 million pictures. Indexing takes about 250 bytes of memory for each member.
+#: ImageNet-21k has 14 million pictures. Indexing takes about 300 bytes of memory for each member.
 MAX_MEMBERS = 20_000_000
 
 #: The methods of members. Any other is the number of a zip's compression.
