@@ -197,7 +197,7 @@ def bytes_of(tensor):
 
 
 def test_every_type_reads_as_with_the_safetensors_library(path):
-    library = pytest.importorskip("safetensors.torch")
+    library = pytest.importorskip("safetensors.torch", exc_type=ImportError)
     draws = np.random.default_rng(0)
     tensors = {"scalar": torch.tensor(1.5, dtype=torch.bfloat16), "empty": torch.ones(0, 3)}
     for name in filter(vars(torch).__contains__, TORCH_TYPES.split()):

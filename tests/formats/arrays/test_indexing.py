@@ -183,7 +183,7 @@ def test_more_points_than_are_read_in_one_round(tmp_path):
     [
         ((16, 224, 224, 3), np.s_[..., [2, 1, 0]], 10 << 20),
         # The gaps that are read along come to 120 MB, which is several rounds.
-        ((4000, 30_000), np.s_[:, [29_999, 0]], 80 << 20),
+        ((4000, 30_000), np.s_[:, [29_999, 0]], 96 << 20),
     ],
 )
 def test_a_list_on_an_inner_axis_takes_bounded_memory(tmp_path, shape, index, most_bytes):

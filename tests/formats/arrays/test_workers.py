@@ -1,5 +1,6 @@
 """`array` as a field: in workers, behind each kind of path, and when its file changes."""
 
+import json
 import os
 import pickle
 import tarfile
@@ -18,7 +19,17 @@ DATA = numbers(16, 100)
 
 
 def save_tensors(file, **arrays):
-    file.write(pytest.importorskip("safetensors.numpy").save(arrays))
+    """Without the safetensors library, which does not load under Wine."""
+    header = {}
+    end = 0
+    for name, values in arrays.items():
+        kind = f"{values.dtype.kind.upper()}{8 * values.itemsize}"
+        offsets = [end, end + values.nbytes]
+        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": offsets}
+        end += values.nbytes
+    text = json.dumps(header).encode()
+    file.write(len(text).to_bytes(8, "little") + text)
+    file.writelines(values.tobytes() for values in arrays.values())
 
 
 def write_each_kind(folder):

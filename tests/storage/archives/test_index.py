@@ -11,6 +11,7 @@ from tests.support import posix_only
 from tests.support.archives import (
     Place,
     archive_of,
+    below,
     everywhere,
     members,
     on,
@@ -67,7 +68,8 @@ def test_new_version_of_the_same_size_gets_a_new_index(place, kind, cache):
     for version in (files, dict(reversed(files.items())), members(3, seed=1)):
         place.write(name, archive_of(kind, version))
         assert place.shown(name, cache=cache) == version
-        assert len(place.shown(cache=cache, archives=True)) == 3
+        shown = place.shown(cache=cache, archives=True)  # on Windows, also the replaced file
+        assert shown.items() >= below(name, version).items()
 
 
 @everywhere
