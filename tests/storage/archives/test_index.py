@@ -68,8 +68,9 @@ def test_new_version_of_the_same_size_gets_a_new_index(place, kind, cache):
     for version in (files, dict(reversed(files.items())), members(3, seed=1)):
         place.write(name, archive_of(kind, version))
         assert place.shown(name, cache=cache) == version
-        shown = place.shown(cache=cache, archives=True)  # on Windows, also the replaced file
-        assert shown.items() >= below(name, version).items()
+        # On Windows the folder also has the replaced file, for as long as that is open.
+        with place.store(cache=cache, archives=True) as store:
+            assert {key: store[key] for key in store.list(f"{name}/")} == below(name, version)
 
 
 @everywhere
