@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lazyres
-from lazyres._storage import location
+from lazyres._storage import schemes
 from testbed.clouds import Azure, Google, Hub
 from tests.support.archives import zip_of
 from tests.support.servers import owner_of, scripted_server
@@ -92,7 +92,7 @@ def test_a_listing_confirms_the_cache_for_a_new_dataset(cloud, store_on, tmp_pat
 def test_reads_that_were_cached_through_fsspec_are_hits(cloud, tmp_path, monkeypatch, counts):
     options = {"cache": "9MB", "cache_dir": tmp_path, **cloud.options}
     with monkeypatch.context() as patch:
-        patch.delitem(location._SCHEMES, cloud.url[:2])
+        patch.delitem(schemes._SCHEMES, cloud.url[:2])
         earlier = owner_of(lazyres.object_store(cloud.url, **options))
         assert earlier.value["small"] == SMALL
         assert earlier.value.read("large", 0, 600_000) == LARGE[:600_000]
@@ -116,7 +116,7 @@ def test_a_dict_that_was_converted_through_fsspec_is_kept(cloud, value_of, tmp_p
 
     cloud.put("labels.pkl", pickle.dumps(LABELS))
     with monkeypatch.context() as patch:
-        patch.delitem(location._SCHEMES, cloud.url[:2])
+        patch.delitem(schemes._SCHEMES, cloud.url[:2])
         assert labels()["7.jpg"] == 7
     (converted,) = tmp_path.glob("*.lazydict")
     assert dict(labels()) == LABELS
