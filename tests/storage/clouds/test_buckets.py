@@ -102,7 +102,8 @@ def test_reads_that_were_cached_through_fsspec_are_hits(cloud, tmp_path, monkeyp
     later = owner_of(lazyres.object_store(cloud.url, **options))
     assert later.value["small"] == SMALL
     assert later.value.read("large", 0, 600_000) == LARGE[:600_000]
-    with open(lazyres.mount(cloud.url, **options) + "/large", "rb") as file:
+    root = lazyres.mount(cloud.url, **options)
+    with open(f"{root}/large", "rb") as file:
         assert file.read(1000) == LARGE[:1000]
     assert counts.bytes == before
     assert later.value["large"] == LARGE
