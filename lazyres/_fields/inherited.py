@@ -62,7 +62,10 @@ def release_handles(objects: Iterable[object]) -> None:
 
 
 def process_wide_types() -> tuple[type, ...]:
-    """Return the classes of the handles that a process can open only once."""
+    """Return the classes of the handles that a process can open only once.
+
+    They are for `issubclass`, not for `is`: after a mount, lmdb's name holds a stand-in.
+    """
     environment = getattr(sys.modules.get("lmdb"), "Environment", None)
     return () if environment is None else (environment,)
 

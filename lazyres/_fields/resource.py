@@ -167,13 +167,13 @@ class LazyResource(Assignable, Generic[T]):
         # type moves to the process's scope, where the others find it.
         common = state.entry(state.process)
         with no_yield(), common.lock:
-            if common.current is not None and type(common.current.value) in process_wide:
+            if common.current is not None and issubclass(type(common.current.value), process_wide):
                 if have_changed(common.current.inputs):
                     self._follow_inputs(owner, state, state.process, common.current)
                 if common.current is not None:
                     return common.current
             held = self._fill(owner, state, scope)
-            is_process_wide = type(held.value) in process_wide and not held.user_assigned
+            is_process_wide = issubclass(type(held.value), process_wide) and not held.user_assigned
             if is_process_wide and common.current is None:
                 state.hand_over(held, scope, state.process)
             return held

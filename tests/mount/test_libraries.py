@@ -90,6 +90,22 @@ class Rows:
             return txn.get(b"%d" % index)
 
 
+def test_threads_still_share_an_lmdb_environment_after_a_mount(data):
+    libraries.write_lmdb(data)
+    lazyres.mount(data)
+
+    class Lazy(Rows):
+        env = lazyres.LazyResource(lambda self: lmdb.open(f"{data}/rows.lmdb", readonly=True))
+
+        def __init__(self):
+            pass
+
+    dataset = Lazy()
+    batches = loader(dataset, None, batch_size=2, kind=lazyres.DataLoader, worker_type="thread")
+    assert epoch(batches) == [libraries.noise(9000, seed=number).tobytes() for number in range(8)]
+    assert lazyres.stats(dataset)["env"].builds == 1
+
+
 def test_lmdb_that_the_first_sample_opens_is_opened_once(data, server):
     libraries.write_lmdb(data)
     path = f"{mount(server)}/rows.lmdb"
