@@ -15,7 +15,8 @@ from lazyres._runtime.errors import ResourceError, warn_once
 from lazyres._runtime.sample import Sample
 
 # Of one core. A blocked process still uses a little, for heartbeats and for the watchdog itself.
-_IDLE_CPU_SHARE = 0.01
+# filelock polls 20 times a second, which takes up to 1.4% in a slow virtual machine.
+_IDLE_CPU_SHARE = 0.03
 
 _STALL = (
     "One sample is holding up the others. If its call is only slow, and is safe in several threads "
